@@ -1,4 +1,4 @@
-"""Fits the constants of fusile.schedule.model to the times that plans.py saved, and prints them.
+"""Fits the constants of fusile.schedule.model, or of product_plans, to the times that plans.py saved, and prints them.
 
     python benchmarks/fit.py plans.pickle
 
@@ -17,11 +17,11 @@ from unittest import mock
 import numpy as np
 
 from fusile.kernels.runner import HARMLESS_SPILL
-from fusile.schedule import model
+from fusile.schedule import model, product_plans
 
 # These decide which plans there are.
 FIXED = ("WARP", "VECTOR_BYTES", "SM_BLOCKS", "FILE_REGISTERS", "BASE_REGISTERS", "LOOP_REGISTERS", "CLUSTERED_SMS")
-NAMES = [k for k, v in vars(model).items() if k.isupper() and isinstance(v, int | float) and k not in FIXED]
+FIXED += ("MAX_BLOCK_THREADS", "WORD_BYTES", "MOST_COLUMNS", "RAGGED_INSTRUCTIONS")
 PRIOR = 0.0003  # how strongly a constant is held to its present value
 ACCURACY = 0.2  # the weight of the estimates' error
 TEMPERATURE = 0.004  # plans whose estimates differ by this much count as about equally likely to be chosen
@@ -30,14 +30,21 @@ UNTIMED = 25  # plans of each kernel that join in each round
 POPULATION, ELITE, GENERATIONS = 192, 24, 25
 
 
+def constants_of(work):
+    """The module whose constants rank this work's plans, and their names."""
+    module = product_plans if isinstance(work, product_plans.ProductWork) else model
+    return module, [k for k, v in vars(module).items() if k.isupper() and isinstance(v, int | float) and k not in FIXED]
+
+
 def estimates(work, plans, points):
     """Logarithms of microseconds, by plan and by point. A point has the logarithm of each constant."""
 
     def largest(*values):
         return functools.reduce(np.maximum, values) if any(type(v) is np.ndarray for v in values) else max(values)
 
-    constants = dict(zip(NAMES, np.exp(points.T), strict=True))
-    with mock.patch.dict(vars(model), constants, max=largest, float=np.asarray):
+    module, names = constants_of(work)
+    constants = dict(zip(names, np.exp(points.T), strict=True))
+    with mock.patch.dict(vars(model), max=largest, float=np.asarray), mock.patch.dict(vars(module), constants):
         return np.log([work.run(plan).microseconds(work.device) for plan in plans])
 
 
@@ -91,17 +98,21 @@ def improve(kernels, point, start, random):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("saved", type=Path, nargs="+")
+    parser.add_argument("--products", action="store_true", help="fit those of product_plans")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--hold-out", action="store_true", help="keep a third of the workloads out of the fit")
     arguments = parser.parse_args()
     rows = [row for path in arguments.saved for row in pickle.loads(path.read_bytes()) if row["work"]]
+    module = product_plans if arguments.products else model
+    rows = [row for row in rows if constants_of(row["work"])[0] is module]
+    names = constants_of(rows[0]["work"])[1]
     kernels = [kernel for kernel in map(Kernel.of, rows) if len(kernel.timed) > 1]
     groups = {"fitted": [], "held out": []}
     for kernel in kernels:
         held_out = arguments.hold_out and zlib.crc32(kernel.name.encode()) % 3 == 0
         groups["held out" if held_out else "fitted"].append(kernel)
 
-    point = start = np.log([getattr(model, name) for name in NAMES])
+    point = start = np.log([getattr(module, name) for name in names])
     for number in range(arguments.rounds + 1):
         if number:
             point = improve(groups["fitted"], point, start, np.random.default_rng(number))
@@ -111,7 +122,7 @@ def main():
             if group:
                 lost, error = np.exp(losses(group, point[None])[:, 0])
                 print(f"{len(group)} kernels {title}: chosen over best {lost:.3f}, error {error - 1:.1%}", flush=True)
-    print(*(f"{name} = {value:.3g}" for name, value in zip(NAMES, np.exp(point), strict=True)), sep="\n")
+    print(*(f"{name} = {value:.3g}" for name, value in zip(names, np.exp(point), strict=True)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -23,9 +23,15 @@ from fusile.kernels.tuning import microseconds
 from fusile.schedule.plans import rank_plans, reduction_work
 from fusile.schedule.survey import reductions
 from peers import compile_with, prepare_process
+from quantized import CASES
 from workloads import WORKLOADS
 
 KIND = "lanes", "apart", "cluster", "prefetch", "looped", "online", "held"  # the fields in which plans differ most
+
+
+def is_table(t):
+    """Small integer tensors are kept, since they may say what a kernel reads."""
+    return not t.is_floating_point() and t.numel() <= 4096
 
 
 def launches_of(workload):
@@ -33,7 +39,7 @@ def launches_of(workload):
     seen, run = [], SegmentRunner.__call__
 
     def record(runner, sizes, *tensors):
-        seen.append((runner, sizes, [(t.shape, t.stride(), t.dtype) for t in tensors]))
+        seen.append((runner, sizes, [t if is_table(t) else (t.shape, t.stride(), t.dtype) for t in tensors]))
         run(runner, sizes, *tensors)
 
     SegmentRunner.__call__ = record
@@ -63,8 +69,8 @@ def compile_plans(runner, sizes, count):
 
 
 def filled(shape, strides, dtype):
-    flat = torch.empty(span(shape, strides), dtype=dtype, device="cuda")
-    return (flat.uniform_(0.5, 1.5) if dtype.is_floating_point else flat.fill_(1)).as_strided(shape, strides)
+    flat = torch.empty(span(shape, strides), device="cuda")
+    return (flat.uniform_(0.5, 1.5) if dtype.is_floating_point else flat.fill_(1)).to(dtype).as_strided(shape, strides)
 
 
 def work(arguments, queue, compiled, lock, results):
@@ -88,7 +94,8 @@ def work(arguments, queue, compiled, lock, results):
 
 
 def time_plans(name, number, runner, sizes, layouts, plans):
-    tensors, situation = [filled(*layout) for layout in layouts], runner.situations.at(sizes)
+    tensors = [layout if isinstance(layout, torch.Tensor) else filled(*layout) for layout in layouts]
+    situation = runner.situations.at(sizes)
     timed = [
         (variant.plan, microseconds(runner.bind(situation, variant), tensors), cubin.registers, cubin.spill_bytes)
         for variant, cubin in plans
@@ -100,13 +107,15 @@ def time_plans(name, number, runner, sizes, layouts, plans):
 
 
 def chosen(arguments):
-    workloads = [*WORKLOADS, *(w for seed in arguments.drawn for w in draw(seed))]
+    workloads = [case.workload for case in CASES] if arguments.quantized else WORKLOADS
+    workloads = [*workloads, *(w for seed in arguments.drawn for w in draw(seed))]
     return [w for w in workloads if any(part in w.name for part in arguments.only.split(","))]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--drawn", type=int, nargs="*", default=[], help="add the workloads of these seeds")
+    parser.add_argument("--quantized", action="store_true", help="take the cases of quantized.py for the suite's")
     parser.add_argument("--only", default="", help="run the workloads whose names contain one of these")
     parser.add_argument("--plans", type=int, default=24, help="for each kernel")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile; one times at a time")

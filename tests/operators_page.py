@@ -15,7 +15,7 @@ from fusile.frontend.rules import DECOMPOSITIONS, RULES
 PATH = Path(__file__).parents[1] / "docs" / "operators.md"
 
 FAMILIES = {
-    "matmul": "outer or padded products",
+    "matmul": "outer, skinny or padded products",
     "randoms": "random numbers",
     "special": "elementwise",
     "views": "copies by position",
@@ -42,7 +42,7 @@ marked †. Unlike eager, `binary_cross_entropy` does not assert that its operan
 
 ## Called
 
-- Matrix products, convolution, attention, sorting, linear algebra and FFTs, which libraries do best
+- Most matrix products, convolution, attention, sorting, linear algebra and FFTs, which libraries do best
 - Custom ops, higher-order ops, and any other op that is not above. The elementwise ones are:
   {elementwise}
 - Any op on an empty, complex, sparse, nested or lazily negated tensor, or on one whose size depends on data

@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib.metadata
+import inspect
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,13 +30,22 @@ def test_the_public_names():
         "LibraryCall": ["op", "reason", "lines", "count"],
     }
     assert sorted(fusile.__all__) == sorted(
-        ["__version__", "explain", "install_as_nvfuser", *errors, *fields, *public.__all__]
+        ["__version__", "explain", "install_as_nvfuser", "nvfp4", *errors, *fields, *public.__all__]
     )
     assert all(getattr(fusile, name) is getattr(public, name) for name in public.__all__)
     docs = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))
     assert [name for name in fusile.__all__ if f"`{name}" not in docs] == []
     assert all(issubclass(getattr(fusile, name), fusile.FusileError) for name in errors)
     assert {name: [f.name for f in dataclasses.fields(getattr(fusile, name))] for name in fields} == fields
+
+
+def test_the_public_names_of_nvfp4():
+    page = (Path(__file__).parents[1] / "docs" / "quantization.md").read_text()
+    listed = dict(re.findall(r"^\| `(\w+)\((.*?)\)` \|", page, re.MULTILINE))
+    assert sorted(listed) == sorted(fusile.nvfp4.__all__)
+    for name, arguments in listed.items():
+        parameters = inspect.signature(getattr(fusile.nvfp4, name)).parameters.values()
+        assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == arguments
 
 
 def test_the_version():

@@ -1,9 +1,10 @@
 """Fusile, a fusion compiler for PyTorch on NVIDIA GPUs.
 
-`torch.compile(model, backend="fusile")` needs no import. This module has `explain`, the errors and nvFuser's API,
-and loads no part of PyTorch until one of them needs it.
+`torch.compile(model, backend="fusile")` needs no import. This module has `explain`, the errors, `nvfp4` and
+nvFuser's API, and loads no part of PyTorch until one of them needs it.
 """
 
+import importlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from fusile.explanation.report import Explanation, Graph, Kernel, LibraryCall, S
 from fusile.version import VERSION
 
 if TYPE_CHECKING:
+    from fusile import nvfp4
     from fusile.definition.public import *  # noqa: F403
 
 _NVFUSER_NAMES = """CacheOp DataType Fusion FusionDefinition FusionExecutorCache IdMappingMode IterDomain LRUCache
@@ -33,6 +35,7 @@ __all__ = [
     "__version__",
     "explain",
     "install_as_nvfuser",
+    "nvfp4",
 ]
 __all__ += _NVFUSER_NAMES.split()
 
@@ -40,6 +43,8 @@ __version__ = VERSION
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nvfp4":
+        return importlib.import_module("fusile.nvfp4")
     if name not in _NVFUSER_NAMES.split():
         raise AttributeError(f"module 'fusile' has no attribute {name!r}")
     from fusile.definition import public

@@ -68,11 +68,11 @@ def test_descriptors(sizes, strides, contiguity, order):
     assert fusile.compute_tensor_descriptor(sizes, strides) == (contiguity, order)
 
 
-def test_the_cases_and_the_page_cover_every_op():
+def test_every_op_is_tested_and_every_difference_listed():
     ops = set(dir(FusionDefinition().ops))
     untested = ops - {op for name in CASES for op in ops_of(name)} - {"shape"}  # which is recorded as sizes
     assert len(ops) == 134
-    assert untested <= set(re.findall(r"`(\w+)`", PAGE.read_text().partition("## Not there")[2]))
+    assert untested <= set(re.findall(r"ops\.(\w+)", Path(__file__).with_name("test_quantization.py").read_text()))
     assert [text for text in DIFFERENCES.values() if text not in " ".join(PAGE.read_text().split())] == []
 
 

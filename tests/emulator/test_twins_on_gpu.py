@@ -90,6 +90,42 @@ def test_packed_extremes(name):
     assert torch.equal(*on_both(f"{name}(a, b)", a, b, dtype=torch.int32))
 
 
+def test_widening_fp8():
+    if Gpu(0).device.capability < (8, 9):
+        pytest.skip("needs sm_89")
+    assert torch.equal(*map(bits, on_both("widen_f16(widen_e4m3(a))", torch.arange(256).int())))
+
+
+def test_saturation():
+    assert torch.equal(*on_both("saturated(a)", FLOATS))
+
+
+@pytest.mark.parametrize("name", ["pick_bytes", "pick_bits", "dot_s8x4"])
+def test_instructions_on_bytes(name):
+    operands = torch.randint(-(2**31), 2**31, (3, 1 << 16), dtype=torch.int32)
+    assert torch.equal(*on_both(f"{name}(a, b, c)", *operands, dtype=torch.int32))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "pack"),
+    [("mma_bf16", "float", "pack_bf16"), ("mma_f16", "float", "pack_f16"), ("mma_s8", "int", "")],
+)
+def test_mma(name, kind, pack):
+    """Small integers, whose sums are exact."""
+    body = f"""
+    unsigned words[6], word = x[i];
+    for (int k = 0; k < 6; ++k) {{
+      word = word * 2654435761u + 12345;
+      words[k] = {f"{pack}(int(word) >> 27, int(word << 9) >> 27)" if pack else "word"};
+    }}
+    {kind} c0 = t, c1 = -t, c2 = 3, c3 = 5;
+    {name}(c0, c1, c2, c3, words, words + 4);
+    y[i] = ((unsigned(int(c0)) * 31 + int(c1)) * 31 + int(c2)) * 31 + int(c3);
+    """
+    real, twin = run_on_both(body, Geometry((4, 2, 1), (16, 4, 1)))
+    assert real == twin
+
+
 def test_division():
     assert_within_two_units(*on_both("divide_approx(a, b)", *pairs()))
 

@@ -8,7 +8,7 @@ import torch
 from fusile.cuda.scalars import Names, bare, condition, element, integer, scalar, with_lookups
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import TRUE, Atom, Expr, Quotient, Remainder, Var
-from fusile.ir.functions import WHERE
+from fusile.ir.functions import WHERE, Rule
 from fusile.ir.stage import BLOCK_X, CLUSTER, UNROLL, Memory, Parallel
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
@@ -26,11 +26,14 @@ from fusile.kernel_ir.nodes import (
     For,
     If,
     KeepPacked,
+    Multiply,
     Pair,
     Receive,
+    Scalar,
     Send,
     Shuffle,
     Statement,
+    statements,
     walk,
 )
 from fusile.target import Source
@@ -69,7 +72,9 @@ def print_kernel(
         places = {var: text.replace(BLOCK_X.value, "(blockIdx.x - batch.starts[run])") for var, text in places.items()}
     body += (f"const Index {var} = {text};" for var, text in places.items())
     # With these bounds the compiler drops the tests of all but the last turns of an unrolled loop.
-    body += [f"__builtin_assume(0 <= {var} && {var} <= {var.hi});" for var in places if not var.sizes]
+    # It also computes each address anew, which a product has no instructions to spare for.
+    if not any(isinstance(s, Multiply) for s in statements(kernel.body)):
+        body += [f"__builtin_assume(0 <= {var} && {var} <= {var.hi});" for var in places if not var.sizes]
     body += ["wait_for_inputs();", "release_dependents();"] * dependent
     body += _Printer(kernel).block(kernel.body, {}, frozenset([*places, *kernel.sizes]))
     bounds = f"{kernel.threads}, {resident}" if resident > 1 else kernel.threads
@@ -153,6 +158,10 @@ class _Printer:
                 return self.declaration(buffer)
             case Assign():
                 return self.assignment(s, names)
+            case Multiply():
+                arguments = [element(a, names) for a in s.sums] + [bare(scalar(v, names)) for v in s.values]
+                kind = f"<{C_NAMES[s.values[0].dtype]}>" * s.values[0].dtype.is_floating_point
+                return _guarded(s.predicate, f"multiply{kind}({', '.join(arguments)});", names)
             case Accumulate():
                 arguments = [element(a, names) for a in s.state] + [bare(scalar(v, names)) for v in s.values]
                 return _guarded(s.predicate, f"{s.combiner.cuda}::combine({', '.join(arguments)});", names)
@@ -214,7 +223,15 @@ def _pair(s: Pair, names: Names) -> str:
     types = [dtype if s.function else torch.float32] * len(s.operands)
     if s.function is WHERE:
         types[:2] = torch.bool, torch.bool
-    operands = ", ".join(bare(scalar(x, names, wanted)) for x, wanted in zip(s.operands, types, strict=True))
+    elif s.function and s.function.rule is Rule.BITS:
+        types = [x.dtype for x in s.operands]
+
+    def operand(x: Scalar, wanted: torch.dtype) -> str:
+        if wanted == torch.uint8 and isinstance(x, Access) and x.predicate is TRUE and x.buffer.fills_words:
+            return f"Byte({x.buffer.name}, {integer(x.offset, names)})"
+        return bare(scalar(x, names, wanted))
+
+    operands = ", ".join(map(operand, s.operands, types))
     targets, kind = ", ".join(element(a, names) for a in s.targets), C_NAMES[dtype]
     return f"assign_pair<{kind}>({targets}, {s.function or 'round'}_pair<{kind}>({operands}));"
 

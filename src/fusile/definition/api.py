@@ -86,6 +86,7 @@ class FusionDefinition:
     ) -> TensorView:
         shape, stride_order = self._open().plain((list(shape), list(stride_order)))
         declared = DeclaredTensor.of(shape, contiguity, torch_dtype(dtype), is_cpu, stride_order)
+        declared = declared.in_pairs() if dtype is DataType.Float4_e2m1fn else declared
         shown = {"shape": shape, "contiguity": declared.contiguity, "dtype": dtype, "is_cpu": declared.is_cpu}
         shown |= {"stride_order": stride_order} if list(declared.order) != sorted(declared.order) else {}
         return cast(TensorView, self._open().add_input("fd.define_tensor", declared, shown))

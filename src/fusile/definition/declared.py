@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from fusile.definition.enums import DATA_TYPES
 from fusile.errors import DefinitionError
+from fusile.ir.ops import replaced
 from fusile.torch_api.launching import is_wrapper
 
 Contiguity = tuple[bool | None, ...]  # from the slowest axis in memory to the fastest; None for a broadcast
@@ -68,6 +69,14 @@ class DeclaredTensor:
             if shape[k] == 1 and flag is not None:
                 raise DefinitionError(f"axis {k} has size 1, so its contiguity must be None, not {flag}")
         return DeclaredTensor(tuple(shape), tuple(contiguity), dtype, bool(is_cpu), order)
+
+    def in_pairs(self) -> DeclaredTensor:
+        """For a shape that counts FP4 codes, two of which share an element along the fastest axis."""
+        if not self.shape or (self.shape[axis := self.order[-1]] % 2 and self.shape[axis] > 0):
+            raise DefinitionError(
+                f"the fastest axis of FP4 must have an even size, but the shape is {list(self.shape)}"
+            )
+        return replace(self, shape=replaced(self.shape, axis, self.shape[axis] // 2))
 
     def is_broadcast(self, axis: int) -> bool:
         return self.contiguity[self.order.index(axis)] is None

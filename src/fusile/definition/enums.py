@@ -25,6 +25,7 @@ class DataType(enum.Enum):
     ComplexFloat = enum.auto()
     ComplexDouble = enum.auto()
     Null = enum.auto()
+    Int8 = enum.auto()
 
 
 class ParallelType(enum.Enum):
@@ -78,6 +79,7 @@ DATA_TYPES = {
     torch.bfloat16: DataType.BFloat16,
     torch.int64: DataType.Int,
     torch.int32: DataType.Int32,
+    torch.int8: DataType.Int8,
     torch.uint64: DataType.UInt64,
     torch.bool: DataType.Bool,
     torch.float8_e4m3fn: DataType.Float8_e4m3fn,
@@ -88,7 +90,8 @@ DATA_TYPES = {
     torch.complex128: DataType.ComplexDouble,
 }
 PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_DTYPES = {ours: theirs for theirs, ours in DATA_TYPES.items()} | {DataType.Index: torch.int64}
+_DTYPES = {ours: theirs for theirs, ours in DATA_TYPES.items()}
+_DTYPES |= {DataType.Index: torch.int64, DataType.Float4_e2m1fn: torch.float4_e2m1fn_x2}
 
 
 def torch_dtype(dtype: object) -> torch.dtype:

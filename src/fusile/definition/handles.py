@@ -180,6 +180,11 @@ class TensorView(Val):
         partial: TensorView = self._schedule(scheduling.rfactor, axes)
         return partial
 
+    def tensorize(self, axis: int) -> TensorView:
+        """Let one instruction do the loops from `axis` on, of a sum of products: dp4a the last alone, or else mma."""
+        self._schedule(scheduling.tensorize, axis)
+        return self
+
     def cache_after(
         self,
         op_type: LoadStoreOpType = LoadStoreOpType.set,

@@ -17,6 +17,7 @@ from typing import Any, get_origin
 import torch
 
 from fusile.definition.declared import Declared
+from fusile.definition.enums import DataType
 from fusile.definition.extents import Extents
 from fusile.definition.fallback import leave_to_aten
 from fusile.definition.placing import Placement, placement_of
@@ -32,6 +33,9 @@ from fusile.ir.ops import Origin, leaves, map_leaves
 from fusile.ir.stage import OUTSIDE_KERNELS
 
 _PACKAGE = os.path.dirname(__file__)
+_TAKE_FP4 = ("cast", "permute", "scaled_mm", "grouped_mm", "cutlass_nvfp4_grouped_mm")
+_MAKE_FP4 = ("cast", "nv_block_quantize", "nv_grouped_block_quantize")
+_FP4_TYPES = (DataType.Float4_e2m1fn, DataType.Float4_e2m1fn_x2)
 _NOWHERE = torch.device("meta")
 
 
@@ -126,6 +130,11 @@ class Record:
         for x in leaves((step.args, dict(step.kwargs))):
             if isinstance(x, Name) and x not in self.draft.values:
                 raise DefinitionError(f"{step.text}: {x!r} was made by scheduling, and no op can take it")
+            value = self.draft.values[x] if isinstance(x, Name) and step.kind is Kind.MATH else None
+            if isinstance(value, Value) and value.dtype == torch.float4_e2m1fn_x2 and step.origin.op not in _TAKE_FP4:
+                raise DefinitionError(f"{step.text}: {x!r} is FP4, which only {', '.join(_TAKE_FP4)} take")
+            if x in _FP4_TYPES and step.kind is Kind.MATH and step.origin.op not in _MAKE_FP4:
+                raise DefinitionError(f"{step.text}: only {', '.join(_MAKE_FP4)} make FP4")
         try:
             signature = _signature(step.function)
             given = signature.bind(None, *step.args, **step.kwargs).arguments

@@ -17,6 +17,7 @@ from fusile.ir.domain import IterDomain, history
 from fusile.ir.expr import ONE, index
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Reduce, flat, leaves
+from fusile.ir.products import DP4A, MMA
 from fusile.ir.stage import OUTSIDE_KERNELS, Memory, Parallel, Stage
 from fusile.lower.storage import layout_offset
 from fusile.schedule.by_hand import HandSchedule
@@ -42,6 +43,7 @@ _PARALLEL = {
 _MEMORY = {MemoryType.local: Memory.REGISTER, MemoryType.shared: Memory.SHARED, MemoryType.global_: Memory.GLOBAL}
 _REFUSED = {
     ParallelType.tma: "TMA, the tensor memory accelerator",
+    ParallelType.mma: "as a binding; use tensorize",
     LoadStoreOpType.tma: "TMA, the tensor memory accelerator",
     MemoryType.tensor: "Blackwell's tensor memory",
 }
@@ -75,7 +77,9 @@ class Session:
 def stage_of(s: HandSchedule, tv: Value) -> Stage:
     if not isinstance(tv, Value):
         raise ScheduleError(f"expected a tensor, but got {tv!r}")
-    return s[tv.principal or tv.t]
+    if (t := tv.principal or tv.t) not in s.stages:
+        raise ScheduleError(f"{t} has no loops any more: it is part of a tensorized sum")
+    return s[t]
 
 
 def owner_of(axis: IterDomain) -> Stage:
@@ -180,6 +184,12 @@ def rfactor(s: HandSchedule, tv: Value, axes: Sequence[int]) -> Value:
             f"rfactor must take some of the reduced loops of {stage}, and leave some: {list(stage.loop)}"
         )
     return Value.of(s.rfactor(stage, chosen).op.out)
+
+
+def tensorize(s: HandSchedule, tv: Value, position: int) -> None:
+    stage = _computed(s, tv, "loops to tensorize")
+    axes = stage.loop[_place(stage, position, len(stage.loop)) :]
+    s.tensorize(stage, axes, DP4A if len(axes) == 1 else MMA)
 
 
 # Memory

@@ -23,6 +23,8 @@ def input_text(x: Any) -> str:
     if not isinstance(x, torch.Tensor):
         return spell_value(x)
     count = span(x.shape, x.stride())
+    if x.dtype == torch.float4_e2m1fn_x2:
+        return f"{input_text(x.view(torch.uint8))}.view({x.dtype})"
     values = f"torch.randn({count})" if x.is_floating_point() or x.is_complex() else f"torch.randint(2, [{count}])"
     return f"{values}.to({str(x.device)!r}, {x.dtype}).as_strided({list(x.shape)}, {list(x.stride())})"
 

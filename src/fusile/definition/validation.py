@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from fusile.definition.executor import DeviceLike, Executor
 from fusile.host.tensors import copied
 from fusile.ir.concurrent import Loop
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Call, Reduce, Scan, Write
+from fusile.ir.ops import Call, Reduce, Scan, Uninitialized, Write
 from fusile.ir.reference import Environment, evaluate
 
 ROUNDINGS = 4  # units in the last place that an element may be off, and again for each doubling of a reduction
+_CODES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)  # compared as bytes
 
 
 def validated(
@@ -24,11 +26,11 @@ def validated(
     prepared = executor.entry(inputs, device).prepared
     fusion, arguments = prepared.fusion, [*inputs, *prepared.positions]
     written = [k for k, t in enumerate(fusion.inputs) if any(_overwrites(op, t) for op in fusion.ops)]
+    others = None  # references that differ in the padding of layouts, and nowhere else
     if references is None:
-        copies: list[Any] = [copied(x.detach(), x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments]
-        devices = {t.device.index for t in fusion.consumers if t.device.type == "cuda"}
-        with torch.random.fork_rng(list(devices)):
-            references = [*evaluate(fusion, copies), *(copies[k] for k in written)]
+        references = _references(fusion, arguments, written, padding=1)
+        if any(isinstance(op, Uninitialized) for op in fusion.ops):
+            others = _references(fusion, arguments, written, padding=2)
     else:
         written = []
     outputs = executor.run(inputs, device)
@@ -37,6 +39,11 @@ def validated(
         raise AssertionError(f"the definition has {len(results)} outputs, but there are {len(references)} references")
     tolerance = _tolerance(fusion, arguments)
     for number, (got, wanted) in enumerate(zip(results, references, strict=True)):
+        got, wanted = map(_comparable, (got, wanted))
+        if others and wanted.shape == got.shape:
+            got = torch.where(
+                wanted.double().isclose(_comparable(others[number]).double(), equal_nan=True), got, wanted
+            )
         if got.is_floating_point() or got.is_complex():
             got, wanted = (
                 t.to(got.device, torch.complex128 if t.is_complex() else torch.float64) for t in (got, wanted)
@@ -52,6 +59,21 @@ def validated(
     return outputs
 
 
+def _references(fusion: Fusion, arguments: Sequence[Any], written: list[int], padding: int) -> list[torch.Tensor]:
+    def filled(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.empty_strided(*args, **kwargs).fill_(padding)
+
+    ops = tuple(replace(op, target=filled) if isinstance(op, Uninitialized) else op for op in fusion.ops)
+    copies: list[Any] = [copied(x.detach(), x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments]
+    devices = {t.device.index for t in fusion.consumers if t.device.type == "cuda"}
+    with torch.random.fork_rng(list(devices)):
+        return [*evaluate(replace(fusion, ops=ops), copies), *(copies[k] for k in written)]
+
+
+def _comparable(t: torch.Tensor) -> torch.Tensor:
+    return t.view(torch.uint8) if t.dtype in _CODES else t
+
+
 def _overwrites(op: object, t: object) -> bool:
     return op.target is t if isinstance(op, Write) else isinstance(op, Call) and op.mutates and t in op.inputs
 
@@ -64,7 +86,7 @@ def _tolerance(fusion: Fusion, inputs: Sequence[Any]) -> float:
     sizes.update(pair for loop in loops for pair in loop.first_turn.items())
     ops = [*fusion.ops, *(op for loop in loops for op in loop.body.ops)]
     counts = [math.prod(sizes.read(op.domain[k]) for k in op.axes) for op in ops if isinstance(op, Reduce | Scan)]
-    types = {t.dtype for op in ops for t in op.outputs}
+    types = {t.dtype for op in ops for t in op.outputs} - set(_CODES)
     steps = [torch.finfo(dtype).eps for dtype in types if dtype.is_floating_point or dtype.is_complex]
     step = max(steps, default=0)
     return step + ROUNDINGS * min(step, torch.finfo(torch.float32).eps) * (1 + math.log2(max([1, *counts])))

@@ -41,6 +41,8 @@ class Value:
     shape: Shape
     principal: Tensor | None = None  # the result of a reduction or a scan, of which `t` is a conversion
     unpadded: Value | None = None  # for the result of a pad
+    stored: Tensor | None = None  # what the caller gets of a tensor with a layout of its own
+    is_plain_scales: bool = False  # made here, and so no storage of a layout
 
     @staticmethod
     def of(t: Tensor, principal: Tensor | None = None) -> Value:
@@ -90,6 +92,7 @@ class Writer:
         self.seed: Tensor | None = None
         self.draws = 0
         self.draws_in_a_library = False
+        self._retyped: dict[Tensor, Tensor] = {}
 
     # Arguments
 
@@ -161,6 +164,16 @@ class Writer:
 
     def as_view(self, t: Tensor, even_by_hand: bool = False) -> Tensor:
         return t if self.by_hand and not even_by_hand else self.b.as_view(t)
+
+    def retyped(self, t: Tensor, dtype: torch.dtype) -> Tensor:
+        """A view of the same bytes."""
+        if t not in self._retyped:
+            view = self.call(
+                torch.Tensor.view, (t, dtype), replace(t, name=self.b.name(), dtype=dtype), "only makes a view"
+            )
+            self.b.ops[-1] = replace(self.b.ops[-1], aliases=True, origin=replace(self.b.origin, op="aten.view"))  # type: ignore[call-arg]
+            self._retyped |= {t: view.t, view.t: t}
+        return self._retyped[t]
 
     # Other ways to write an op
 

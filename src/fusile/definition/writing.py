@@ -18,7 +18,7 @@ from fusile.frontend.support import UPLOAD
 from fusile.host.tensors import upload
 from fusile.ir.expr import LARGEST_SIZE, ONE, ZERO, Expr, Var, const, symbol
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Call, IndexMap, Measure, Opaque, Shape, Tensor, dense_strides, leaves
+from fusile.ir.ops import Call, IndexMap, Measure, Opaque, Shape, Tensor, Write, dense_strides, leaves
 
 Fact = tuple[int, str, int]  # an input; "size", "stride" or "value"; an axis
 
@@ -89,6 +89,8 @@ class Writing:
             if value.principal or op is None:
                 self.helpers[changes[t]] = value.principal
         b.ops[start:] = [op.rewire(changes) for op in b.ops[start:]]
+        for layout in (op for op in b.ops[start:] if isinstance(op, Write) and op.is_layout):
+            self.helpers[layout.out] = layout.inputs[0]
         for name in (name for name in names if self.values[name].principal in changes):
             value = self.values[name]
             self.values[name] = replace(value, principal=changes[value.principal])
@@ -168,6 +170,8 @@ class Writing:
             target, declared = self._arguments[alias], self.declared[alias][1]
             if not isinstance(target, Tensor) or (isinstance(declared, DeclaredTensor) and declared.is_cpu):
                 raise DefinitionError("only a tensor on the GPU can be aliased")
+            if value.stored or torch.float4_e2m1fn_x2 in (value.dtype, target.dtype):
+                raise DefinitionError("neither FP4 nor scales with a layout can be aliased")
             if len(target.shape) != value.rank or alias in self.aliased:
                 raise DefinitionError(f"{target} has another rank than the output, or is aliased already")
             for axis, (n, m) in enumerate(zip(target.shape, value.shape, strict=True)):
@@ -189,6 +193,8 @@ class Writing:
             return t
 
         def returned(value: Value) -> Tensor:
+            if value.stored:
+                return value.stored
             for target, new in zip(targets, written, strict=True):
                 if isinstance(target, Tensor) and value.dtype == target.dtype and value in (Value.of(target), new):
                     return target

@@ -1,13 +1,16 @@
-"""Rules for matrix products: an outer product is a multiply, and a misaligned one is padded for cuBLAS."""
+"""Rules for matrix products. An outer or a skinny one is generated, and a misaligned one is padded for cuBLAS."""
 
 from typing import Any
 
 import torch
 
+from fusile.frontend.graphs import traced
+from fusile.frontend.products import MOST_TOKENS, Groups, beats_library, multiply
 from fusile.frontend.rules import Site, Unsupported, rule
 from fusile.frontend.support import LIBRARY_OP
-from fusile.ir.expr import ONE, ZERO, Expr, const
+from fusile.ir.expr import ONE, ZERO, Expr, const, product
 from fusile.ir.ops import Call, Shape, Tensor, dense_strides
+from fusile.torch_api import tracing
 
 aten = torch.ops.aten
 
@@ -28,12 +31,52 @@ def _outer_product(s: Site, a: Tensor, b: Tensor) -> Tensor:
 
 @rule("mm")
 def _mm(s: Site, a: Tensor, b: Tensor) -> Tensor:
-    return _outer_product(s, a, b) if a.shape[-1] is ONE else _padded_product(s, None, a, b, {})
+    if a.shape[-1] is ONE:
+        return _outer_product(s, a, b)
+    weights = _streamed(s, s.node.args[0], b)
+    return multiply(s.b, a, weights) if weights else _padded_product(s, None, a, b, {})
 
 
 @rule("addmm")
 def _addmm(s: Site, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    if weights := not scales and _streamed(s, s.node.args[1], b):
+        return s.b.apply("add", s.fit(multiply(s.b, a, weights), s.shape), s.fit(bias, s.shape))
     return _padded_product(s, bias, a, b, scales)
+
+
+@rule("_int_mm")
+def _int_mm(s: Site, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype != b.dtype or not (weights := _streamed(s, s.node.args[0], b)):
+        raise Unsupported(reason=LIBRARY_OP)
+    return multiply(s.b, a, weights)
+
+
+@rule("_grouped_mm")
+def _grouped_mm(
+    s: Site, a: Tensor, b: Tensor, offs: Tensor | None = None, bias: object = None, *_: object, **__: object
+) -> Tensor:
+    is_by_rows = (len(a.shape), len(b.shape)) == (2, 3) and bias is None
+    if not (offs and is_by_rows and (weights := _streamed(s, s.node.args[0], b))):
+        raise Unsupported(reason=LIBRARY_OP)
+    groups = groups_of(s, offs, a.shape[0])
+    return groups.zero_the_rest(groups.multiply(a, weights, s.sizes.example))
+
+
+def groups_of(s: Site, ends: Tensor, rows: Expr) -> Groups:
+    """The products of one layer share theirs."""
+    if (ends, rows) not in s.shared:
+        s.shared[ends, rows] = Groups.of(s.b, ends, rows)
+    groups: Groups = s.shared[ends, rows]
+    return groups
+
+
+def _streamed(s: Site, tokens: Any, b: Tensor) -> Tensor | None:
+    """The second matrix as [..., N, K], if a generated kernel is the faster. A guard keeps the `tokens` few."""
+    *groups, k, n = range(len(b.shape))
+    if b.strides[k] is not ONE or not beats_library(s.b, b, s.sizes.example):
+        return None
+    most = MOST_TOKENS * s.sizes.example(product(b.shape[:k]))
+    return s.b.permute(b, [*groups, n, k]) if tracing.is_at_most(traced(tokens).shape[0], most) else None
 
 
 def _padded_product(s: Site, bias: Tensor | None, a: Tensor, b: Tensor, scales: dict[str, Any]) -> Tensor:
@@ -99,7 +142,8 @@ def _padded(s: Site, node: Any, shape: tuple[Expr, Expr]) -> Tensor:
         return s.b.lay_out(s.b.permute(source, [1, 0]), source.strides[::-1], alias=True)
     if (x, shape) not in s.shared:
         s.shared[x, shape] = s.b.lay_out(_pad(s, x, shape), dense_strides(shape, _order(x)))
-    return s.shared[x, shape]
+    padded: Tensor = s.shared[x, shape]
+    return padded
 
 
 def _pad(s: Site, x: Tensor, shape: Shape) -> Tensor:

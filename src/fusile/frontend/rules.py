@@ -91,7 +91,7 @@ class Site:
     shapes: Sequence[Shape]  # of the results
     dtype: torch.dtype  # of the first result
     values: dict[torch.fx.Node, Any]  # what the earlier nodes became
-    shared: dict[Any, Tensor]  # tensors that a rule made for use at later nodes as well
+    shared: dict[Any, Any]  # what a rule made for use at later nodes as well
 
     @property
     def shape(self) -> Shape:

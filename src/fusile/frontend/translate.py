@@ -25,6 +25,7 @@ from fusile.frontend import (  # noqa: F401
     matmul,
     padding,
     pooling,
+    quantized,
     randoms,
     reductions,
     resampling,
@@ -88,7 +89,7 @@ class _Translator:
         self.b = Builder(torch.device("cpu"))
         self.sizes = Sizes()
         self.values: dict[Node, Any] = {}
-        self.shared: dict[Any, Tensor] = {}
+        self.shared: dict[Any, Any] = {}
         self.uploads: dict[tuple[Tensor, torch.device], Tensor] = {}
         self.mistraced: set[Node] = set()  # whose traced sizes may be wrong
         self.started: set[Any] = set()  # the results of collectives

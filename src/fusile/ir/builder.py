@@ -26,6 +26,7 @@ from fusile.ir.ops import (
     Scan,
     Shape,
     Tensor,
+    Uninitialized,
     Write,
     coordinates,
     dense_strides,
@@ -264,6 +265,24 @@ class Builder:
                 origin=self.origin,
             )
         )
+
+    def place(self, x: Tensor, size: Expr, offset: Expr, lookups: tuple[Lookup, ...] = ()) -> Tensor:
+        """New storage of `size` elements, with each of `x` at an `offset` of its own. The rest holds anything."""
+        storage = self.tensor((size,), x.dtype)
+        self.add(Uninitialized.of(storage, self.origin))
+        written = (self.tensor(x.shape, x.dtype),)
+        self.add(
+            Write(
+                outputs=written,
+                target=storage,
+                index=(offset,),
+                value=x,
+                lookups=lookups,
+                is_layout=True,
+                origin=self.origin,
+            )
+        )
+        return storage
 
     def _look_up(self, x: Tensor, shape: Shape, position: Positions) -> tuple[Shape, tuple[Lookup, ...]]:
         at, lookups = [], []

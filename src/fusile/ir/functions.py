@@ -14,7 +14,8 @@ from operator import methodcaller
 import torch
 import torch.nn.functional as F
 
-from fusile.ir.dtypes import C_NAMES, arithmetic_type, short_name
+from fusile.ir import e2m1
+from fusile.ir.dtypes import C_NAMES, HALVES, arithmetic_type, short_name
 from fusile.ir.philox import philox
 
 
@@ -50,6 +51,7 @@ class Function:
     cost: int = 1  # roughly, instructions for each element
     wraps: bool = False  # signed integers may overflow
     packed: bool = False  # pairs.cuh has it for two 16-bit values at once
+    asserts: bool = False  # but only where its last operand holds
 
     def __repr__(self) -> str:
         return self.name
@@ -67,11 +69,24 @@ class Function:
         return [arithmetic_type(given[0] if self.rule is Rule.PREDICATE else result)] * len(given)
 
 
-def _checked_index(position: torch.Tensor, extent: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
-    valid = (position >= 0) & (position < extent)
-    if (~valid & (live != 0)).any():
-        raise IndexError("index out of range")
-    return position * valid
+def _check(name: str, message: str) -> Function:
+    """Asserts, where {2} holds, that {0} is in [0, {1}); gives an index that is safe in any case."""
+
+    def reference(position: torch.Tensor, extent: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
+        valid = (position >= 0) & (position < extent)
+        if (~valid & (live != 0)).any():
+            raise IndexError(message)
+        return position * valid
+
+    return Function(name, Rule.INTEGER, f'checked({{0}}, {{1}}, {{2}}, "{message}")', reference, 3, asserts=True)
+
+
+def _unscaled_e2m1(dtype: torch.dtype) -> Function:
+    def reference(byte: torch.Tensor, which: torch.Tensor) -> torch.Tensor:
+        return e2m1.decode(byte >> 4 * which.byte() & 15) * torch.finfo(dtype).tiny
+
+    name = f"e2m1_in_{C_NAMES[dtype]}"
+    return Function(name, Rule.BITS, name + "({0}, {1})", reference, 3, packed=True)
 
 
 def _libm(name: str, cost: int = 20) -> Function:
@@ -101,8 +116,11 @@ _ATEN = torch.ops.aten
 _TABLE = [
     Function("copy", Rule.MOVE, "{0}", torch.clone, 0),
     Function("where", Rule.MOVE, "({0} ? {1} : {2})", torch.where, packed=True),
-    # Asserts, where {2} holds, that {0} is in [0, {1}); gives an index that is safe in any case.
-    Function("checked_index", Rule.INTEGER, "checked_index({0}, {1}, {2})", _checked_index, 3),
+    _check("checked_index", "index out of range"),
+    _check("checked_offset", "the offsets of the groups do not ascend, are not aligned, or leave their rows"),
+    Function("round_e2m1", Rule.BITS, "round_e2m1({0})", e2m1.encode, 8),  # from fp32 to a uint8 code
+    # The low or the high code of a byte. Its bits are only moved, so the value is times the least normal number.
+    *map(_unscaled_e2m1, HALVES),
     # With the key {0} and the counter {1}, the {2}th of four random words of 32 bits.
     Function("philox", Rule.INTEGER, "philox({0}, {1}, {2})", philox, 12),
     _operator("add", Rule.ANY, "+"),
@@ -200,4 +218,4 @@ BIT_CASTS = {
 }
 
 FUNCTIONS = {function.name: function for function in (*_TABLE, *QUICK.values(), *BIT_CASTS.values())}
-COPY, WHERE, CHECKED_INDEX = FUNCTIONS["copy"], FUNCTIONS["where"], FUNCTIONS["checked_index"]
+COPY, WHERE = FUNCTIONS["copy"], FUNCTIONS["where"]

@@ -291,6 +291,7 @@ class Write(Op):
     value: Operand
     lookups: tuple[Lookup, ...] = ()
     combiner: Combiner | None = None
+    is_layout: bool = False  # it gives each element a place of its own in a new target, as an allocation domain does
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
@@ -349,6 +350,24 @@ class Call(Op):
     def __str__(self) -> str:
         shown = [*map(repr, self.args), *(f"{key}={value!r}" for key, value in self.kwargs.items())]
         return f"call {self.name}({', '.join(shown)})"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Uninitialized(Call):
+    """New memory, for a write to fill."""
+
+    @staticmethod
+    def of(t: Tensor, origin: Origin) -> Uninitialized:
+        return Uninitialized(
+            outputs=(t,),
+            target=torch.empty_strided,
+            args=(t.shape, t.strides),
+            kwargs={"dtype": t.dtype, "device": t.device},
+            result=t,
+            reason="only allocates",
+            aliases=False,
+            origin=origin,
+        )
 
 
 @dataclass(frozen=True)

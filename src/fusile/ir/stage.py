@@ -10,7 +10,8 @@ from fusile.errors import ScheduleError
 from fusile.ir.domain import Flip, IterDomain, Merge, Pad, Rule, Shift, Split, Transform, history, refactored, transform
 from fusile.ir.expr import ONE, Expr, expr
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import IndexMap, Op, Reduce, Scan, Tensor, binding, coordinates, reshape_groups
+from fusile.ir.ops import IndexMap, Op, Reduce, Scan, Tensor, Write, binding, coordinates, reshape_groups
+from fusile.ir.products import MMA, Instruction
 
 
 class Parallel(enum.Enum):
@@ -24,13 +25,16 @@ class Parallel(enum.Enum):
     BLOCK_Y = "blockIdx.y"
     BLOCK_Z = "blockIdx.z"
     CLUSTER = "cluster.x"  # the blocks of one cluster; BLOCK_X then counts clusters
+    FRAGMENT = "fragment"  # all its turns are one instruction
     STREAM = "stream"
     MESH_Z = "mesh_z"
     MESH_Y = "mesh_y"
     MESH_X = "mesh_x"
 
 
-SERIAL, UNROLL, VECTOR, THREAD_X, THREAD_Y, THREAD_Z, BLOCK_X, BLOCK_Y, BLOCK_Z, CLUSTER, STREAM, *MESH = Parallel
+SERIAL, UNROLL, VECTOR, THREAD_X, THREAD_Y, THREAD_Z, BLOCK_X, BLOCK_Y, BLOCK_Z, CLUSTER, FRAGMENT, STREAM, *MESH = (
+    Parallel
+)
 THREADS = (THREAD_X, THREAD_Y, THREAD_Z)
 GRID = (BLOCK_X, BLOCK_Y, BLOCK_Z)
 BLOCKS = (*GRID, CLUSTER)
@@ -58,6 +62,7 @@ class Stage:
     memory: Memory = Memory.REGISTER
     position: int = 0  # this many loops are shared with the consumers
     prefetch: bool = False  # a load starts one turn ahead of the serial loop that it is inlined into
+    instruction: Instruction | None = None  # of a tensorized sum, whose operands are then its two factors
     max_producer_position: int = 0  # this many loops are shared with some producer
     source: tuple[IterDomain, ...] | None = None  # of a reshape: the operand's axes, from which the root is made
     start: tuple[IterDomain, ...] = ()  # the loops before the transforms that may be taken back
@@ -148,9 +153,26 @@ class Stage:
             rivals = [other for other in merged if merged[other] is how and other is not axis]
             if how in MESH:  # the devices that share a sum may also share its result
                 rivals = [other for other in rivals if (other in self.reduced) == (axis in self.reduced)]
-            if how is not UNROLL and rivals:
+            if how not in (UNROLL, FRAGMENT) and rivals:
                 raise ScheduleError(f"two axes of {self} would be bound to {how.value}")
         self.bindings = merged
+
+    def fragment(self) -> tuple[IterDomain, ...]:
+        """The loops that the stage's instruction stands for. An mma with only one column needs no loop for it."""
+        axes = tuple(axis for axis in self.loop if self.parallel(axis) is FRAGMENT)
+        if self.instruction is None:
+            return axes
+        terms = f"reduce {self.instruction.terms(self.op.inputs[0].dtype)}"
+        forms = [[terms]]
+        if self.instruction is MMA:
+            forms = [["2", *columns, f"reduce {MMA.lanes}", terms] for columns in (["2"], ["1"], [])]
+        found = [f"{'reduce ' * (axis in self.reduced)}{axis.extent}" for axis in axes]
+        if found not in forms or axes != self.loop[-len(axes) :]:
+            raise ScheduleError(
+                f"for {self.instruction}, the last loops of {self} must have the extents [{', '.join(forms[0])}], "
+                f"but its loops are {self.describe_loops()}"
+            )
+        return axes
 
     @property
     def fixed(self) -> int:
@@ -210,6 +232,8 @@ class ScheduleState:
 def axis_pairs(producer: Stage, consumer: Stage) -> Sequence[tuple[IterDomain, IterDomain]]:
     """The producer's logical axes, each with the consumer's root axis that reads it one to one or broadcasts it."""
     op = consumer.op
+    if isinstance(op, Write) and op.target in producer.op.outputs:
+        return []
     if consumer.source is not None:
         return list(zip(producer.logical, consumer.source, strict=True))
     if not (isinstance(op, IndexMap) and op.source in producer.op.outputs):

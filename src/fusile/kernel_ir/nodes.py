@@ -32,8 +32,11 @@ class Buffer:
     @property
     def is_packed(self) -> bool:
         """Whether it is 16-bit floats, two to a register."""
-        narrow = self.dtype in HALVES
-        return narrow and self.memory is Memory.REGISTER and self.size % 2 == 0
+        return self.dtype in HALVES and self.fills_words
+
+    @property
+    def fills_words(self) -> bool:
+        return self.memory is Memory.REGISTER and self.size * self.dtype.itemsize % 4 == 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +132,16 @@ class Accumulate(Node):
     predicate: Expr = TRUE
     over: tuple[Var, ...] = ()
     for_all: bool = True  # else only the first of the threads that took part needs the result
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(Accumulate):
+    """Adds several products to `sums`, which start at `state`. `values` are one factor's elements, then the other's.
+
+    With more than one sum it is an mma, which all lanes of a warp must reach together.
+    """
+
+    sums: tuple[Access, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

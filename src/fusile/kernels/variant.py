@@ -158,6 +158,6 @@ def parameters(fusion: Fusion) -> tuple[Tensor, ...]:
 
 def kernel_name(origins: Sequence[Origin]) -> str:
     """What the profiler shows: the first few ops that the kernel computes."""
-    ops = (origin.op.removeprefix("aten.").split(".")[0] for origin in origins)
+    ops = (origin.op.removeprefix("aten.").removeprefix("fusile.").split(".")[0] for origin in origins)
     words = dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", op).strip("_") for op in ops)
     return "_".join(["fusile", *[word for word in words if word][:6]])

@@ -5,6 +5,7 @@ identity. After the outermost loop of the reduction, wherever the thread-bound l
 adds an all-reduce that every thread reaches: shuffles, then shared memory, always in the same order.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ import torch
 
 from fusile.errors import ScheduleError
 from fusile.ir.builder import constant
-from fusile.ir.device import WARP
+from fusile.ir.device import VECTOR_BYTES, WARP
 from fusile.ir.expr import ZERO, Expr, index, less
 from fusile.ir.functions import COPY
 from fusile.ir.stage import CLUSTER, CONCURRENT, GRID, THREADS, UNROLL, Memory
@@ -161,7 +162,14 @@ class _Exchange:
         ]
         self.bytes = sum(b.size * b.dtype.itemsize for b in self.scratch) // halves
         ours = thread // (team.stride * team.count) * self.groups * team.stride + thread % team.stride
-        self.first_slot = (self.k * halves + turn % 2) * slots + ours
+        # With no shuffle or send between them, a thread's neighbouring values move in one access.
+        run = (
+            math.gcd(buffers[0].size, VECTOR_BYTES // self.scratch[0].dtype.itemsize)
+            if lanes == team.blocks == 1
+            else 1
+        )
+        self.first_slot = ((self.k // run * halves + turn % 2) * slots + ours) * run + self.k % run
+        self.group_step = team.stride * run
 
     def _shuffle(self, lanes: int) -> list[Statement]:
         return [Shuffle(self.combiner, self.state, self.team.stride, lanes)] if lanes > 1 else []
@@ -174,7 +182,7 @@ class _Exchange:
         block = round_ * self.lanes + self.member % self.lanes
         if blocks > 1:
             group += self.rank * (self.groups // blocks)
-        slots = [Access(s, self.first_slot + group * self.team.stride, less(block, blocks)) for s in self.scratch]
+        slots = [Access(s, self.first_slot + group * self.group_step, less(block, blocks)) for s in self.scratch]
         writes = [
             Send(slot, value, block, inbox) if blocks > 1 else Assign(slot, _converted(value, slot.dtype))
             for slot, value in zip(slots, self.state, strict=True)
@@ -188,7 +196,7 @@ class _Exchange:
         group = round_ * readers + self.member % readers
         identity = zip(self.state, self.combiner.identity(self.state[0].dtype), strict=True)
         reset = [Assign(access, constant(value, access.dtype)) for access, value in identity]
-        slots = (Access(scratch, self.first_slot + group * self.team.stride) for scratch in self.scratch)
+        slots = (Access(scratch, self.first_slot + group * self.group_step) for scratch in self.scratch)
         values = tuple(_converted(slot, ours.dtype) for slot, ours in zip(slots, self.state, strict=True))
         gather = Accumulate(self.combiner, self.state, values, less(group, self.groups))
         body = loop(self.k, [*reset, *loop(round_, [gather], UNROLL), *self._shuffle(readers)], UNROLL)

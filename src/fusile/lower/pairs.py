@@ -84,7 +84,8 @@ def _rounding(s: Statement) -> Apply | None:
     """The value of an assignment that computes a 16-bit float."""
     if not (isinstance(s, Assign) and isinstance(s.value, Apply) and s.target.predicate is TRUE):
         return None
-    on_bits = s.value.function.rule in (Rule.MOVE, Rule.BITS) and s.value.function not in (COPY, WHERE)
+    function = s.value.function
+    on_bits = function.rule in (Rule.MOVE, Rule.BITS) and function is not COPY and not function.packed
     return s.value if s.value.dtype in HALVES and not on_bits else None
 
 
@@ -95,4 +96,5 @@ def _is_packed(s: Statement) -> bool:
     value = _rounding(s)
     if value is None or not value.function.packed:
         return False
-    return all(fits(x, value.dtype) for x in value.operands[value.function is WHERE :])
+    numbers = () if value.function.rule is Rule.BITS else value.operands[value.function is WHERE :]
+    return all(fits(x, value.dtype) for x in numbers)

@@ -18,6 +18,7 @@ from fusile.kernel_ir.nodes import (
     For,
     Statement,
     loop,
+    read,
     rewrite,
     statements,
     written,
@@ -47,6 +48,9 @@ def _one_turn_early(s: For, buffer: Buffer) -> tuple[Block, For]:
     target, source = Access(buffer, k * width), Access(waiting, k * width)
     take = loop(k, [Copy(target, source, width) if width > 1 else Assign(target, source)], UNROLL)
     rest = [x for x in s.body if x is not load and not (isinstance(x, Declare) and x.buffer is buffer)]
+    declared = {x.buffer for x in rest if isinstance(x, Declare)}
+    if any(a.buffer in declared for x in statements([load]) if not isinstance(x, For) for a in read(x)):
+        raise ScheduleError(f"{buffer} cannot be prefetched: its address is computed in the same turn")
     early = load.substitute({}, {buffer: waiting})
     following = _guarded(early.substitute({s.var: s.var + 1}), less(s.var + 1, s.extent))
     body = Declare(buffer), *take, following, *rest
@@ -57,8 +61,8 @@ def _guarded(load: Statement, condition: Expr) -> Statement:
     match load:
         case For(body=(inner,)):
             return replace(load, body=(_guarded(inner, condition),))
-        case Copy(source=Access(lookups=()) as source) if source.buffer.memory is Memory.GLOBAL:
+        case Copy(source=source) if source.buffer.memory is Memory.GLOBAL:
             return replace(load, predicate=load.predicate & condition)
-        case Assign(value=Access(lookups=()) as source) if source.buffer.memory is Memory.GLOBAL:
+        case Assign(value=Access() as source) if source.buffer.memory is Memory.GLOBAL:
             return replace(load, value=replace(source, predicate=source.predicate & condition))
-    raise ScheduleError("only a plain load from global memory, in loops of its own, can be prefetched")
+    raise ScheduleError("only a load from global memory, in loops of its own, can be prefetched")

@@ -11,7 +11,7 @@ from fusile.errors import ScheduleError
 from fusile.id_model.model import IdModel
 from fusile.ir.builder import constant
 from fusile.ir.expr import TRUE, ZERO, Expr, Var
-from fusile.ir.functions import CHECKED_INDEX, COPY, WHERE
+from fusile.ir.functions import COPY, WHERE
 from fusile.ir.ops import (
     Constant,
     Elementwise,
@@ -26,7 +26,7 @@ from fusile.ir.ops import (
     binding,
     coordinates,
 )
-from fusile.ir.stage import CONCURRENT, UNROLL, VECTOR, Memory, Parallel, Stage
+from fusile.ir.stage import CONCURRENT, FRAGMENT, UNROLL, VECTOR, Memory, Parallel, Stage
 from fusile.kernel_ir.nodes import (
     Access,
     Accumulate,
@@ -37,7 +37,9 @@ from fusile.kernel_ir.nodes import (
     Declare,
     Index,
     Scalar,
+    read,
 )
+from fusile.lower.fragments import multiply
 from fusile.lower.loops import Nest, variables
 from fusile.lower.nesting import Item
 from fusile.lower.scans import scan
@@ -92,19 +94,22 @@ class Emitter:
         """The identity, the update and the write-back. The accumulator is a tile over the inner kept loops."""
         if any(x.var in nest.element_vars for x in nest.reducing):
             raise ScheduleError(f"which element {nest.stage} accumulates changes as it reduces, because of a shift")
-        depth = nest.loops.index(nest.reducing[0]) if nest.reducing else len(nest.loops)
+        turns = nest.loops[: len(nest.loops) - len(nest.stage.fragment())]
+        depth = next((k for k, x in enumerate(turns) if x in nest.reducing), len(turns))
         outer, inner = nest.loops[:depth], [x for x in nest.loops[depth:] if x not in nest.reducing]
         state, declared = accumulator(op, "acc", inner)
+        if nest.stage.instruction:
+            (spare,), room = accumulator(op, "spare", inner)
+            accumulate: Accumulate = multiply(nest, state[0], spare, self.places, self._read)
+            declared += room if any(part.buffer is spare.buffer for part in read(accumulate)) else ()
+        else:
+            values = tuple(self._operand(x, nest) for x in op.operands)
+            accumulate = Accumulate(op.combiner, state, values, nest.predicate, variables(nest.reducing))
         start = Item(outer, declared)
+        update = Item(turns, (replace(accumulate, for_all=self._is_for_all(nest)),), (*needs, start))
 
-        values = tuple(self._operand(x, nest) for x in op.operands)
-        accumulate = Accumulate(
-            op.combiner, state, values, nest.predicate, variables(nest.reducing), self._is_for_all(nest)
-        )
-        update = Item(nest.loops, (accumulate,), (*needs, start))
-
-        vector = nest.stage.memory is not Memory.REGISTER
-        own = [replace(x, parallel=UNROLL if x.parallel is VECTOR and not vector else x.parallel) for x in inner]
+        unrolled = (FRAGMENT, VECTOR) if nest.stage.memory is Memory.REGISTER else (FRAGMENT,)
+        own = [replace(x, parallel=UNROLL if x.parallel in unrolled else x.parallel) for x in inner]
         finish = Item((*outer, *own), tuple(map(Assign, targets, state)), (update, *declarations))
         return [start, update, finish]
 
@@ -123,7 +128,7 @@ class Emitter:
         for stage, nest in self.nests.items():
             if not following.isdisjoint(self.model.state.producers(stage)):
                 following.add(stage)
-                asserts = isinstance(stage.op, Elementwise) and stage.op.function is CHECKED_INDEX
+                asserts = isinstance(stage.op, Elementwise) and stage.op.function.asserts
                 if asserts or not places.isdisjoint(x.var for x in nest.loops):
                     return True
         return False
@@ -134,7 +139,7 @@ class Emitter:
         match op:
             case Elementwise(function=function):
                 operands = [self._operand(x, nest) for x in op.operands]
-                if function is CHECKED_INDEX:  # the padding past a ragged edge must not assert
+                if function.asserts:  # the padding past a ragged edge must not assert
                     operands[2] = _where(Index(nest.predicate, torch.bool), operands[2], None)
                 if function is COPY and operands[0].dtype == op.out.dtype:
                     return operands[0]

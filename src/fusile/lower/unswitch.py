@@ -17,6 +17,7 @@ from fusile.kernel_ir.nodes import (
     For,
     If,
     Index,
+    Multiply,
     Pair,
     Statement,
     walk,
@@ -31,12 +32,16 @@ def unswitch(kernel: Kernel) -> Kernel:
         for s in block:
             if not isinstance(s, For):
                 yield s
-            elif s.parallel is UNROLL and all(isinstance(x, Declare | Assign | Pair | Accumulate) for x in s.body):
+            elif s.parallel is UNROLL and all(map(_may_diverge, s.body)):
                 yield _at_edges(s, repeated) or _at_seam(s) or _unless_idle(s) or s
             else:
                 yield replace(s, body=tuple(visit(s.body, repeated or s.parallel is SERIAL)))
 
     return replace(kernel, body=tuple(visit(kernel.body, False)))
+
+
+def _may_diverge(s: Statement) -> bool:
+    return isinstance(s, Declare | Assign | Pair | Accumulate) and not isinstance(s, Multiply)
 
 
 def _at_edges(s: For, repeated: bool) -> If | None:

@@ -35,7 +35,8 @@ class HandSchedule(Schedule):
             ops += (_stand_in(t, op) for t in op.outputs) if _is_hosted(op) else [op]
         super().__init__(Fusion((), tuple(ops), ()))
         self.stand_ins = {self[t] for t in (*program.input_tensors, *self.hosted)}
-        for t in (*program.input_tensors, *self.hosted, *program.output_tensors):
+        self.layouts = {op.out: op.target for op in program.ops if isinstance(op, Write) and op.is_layout}
+        for t in (*program.input_tensors, *self.hosted, *program.output_tensors, *self.layouts):
             self[t].memory = Memory.GLOBAL
 
     def __str__(self) -> str:
@@ -76,7 +77,7 @@ class HandSchedule(Schedule):
 
     def divide(self) -> tuple[Segmented, dict[Segment, ScheduleState]]:
         """The program's calls and kernels. A kernel ends wherever a tensor is read back from global memory."""
-        if scatter := next((op for op in self.program.ops if isinstance(op, Write)), None):
+        if scatter := next((op for op in self.program.ops if isinstance(op, Write) and not op.is_layout), None):
             raise ScheduleError(f"{scatter.origin.op} cannot be scheduled by hand; run this definition with execute")
         if bound := next((s for s in self if not set(OUTSIDE_KERNELS).isdisjoint(s.bindings.values())), None):
             raise ScheduleError(
@@ -154,7 +155,9 @@ class HandSchedule(Schedule):
                 state = self._kernel(stages)
                 inputs = tuple(bases.get(t, t) for t in state.fusion.input_tensors)
                 origins = tuple(dict.fromkeys(op.origin for op in state.fusion.ops))
-                steps.append(segment := Segment(state.fusion, inputs, state.fusion.output_tensors, (), origins))
+                outputs = tuple(self.layouts.get(t, t) for t in state.fusion.output_tensors)
+                filled = frozenset(outputs) & {*self.layouts.values()}
+                steps.append(segment := Segment(state.fusion, inputs, outputs, (), origins, filled))
                 kernels[segment] = state
         steps += (call for call in calls if call.mutates)
         return Segmented(self.program, tuple(steps), {t: (base, ZERO) for t, base in bases.items()}), kernels

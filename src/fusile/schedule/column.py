@@ -58,7 +58,7 @@ class ColumnPlan:
         reference.bind({blocks: BLOCK_X, across: THREAD_X, cluster: CLUSTER, down: THREAD_Y})
 
         twins = s.propagate(reference)
-        move_in_vectors(s, twins, lanes, batch)
+        move_in_vectors(s, twins, [lanes], batch)
         for transfer in streams(s.fusion) if self.crossed else ():
             if transfer.is_along(reduced[-1]):
                 stage = s[transfer.op.out]

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from fusile.ir.domain import IterDomain
-from fusile.ir.expr import ONE, ZERO
+from fusile.ir.expr import ONE, ZERO, divides
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
 from fusile.ir.stage import UNROLL, VECTOR, Stage
@@ -56,17 +56,42 @@ def cut_vectors(
     return reference.merge(*loops[:-1], vectors), inner
 
 
+def cut_runs(reference: Stage, axes: Sequence[IterDomain], length: int) -> tuple[IterDomain, list[IterDomain]]:
+    """One loop over runs of `length` elements of `axes`, and the loops of a run.
+
+    The axes that fit in a run stay apart, so that what lacks some, as a block's scale does, is computed once.
+    """
+    *outer, last = axes
+    run: list[IterDomain] = []
+    while outer and last.extent.value and length % last.extent.value == 0:
+        run, length, last = [last, *run], length // last.extent.value, outer.pop()
+    if not divides(length, last.extent):
+        outer, last = [], reference.merge(*outer, last)
+    rest, first = reference.split(last, length)
+    return reference.merge(*outer, rest), [first, *run]
+
+
+def move_run(stage: Stage, run: Sequence[IterDomain]) -> None:
+    """A transfer moves all that it has of a run as vectors."""
+    stage.bind({stage.merge(*[axis for axis in run if not axis.broadcast] or run[-1:]): VECTOR})
+
+
 def move_in_vectors(
-    s: Schedule, twins: Mapping[Stage, Twins], lanes: IterDomain, batch: IterDomain, early: Collection[Tensor] = ()
+    s: Schedule,
+    twins: Mapping[Stage, Twins],
+    run: Sequence[IterDomain],
+    batch: IterDomain,
+    early: Collection[Tensor] = (),
 ) -> None:
-    """Memory moves in vectors of `lanes`. Streams, and the loads `early`, are loaded a whole `batch` at a time."""
+    """Memory moves in vectors of the `run`. Streams, and the loads `early`, are loaded a whole `batch` at a time."""
     shape = widest_op(s.fusion).domain
     for transfer in transfers(s.fusion):
         stage = s[transfer.op.out]
-        batched = transfer.is_load and (transfer.op.domain == shape or transfer.op.out in early)
-        bindings = {lanes: VECTOR, batch: UNROLL} if batched else {lanes: VECTOR}
         ours = twins.get(stage, {})
-        stage.bind({ours[axis]: how for axis, how in bindings.items() if axis in ours})
+        if own := [ours[axis] for axis in run if axis in ours]:
+            move_run(stage, own)
+        if batch in ours and transfer.is_load and (transfer.op.domain == shape or transfer.op.out in early):
+            stage.bind({ours[batch]: UNROLL})
 
 
 def hoisted(twins: Mapping[Stage, Twins], axis: IterDomain) -> dict[Stage, int]:

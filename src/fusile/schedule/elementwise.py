@@ -9,10 +9,10 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, coordinates
 from fusile.ir.stage import BLOCK_X, THREAD_X
 from fusile.schedule import model
-from fusile.schedule.common import cut_vectors, hoisted, move_in_vectors, power_of_two, show_plan, start
+from fusile.schedule.common import cut_runs, cut_vectors, hoisted, move_in_vectors, power_of_two, show_plan, start
 from fusile.schedule.partials import Scheduled
 from fusile.schedule.recompute import cost, varies
-from fusile.schedule.survey import Survey, Transfer, streams
+from fusile.schedule.survey import Survey, Transfer, streams, transfers, widest_op
 
 THREADS = 128
 BYTES_IN_FLIGHT = 32  # for each thread: with an SM full of threads, twice what DRAM's latency asks for
@@ -44,19 +44,31 @@ class ElementwisePlan:
             rest, loops[axis] = reference.split(loops[axis], distance)
             rest, batch = reference.split(rest, self.batch)
             loops.insert(0, rest)  # slowest, as in a kernel that reduces over this axis
-        vectors, lanes = cut_vectors(s, reference, loops, self.lanes, self.shifted)
+        if not self.shifted and _unpacks(fusion, self.lanes):
+            vectors, run = cut_runs(reference, loops, self.lanes)
+        else:
+            vectors, *run = cut_vectors(s, reference, loops, self.lanes, self.shifted)
         blocks, threads = reference.split(vectors, self.threads)
         if not self.apart:
             blocks, batch = reference.split(blocks, self.batch)
         # Start at the end: that is what the previous kernel left in the L2 cache.
         blocks = reference.flip(blocks)
-        reference.reorder(blocks, threads, batch, lanes)
+        reference.reorder(blocks, threads, batch, *run)
         reference.bind({blocks: BLOCK_X, threads: THREAD_X})
 
         twins = s.propagate(reference)
-        move_in_vectors(s, twins, lanes, batch)
+        move_in_vectors(s, twins, run, batch)
         s.inline_most(hoisted(twins, batch))
         return Scheduled(s, resident=self.resident)
+
+
+def _unpacks(fusion: Fusion, lanes: int) -> bool:
+    """Whether each of some adjacent elements in memory yields several lanes, as a byte of two codes does."""
+    *outer, last = widest_op(fusion).domain
+    is_short = bool(outer) and lanes % (last.value or lanes + 1) == 0 and last.hi < lanes
+    return is_short and any(
+        t.is_load and t.is_along(len(outer) - 1) and not t.spans([len(outer)]) for t in transfers(fusion)
+    )
 
 
 def plan_elementwise(survey: Survey, device: Device, spilled: bool) -> list[ElementwisePlan]:

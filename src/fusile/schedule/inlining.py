@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fusile.id_model.model import IdModel
-from fusile.ir.stage import SERIAL, THREADS, UNROLL, VECTOR, ScheduleState, Stage
+from fusile.ir.stage import FRAGMENT, SERIAL, THREADS, UNROLL, VECTOR, ScheduleState, Stage
 
 
 class MaxPosCalculator:
@@ -50,7 +50,7 @@ class MaxPosCalculator:
         return max((k + 1 for k, pair in enumerate(shared) if self.model.lines_up(*pair)), default=0)
 
     def _matching_prefix(self, stage: Stage) -> int:
-        """The loops that line up with every consumer's, up to the first that reduces or is a vector.
+        """The loops that line up with every consumer's, up to the first that reduces, or is a vector or a fragment.
 
         A scan's results are final only once its threads have met, after the loops inside theirs.
         """
@@ -61,7 +61,7 @@ class MaxPosCalculator:
             if position and stage.parallel(outer := stage.loop[position - 1]) in THREADS and stage.scans(outer):
                 return position
             bindings = {stage.parallel(ours), *(c.parallel(c.loop[position]) for c in consumers)} - {SERIAL}
-            if len(bindings) > 1 or VECTOR in bindings:
+            if len(bindings) > 1 or bindings & {VECTOR, FRAGMENT}:
                 return position
             if not all(self.model.lines_up(ours, c.loop[position]) for c in consumers):
                 return position

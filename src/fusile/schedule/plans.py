@@ -8,19 +8,21 @@ from functools import cache
 from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.ir.expr import Expr, Var, symbol
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Tensor
+from fusile.ir.ops import Tensor, Write
 from fusile.schedule import model
 from fusile.schedule.column import ColumnPlan
 from fusile.schedule.column_plans import ColumnWork, crossed_axes
 from fusile.schedule.elementwise import ElementwisePlan, plan_elementwise
+from fusile.schedule.product import ProductPlan
+from fusile.schedule.product_plans import ProductWork
 from fusile.schedule.recompute import passes
 from fusile.schedule.row import RowPlan
 from fusile.schedule.row_plans import RowWork
 from fusile.schedule.scan import ScanPlan, plan_scans, scanned_axes
-from fusile.schedule.survey import Survey, kinds, reductions
+from fusile.schedule.survey import Survey, block_axes, kinds, reductions
 from fusile.schedule.transpose import TransposePlan, plan_transposes
 
-Plan = ElementwisePlan | TransposePlan | RowPlan | ColumnPlan | ScanPlan
+Plan = ElementwisePlan | TransposePlan | RowPlan | ColumnPlan | ScanPlan | ProductPlan
 
 GROWTH = 4  # a general plan should also suit sizes this many times as large
 SHORTLIST = 12
@@ -66,12 +68,16 @@ def microseconds(plan: Plan, survey: Survey, device: Device) -> float:
 def _timer(survey: Survey, device: Device) -> Callable[[Plan], float]:
     rows = cache(lambda shifted: RowWork.of(survey, device, shifted))
     columns = cache(lambda: ColumnWork.of(survey, device))
+    products = cache(lambda: ProductWork.of(survey, device))
 
     def time(plan: Plan) -> float:
         if isinstance(plan, RowPlan):
             return rows(plan.shifted).run(plan).microseconds(device)
         if isinstance(plan, ColumnPlan):
             return columns().run(plan).microseconds(device)
+        if isinstance(plan, ProductPlan):
+            work = products()
+            return work.run(plan).microseconds(device) if work and work.axes == (plan.rows, plan.columns) else math.inf
         moving = sum(map(survey.bytes, survey.transfers)) / device.bytes_per_microsecond
         if isinstance(plan, ScanPlan):
             moving = max(moving, plan.waiting(survey, device))
@@ -84,9 +90,13 @@ def _timer(survey: Survey, device: Device) -> Callable[[Plan], float]:
     return time
 
 
-def reduction_work(survey: Survey, device: Device) -> RowWork | ColumnWork:
+def reduction_work(survey: Survey, device: Device) -> RowWork | ColumnWork | ProductWork:
+    if products := ProductWork.of(survey, device):
+        return products
     first, *rows = kinds(survey.fusion)
-    if rows:
+    if block_axes(survey.fusion) or any(isinstance(op, Write) for op in survey.fusion.ops):
+        along_rows = True
+    elif rows:
         along_rows = passes(survey.fusion, first) == 1
     else:
         along_rows = survey.fastest is None or (survey.fastest in first and not crossed_axes(survey))

@@ -7,10 +7,12 @@ from dataclasses import replace
 from fusile.errors import ScheduleError
 from fusile.id_model.model import IdModel
 from fusile.ir.domain import IterDomain
+from fusile.ir.dtypes import short_name
 from fusile.ir.functions import COPY
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Elementwise, Reduce, Shape, Tensor, dense_strides
-from fusile.ir.stage import CONCURRENT, Memory, Parallel, ScheduleState, Stage
+from fusile.ir.products import Instruction, factors
+from fusile.ir.stage import CONCURRENT, FRAGMENT, Memory, Parallel, ScheduleState, Stage
 from fusile.schedule.inlining import MaxPosCalculator
 from fusile.schedule.propagation import Twins, cross, crossings, replay, replay_with_places
 
@@ -46,11 +48,14 @@ class Schedule(ScheduleState):
     ) -> Stage:
         """Add a stage, and replace tensors in the ops of others."""
         order = list(self)
-        if inlined := next((stage for stage in order if stage.position), None):
-            raise ScheduleError(f"caches and rfactor must come before inlining, but {inlined} is inlined already")
+        self._check_not_inlined("caches and rfactor")
         order.insert(order.index(after) + 1 if after else 0, new)
         self._rewire(rewired, stages, order)
         return new
+
+    def _check_not_inlined(self, steps: str) -> None:
+        if inlined := next((stage for stage in self if stage.position), None):
+            raise ScheduleError(f"{steps} must come before inlining, but {inlined} is inlined already")
 
     def _rewire(self, tensors: Mapping[Tensor, Tensor], stages: Iterable[Stage], order: Sequence[Stage] = ()) -> None:
         order = order or list(self)
@@ -107,6 +112,30 @@ class Schedule(ScheduleState):
         stage.logical, stage.start, stage.memory = logical, stage.loop, Memory.REGISTER
         stage.reduced -= set(kept)
         return stage
+
+    def tensorize(self, stage: Stage, axes: Sequence[IterDomain], instruction: Instruction) -> None:
+        """Let one instruction do all turns of the last loops of a sum of products. The multiply's stage goes."""
+        self._check_not_inlined("tensorize")
+        op, pair = stage.op, factors(stage.op, self.fusion.producers, converted=True)
+        if pair is None or pair[0].dtype not in instruction.types or not isinstance(op, Reduce):
+            types = " or ".join(map(short_name, instruction.types))
+            raise ScheduleError(
+                f"{stage} is no sum of the exact products of two tensors of {types}, as {instruction} needs"
+            )
+        tried = replace(stage, op=replace(op, operands=pair), instruction=instruction)
+        tried.bind(dict.fromkeys(axes, FRAGMENT))
+        tried.fragment()
+        stage.op, stage.instruction, stage.bindings = tried.op, instruction, tried.bindings
+        self._rewire({}, [])
+        self._forget(op.inputs[0])
+
+    def _forget(self, t: Tensor) -> None:
+        """Remove the stage of `t` if nothing needs it, and so on for those of its operands."""
+        if t in self.stages and not self.fusion.consumers[t] and self[t].memory is not Memory.GLOBAL:
+            gone = self[t]
+            self._rewire({}, [], [stage for stage in self if stage is not gone])
+            for operand in gone.op.inputs:
+                self._forget(operand)
 
     # Ending a kernel early
 
@@ -169,7 +198,7 @@ class Schedule(ScheduleState):
     ) -> None:
         """Bind the loops that line up with the reference's first `depth` as those are, if that is one of `kinds`."""
         model = IdModel(self)
-        wanted = [axis for axis in reference.loop[:depth] if reference.parallel(axis) in kinds]
+        wanted = [axis for axis in reference.loop[:depth] if reference.parallel(axis) in {*kinds} - {FRAGMENT}]
         for stage in stages:
             found = {a: next((b for b in wanted if model.correspond(a, b)), None) for a in stage.loop}
             stage.bind({a: reference.parallel(b) for a, b in found.items() if b})

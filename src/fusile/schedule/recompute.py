@@ -26,7 +26,7 @@ def phases(fusion: Fusion, axes: tuple[int, ...]) -> dict[Op, int]:
         producers = [fusion.producers[t] for t in op.inputs if t in fusion.producers]
         phase[op] = max((phase[p] + (p in ends) for p in producers), default=0)
     for op in reversed(fusion.ops):
-        if not (isinstance(op, Reduce) and op.axes):
+        if not _ends_rows(op, axes):
             phase[op] = min((phase[c] for t in op.outputs for c in fusion.consumers[t]), default=phase[op])
     return phase
 
@@ -36,9 +36,13 @@ def passes(fusion: Fusion, axes: tuple[int, ...]) -> int:
     return 1 + max(phase for op, phase in phases(fusion, axes).items() if varies(op, axes))
 
 
+def _ends_rows(op: Op, axes: tuple[int, ...]) -> bool:
+    """A reduction over a block of the row is like any other op."""
+    return isinstance(op, Reduce) and bool(op.axes) and not set(op.axes) < set(axes)
+
+
 def _spans_row(op: Op, axes: tuple[int, ...]) -> bool:
-    reduces = isinstance(op, Reduce) and bool(op.axes)
-    return not reduces and varies(op, axes)
+    return not _ends_rows(op, axes) and varies(op, axes)
 
 
 @lru_cache(64)

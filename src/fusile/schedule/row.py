@@ -6,6 +6,7 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
 from fusile.ir.stage import BLOCK_X, BLOCK_Y, CLUSTER, THREAD_X, THREAD_Y
 from fusile.schedule.common import (
+    cut_runs,
     cut_vectors,
     hoisted,
     merged,
@@ -15,7 +16,7 @@ from fusile.schedule.common import (
 )
 from fusile.schedule.partials import Scheduled, finish_later
 from fusile.schedule.recompute import cheapest_to_hold, recompute
-from fusile.schedule.survey import kinds, transfers, widest_op
+from fusile.schedule.survey import block_axes, kinds, transfers, widest_op
 from fusile.schedule.two_passes import in_two_passes
 
 
@@ -52,7 +53,10 @@ class RowPlan:
         held = frozenset() if self.looped else cheapest_to_hold(fusion, row) | early
         s, reference = start(recompute(fusion, row, held), early)
 
-        vectors, lanes = cut_vectors(s, reference, [reference.root[axis] for axis in row], self.lanes, self.shifted)
+        if block_axes(fusion):
+            vectors, run = cut_runs(reference, [reference.root[axis] for axis in row], self.lanes)
+        else:
+            vectors, *run = cut_vectors(s, reference, [reference.root[axis] for axis in row], self.lanes, self.shifted)
         rounds, team = reference.split(vectors, self.team)
         rounds, cluster = reference.split(rounds, self.cluster)
         outer = [merged(reference, others)] if others else []
@@ -68,20 +72,20 @@ class RowPlan:
             turns, batch = reference.split(rounds, self.batch)
             turns, parts = reference.split(turns, self.parts)
             reference.bind({parts: BLOCK_Y})
-            reference.reorder(*outer, parts, cluster, team, turns, batch, lanes)
+            reference.reorder(*outer, parts, cluster, team, turns, batch, *run)
         else:
             batch = reference.pad(rounds, self.batch)
-            reference.reorder(*outer, cluster, team, batch, lanes)
+            reference.reorder(*outer, cluster, team, batch, *run)
         reference.bind({cluster: CLUSTER, team: THREAD_X})
 
         twins = s.propagate(reference)
-        move_in_vectors(s, twins, lanes, batch, early)
+        move_in_vectors(s, twins, run, batch, early)
         limits = {s[t]: len(outer) for t in early if t in s.stages}
         if walked:
             limits |= {stage: depth for stage, depth in hoisted(twins, turns).items() if stage in limits}
             for stage in limits:
                 stage.prefetch = self.prefetch
-        scheduled = finish_later(s, twins, parts, lanes) if self.parts > 1 else Scheduled(s)
+        scheduled = finish_later(s, twins, parts, run[-1]) if self.parts > 1 else Scheduled(s)
         s.inline_most(limits)
         return Scheduled(s, scheduled.finish, self.resident)
 

@@ -6,14 +6,24 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fusile.ir.device import MAX_BLOCK_THREADS, WARP, Device
+from fusile.ir.device import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP, Device
 from fusile.schedule import model
 from fusile.schedule.common import ceil_div, power_of_two
 from fusile.schedule.model import Demand, Run, Work
 from fusile.schedule.row import RowPlan, roles
-from fusile.schedule.survey import Survey, Vectors
+from fusile.schedule.survey import Survey, Vectors, block_axes
 
 LONG_ROW = 4096  # elements; next to these, the edges of a shifted row cost nothing
+RUN_BYTES = 2 * VECTOR_BYTES  # that a thread takes of a row with blocks; it does their scalar work once for each
+
+
+def _whole_blocks(survey: Survey, row: tuple[int, ...], block: int) -> Vectors:
+    widest = max((t.itemsize for t in survey.streams), default=4)
+    lanes = block * max(min(RUN_BYTES // widest, survey.count(row)) // block, 1)
+    accesses = sum(
+        ceil_div(lanes * survey.bytes(t), survey.count(survey.axes) * VECTOR_BYTES) for t in survey.transfers
+    )
+    return Vectors(lanes, False, ceil_div(survey.count(row), lanes), 1, accesses)
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,9 @@ class RowWork(Work[RowPlan]):
     def of(survey: Survey, device: Device, shifted: bool | None = None) -> RowWork:
         """For the plans that suit the sizes, or else for those that are `shifted` or not."""
         row, walked, others = roles(survey.fusion)
-        if shifted is not None or walked:  # a shift would give a walking thread other columns in each row
+        if blocks := block_axes(survey.fusion):
+            cuts = [_whole_blocks(survey, row, survey.count(sorted(blocks)))]
+        elif shifted is not None or walked:  # a shift would give a walking thread other columns in each row
             cuts = [survey.vectors(row, shifted=bool(shifted))]
         else:
             cuts = [survey.best_vectors(row), *([survey.vectors(row)] if survey.count(row[-1:]) < LONG_ROW else [])]

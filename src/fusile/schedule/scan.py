@@ -52,7 +52,7 @@ class ScanPlan:
         reference.reorder(*kept, turns, team, run, lanes)
         reference.bind({team: THREAD_X if self.is_row else THREAD_Y})
 
-        move_in_vectors(s, s.propagate(reference), lanes, run)
+        move_in_vectors(s, s.propagate(reference), [lanes], run)
         for t in early:
             s[t].prefetch = self.prefetch
         s.inline_most()

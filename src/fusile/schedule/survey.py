@@ -64,7 +64,16 @@ def transfers(fusion: Fusion) -> list[Transfer]:
 
 
 def reductions(fusion: Fusion) -> list[Reduce]:
-    return [op for op in fusion.ops if isinstance(op, Reduce) and op.axes]
+    """Without those over a small block of a row, which one thread does alone."""
+    found = [op for op in fusion.ops if isinstance(op, Reduce) and op.axes]
+    reduced = {frozenset(op.axes) for op in found}
+    return [op for op in found if not any(axes > set(op.axes) for axes in reduced)]
+
+
+def block_axes(fusion: Fusion) -> set[int]:
+    """The last axes of a row, over which some reduction is nested in that over the row."""
+    whole = reductions(fusion)
+    return {axis for op in fusion.ops if isinstance(op, Reduce) and op not in whole for axis in op.axes}
 
 
 def kinds(fusion: Fusion) -> list[tuple[int, ...]]:

@@ -56,7 +56,7 @@ class TransposePlan:
         reference.bind({blocks: BLOCK_X, threads: THREAD_X})
 
         twins = s.propagate(reference, stages)
-        move_in_vectors(s, twins, lanes, batch)
+        move_in_vectors(s, twins, [lanes], batch)
         for stage in (stage for stage in tiles if stage in twins):
             # One more word in each row spreads a column over the banks.
             ours, room = twins[stage], max(BANK_BYTES // stage.op.out.dtype.itemsize, 1)

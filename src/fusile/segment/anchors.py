@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fusile.ir.expr import ONE, ZERO, Expr, Quotient, Remainder, Var
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Quotient, Remainder, Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import (
     Call,
@@ -25,6 +25,7 @@ from fusile.ir.ops import (
     coordinates,
     leaves,
 )
+from fusile.ir.products import factors
 
 COSTLY = 60  # instructions for each element that are worth a trip through memory to save
 COSTLY_TO_REPEAT = 8  # a division or a transcendental, which a broadcast would repeat for every element
@@ -51,9 +52,10 @@ class Anchors:
         self.epochs: dict[Op, int] = {}  # nothing moves past a call that writes memory or reveals a size
         self.stored: set[Tensor] = set()  # what calls and the caller need in memory
         self.tensors = set(fusion.input_tensors)  # the anchors, with the inputs and the results of calls
+        self.products = {op: pair for op in fusion.ops if (pair := factors(op, fusion.producers))}
         self._mark_required()
         self._mark_outdated()
-        self._mark_profitable()
+        self._mark_profitable(self._mark_factors())
 
     def storage(self, t: Tensor) -> Tensor:
         return self.views[t][0] if t in self.views else t
@@ -97,8 +99,23 @@ class Anchors:
                 reads |= {t: versions[t]} if t in versions else {} if t in self.tensors else seen[t]
             seen.update(dict.fromkeys(op.outputs, reads))
 
-    def _mark_profitable(self) -> None:
-        uses, repeated = self._demand()
+    def _mark_factors(self) -> set[Tensor]:
+        """Each block of a product reads all of the small factor, so that is computed beforehand.
+
+        Returns what leads to the factors. The columns of a block share the large one, so nothing there is repeated.
+        """
+        shared: set[Tensor] = set()
+        for pair in self.products.values():
+            for is_large, t in enumerate(sorted(pair, key=lambda t: self.elements(t.shape))):
+                while isinstance(op := self.fusion.producers.get(t), IndexMap) and op.mask is TRUE:
+                    shared.add(t)
+                    t = op.source
+                shared.add(t)
+                self.tensors.update(() if is_large else [self.storage(t)])
+        return shared
+
+    def _mark_profitable(self, shared: set[Tensor]) -> None:
+        uses, repeated = self._demand(shared)
         cones: dict[Tensor, Cone] = {}
         for op in self.fusion.ops:
             if isinstance(op, Call | Reduce) or self.storage(op.out) in self.tensors:
@@ -129,7 +146,7 @@ class Anchors:
         read = sum(min(self.elements(r.shape), count) * r.dtype.itemsize for r in cone.reads)
         return uses > 1 and (cone.cost > COSTLY or read >= 2.5 * count * t.dtype.itemsize)
 
-    def _demand(self) -> tuple[dict[Tensor, int], set[Tensor]]:
+    def _demand(self, shared: set[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
         """How many ops use each value, and which values are broadcast along any axis but the last.
 
         A broadcast along the last axis costs little: a thread's whole vector shares one value.
@@ -145,7 +162,7 @@ class Anchors:
                 else:
                     varies = bool(t.shape) and t.shape[-1] is not ONE
                 grows = varies and self.elements(op.domain) >= 4 * self.elements(t.shape)
-                if grows or (_moves(op) and op.out in repeated):
+                if t not in shared and (grows or (_moves(op) and op.out in repeated)):
                     repeated.add(t)
         return uses, repeated
 

@@ -9,7 +9,7 @@ import torch
 
 from fusile.ir.builder import constant
 from fusile.ir.expr import FALSE, TRUE, ZERO, Expr, Negative, Var, index, less
-from fusile.ir.functions import CHECKED_INDEX, COPY, WHERE, Function
+from fusile.ir.functions import COPY, WHERE, Function
 from fusile.ir.ops import (
     Constant,
     Elementwise,
@@ -59,6 +59,7 @@ Term = Read | Integer | Compute | Constant
 class Body:
     def __init__(self, anchor: Op, anchors: Anchors) -> None:
         self.anchor, self._anchors = anchor, anchors
+        self.factors = anchors.products.get(anchor)  # if it is a matrix product
         self.reads: list[Read] = []
         self.integers: list[Expr] = []  # every expression apart from the offsets of the reads
         self.lookups: dict[Var, Term] = {}  # the variables that stand for data
@@ -115,7 +116,7 @@ class Body:
         match op:
             case Elementwise(function=function):
                 operands = [self._operand(x, at, live) for x in op.operands]
-                if function is CHECKED_INDEX and live is not TRUE:
+                if function.asserts and live is not TRUE:
                     operands[2] = self._integer(live, torch.int64)
                 if function is COPY and op.operands[0].dtype == dtype:
                     return operands[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -27,6 +28,7 @@ from fusile.ir.segments import SPAN, Segment
 from fusile.segment.body import Compute, Integer, Read, Term
 from fusile.segment.space import Member, Space, extent, new_axis
 
+FEW_PIECES = 8
 MOST_PLACES = 4  # single elements of one tensor whose offsets become arguments
 
 _LENGTH = symbol("length")
@@ -90,6 +92,20 @@ def _coalesced(space: Space) -> Space:
     return space
 
 
+def _only_chooses(mask: Expr, offset: Expr) -> bool:
+    """Whether the mask picks among a few positions that all have this one offset, as in a `stack`. Then it is valid."""
+    axes = sorted(mask.vars, key=str)
+    if (
+        not axes
+        or mask.sizes
+        or not mask.vars.isdisjoint(offset.vars)
+        or math.prod(a.hi + 1 for a in axes) > FEW_PIECES
+    ):
+        return False
+    positions = itertools.product(*(range(axis.hi + 1) for axis in axes))
+    return any(mask.evaluate(dict(zip(axes, at, strict=True))) for at in positions)
+
+
 class _Rebuilder:
     def __init__(self, space: Space, stored: set[Tensor]) -> None:
         self.space, self.stored = space, stored
@@ -141,7 +157,7 @@ class _Rebuilder:
             for t, offset in (write for write in member.writes if write[0] in self.stored):
                 self._store(t, self.values[t], offset)
         elif body.target and op.scatters:
-            self._scatter(op, body.target, results[0], placed(body.offsets[0]))
+            self._scatter(op, body.target, results[0], placed(body.offsets[0]), self._shape(member.axes))
         else:
             self._store(op.target, results[0], member.writes[0][1], body.target)
 
@@ -153,9 +169,9 @@ class _Rebuilder:
             {out: self._output(t, replace(out, strides=strides), storage)}
         )
 
-    def _scatter(self, op: Write, storage: Tensor, value: Operand, offset: Expr) -> None:
+    def _scatter(self, op: Write, storage: Tensor, value: Operand, offset: Expr, domain: Shape) -> None:
         flat, lookups = self._flat(storage), self._indexed(offset)[1]
-        out = self._output(storage, self.builder.tensor(self.extents, storage.dtype), storage)
+        out = self._output(storage, self.builder.tensor(domain, storage.dtype), storage)
         self.builder.add(
             Write(outputs=(out,), target=flat, index=(offset,), value=value, lookups=lookups, combiner=op.combiner)
         )
@@ -194,6 +210,7 @@ class _Rebuilder:
         return self._shape(used, [t for _, t in lookups]), lookups
 
     def _load(self, t: Tensor, offset: Expr, mask: Expr) -> Tensor:
+        mask = TRUE if (mask.vars | offset.vars).isdisjoint(self.lookups) and _only_chooses(mask, offset) else mask
         is_one_of_many = offset.value is not None and mask is TRUE and product(t.shape) is not ONE
         if is_one_of_many and sum(u is t for u, _ in self.space.accesses) <= MOST_PLACES:
             offset = self.places.setdefault(offset, symbol(f"place{len(self.places)}", 0))

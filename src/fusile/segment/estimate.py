@@ -7,7 +7,10 @@ The second is the segmenter's promise to the schedulers:
 - Either all reductions are over the same axes, or some are over rows, which include the fastest axis, and
   the others over columns: one set of axes outside the rows. The results of only one kind are broadcast back,
   and if those are the columns', the rows take all the other axes.
-- Reductions, scans and scatters never meet, and all scans are along the same axes.
+- Where all are over the same rows, others may be nested in them: over a small block at the end of the row.
+- Matrix products share a kernel only with others of their type, and with what follows their sums.
+- Reductions, scans and scatters never meet, and all scans are along the same axes. A layout's scatter may follow the
+  reduction of a row that is broadcast back.
 - Memory that is both read and overwritten is read in one pass, or else in rows that fit in registers.
 """
 
@@ -15,13 +18,14 @@ import math
 from collections.abc import Mapping
 
 from fusile.ir.device import Device
-from fusile.ir.expr import ONE, Var, coefficient
+from fusile.ir.expr import ONE, Var, coefficient, product
 from fusile.ir.ops import Tensor
 from fusile.segment.space import Space, extent
 
 MAX_TERMS = 400  # NVRTC's time grows faster than a kernel's length
 MAX_TENSORS = 128  # far inside the 4096 bytes of kernel parameters
 LAUNCH = 2.0  # microseconds
+LARGEST_BLOCK = 32  # elements, which one thread holds
 NARROWEST_COLUMN = 64  # bytes that a block reads of each row, to use DRAM well
 
 
@@ -30,10 +34,16 @@ def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], de
     everything = frozenset(space.axes)
     kinds = list(dict.fromkeys(m.reduced for m in space.members if m.reduced))
     spans = [everything, *(everything - reduced for reduced in kinds)]
+    blocks = [block for block in kinds if any(block < other for other in kinds)]
+    kinds = [reduced for reduced in kinds if reduced not in blocks]
     if len(kinds) > 2 or any(m.axes not in (spans[:1] if m.reduced else spans) for m in space.members):
         return math.inf
     scans = {m.scanned for m in space.members if m.scanned}
-    if bool(kinds) + len(scans) + any(m.scatters for m in space.members) > 1:
+    if bool(kinds) + len(scans) + any(m.scatters and not (kinds and m.lays_out) for m in space.members) > 1:
+        return math.inf
+    types = {m.body.factors[0].dtype for m in space.members if m.body.factors}
+    beside = kinds and any(m.axes == everything and not m.body.factors for m in space.members)
+    if types and (len(types) > 1 or len(spans) > 2 or beside):
         return math.inf
 
     def count(axes: frozenset[Var]) -> int:
@@ -43,6 +53,11 @@ def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], de
     loaded = sum(space.bytes(access, hints) for access in loads)
     stored = sum(space.bytes(access, hints) for access in space.writes.items() if access[0] in needed)
     normalized = [reduced for reduced in kinds if _broadcasts_back(space, reduced)]
+    lays_out = bool(kinds) and any(m.lays_out for m in space.members)
+    if (blocks or lays_out) and (
+        len(kinds) > 1 or (lays_out and not normalized) or not _ends_rows(space, kinds[0], blocks, hints)
+    ):
+        return math.inf
     if len(kinds) < 2 and not normalized:
         return LAUNCH + (loaded + stored) / device.bytes_per_microsecond
 
@@ -73,6 +88,13 @@ def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], de
         count(everything - reduced) / side_by_side * device.max_cluster / device.sms * (2 if passes == 1 else 1), 1
     )
     return LAUNCH + (loaded * passes + stored) / (device.bytes_per_microsecond * busy)
+
+
+def _ends_rows(space: Space, row: frozenset[Var], blocks: list[frozenset[Var]], hints: Mapping[Var, int]) -> bool:
+    """Whether the row has the fastest axis, and each block is a few of the fastest elements."""
+    axes = space.in_memory_order(hints).axes
+    sizes = [product(map(extent, block)).value or math.inf for block in blocks]
+    return axes[-1] in row and all(b == set(axes[-len(b) :]) for b in blocks) and max(sizes, default=0) <= LARGEST_BLOCK
 
 
 def is_manageable(*spaces: Space) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fusile.ir.ops import Call, Op, Tensor, Write
+from fusile.ir.ops import Call, Op, Tensor, Uninitialized, Write
 from fusile.ir.segments import Segment
 from fusile.segment.anchors import Anchors, is_fence
 from fusile.segment.body import Body
@@ -34,14 +34,17 @@ def single_groups(anchors: Anchors) -> dict[Op, Group]:
         if not isinstance(op, Call) and op.out not in anchors.tensors:
             continue
         group = groups[op] = Group(len(groups), epoch=anchors.epochs[op], calls=len(calls))
-        if isinstance(op, Call):
+        earlier: list[Group] = []
+        if isinstance(op, Uninitialized):
+            group.work, needs = op, []
+        elif isinstance(op, Call):
             group.work, needs = op, list(map(anchors.storage, op.inputs))
             earlier = [*calls[-1:], *(epoch if is_fence(op) else [])]
             calls.append(group)
             epoch = [] if is_fence(op) else epoch
         else:
             body = Body(op, anchors)
-            group.work, needs, earlier = Space.of(body), [read.tensor for read in body.reads], []
+            group.work, needs = Space.of(body), [read.tensor for read in body.reads]
             epoch.append(group)
         for t in needs:
             readers.setdefault(t, []).append(group)

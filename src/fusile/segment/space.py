@@ -54,6 +54,10 @@ class Member:
     def scatters(self) -> bool:
         return isinstance(self.body.anchor, Write) and self.body.anchor.scatters
 
+    @property
+    def lays_out(self) -> bool:
+        return isinstance(self.body.anchor, Write) and self.body.anchor.is_layout
+
     def moved(self, mapping: Mapping[Var, Expr]) -> Member:
         reads, writes = (tuple((t, e.substitute(mapping)) for t, e in side) for side in (self.reads, self.writes))
         return Member(self.body, tuple(i.substitute(mapping) for i in self.position), reads, writes)
@@ -137,6 +141,8 @@ class Space:
             order = tuple(self.axes[k] for k in sorted(steps, key=steps.__getitem__, reverse=True))
             votes[order] = votes.get(order, 0) + self.bytes(access, hints)
         best = max(votes, key=votes.__getitem__)
+        for order in (order for order in votes if best and best[-1] in order):  # as the two codes within a byte
+            best += tuple(axis for axis in order[order.index(best[-1]) :] if axis not in best)
         return Space((*(axis for axis in self.axes if axis not in best), *best), self.members)
 
 

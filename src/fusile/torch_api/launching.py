@@ -63,3 +63,8 @@ def allocator(device: torch.device) -> Allocator:
         return (on_current if current_device() == index else anywhere)(sizes, strides, dtype)
 
     return on_device
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """A device-side assertion, for which the host does not wait."""
+    torch._assert_async(condition, message)

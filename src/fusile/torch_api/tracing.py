@@ -67,6 +67,13 @@ def known_equal(first: int, second: int) -> bool:
     return statically_known_true(first == second)
 
 
+def is_at_most(size: int | torch.SymInt, limit: int) -> bool:
+    """Adds a guard, unless it is too late for one. So only speed may depend on the answer."""
+    if isinstance(size, torch.SymInt) and size.node.shape_env.frozen:
+        return bool(size.node.hint <= limit)
+    return bool(size <= limit)
+
+
 def is_never_empty(t: torch.Tensor) -> bool:
     """Whether the existing guards give a traced tensor an element. A proof needs a guard's own form."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true as known

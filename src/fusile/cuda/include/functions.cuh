@@ -46,9 +46,9 @@ template <class T> FUSILE_DEVICE float next_after(float from, float to) {
   return from == to ? to : float(next);
 }
 
-FUSILE_DEVICE int64 checked_index(int64 position, int64 extent, int64 live) {
+FUSILE_DEVICE int64 checked(int64 position, int64 extent, int64 live, const char* message) {
   const bool valid = 0 <= position && position < extent;
-  if (!valid && live) fail("index out of range");
+  if (!valid && live) fail(message);
   return valid ? position : 0;
 }
 

@@ -13,3 +13,5 @@
 #include "special.cuh"
 
 #include "atomics.cuh"
+#include "e2m1.cuh"
+#include "products.cuh"

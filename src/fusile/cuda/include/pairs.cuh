@@ -46,6 +46,7 @@ template <> struct Pairs<bf16> {
   FUSILE_DEVICE unsigned fma(unsigned a, unsigned b, unsigned c) { return fma_bf16x2(a, b, c); }
   FUSILE_DEVICE unsigned max(unsigned a, unsigned b) { return max_bf16x2(a, b); }
   FUSILE_DEVICE unsigned min(unsigned a, unsigned b) { return min_bf16x2(a, b); }
+  template <class... A> FUSILE_DEVICE void mma(A&... arguments) { mma_bf16(arguments...); }
 };
 template <> struct Pairs<half> {
   static constexpr unsigned ONES = 0x3c003c00u;
@@ -53,6 +54,7 @@ template <> struct Pairs<half> {
   FUSILE_DEVICE unsigned fma(unsigned a, unsigned b, unsigned c) { return fma_f16x2(a, b, c); }
   FUSILE_DEVICE unsigned max(unsigned a, unsigned b) { return max_f16x2(a, b); }
   FUSILE_DEVICE unsigned min(unsigned a, unsigned b) { return min_f16x2(a, b); }
+  template <class... A> FUSILE_DEVICE void mma(A&... arguments) { mma_f16(arguments...); }
 };
 
 // Each takes its operands for the low and the high half in turn.

@@ -47,7 +47,17 @@ FUSILE_DEVICE unsigned round_e5m2(float x) {
   return pair;
 }
 
+// The same number as a half.
+FUSILE_DEVICE unsigned short widen_e4m3(unsigned char bits) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));
+  return pair;
+}
+
 #endif
+
+// x kept within [0, 1]; zero for NaN. It costs nothing after an fma.
+FUSILE_DEVICE float saturated(float x) { return __saturatef(x); }
 
 // NaN if either operand is NaN; -0 is less than +0.
 FUSILE_DEVICE float max_or_nan(float a, float b) {
@@ -126,6 +136,37 @@ FUSILE_DEVICE float divide_approx(float a, float b) {
 
 // The word of the lane whose number differs from ours by `lanes`, bitwise. All 32 lanes must call it.
 FUSILE_DEVICE unsigned shuffle_xor(unsigned word, int lanes) { return __shfl_xor_sync(~0u, word, lanes); }
+
+// Each 4 bits of `choice` pick one of the 8 bytes of a and b, or with 8 more, copies of that byte's highest bit.
+FUSILE_DEVICE unsigned pick_bytes(unsigned a, unsigned b, unsigned choice) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(choice));
+  return a;
+}
+
+// The bits of a where `mask` has ones, and those of b elsewhere. Written out, it would take two instructions.
+FUSILE_DEVICE unsigned pick_bits(unsigned mask, unsigned a, unsigned b) {
+  asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(a) : "r"(mask), "r"(b));
+  return a;
+}
+
+// sum + the products of the four signed bytes of a and b. It wraps around.
+FUSILE_DEVICE int dot_s8x4(unsigned a, unsigned b, int sum) {
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
+// A warp adds the product of 16 rows and 8 columns, each of 8 words, to its sums. Lane 4g + t holds
+//   - words t and t + 4 of row g in a[0] and a[2], those of row g + 8 in a[1] and a[3], and those of column g in b;
+//   - the sums of row g with the columns 2t and 2t + 1 in c0 and c1, and those of row g + 8 in c2 and c3.
+#define FUSILE_MMA(name, Sum, form, kind)                                                                     \
+  FUSILE_DEVICE void name(Sum& c0, Sum& c1, Sum& c2, Sum& c3, const unsigned* a, const unsigned* b) {         \
+    asm volatile("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"  \
+                 : kind(c0), kind(c1), kind(c2), kind(c3)                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                         \
+  }
+FUSILE_MMA(mma_bf16, float, "m16n8k16.row.col.f32.bf16.bf16.f32", "+f")
+FUSILE_MMA(mma_f16, float, "m16n8k16.row.col.f32.f16.f16.f32", "+f")
+FUSILE_MMA(mma_s8, int, "m16n8k32.row.col.s32.s8.s8.s32", "+r")
 
 // Hides where a word came from, so that the compiler cannot keep values derived from it alive instead.
 FUSILE_DEVICE void forget_origin(unsigned& word) { asm volatile("" : "+r"(word)); }

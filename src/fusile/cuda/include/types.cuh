@@ -39,8 +39,12 @@ template <int Fraction, int Overflow> struct Float8 {
 
   __device__ __forceinline__ explicit operator float() const {
     if constexpr (!E4M3) return widen_f16(bits << 8);
+#if __CUDA_ARCH__ >= 890
+    return widen_f16(widen_e4m3(bits));
+#else
     const float x = __uint_as_float(unsigned(int8(bits)) << 20 & 0x87f00000u) * REBIAS;
     return fabsf(x) == 480 ? __uint_as_float(__float_as_uint(x) | 0x7f800000u) : x;
+#endif
   }
 
   FUSILE_DEVICE unsigned nearest(float size) {

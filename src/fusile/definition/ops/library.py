@@ -3,27 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 from string import ascii_lowercase
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from fusile.definition.enums import DATA_TYPES
-from fusile.definition.writer import OPS, Value, Writer, axis_of, op
+from fusile.definition.writer import Value, Writer, axis_of, op
 from fusile.errors import DefinitionError
 from fusile.ir.expr import const
 from fusile.ir.ops import Shape, Tensor, dense_strides, replaced
 
 aten = torch.ops.aten
-
-_NARROW = "scaled_mm nv_block_quantize nv_grouped_block_quantize preprocess_grouped_matmul_input_sf"
-
-
-def _refuse(w: Writer, *_: object, **__: object) -> NoReturn:
-    raise DefinitionError("Fusile does not have block quantization and scaled products")
-
-
-OPS.update(dict.fromkeys([*_NARROW.split(), "cutlass_nvfp4_grouped_mm"], _refuse))
 
 
 def _as_typed(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -105,11 +96,8 @@ def _multiply(
     return out
 
 
-@op("grouped_mm")
-def _grouped_mm(w: Writer, mat1: Value, mat2: Value, offsets: Value, *scales: object, **more: object) -> Value:
+def grouped_mm(w: Writer, mat1: Value, mat2: Value, offsets: Value) -> Value:
     """`offsets` has the end of each group, along the axis that a matrix lacks beside a batch of them."""
-    if scales or more:
-        _refuse(w)
     ranks = mat1.rank, mat2.rank
     if ranks not in ((2, 2), (2, 3), (3, 2)) or (offsets.rank, offsets.dtype) != (1, torch.int32):
         raise DefinitionError("it takes a matrix, a matrix or a batch of them, and a vector of Int32 offsets")

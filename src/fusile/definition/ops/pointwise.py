@@ -11,6 +11,7 @@ import torch
 from fusile.definition.enums import DATA_TYPES, DataType, torch_dtype
 from fusile.definition.extents import Extents
 from fusile.definition.ops.promotion import arithmetic, common, floating, is_integral, promoted
+from fusile.definition.ops.quantization import FP4, cast_from_fp4, cast_to_fp4
 from fusile.definition.writer import OPS, Number, Scalar, Term, Value, Writer, op, rounded
 from fusile.errors import DefinitionError
 from fusile.frontend import activations  # noqa: F401
@@ -102,6 +103,8 @@ def _define(names: str, arity: int, rule: TypeRule, compute: Compute | None = No
         if len(given) != arity:
             raise DefinitionError(f"expected {arity} operands, but got {len(given)}")
         terms = list(map(w.term, given))
+        if compute is _copy and isinstance(terms[0], Value) and terms[0].is_plain_scales:
+            return terms[0]  # with its layout
         dtype = rule(*terms)
         function, eager = compute or partial(_function, name), _EAGER.get(name) or getattr(torch, name, None)
         result = torch.bool if predicate else dtype.to_real() if name in ("abs", "real", "imag") else dtype
@@ -205,8 +208,12 @@ for _name in ("logical_and", "logical_or"):
 @op("cast")
 def _cast(w: Writer, arg: object, dtype: DataType) -> Term:
     x, wanted = w.term(arg), torch_dtype(dtype)
-    if isinstance(x, Scalar) and x.dtype == wanted:
+    if x.dtype == wanted and (isinstance(x, Scalar) or x.is_plain_scales):
         return x
+    if isinstance(x, Value) and FP4 in (x.dtype, wanted):
+        x = x if x.dtype == wanted else cast_from_fp4(w, x) if x.dtype == FP4 else cast_to_fp4(w, x)
+        if x.dtype == wanted:
+            return x
     return elementwise(w, lambda _, converted: converted, [x], [wanted], wanted)
 
 

@@ -38,15 +38,17 @@ void fusile_sync_warp() {
   await(barrier, ++self->warp_syncs, "__syncwarp()");
 }
 
-// Unlike __syncwarp(), a shuffle does not order accesses to memory.
-unsigned fusile_shuffle_xor(unsigned word, int lanes) {
+// Returns what all lanes offer. Unlike __syncwarp(), it does not order accesses to memory.
+static const Offers& exchange(std::initializer_list<unsigned> words, const char* kind) {
   Warp& warp = self->block->warps[own_warp()];
-  unsigned* words = warp.words[self->shuffles % 2];
-  words[self->id % WARP] = word;
+  Offers& offers = warp.offers[self->shuffles % 2];
+  std::copy(words.begin(), words.end(), offers[self->id % WARP]);
   arrive(warp.shuffle, WARP);
-  await(warp.shuffle, ++self->shuffles, "a shuffle");
-  return words[(self->id ^ lanes) % WARP];
+  await(warp.shuffle, ++self->shuffles, kind);
+  return offers;
 }
+
+unsigned fusile_shuffle_xor(unsigned word, int lanes) { return exchange({word}, "a shuffle")[(self->id ^ lanes) % WARP][0]; }
 
 void fusile_cluster_arrive() {
   if (self->cluster_arrivals++ != self->cluster_waits)

@@ -13,7 +13,12 @@ FUSILE_DEVICE float widen_f16(unsigned short bits) { return fusile_widen_f16(bit
 #if __CUDA_ARCH__ >= 890
 FUSILE_DEVICE unsigned round_e4m3(float x) { return fusile_round_fp8(x, 3, 448); }
 FUSILE_DEVICE unsigned round_e5m2(float x) { return fusile_round_fp8(x, 2, 57344); }
+FUSILE_DEVICE unsigned short widen_e4m3(unsigned char bits) {
+  return (bits & 0x7f) == 0x7f ? 0x7fff : pack_f16(widen_f16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256, 0);
+}
 #endif
+
+FUSILE_DEVICE float saturated(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
 
 FUSILE_DEVICE float max_or_nan(float a, float b) { return fusile_max_or_nan(a, b); }
 FUSILE_DEVICE float min_or_nan(float a, float b) { return fusile_min_or_nan(a, b); }
@@ -43,6 +48,20 @@ FUSILE_DEVICE float divide_approx(float a, float b) { return a / b; }
 
 FUSILE_DEVICE unsigned shuffle_xor(unsigned word, int lanes) { return fusile_shuffle_xor(word, lanes); }
 FUSILE_DEVICE void forget_origin(unsigned&) {}
+
+FUSILE_DEVICE unsigned pick_bytes(unsigned a, unsigned b, unsigned choice) { return fusile_pick_bytes(a, b, choice); }
+FUSILE_DEVICE unsigned pick_bits(unsigned mask, unsigned a, unsigned b) { return (a & mask) | (b & ~mask); }
+FUSILE_DEVICE int dot_s8x4(unsigned a, unsigned b, int sum) { return fusile_dot_s8x4(a, b, sum); }
+
+#define FUSILE_MMA(name, Sum)                                                                         \
+  FUSILE_DEVICE void name(Sum& c0, Sum& c1, Sum& c2, Sum& c3, const unsigned* a, const unsigned* b) { \
+    Sum sums[] = {c0, c1, c2, c3};                                                                    \
+    fusile_##name(sums, a, b);                                                                        \
+    c0 = sums[0], c1 = sums[1], c2 = sums[2], c3 = sums[3];                                           \
+  }
+FUSILE_MMA(mma_bf16, float)
+FUSILE_MMA(mma_f16, float)
+FUSILE_MMA(mma_s8, int)
 
 #if __CUDA_ARCH__ >= 900
 

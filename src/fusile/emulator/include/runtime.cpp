@@ -6,6 +6,7 @@
 #include "barriers.h"
 #include "floats.h"
 #include "memory.h"
+#include "products.h"
 
 static std::vector<char*> free_stacks;
 static unsigned long random_state;

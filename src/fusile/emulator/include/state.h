@@ -47,9 +47,11 @@ struct Barrier {
   Thread* blocked;
 };
 
+typedef unsigned Offers[WARP][6];  // what each lane gives to a shuffle or an mma
+
 struct Warp {
   Barrier sync, shuffle;
-  unsigned words[2][WARP];  // two sets, since a lane may offer its next word before all have taken this one
+  Offers offers[2];  // two sets, since a lane may offer its next words before all have taken these
 };
 
 struct Block {

@@ -1,0 +1,108 @@
+"""The update of a tensorized sum: which elements of its factors each lane hands to one instruction.
+
+The stage's loops describe the result. A factor lies differently across a warp, so it is read at the position of another
+lane, and the expressions must prove that all the lanes which the instruction serves with an element want that very one.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from fusile.errors import ScheduleError
+from fusile.ir.builder import constant
+from fusile.ir.device import WARP
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, conjuncts, const, index, product, within
+from fusile.ir.functions import WHERE
+from fusile.ir.ops import Reduce, Tensor, binding, dense_strides, flat
+from fusile.ir.products import DP4A, MMA, QUADS
+from fusile.ir.stage import THREADS, Parallel
+from fusile.kernel_ir.nodes import Access, Apply, Index, Multiply, Scalar
+from fusile.lower.indexer import Indexer
+from fusile.lower.loops import Nest, variables
+
+Move = Mapping[Var, Expr]
+Read = Callable[[Tensor, Sequence[Expr], Nest, Expr], Access]
+
+
+def multiply(nest: Nest, state: Access, spare: Access, places: Mapping[Parallel, Expr], read: Read) -> Multiply:
+    """`state` is the accumulator at the fragment's loops. `spare` takes the second column of a result that has one."""
+    stage, op = nest.stage, nest.stage.op
+    assert isinstance(op, Reduce)
+    assert stage.instruction is not None
+    *outer, term = (x.var for x in nest.loops[-len(stage.fragment()) :])
+    along = set(variables(nest.reducing))
+    exists = [c for c in conjuncts(nest.predicate) if not along.isdisjoint(c.vars)]
+    ragged = product(c for c in exists if not c.vars.isdisjoint([term, *outer[-1:]]))
+    terms = [binding([term], [const(j)]) for j in range(term.hi + 1)]
+    first, second = (t for t in op.operands if isinstance(t, Tensor))
+
+    if stage.instruction is DP4A:
+        moves, sums = [(t, move) for t in (first, second) for move in terms], [state]
+    else:
+        row, column, member = outer[0], outer[1] if len(outer) == 3 else ZERO, outer[-1]
+        block = _Block(places, nest)
+        first, second = block.sides(first, second, exists, row, column)
+        thread, quad = block.thread, block.thread // MMA.lanes % QUADS
+        ours = binding([member], [thread % MMA.lanes])
+        rows = block.become(thread // MMA.lanes * MMA.lanes) | ours | binding([column], [ZERO])
+        columns = block.become(thread // WARP * WARP + quad // 2) | ours | binding([row, column], [ZERO, quad % 2])
+        moves = [(first, rows | binding([row], [const(h)]) | move) for h in range(2) for move in terms]
+        moves += [(second, columns | move) for move in terms]
+        sums = [
+            (spare if c and column is ZERO else state).substitute(binding([row, column], [const(h), const(c)]))
+            for h, c in itertools.product(range(2), repeat=2)
+        ]
+    values = tuple(_element(t, nest, move, product(exists), ragged, read) for t, move in moves)
+    whole = product(c for c in exists if c not in conjuncts(ragged))
+    over = tuple(var for var in variables(nest.reducing) if var not in (term, *outer))
+    return Multiply(op.combiner, (sums[0],), values, whole, over, sums=tuple(sums))
+
+
+def _at(t: Tensor, position: Sequence[Expr]) -> list[Expr]:
+    return [ZERO if n is ONE else i for n, i in zip(t.shape, position, strict=True)]
+
+
+def _element(t: Tensor, nest: Nest, move: Move, exists: Expr, ragged: Expr, read: Read) -> Scalar:
+    """Past the end of the sum it is zero. Past the end of another axis, it reaches no result that is kept."""
+    given = [(x.axis, x.var.substitute(move)) for x in nest.loops]
+    reader = replace(nest, indexer=Indexer(given, nest.indexer.find, nest.indexer.own))
+    at = _at(t, reader.position)
+    value = read(t, at, reader, product([exists.substitute(move), *map(within, at, t.shape)]))
+    if (inside := ragged.substitute(move)) is TRUE:
+        return value
+    return Apply(WHERE, (Index(inside, torch.bool), value, constant(0, t.dtype)), t.dtype)
+
+
+class _Block:
+    """The threads of a block, by their numbers."""
+
+    def __init__(self, places: Mapping[Parallel, Expr], nest: Nest) -> None:
+        self.nest, self.places = nest, [places[parallel] for parallel in reversed(THREADS)]
+        self.extents = tuple(const(place.hi + 1) for place in self.places)
+        self.thread = flat(self.places, self.extents)
+        if (threads := product(self.extents).hi) % WARP:
+            raise ScheduleError(f"{nest.stage} uses mma, which takes whole warps, but a block has {threads} threads")
+        self.warps = threads // WARP
+
+    def become(self, number: Expr) -> dict[Var, Expr]:
+        steps = zip(dense_strides(self.extents), self.extents, strict=True)
+        return binding(self.places, [number // stride % extent for stride, extent in steps])
+
+    def sides(self, a: Tensor, b: Tensor, exists: Sequence[Expr], row: Expr, column: Expr) -> tuple[Tensor, Tensor]:
+        """The factor that is the same in all columns of the result, and the one that is the same in all rows."""
+        quad, member = index("quad", QUADS), index("member", MMA.lanes)
+        spread = self.become(index("warp", self.warps) * WARP + quad * MMA.lanes + member)
+
+        def is_free(t: Tensor, *unwanted: Expr) -> bool:
+            return all(e.substitute(spread).vars.isdisjoint(unwanted) for e in (*_at(t, self.nest.position), *exists))
+
+        for first, second in (a, b), (b, a):
+            if is_free(first, member, column) and is_free(second, quad, row):
+                return first, second
+        raise ScheduleError(
+            f"the lanes of {self.nest.stage} do not fit mma. Lane 4g + t of a warp must hold two rows, which depend "
+            f"on g and which only one of {a} and {b} has, and two columns, which depend on t and which only the "
+            f"other has. But it holds {self.nest.stage}{[i.substitute(spread) for i in self.nest.position]}."
+        )

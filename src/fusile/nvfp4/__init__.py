@@ -1,0 +1,7 @@
+"""4-bit weights and block quantization. It all runs in eager PyTorch, and is fast when compiled by Fusile."""
+
+from fusile.nvfp4.conversion import quantize_model
+from fusile.nvfp4.functions import dequantize, lay_out_scales, quantize, quantize_mxfp8
+from fusile.nvfp4.modules import GroupedLinear, Linear
+
+__all__ = ["GroupedLinear", "Linear", "dequantize", "lay_out_scales", "quantize", "quantize_model", "quantize_mxfp8"]

@@ -1,0 +1,67 @@
+"""What takes the place of a Hugging Face model's experts. Each token goes only through those that it is routed to."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusile.nvfp4.modules import GroupedLinear
+
+
+def _by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The order that sorts the choices by expert, its inverse, and where each expert's end."""
+    order = (chosen := chosen.flatten()).argsort(stable=True)
+    back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
+    return order, back, (chosen <= torch.arange(experts, device=chosen.device)[:, None]).sum(1)
+
+
+class Experts(nn.Module):
+    """For the experts of most models, which take the tokens, their choices and the weights of those."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.first = "gate_up_proj" if original.has_gate else "up_proj"
+        for name in self.first, "down_proj":
+            weight, bias = getattr(original, name), getattr(original, f"{name}_bias") if original.has_bias else None
+            self.add_module(name, GroupedLinear.from_weight(weight.mT if original.is_transposed else weight, bias))
+        # The model's own class knows its activation. A copy without the weights is kept for that.
+        self.activation = copy.copy(original)
+        vars(self.activation)["_parameters"] = {}
+
+    @staticmethod
+    def widths(original: Any) -> list[int]:
+        weights = original.gate_up_proj if original.has_gate else original.up_proj, original.down_proj
+        return [weight.shape[1 if original.is_transposed else 2] for weight in weights]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        first, down, source = getattr(self, self.first), self.get_submodule("down_proj"), self.activation
+        order, back, ends = _by_expert(top_k_index, first.groups)
+        inner = first(hidden_states[order // top_k_index.shape[-1]], ends)
+        results = down(source._apply_gate(inner) if source.has_gate else source.act_fn(inner), ends)
+        weighted: Tensor = results[back].unflatten(0, top_k_index.shape) * top_k_weights[..., None]
+        return weighted.sum(1).to(hidden_states.dtype)
+
+
+class Llama4Moe(nn.Module):
+    """Llama 4 scales a token before its expert, and as written runs every expert on every token."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        self.top_k, self.router, self.shared_expert = original.top_k, original.router, original.shared_expert
+        self.act_fn, weights = original.experts.act_fn, original.experts.named_parameters()
+        self.experts = nn.ModuleDict({name: GroupedLinear.from_weight(weight.mT) for name, weight in weights})
+
+    @staticmethod
+    def widths(original: Any) -> list[int]:
+        return [weight.shape[1] for weight in original.experts.parameters()]
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = hidden_states.flatten(0, -2)
+        scores, logits = self.router(tokens)
+        chosen = logits.topk(self.top_k, dim=1).indices
+        order, back, ends = _by_expert(chosen, logits.shape[1])
+        routed = tokens[order // self.top_k] * scores.gather(1, chosen).flatten()[order, None]
+        gate, up = self.experts["gate_up_proj"](routed, ends).chunk(2, -1)
+        results = self.experts["down_proj"](up * self.act_fn(gate), ends)
+        return self.shared_expert(tokens) + results[back].unflatten(0, chosen.shape).sum(1), logits

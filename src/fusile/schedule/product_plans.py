@@ -1,0 +1,185 @@
+"""Which segments are products for tensor cores, the plans that one could take, and the time of each."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from fusile.ir.device import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP, Device
+from fusile.ir.expr import ONE
+from fusile.ir.ops import Tensor, Write
+from fusile.ir.products import INSTRUCTIONS, MMA, WORD_BYTES, factors
+from fusile.schedule import model
+from fusile.schedule.common import ceil_div
+from fusile.schedule.model import Run, Work
+from fusile.schedule.product import ProductPlan, sources
+from fusile.schedule.recompute import cost, passes
+from fusile.schedule.survey import Survey, Transfer, kinds, reductions
+
+# Fitted like those of `model`, to timed plans of benchmarks/quantized.py. First the issue slots that each is worth:
+DECODING_INSTRUCTIONS = 1.5  # one that computes the large factor
+MMA_INSTRUCTIONS = 3.5
+ROW_ACCESS = 2.1
+PREFETCHED_ACCESS = 9.0  # more, for the copy from one turn to the next
+COLUMN_ACCESS = 28.0
+TURN_INSTRUCTIONS = 75.0
+# Bytes
+RUN_OVERHEAD = 5.5  # to start what a warp loads of a row
+TURN_OVERHEAD = 18.0  # and what a block loads of it in one turn
+COLUMN_TRAFFIC = 0.2  # what a byte of the small factor costs each block
+# Microseconds in each turn
+TURN_WAIT = 0.13
+CACHE_LATENCY = 0.21  # more, for a small factor that comes after the large one
+# The cost of adding up tiles, over that of a column kernel's
+BLOCK_CLOSING = 1.4
+CLUSTER_CLOSING = 4.0
+
+RAGGED_INSTRUCTIONS = 2  # for each element of a factor, where the sum ends inside an instruction
+MOST_COLUMNS = 32  # for each block
+RUNS = (4, 8, 16, 32, 64)  # adjacent terms for a thread
+
+
+@dataclass(frozen=True)
+class ProductWork(Work[ProductPlan]):
+    device: Device
+    dtype: torch.dtype
+    sums: int
+    axes: tuple[tuple[int, ...], tuple[int, ...]]  # of the rows and of the columns
+    rows: int
+    columns: int
+    terms: int
+    others: int  # independent products
+    loaded: tuple[float, float]  # bytes for each term of a row, and of a column
+    streams: tuple[float, ...]  # the same for each load of the rows
+    instructions: float  # for each term of a row
+
+    @staticmethod
+    def of(survey: Survey, device: Device) -> ProductWork | None:
+        """Nothing unless all reductions are products that lie alike, and the other families would be slower."""
+        fusion, sums = survey.fusion, reductions(survey.fusion)
+        pairs = [pair for op in sums if (pair := factors(op, fusion.producers, converted=True))]
+        if not pairs or len(pairs) < len(sums) or len(kinds(fusion)) > 1 or passes(fusion, sums[0].axes) > 1:
+            return None
+        pairs = [(a, b) if survey.count(_own(a, b)) >= survey.count(_own(b, a)) else (b, a) for a, b in pairs]
+        (dtype, rows, columns), *unlike = {(a.dtype, _own(a, b), _own(b, a)) for a, b in pairs}
+        summed, (large, small) = sums[0].axes, (sources(fusion, side) for side in zip(*pairs, strict=True))
+        if unlike or not rows or set(summed) & {*rows, *columns} or any(isinstance(op, Write) for op in fusion.ops):
+            return None
+        # A value is held by the lanes that one of its users wants.
+        after = sources(fusion, fusion.output_tensors)
+        shared = [(large & small, summed), (small & after, (*columns, *summed)), (large & after, summed)]
+        if any(t in fusion.producers and _spans(t, axes) for tensors, axes in shared for t in tensors):
+            return None
+
+        others = [axis for axis in survey.axes if axis not in (*rows, *columns, *summed)]
+        each = survey.count([*others, *rows, *summed]), survey.count([*others, *columns, *summed])
+        moving = [t for t in survey.transfers if _spans(t.op.out, summed) and not _is_lookup(t, summed)]
+        loads = [[t for t in moving if t.op.out in side] for side in (large, small)]
+        streams = tuple(survey.bytes(t) / each[0] for t in loads[0])
+        is_streamed = any(t.is_along(axis) for t in loads[0] for axis in summed)
+        if not is_streamed or survey.count(summed) <= RUNS[1]:
+            return None
+        if not columns and sum(streams) >= 2 * len(sums):  # a row plan reads that as fast
+            return None
+        computed = (op for op in fusion.ops if op.out in large)
+        return ProductWork(
+            device,
+            dtype,
+            len(sums),
+            (rows, columns),
+            rows=survey.count(rows),
+            columns=survey.count(columns),
+            terms=survey.count(summed),
+            others=survey.count(others),
+            loaded=(sum(streams), sum(map(survey.bytes, loads[1])) / each[1]),
+            streams=streams,
+            instructions=sum(cost(op) * survey.count(survey.axes, op.domain) for op in computed) / each[0],
+        )
+
+    def plans(self, pressure: int) -> Iterator[ProductPlan]:
+        vector = VECTOR_BYTES / max(self.streams)  # terms
+        for instruction in (i for i in INSTRUCTIONS.values() if self.dtype in i.types):
+            base = ProductPlan(instruction.name, *self.axes, 1, 1, 1, 1)
+            height, width, lanes = base.tile
+            base = replace(base, width=ceil_div(min(self.columns, MOST_COLUMNS), width))
+            fitting = [n for n in RUNS if instruction.terms(self.dtype) <= n < self.terms]
+            runs = [n for n in fitting if vector <= 2 * n <= 4 * vector] or fitting[-1:]
+            for run, tiles, warps, batch, cluster, prefetch in itertools.product(
+                runs,
+                range(1, 9),
+                (1, 2, 4, 8, 16),
+                (1, 2, 4),
+                model.clusters(self.device),
+                range(3),
+            ):
+                turns = ceil_div(self.terms, run * lanes * batch * warps * cluster)
+                is_busy = (tiles - 1) * height < self.rows and (batch * warps * cluster - 1) * run * lanes < self.terms
+                if is_busy and (turns > 1 or not prefetch) and warps * WARP <= MAX_BLOCK_THREADS:
+                    plan = replace(
+                        base, tiles=tiles, warps=warps, lanes=run, batch=batch, cluster=cluster, prefetch=prefetch
+                    )
+                    resident = model.residents(self.device, warps * WARP, self._registers(plan) + pressure)
+                    room = self.device.shared_per_block // (self._results(plan) * WORD_BYTES * WARP * warps * cluster)
+                    yield from [replace(plan, resident=min(resident, room))] * (min(resident, room) > 0)
+
+    def _rows(self, plan: ProductPlan) -> int:
+        """That a thread loads."""
+        return plan.tiles * (2 if plan.instruction == MMA.name else 1)
+
+    def _results(self, plan: ProductPlan) -> int:
+        return self.sums * self._rows(plan) * plan.width * (2 if plan.instruction == MMA.name else 1)
+
+    def _registers(self, plan: ProductPlan) -> int:
+        rows = sum(ceil_div(int(plan.lanes * size), WORD_BYTES) for size in self.streams) * self._rows(plan)
+        columns = int(plan.lanes * self.loaded[1] * plan.width) // WORD_BYTES
+        columns *= 2 * plan.batch if plan.prefetch > 1 else 1  # the compiler loads them late, if it may
+        words = plan.batch * rows * (1 + (plan.prefetch > 0)) + columns
+        return model.registers(words + self._results(plan), loops=True)
+
+    def run(self, plan: ProductPlan) -> Run:
+        (height, width, lanes), instruction = plan.tile, INSTRUCTIONS[plan.instruction]
+        matrices = ceil_div(self.columns, width * plan.width) * self.others  # that are read
+        tiles = ceil_div(self.rows, height * plan.tiles) * matrices
+        run = plan.lanes * lanes * max(self.streams)
+        scattering = 1 + RUN_OVERHEAD / run + TURN_OVERHEAD / (run * plan.batch * plan.warps)
+        columns = min(self.columns, width * plan.width) * self.loaded[1] * COLUMN_TRAFFIC
+
+        accesses = self._rows(plan) * sum(ceil_div(int(plan.lanes * size), VECTOR_BYTES) for size in self.streams)
+        ragged = RAGGED_INSTRUCTIONS * bool(self.terms % (plan.lanes * instruction.lanes))
+        steps = self.sums * plan.tiles * plan.width * plan.lanes // instruction.terms(self.dtype)
+        each = (
+            self._rows(plan) * plan.lanes * (self.instructions * DECODING_INSTRUCTIONS + ragged)
+            + steps * (MMA_INSTRUCTIONS if instruction is MMA else 1)
+            + accesses * (ROW_ACCESS + PREFETCHED_ACCESS * (plan.prefetch > 0))
+            + plan.width * ceil_div(int(plan.lanes * self.loaded[1]), VECTOR_BYTES) * COLUMN_ACCESS
+        )
+        added = (lanes // instruction.lanes - 1).bit_length() + plan.warps * plan.cluster
+        waves = ceil_div(tiles, model.slots(self.device, plan.resident, plan.cluster))
+        return Run(
+            blocks=tiles * plan.cluster,
+            threads=plan.warps * WARP,
+            resident=plan.resident,
+            cluster=plan.cluster,
+            bytes=self.terms * (self.rows * matrices * self.loaded[0] * scattering + tiles * columns),
+            instructions=each * plan.batch + TURN_INSTRUCTIONS,
+            wait=TURN_WAIT + CACHE_LATENCY * (plan.prefetch == 1),
+            turns=ceil_div(self.terms, plan.lanes * lanes * plan.batch * plan.warps * plan.cluster),
+            overlapped=plan.prefetch > 0,
+            closing=self._results(plan) * added * waves * (CLUSTER_CLOSING if plan.cluster > 1 else BLOCK_CLOSING),
+        )
+
+
+def _own(t: Tensor, other: Tensor) -> tuple[int, ...]:
+    return tuple(k for k, (n, m) in enumerate(zip(t.shape, other.shape, strict=True)) if n is not ONE and m is ONE)
+
+
+def _is_lookup(transfer: Transfer, summed: tuple[int, ...]) -> bool:
+    """Whether each term has an index of its own, as into a table of values."""
+    return transfer.is_load and any(_spans(t, summed) for t in transfer.op.inputs[1:])
+
+
+def _spans(t: Tensor, axes: tuple[int, ...]) -> bool:
+    return any(n is not ONE for k, n in enumerate(t.shape) if k in axes)
