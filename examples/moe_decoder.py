@@ -78,13 +78,12 @@ class Moe(nn.Module):
 
     def forward(self, x, route):
         scores = self.router(x)
-        best = scores.argmax(1)
-        route = best if route is None else route
+        route = scores.argmax(1) if route is None else route
         ends = (route <= torch.arange(scores.shape[1], device=x.device)[:, None]).sum(1, dtype=torch.int32)
         keys = route * len(x) + torch.arange(len(x), device=x.device)
         places = (keys < keys[:, None]).sum(1)  # for so few tokens, counting beats sorting
         grouped = torch.empty_like(x).index_copy(0, places, x * scores.gather(1, route[:, None]).sigmoid())
-        return self.shared_expert(x) + self.experts(grouped, ends)[places], best
+        return self.shared_expert(x) + self.experts(grouped, ends)[places], scores
 
 
 class Attention(nn.Module):
@@ -119,8 +118,8 @@ class Layer(nn.Module):
 
     def forward(self, x, position, route):
         x = x + self.attention(self.first(x), position)
-        mixed, best = self.moe(self.second(x), route)
-        return x + mixed, best
+        mixed, scores = self.moe(self.second(x), route)
+        return x + mixed, scores
 
 
 class Decoder(nn.Module):
@@ -132,14 +131,14 @@ class Decoder(nn.Module):
         self.register_buffer("position", torch.zeros(1, dtype=torch.int64))
 
     def forward(self, tokens, routes=None):
-        """For one token of each sequence: the next ones, their logits, and the choices of each layer's router."""
-        x, choices = self.embedding(tokens), []
+        """For one token of each sequence: the next ones, their logits, and the scores of each layer's router."""
+        x, all_scores = self.embedding(tokens), []
         for k, layer in enumerate(self.layers):
-            x, best = layer(x, self.position, None if routes is None else routes[k])
-            choices.append(best)
+            x, scores = layer(x, self.position, None if routes is None else routes[k])
+            all_scores.append(scores)
         self.position += 1
         logits = self.head(self.norm(x))
-        return logits.argmax(1), logits, torch.stack(choices)
+        return logits.argmax(1), logits, torch.stack(all_scores)
 
 
 def quantized(model):
@@ -165,12 +164,13 @@ def check(small, step, model, text):
     """Eager is given the same tokens and routes, since a near tie may go either way and changes all that follows."""
     for m in small, model:
         m.position.zero_()
-    _, logits, routes = map(torch.stack, zip(*map(step, text), strict=True))
-    _, wanted, choices = map(torch.stack, zip(*map(model, text, routes), strict=True))
-    error, alike = (logits - wanted).float().norm() / wanted.float().norm(), (routes == choices).float().mean()
-    print(f"the logits differ from eager's by {error:.1e} of their size, and {alike:.0%} of the routes are eager's")
-    if not (error < TOLERANCE * len(model.layers) ** 0.5 and alike >= 0.9):
-        raise SystemExit("they do not match")
+    _, *ours = map(torch.stack, zip(*map(step, text), strict=True))
+    _, *theirs = map(torch.stack, zip(*map(model, text, ours[1].argmax(-1)), strict=True))
+    for name, got, wanted in zip(["logits", "routers' scores"], ours, theirs, strict=True):
+        error = (got - wanted).float().norm() / wanted.float().norm()
+        if not error < TOLERANCE * len(model.layers) ** 0.5:
+            raise SystemExit(f"the {name} differ from eager's by {error:.1e} of their size")
+        print(f"the {name} match eager's within {error:.1e} of their size")
 
 
 def tokens_a_second(model, step, prompt, count):

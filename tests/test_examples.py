@@ -10,4 +10,4 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def test_the_decoder_matches_eager():
     result = subprocess.run([sys.executable, EXAMPLES / "moe_decoder.py", "--tiny"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "100% of the routes are eager's" in result.stdout
+    assert result.stdout.count("match eager's") == 2
