@@ -51,7 +51,7 @@ def launches_of(workload):
         outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
         torch.autograd.grad(outputs, leaves, [torch.randn_like(y) for y in outputs])
     SegmentRunner.__call__ = run
-    return sorted(seen, key=lambda launch: launch[0].is_finish)
+    return sorted(seen, key=lambda launch: launch[0].situations.is_finish)
 
 
 def compile_plans(runner, sizes, count):
@@ -103,7 +103,7 @@ def time_plans(name, number, runner, sizes, layouts, plans):
     survey = situation.survey
     work = reduction_work(survey, runner.context.device) if reductions(survey.fusion) else None
     moved = sum(t.nbytes for t in tensors)
-    return {"name": name, "segment": number, "bytes": moved, "work": work, "finishes": runner.is_finish, "plans": timed}
+    return {"name": name, "segment": number, "bytes": moved, "work": work, "finishes": survey.is_finish, "plans": timed}
 
 
 def chosen(arguments):

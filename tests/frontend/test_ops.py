@@ -1,5 +1,7 @@
 """Every rule against eager PyTorch, through the reference meaning of what it writes."""
 
+import importlib
+
 import pytest
 import torch
 from cases.op_cases import CASES
@@ -51,6 +53,7 @@ def check(name, mode):
 
 
 def test_rules_are_for_ops_that_exist():
+    importlib.import_module("fusile.nvfp4")  # defines its ops
     for name in RULES.keys() - {"prims.fma.default"}:  # Inductor defines that one, when it is imported
         namespace, op, overload = name.split(".")
         assert overload in getattr(getattr(torch.ops, namespace), op).overloads(), name

@@ -20,22 +20,22 @@ from fusile.schedule.recompute import cost, passes
 from fusile.schedule.survey import Survey, Transfer, kinds, reductions
 
 # Fitted like those of `model`, to timed plans of benchmarks/quantized.py. First the issue slots that each is worth:
-DECODING_INSTRUCTIONS = 1.5  # one that computes the large factor
-MMA_INSTRUCTIONS = 3.5
-ROW_ACCESS = 2.1
-PREFETCHED_ACCESS = 9.0  # more, for the copy from one turn to the next
-COLUMN_ACCESS = 28.0
-TURN_INSTRUCTIONS = 75.0
+DECODING_INSTRUCTIONS = 2.26  # one that computes the large factor
+MMA_INSTRUCTIONS = 1.14
+ROW_ACCESS = 1.61
+PREFETCHED_ACCESS = 4.84  # more, for the copy from one turn to the next
+COLUMN_ACCESS = 34.2
+TURN_INSTRUCTIONS = 41.2
 # Bytes
-RUN_OVERHEAD = 5.5  # to start what a warp loads of a row
-TURN_OVERHEAD = 18.0  # and what a block loads of it in one turn
-COLUMN_TRAFFIC = 0.2  # what a byte of the small factor costs each block
+RUN_OVERHEAD = 3.84  # to start what a warp loads of a row
+TURN_OVERHEAD = 21.2  # and what a block loads of it in one turn
+COLUMN_TRAFFIC = 0.254  # what a byte of the small factor costs each block
 # Microseconds in each turn
-TURN_WAIT = 0.13
-CACHE_LATENCY = 0.21  # more, for a small factor that comes after the large one
+TURN_WAIT = 0.248
+CACHE_LATENCY = 0.295  # more, for a small factor that comes after the large one
 # The cost of adding up tiles, over that of a column kernel's
-BLOCK_CLOSING = 1.4
-CLUSTER_CLOSING = 4.0
+BLOCK_CLOSING = 2.02
+CLUSTER_CLOSING = 2.37
 
 RAGGED_INSTRUCTIONS = 2  # for each element of a factor, where the sum ends inside an instruction
 MOST_COLUMNS = 32  # for each block
