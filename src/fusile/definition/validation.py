@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fusile.definition.executor import DeviceLike, Executor
+from fusile.frontend.block_scales import CODES
 from fusile.host.tensors import copied
 from fusile.ir.concurrent import Loop
 from fusile.ir.fusion import Fusion
@@ -15,7 +16,6 @@ from fusile.ir.ops import Call, Reduce, Scan, Uninitialized, Write
 from fusile.ir.reference import Environment, evaluate
 
 ROUNDINGS = 4  # units in the last place that an element may be off, and again for each doubling of a reduction
-_CODES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)  # compared as bytes
 
 
 def validated(
@@ -71,7 +71,7 @@ def _references(fusion: Fusion, arguments: Sequence[Any], written: list[int], pa
 
 
 def _comparable(t: torch.Tensor) -> torch.Tensor:
-    return t.view(torch.uint8) if t.dtype in _CODES else t
+    return t.view(torch.uint8) if t.dtype in CODES else t
 
 
 def _overwrites(op: object, t: object) -> bool:
@@ -86,7 +86,7 @@ def _tolerance(fusion: Fusion, inputs: Sequence[Any]) -> float:
     sizes.update(pair for loop in loops for pair in loop.first_turn.items())
     ops = [*fusion.ops, *(op for loop in loops for op in loop.body.ops)]
     counts = [math.prod(sizes.read(op.domain[k]) for k in op.axes) for op in ops if isinstance(op, Reduce | Scan)]
-    types = {t.dtype for op in ops for t in op.outputs} - set(_CODES)
+    types = {t.dtype for op in ops for t in op.outputs} - set(CODES)
     steps = [torch.finfo(dtype).eps for dtype in types if dtype.is_floating_point or dtype.is_complex]
     step = max(steps, default=0)
     return step + ROUNDINGS * min(step, torch.finfo(torch.float32).eps) * (1 + math.log2(max([1, *counts])))

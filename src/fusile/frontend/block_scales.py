@@ -16,6 +16,9 @@ from fusile.ir.ops import Operand, Tensor
 
 NVFP4_BLOCK, MXFP8_BLOCK = 16, 32
 E4M3 = torch.float8_e4m3fn
+FP4, E8M0 = CODES = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu  # what kernels hold as bytes
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # what can be quantized
+OFFSETS = (torch.int32, torch.int64)  # of groups
 LARGEST_E4M3 = torch.finfo(E4M3).max
 
 _F32 = torch.float32

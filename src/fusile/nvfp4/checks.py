@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusile.frontend.block_scales import E4M3, NVFP4_BLOCK
-
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-OFFSETS = (torch.int32, torch.int64)
+from fusile.frontend.block_scales import E4M3, FLOATS, NVFP4_BLOCK, OFFSETS
 
 
 def require(condition: object, message: str) -> None:

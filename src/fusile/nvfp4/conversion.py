@@ -53,21 +53,7 @@ def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
         checks.require(any(fnmatchcase(name, pattern) for name in modules), f"no module's name matches {pattern!r}")
     checks.require(not _kind(model), "a layer cannot replace itself; use Linear.from_weight, or pass what holds it")
 
-    owners: dict[nn.Parameter, set[nn.Module]] = {}
-    for module in modules.values():
-        for parameter in module.parameters(recurse=False):
-            owners.setdefault(parameter, set()).add(module)
-    left = {module for sharing in owners.values() if len(sharing) > 1 for module in sharing}
-    if callable(head := getattr(model, "get_output_embeddings", None)):
-        left.add(head())
-    for name, module in modules.items():
-        if any(fnmatchcase(name, pattern) for pattern in patterns) or (
-            name.rpartition(".")[2] in ROUTERS and any("expert" in sibling for sibling in _siblings(name, modules))
-        ):
-            left.update(module.modules())
-    left |= {
-        module for module in modules.values() if any(m in left for n, m in module.named_children() if n == "experts")
-    }
+    left = _left_alone(model, modules, patterns)
     found = {name: kind for name, module in modules.items() if module not in left and (kind := _kind(module))}
 
     for name, kind in found.items():
@@ -86,6 +72,23 @@ def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
     for name in found:
         model.set_submodule(name, converted[modules[name]].train(modules[name].training))
     return model
+
+
+def _left_alone(model: nn.Module, modules: dict[str, nn.Module], patterns: list[str]) -> set[nn.Module]:
+    owners: dict[nn.Parameter, set[nn.Module]] = {}
+    for module in modules.values():
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(parameter, set()).add(module)
+    left = {module for sharing in owners.values() if len(sharing) > 1 for module in sharing}
+    if callable(head := getattr(model, "get_output_embeddings", None)):
+        left.add(head())
+    for name, module in modules.items():
+        if any(fnmatchcase(name, pattern) for pattern in patterns) or (
+            name.rpartition(".")[2] in ROUTERS and any("expert" in sibling for sibling in _siblings(name, modules))
+        ):
+            left.update(module.modules())
+    holders = (m for m in modules.values() if any(c in left for name, c in m.named_children() if name == "experts"))
+    return left | set(holders)
 
 
 def _siblings(name: str, modules: dict[str, nn.Module]) -> list[str]:

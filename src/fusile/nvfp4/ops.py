@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.library import custom_op
 
-from fusile.frontend.block_scales import E4M3, LARGEST_E4M3, MXFP8_BLOCK, NVFP4_BLOCK
+from fusile.frontend.block_scales import E4M3, FLOATS, LARGEST_E4M3, MXFP8_BLOCK, NVFP4_BLOCK
 from fusile.frontend.scale_layout import TILE_COLUMNS, TILE_ROWS, address
 from fusile.ir import e2m1
 from fusile.ir.expr import const, symbol
@@ -29,6 +29,11 @@ def _pieces(global_scale: Tensor, whole: Tensor, *others: Tensor) -> Iterator[tu
     overall = global_scale.reshape(-1, *[1] * (whole.dim() - 1)).expand(*whole.shape[:-1], 1)
     rows = max(_PIECE // max(whole.shape[-1], 1), 1)
     return zip(*(torch.split(t[None].flatten(0, -2), rows) for t in (overall, whole, *others)), strict=True)
+
+
+def _passed(offsets: Tensor, rows: int) -> Tensor:
+    """For each row, how many of the offsets it has reached."""
+    return (offsets[:, None] <= torch.arange(rows, device=offsets.device)).sum(0)
 
 
 def _divided(x: Tensor, divisor: float) -> Tensor:
@@ -76,7 +81,7 @@ def dequantize_nvfp4(packed: Tensor, scales: Tensor, global_scale: Tensor, dtype
 @dequantize_nvfp4.register_fake
 def _empty_weights(packed: Tensor, scales: Tensor, global_scale: Tensor, dtype: torch.dtype) -> Tensor:
     checks.quantized(packed, scales, global_scale)
-    checks.require(dtype in checks.FLOATS, f"the result must be {' or '.join(map(str, checks.FLOATS))}, not {dtype}")
+    checks.require(dtype in FLOATS, f"the result must be {' or '.join(map(str, FLOATS))}, not {dtype}")
     return packed.new_empty(*scales.shape[:-1], scales.shape[-1] * NVFP4_BLOCK, dtype=dtype)
 
 
@@ -117,7 +122,7 @@ def lay_out_scales(scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Ten
         f"with room for groups of {sizes} rows in {len(storage)}: {places}",
     )
     m, row, column = torch.arange(rows, device=scales.device), symbol("row", 0), symbol("column", 0)
-    group = torch.searchsorted(starts.long().contiguous(), m, right=True) - 1
+    group = _passed(starts, rows) - 1
     at = {row: (m + (padded_starts - starts)[group])[:, None], column: torch.arange(columns, device=scales.device)}
     if scales.numel():
         storage.view(torch.uint8).view(-1)[address(row, column, const(columns)).evaluate(at)] = scales.view(torch.uint8)
@@ -175,13 +180,9 @@ def _rows_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
 grouped_matmul.register_autograd(_rows_gradient, setup_context=_save_matrices)
 
 
-def _groups(ends: Tensor, rows: int) -> Tensor:
-    return (ends[:, None] <= torch.arange(rows, device=ends.device)).sum(0)
-
-
 def for_each_row(values: Tensor, ends: Tensor, rows: int) -> Tensor:
     """What each row's group has of [G, ...], or zeros past the last end."""
-    return torch.cat((values, torch.zeros_like(values[:1])))[_groups(ends, rows)]
+    return torch.cat((values, torch.zeros_like(values[:1])))[_passed(ends, rows)]
 
 
 @custom_op("fusile::linear_nvfp4", mutates_args=())
@@ -212,7 +213,7 @@ def _empty_result(
     if ends is not None:
         checks.offsets("the ends", ends, x, packed.shape[0])
     if bias is not None:
-        checks.typed("the bias", bias, checks.FLOATS, x)
+        checks.typed("the bias", bias, FLOATS, x)
         checks.require(bias.shape == packed.shape[:-1], f"the bias must have the shape {list(packed.shape[:-1])}")
     return x.new_empty(x.shape[0], packed.shape[-2])
 
@@ -225,7 +226,7 @@ def _tokens_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient @ weights, None, None, None, None if bias is None else gradient.sum(0), None
     if bias is not None:
         sums = bias.new_zeros(len(bias) + 1, bias.shape[1], dtype=torch.float32)
-        bias = sums.index_add(0, _groups(ends, gradient.shape[0]), gradient.float())[:-1]
+        bias = sums.index_add(0, _passed(ends, gradient.shape[0]), gradient.float())[:-1]
     return grouped_matmul(gradient, weights, ends), None, None, None, bias, None
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fusile.ir.device import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP, Device
+from fusile.ir.device import VECTOR_BYTES, WARP, Device
 from fusile.ir.expr import ONE
 from fusile.ir.ops import Tensor, Write
 from fusile.ir.products import INSTRUCTIONS, MMA, WORD_BYTES, factors
@@ -52,8 +52,8 @@ class ProductWork(Work[ProductPlan]):
     columns: int
     terms: int
     others: int  # independent products
-    loaded: tuple[float, float]  # bytes for each term of a row, and of a column
-    streams: tuple[float, ...]  # the same for each load of the rows
+    streams: tuple[float, ...]  # for each load of the rows, its bytes for each term
+    column_bytes: float  # of all loads, for each term of a column
     instructions: float  # for each term of a row
 
     @staticmethod
@@ -94,8 +94,8 @@ class ProductWork(Work[ProductPlan]):
             columns=survey.count(columns),
             terms=survey.count(summed),
             others=survey.count(others),
-            loaded=(sum(streams), sum(map(survey.bytes, loads[1])) / each[1]),
             streams=streams,
+            column_bytes=sum(map(survey.bytes, loads[1])) / each[1],
             instructions=sum(cost(op) * survey.count(survey.axes, op.domain) for op in computed) / each[0],
         )
 
@@ -117,13 +117,14 @@ class ProductWork(Work[ProductPlan]):
             ):
                 turns = ceil_div(self.terms, run * lanes * batch * warps * cluster)
                 is_busy = (tiles - 1) * height < self.rows and (batch * warps * cluster - 1) * run * lanes < self.terms
-                if is_busy and (turns > 1 or not prefetch) and warps * WARP <= MAX_BLOCK_THREADS:
+                if is_busy and (turns > 1 or not prefetch):
                     plan = replace(
                         base, tiles=tiles, warps=warps, lanes=run, batch=batch, cluster=cluster, prefetch=prefetch
                     )
                     resident = model.residents(self.device, warps * WARP, self._registers(plan) + pressure)
                     room = self.device.shared_per_block // (self._results(plan) * WORD_BYTES * WARP * warps * cluster)
-                    yield from [replace(plan, resident=min(resident, room))] * (min(resident, room) > 0)
+                    if resident and room:
+                        yield replace(plan, resident=min(resident, room))
 
     def _rows(self, plan: ProductPlan) -> int:
         """That a thread loads."""
@@ -134,7 +135,7 @@ class ProductWork(Work[ProductPlan]):
 
     def _registers(self, plan: ProductPlan) -> int:
         rows = sum(ceil_div(int(plan.lanes * size), WORD_BYTES) for size in self.streams) * self._rows(plan)
-        columns = int(plan.lanes * self.loaded[1] * plan.width) // WORD_BYTES
+        columns = int(plan.lanes * self.column_bytes * plan.width) // WORD_BYTES
         columns *= 2 * plan.batch if plan.prefetch > 1 else 1  # the compiler loads them late, if it may
         words = plan.batch * rows * (1 + (plan.prefetch > 0)) + columns
         return model.registers(words + self._results(plan), loops=True)
@@ -145,7 +146,7 @@ class ProductWork(Work[ProductPlan]):
         tiles = ceil_div(self.rows, height * plan.tiles) * matrices
         run = plan.lanes * lanes * max(self.streams)
         scattering = 1 + RUN_OVERHEAD / run + TURN_OVERHEAD / (run * plan.batch * plan.warps)
-        columns = min(self.columns, width * plan.width) * self.loaded[1] * COLUMN_TRAFFIC
+        columns = min(self.columns, width * plan.width) * self.column_bytes * COLUMN_TRAFFIC
 
         accesses = self._rows(plan) * sum(ceil_div(int(plan.lanes * size), VECTOR_BYTES) for size in self.streams)
         ragged = RAGGED_INSTRUCTIONS * bool(self.terms % (plan.lanes * instruction.lanes))
@@ -154,7 +155,7 @@ class ProductWork(Work[ProductPlan]):
             self._rows(plan) * plan.lanes * (self.instructions * DECODING_INSTRUCTIONS + ragged)
             + steps * (MMA_INSTRUCTIONS if instruction is MMA else 1)
             + accesses * (ROW_ACCESS + PREFETCHED_ACCESS * (plan.prefetch > 0))
-            + plan.width * ceil_div(int(plan.lanes * self.loaded[1]), VECTOR_BYTES) * COLUMN_ACCESS
+            + plan.width * ceil_div(int(plan.lanes * self.column_bytes), VECTOR_BYTES) * COLUMN_ACCESS
         )
         added = (lanes // instruction.lanes - 1).bit_length() + plan.warps * plan.cluster
         waves = ceil_div(tiles, model.slots(self.device, plan.resident, plan.cluster))
@@ -163,7 +164,7 @@ class ProductWork(Work[ProductPlan]):
             threads=plan.warps * WARP,
             resident=plan.resident,
             cluster=plan.cluster,
-            bytes=self.terms * (self.rows * matrices * self.loaded[0] * scattering + tiles * columns),
+            bytes=self.terms * (self.rows * matrices * sum(self.streams) * scattering + tiles * columns),
             instructions=each * plan.batch + TURN_INSTRUCTIONS,
             wait=TURN_WAIT + CACHE_LATENCY * (plan.prefetch == 1),
             turns=ceil_div(self.terms, plan.lanes * lanes * plan.batch * plan.warps * plan.cluster),

@@ -11,10 +11,11 @@ import torch
 from fusile.definition.enums import DATA_TYPES, DataType, torch_dtype
 from fusile.definition.extents import Extents
 from fusile.definition.ops.promotion import arithmetic, common, floating, is_integral, promoted
-from fusile.definition.ops.quantization import FP4, cast_from_fp4, cast_to_fp4
+from fusile.definition.ops.quantization import cast_from_fp4, cast_to_fp4
 from fusile.definition.writer import OPS, Number, Scalar, Term, Value, Writer, op, rounded
 from fusile.errors import DefinitionError
 from fusile.frontend import activations  # noqa: F401
+from fusile.frontend.block_scales import FP4
 from fusile.frontend.elementwise import direct
 from fusile.frontend.rules import RULES, Argument, Site
 from fusile.ir.builder import broadcast_shapes
@@ -208,10 +209,12 @@ for _name in ("logical_and", "logical_or"):
 @op("cast")
 def _cast(w: Writer, arg: object, dtype: DataType) -> Term:
     x, wanted = w.term(arg), torch_dtype(dtype)
-    if x.dtype == wanted and (isinstance(x, Scalar) or x.is_plain_scales):
+    if x.dtype == wanted and (isinstance(x, Scalar) or x.is_plain_scales or wanted == FP4):
         return x
-    if isinstance(x, Value) and FP4 in (x.dtype, wanted):
-        x = x if x.dtype == wanted else cast_from_fp4(w, x) if x.dtype == FP4 else cast_to_fp4(w, x)
+    if isinstance(x, Value) and wanted == FP4:
+        return cast_to_fp4(w, x)
+    if isinstance(x, Value) and x.dtype == FP4:
+        x = cast_from_fp4(w, x)
         if x.dtype == wanted:
             return x
     return elementwise(w, lambda _, converted: converted, [x], [wanted], wanted)

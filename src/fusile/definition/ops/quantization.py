@@ -8,12 +8,9 @@ from fusile.definition.enums import DATA_TYPES, DataType, torch_dtype
 from fusile.definition.writer import Value, Writer, op
 from fusile.errors import DefinitionError
 from fusile.frontend import block_scales, scale_layout
-from fusile.frontend.block_scales import E4M3, MXFP8_BLOCK, NVFP4_BLOCK
+from fusile.frontend.block_scales import CODES, E4M3, E8M0, FLOATS, FP4, MXFP8_BLOCK, NVFP4_BLOCK, OFFSETS
 from fusile.ir.expr import ONE, ZERO, Expr
 from fusile.ir.ops import Tensor
-
-FP4, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def demand(name: str, x: Value, dtypes: tuple[torch.dtype, ...], ranks: tuple[int, ...] = ()) -> None:
@@ -40,7 +37,7 @@ def example(w: Writer, size: Expr) -> int:
 
 def bits(w: Writer, x: Value) -> Tensor:
     """Kernels hold as bytes the types that they cannot compute with."""
-    return w.whole(x) if x.dtype not in (FP4, E8M0) else w.retyped(w.whole(x, in_memory=True), torch.uint8)
+    return w.whole(x) if x.dtype not in CODES else w.retyped(w.whole(x, in_memory=True), torch.uint8)
 
 
 def _in_blocks(w: Writer, x: Value, size: int) -> Tensor:
@@ -100,7 +97,7 @@ def _laid_out(w: Writer, scales: Tensor, storage: Tensor) -> Value:
 def group_count(w: Writer, **offsets: Value) -> int:
     first, *_ = offsets.values()
     for name, x in offsets.items():
-        demand(name, x, (torch.int32, torch.int64), (1,))
+        demand(name, x, OFFSETS, (1,))
         w.extents.match(first.shape[0], x.shape[0], "the axis of the groups")
     return example(w, first.shape[0])
 

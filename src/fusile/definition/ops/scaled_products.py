@@ -10,21 +10,11 @@ import torch
 
 from fusile.definition.enums import DataType, torch_dtype
 from fusile.definition.ops import library
-from fusile.definition.ops.quantization import (
-    E8M0,
-    FLOATS,
-    FP4,
-    bits,
-    demand,
-    demand_pairs,
-    example,
-    group_count,
-    number,
-)
+from fusile.definition.ops.quantization import bits, demand, demand_pairs, example, group_count, number
 from fusile.definition.writer import Value, Writer, op
 from fusile.errors import DefinitionError
 from fusile.frontend import block_scales, scale_layout
-from fusile.frontend.block_scales import E4M3, MXFP8_BLOCK, NVFP4_BLOCK
+from fusile.frontend.block_scales import E4M3, E8M0, FLOATS, FP4, MXFP8_BLOCK, NVFP4_BLOCK, OFFSETS
 from fusile.frontend.products import MOST_TOKENS, Groups, Integers, multiply
 from fusile.frontend.scale_layout import TILE_ROWS
 from fusile.ir.builder import constant
@@ -66,7 +56,7 @@ def _for_rows(w: Writer, name: str, scale: Value, matrix: Tensor, summed: int) -
     """One number; or the matrix's shape with 1 for the axis that is summed over, or without that axis."""
     shape, wanted = list(scale.shape), matrix.shape[:-1]
     if all(n is ONE for n in shape):
-        return w.b.view(scale.t, (), lambda: [ZERO] * scale.rank)
+        return number(w, name, scale)
     if len(shape) == len(matrix.shape):
         w.extents.match(shape.pop(summed - 2), ONE, f"the axis of {name} that is summed over")
     if len(shape) != len(wanted):
@@ -243,7 +233,7 @@ def _by_starts(
     """Group e has `problem_sizes[e, 0]` rows from `expert_offsets[e]` on, and must start where the one before ends."""
     _check_pair(w, mat1, mat2, 3, False)
     group_count(w, expert_offsets=expert_offsets, sf_offsets=sf_offsets)
-    demand("problem_sizes", problem_sizes, (torch.int32, torch.int64), (2,))
+    demand("problem_sizes", problem_sizes, OFFSETS, (2,))
     w.extents.match(problem_sizes.shape[0], expert_offsets.shape[0], "the axis of the groups")
     b, i = w.b, Integers(w.b)
     starts = b.cast(w.whole(expert_offsets), torch.int64)
