@@ -31,11 +31,6 @@ def _pieces(global_scale: Tensor, whole: Tensor, *others: Tensor) -> Iterator[tu
     return zip(*(torch.split(t[None].flatten(0, -2), rows) for t in (overall, whole, *others)), strict=True)
 
 
-def _passed(offsets: Tensor, rows: int) -> Tensor:
-    """For each row, how many of the offsets it has reached."""
-    return (offsets[:, None] <= torch.arange(rows, device=offsets.device)).sum(0)
-
-
 def _divided(x: Tensor, divisor: float) -> Tensor:
     """On a GPU, dividing by a Python number multiplies by its reciprocal."""
     return x / x.new_full((), divisor)
@@ -122,7 +117,7 @@ def lay_out_scales(scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Ten
         f"with room for groups of {sizes} rows in {len(storage)}: {places}",
     )
     m, row, column = torch.arange(rows, device=scales.device), symbol("row", 0), symbol("column", 0)
-    group = _passed(starts, rows) - 1
+    group = torch.searchsorted(starts.long().contiguous(), m, right=True) - 1
     at = {row: (m + (padded_starts - starts)[group])[:, None], column: torch.arange(columns, device=scales.device)}
     if scales.numel():
         storage.view(torch.uint8).view(-1)[address(row, column, const(columns)).evaluate(at)] = scales.view(torch.uint8)
@@ -180,9 +175,14 @@ def _rows_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
 grouped_matmul.register_autograd(_rows_gradient, setup_context=_save_matrices)
 
 
+def _groups(ends: Tensor, rows: int) -> Tensor:
+    """Each row's group, as a sum: under `torch.compile` that is generated, where `searchsorted` would be a call."""
+    return (ends[:, None] <= torch.arange(rows, device=ends.device)).sum(0)
+
+
 def for_each_row(values: Tensor, ends: Tensor, rows: int) -> Tensor:
     """What each row's group has of [G, ...], or zeros past the last end."""
-    return torch.cat((values, torch.zeros_like(values[:1])))[_passed(ends, rows)]
+    return torch.cat((values, torch.zeros_like(values[:1])))[_groups(ends, rows)]
 
 
 @custom_op("fusile::linear_nvfp4", mutates_args=())
@@ -226,7 +226,7 @@ def _tokens_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient @ weights, None, None, None, None if bias is None else gradient.sum(0), None
     if bias is not None:
         sums = bias.new_zeros(len(bias) + 1, bias.shape[1], dtype=torch.float32)
-        bias = sums.index_add(0, _passed(ends, gradient.shape[0]), gradient.float())[:-1]
+        bias = sums.index_add(0, _groups(ends, gradient.shape[0]), gradient.float())[:-1]
     return grouped_matmul(gradient, weights, ends), None, None, None, bias, None
 
 
