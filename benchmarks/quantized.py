@@ -147,6 +147,12 @@ CASES = [
     *(int8_weights(n, k, tokens) for n, k in (LAYERS[0], LAYERS[5]) for tokens in (1, 32)),
     *(quantization(*shape) for shape in [(16384, 4096), (8192, 7168), (32768, 2048)]),
 ]
+# Layers of Qwen2.5 7B, Llama 2 13B and Phi-3 mini, and the experts of gpt-oss 20B. plans.py leaves these out, so they
+# show how the plan model does on shapes that it was not fitted to.
+HELD_OUT = [
+    *(linear(n, k, tokens) for n, k in [(18944, 3584), (5120, 13824), (9216, 3072)] for tokens in (1, 16)),
+    grouped(32, 5760, 2880, 32, even=False),
+]
 
 
 @torch.no_grad()
@@ -157,7 +163,7 @@ def main():
     prepare_process()
     print("| Case, tokens | Fusile, µs | Peer | µs | Ratio |\n|---|--:|---|--:|--:|")
     wrong = []
-    for case in (case for case in CASES if any(part in case.workload.name for part in only)):
+    for case in (case for case in CASES + HELD_OUT if any(part in case.workload.name for part in only)):
         torch.manual_seed(0)
         with torch.device("cuda"):
             inputs = case.workload.make_inputs()
