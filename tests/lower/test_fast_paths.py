@@ -1,5 +1,6 @@
 """Generated code does not test, load or compute more than it must."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from support import DEVICE, Compilation, check_against_eager, normal
 
 from fusile.ir.device import TINY
-from fusile.kernel_ir.nodes import Apply, Copy, If, statements, walk
+from fusile.ir.stage import Memory
+from fusile.kernel_ir.nodes import Access, Apply, Copy, If, statements, walk
 from fusile.kernels import situation
 from fusile.schedule.row import RowPlan
 
@@ -96,3 +98,10 @@ def test_a_quotient_that_is_used_unrounded_is_exact():
     compiled, x = Compilation(fn), torch.arange(1.0, 2001, device=DEVICE)
     assert not compiled(x, x.clone()).any()
     assert "quick_div" not in compiled.runners[0].describe()[0][1].text
+
+
+@pytest.mark.parametrize("fn", [lambda x, s: x.softmax(-1) * (3 / s), lambda x, s: x * (3 / s).sqrt()])
+def test_no_load_waits_for_arithmetic_on_a_scalar(fn):
+    body = last_variant(fn, normal(40, 256), torch.tensor(0.7, device=DEVICE)).kernel.body
+    before = itertools.takewhile(lambda node: not isinstance(node, Apply), walk(body))
+    assert len({n.buffer for n in before if isinstance(n, Access) and n.buffer.memory is Memory.GLOBAL}) == 2

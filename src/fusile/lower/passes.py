@@ -19,6 +19,7 @@ from fusile.lower.pairs import pair_up
 from fusile.lower.peel import peel
 from fusile.lower.prefetch import prefetch
 from fusile.lower.registers import keep_packed, unroll_register_loops
+from fusile.lower.sink import sink_scalars
 from fusile.lower.statements import Emitter
 from fusile.lower.unswitch import unswitch
 from fusile.lower.vectorize import vectorize
@@ -27,6 +28,7 @@ from fusile.lower.vectorize import vectorize
 def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, *, verify: bool = True) -> Kernel:
     """`alignments` gives, in bytes, that of each input or output that is not aligned to 16."""
     kernel = build_loops(state, alignments or {})
+    kernel = sink_scalars(kernel)
     kernel = insert_barriers(kernel)  # before the all-reduces, which bring their own
     kernel = reduce_across_threads(kernel)
     kernel = vectorize(kernel)
