@@ -23,7 +23,7 @@ from fusile.kernels.tuning import microseconds
 from fusile.schedule.plans import rank_plans, reduction_work
 from fusile.schedule.survey import reductions
 from peers import compile_with, prepare_process
-from quantized import CASES
+from quantized import CASES, draw_products
 from workloads import WORKLOADS
 
 KIND = "lanes", "apart", "cluster", "prefetch", "looped", "online", "held"  # the fields in which plans differ most
@@ -107,15 +107,17 @@ def time_plans(name, number, runner, sizes, layouts, plans):
 
 
 def chosen(arguments):
-    workloads = [case.workload for case in CASES] if arguments.quantized else WORKLOADS
-    workloads = [*workloads, *(w for seed in arguments.drawn for w in draw(seed))]
+    if arguments.quantized:
+        workloads = [case.workload for cases in [CASES, *map(draw_products, arguments.drawn)] for case in cases]
+    else:
+        workloads = [w for drawn in [WORKLOADS, *map(draw, arguments.drawn)] for w in drawn]
     return [w for w in workloads if any(part in w.name for part in arguments.only.split(","))]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--drawn", type=int, nargs="*", default=[], help="add the workloads of these seeds")
-    parser.add_argument("--quantized", action="store_true", help="take the cases of quantized.py for the suite's")
+    parser.add_argument("--quantized", action="store_true", help="take the cases of quantized.py, and draw products")
     parser.add_argument("--only", default="", help="run the workloads whose names contain one of these")
     parser.add_argument("--plans", type=int, default=24, help="for each kernel")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile; one times at a time")

@@ -9,10 +9,12 @@ import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 
 import torch
 import torch.nn.functional as F
 
+from drawn import INNER_WIDTHS, WIDTHS
 from fusile import nvfp4
 from measure import gpu_microseconds, relative_error
 from peers import compile_with, prepare_process
@@ -149,10 +151,24 @@ CASES = [
 ]
 # Layers of Qwen2.5 7B, Llama 2 13B and Phi-3 mini, and the experts of gpt-oss 20B. plans.py leaves these out, so they
 # show how the plan model does on shapes that it was not fitted to.
+HELD_OUT_LAYERS = [(18944, 3584), (5120, 13824), (9216, 3072)]
 HELD_OUT = [
-    *(linear(n, k, tokens) for n, k in [(18944, 3584), (5120, 13824), (9216, 3072)] for tokens in (1, 16)),
+    *(linear(n, k, tokens) for n, k in HELD_OUT_LAYERS for tokens in (1, 16)),
     grouped(32, 5760, 2880, 32, even=False),
 ]
+
+
+def draw_products(seed, count=16):
+    """More cases to fit the plan model to, from the sizes of real models."""
+    random = Random(seed)
+
+    def experts(n, k, tokens):
+        return grouped(random.choice((8, 16, 32, 64)), min(n, 4096), min(k, 4096), tokens * 4, even=False)
+
+    layers = [pair for a in WIDTHS for b in INNER_WIDTHS if b <= 6 * a for pair in [(a, b), (b, a)]]
+    layers = random.sample([pair for pair in layers if pair not in HELD_OUT_LAYERS], count)
+    kinds = (linear, linear, int8, linear, experts, linear, int8_weights, linear)
+    return [kinds[i % len(kinds)](n, k, random.choice((1, 2, 8, 12, 16, 24, 32))) for i, (n, k) in enumerate(layers)]
 
 
 @torch.no_grad()
