@@ -62,7 +62,7 @@ def compile_plans(runner, sizes, count):
     for plan in ranked:
         kinds.setdefault(tuple(getattr(plan, name, None) for name in KIND), plan)
     count //= 3
-    sample = random.sample(ranked[: count * 25], min(count, len(ranked)))
+    sample = random.Random(len(ranked)).sample(ranked[: count * 25], min(count, len(ranked)))
     plans = [*(v.plan for v in runner.chosen), *ranked[:count], *list(kinds.values())[: count * 2], *sample]
     variants = [variant for plan in dict.fromkeys(plans) if (variant := runner.variant(situation, plan))]
     return [(variant, variant.compile(situation.sizes).result().cubin) for variant in variants]
@@ -75,7 +75,6 @@ def filled(shape, strides, dtype):
 
 def work(arguments, queue, compiled, lock, results):
     prepare_process()
-    random.seed(0)
     workloads, prepared, rows = chosen(arguments), [], []
     try:
         while (number := queue.get()) is not None and time.time() < arguments.deadline:
