@@ -430,6 +430,11 @@ case(
     CUBE,
     dtypes=(*FLOATS, F64),
 )
+case(
+    "variance_with_an_infinity_in_each_place",
+    lambda x: tuple(f(x, axis) for f in (torch.var, torch.std) for axis in range(3)),
+    lambda generator, dtype: values(17, 17, 17)(generator, dtype).fill_diagonal_(math.inf),
+)
 case("logsumexp", lambda x: (x.logsumexp(1), x.logsumexp((0, 2), True)), CUBE, dtypes=(*FLOATS, I32))
 case(
     "logsumexp_special",

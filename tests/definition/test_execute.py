@@ -312,3 +312,11 @@ def test_a_view_of_a_library_result_follows_its_real_strides():
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.broadcast_in_dim(fd.ops.neg(fd.from_pytorch(x)), [3, 2, 4], [1, 2]))
     assert torch.equal(fd.execute([x])[0], (-x).expand(3, 2, 4))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_infinity_in_any_place_makes_the_squared_deviations_nan(axis):
+    x = torch.ones(67, 67, device=DEVICE).fill_diagonal_(torch.inf)
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.welford(fd.from_pytorch(x), [axis])[1])
+    assert fd.execute([x])[0].isnan().all()

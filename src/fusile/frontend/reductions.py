@@ -7,6 +7,7 @@ import torch
 
 from fusile.frontend.elementwise import reciprocal_of
 from fusile.frontend.rules import Site, Unsupported, axis_of, rule
+from fusile.ir.builder import Builder
 from fusile.ir.combiners import ARG_MAX, ARG_MIN, MAX, MAX_SUM, MIN, PROD, SUM, WELFORD, Combiner
 from fusile.ir.dtypes import arithmetic_type
 from fusile.ir.expr import ONE, Expr, product
@@ -107,6 +108,11 @@ rule("argmax max.dim")(functools.partial(_find, ARG_MAX))
 rule("argmin min.dim")(functools.partial(_find, ARG_MIN))
 
 
+def settled_squares(b: Builder, mean: Tensor, squares: Tensor) -> Tensor:
+    """Welford's sum is infinite if an infinity is merged last. Any other order gives NaN, as eager always does."""
+    return b.apply("add", squares, b.apply("sub", mean, mean))
+
+
 def _moments(
     root: bool, s: Site, x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Iterator[Tensor]:
@@ -122,7 +128,7 @@ def _moments(
     else:
         degrees = s.apply("sub", s.operand(count, s.wide), s.operand(correction, s.wide), dtype=s.wide)
         degrees = s.apply("maximum", degrees, zero, dtype=s.wide)
-    variance = s.apply("div", squares, degrees, dtype=s.wide)
+    variance = s.apply("div", settled_squares(s.b, mean, squares), degrees, dtype=s.wide)
     yield _keep(s, s.apply("sqrt", variance) if root else variance, axes, keepdim)
     if len(s.shapes) > 1:
         yield _keep(s, s.apply("copy", mean), axes, keepdim)

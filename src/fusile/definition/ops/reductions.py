@@ -11,6 +11,7 @@ from fusile.definition.ops.promotion import is_integral
 from fusile.definition.writer import OPS, Value, Writer, axes_of, axis_of, op
 from fusile.errors import DefinitionError
 from fusile.frontend import reductions  # noqa: F401
+from fusile.frontend.reductions import settled_squares
 from fusile.frontend.rules import RULES
 from fusile.frontend.support import EMPTY
 from fusile.ir.builder import constant
@@ -118,4 +119,5 @@ def _welford(w: Writer, arg: Value, dims: Dims) -> tuple[Value, ...]:
         raise DefinitionError(f"it takes only floats, not {DATA_TYPES[arg.dtype]}")
     state = w.b.reduce(WELFORD, [w.b.cast(w.whole(arg), wide), constant(0, wide), constant(1, wide)], axes)
     count = w.b.iota(state[2].shape, lambda *_: product(arg.shape[k] for k in axes))
-    return *(Value.of(w.b.cast(t, arg.dtype), t) for t in state[:2]), Value.of(count, state[2])
+    moments = (w.b.cast(t, arg.dtype) for t in (state[0], settled_squares(w.b, *state[:2])))
+    return tuple(map(Value.of, (*moments, count), state))
