@@ -97,3 +97,16 @@ def test_inference_mode_and_what_tracing_leaves_behind():
         assert torch.equal(reference.compile(lambda x: fn(x))(x), fn(x))
     assert ops.default in [node.target for node in reference.graphs["inference"].graph.nodes]
     assert all(torch._C.DispatchKey.Autograd in op.py_kernels for op in (ops.vec, ops.default))
+
+
+@pytest.mark.parametrize(
+    ("mode", "rank"),
+    [*((mode, rank) for mode in ("nearest", "nearest-exact") for rank in (1, 2, 3)), ("linear", 1), ("bicubic", 2)],
+)
+def test_an_empty_batch(mode, rank):
+    def fn(x):
+        return F.interpolate(x, scale_factor=3, mode=mode)
+
+    x = torch.empty(0, 4, *[5] * rank, device=DEVICE, requires_grad=True)
+    y = Compilation(fn)(x)
+    assert (y.shape, torch.autograd.grad(y.sum(), x)[0].shape) == ((0, 4, *[15] * rank), x.shape)

@@ -50,9 +50,12 @@ def _install(op: Any, kernels: dict[Any, Callable[..., Any]]) -> None:
 
 def _with_sizes(op: Any, x: torch.Tensor, size: list[int] | None, *others: Any) -> Any:
     from torch._decomp.decompositions import upsample_compute_output_size
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     *align_corners, factors = others
     size = upsample_compute_output_size(x.shape, size, factors)  # type: ignore[no-untyped-call]
+    if statically_known_true(x.shape[0] == 0) and all(n > 0 for n in (*x.shape[1:], *size)):
+        return x.reshape(*x.shape[:2], *size).clone()  # PyTorch's shape functions fail on an empty batch
     return op(x, size, *align_corners, *(factors or ()))
 
 
