@@ -84,3 +84,19 @@ def test_a_row_of_equal_large_values_normalizes_to_zero(width):
 
     for result in Compilation(fn)(torch.full((3, width), 12345.678, device=DEVICE)):
         assert result.abs().max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [((2, 0, 3), torch.float32)] * 2,
+        [((2, 0, 3), torch.bool), ((2, 0, 5), torch.int8)],
+        [((0,), torch.int8), ((2, 0, 5), torch.bool)],
+        [((2, 0), torch.complex128), ((2, 3), torch.complex64)],
+        [((0,), torch.float32), *[((2, 3), torch.float16)] * 40],
+        [((0,), torch.float16), ((2, 3), torch.float32)],
+    ],
+)
+def test_empty_parts_count_for_the_shape_and_type_of_a_cat(parts):
+    parts = [torch.ones(shape, dtype=dtype, device=DEVICE) for shape, dtype in parts]
+    torch.testing.assert_close(Compilation(lambda parts: torch.cat(parts, -1))(parts), torch.cat(parts, -1))

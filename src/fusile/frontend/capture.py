@@ -83,9 +83,9 @@ def _fill_constant_scalars(gm: GraphModule) -> None:
 
 def _drop_empty_parts(graph: Graph) -> None:
     for node in calls_of(graph, aten.cat.default):
-        dtype = traced(node).dtype  # an empty part of another type may be what decides this
-        kept = [p for p in node.args[0] if traced(p).dtype != dtype or not tracing.known_equal(traced(p).numel(), 0)]
-        node.update_arg(0, kept or node.args[0])
+        kept = [p for p in node.args[0] if not tracing.known_equal(traced(p).numel(), 0)]
+        if any(traced(p).dtype == traced(node).dtype for p in kept):  # or empty parts decide the shape or the type
+            node.update_arg(0, kept)
 
 
 def _ease_recomputation(graph: Graph) -> None:
