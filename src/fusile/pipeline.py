@@ -37,6 +37,7 @@ class Compiled:
     program: Program
     runners: Mapping[Segment, SegmentRunner | HandRunner]  # segments of equal structure share one
     run: Run
+    hints: Mapping[Var, int]  # the value of each size symbol in the first call
 
 
 def compile_fusion(
@@ -57,7 +58,7 @@ def compile_fusion(
     segments = [node.segment for node in walk(program.nodes) if isinstance(node, LaunchKernel)]
     for segment in segments if options.strict else ():
         segment.fusion.verify()
-    return _link(program, _compile_kernels(segments, hints, options, lazy), options)
+    return _link(program, _compile_kernels(segments, hints, options, lazy), hints, options)
 
 
 def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
@@ -66,7 +67,7 @@ def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
     program = build_program(segmented, checked=True)
     options.show("host", program)
     runners = {s: HandRunner(state, s.origins, _context(s, options)) for s, state in states.items()}
-    return _link(program, runners, options)
+    return _link(program, runners, {}, options)
 
 
 def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segmented:
@@ -78,13 +79,15 @@ def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segm
     return cut(fusion, hints, options.device or _target(next(generated, torch.device("cpu")), options).device)
 
 
-def _link(program: Program, runners: Mapping[Segment, SegmentRunner | HandRunner], options: Options) -> Compiled:
+def _link(
+    program: Program, runners: Mapping[Segment, SegmentRunner | HandRunner], hints: Mapping[Var, int], options: Options
+) -> Compiled:
     if options.strict:
         program.verify()
         check_ordering(program)
     jit = Jit(program, lambda segment: runners[segment].__call__)  # a bound method is quicker to call
     options.show("python", jit.source)
-    return Compiled(program, runners, jit.run)
+    return Compiled(program, runners, jit.run, hints)
 
 
 def _compile_kernels(

@@ -178,3 +178,19 @@ def test_rows_that_outgrow_the_registers_still_reduce_with_their_columns(dynamic
     for width in (2005, 30_001) if dynamic else (7001,):
         x = normal(9, width).round().half()
         assert all(map(torch.equal, compiled(x), fn(x)))
+
+
+CUTS = {
+    "do not share a kernel": lambda x: x.cumsum(1).sum(1),
+    "positions that other threads compute": lambda x: x.softmax(1).flip(1) + x.softmax(1).sum(1, True).flip(0),
+    "would take about": lambda x: x - x.sum(),
+    "another step needs the first": lambda x: (y := x.softmax(1)) + y @ x,
+}
+
+
+@pytest.mark.parametrize("reason", CUTS)
+def test_a_cut_says_why_it_was_made(reason):
+    first, *later = segments(compile_traced(CUTS[reason], normal(2048, 2048)))
+    assert not first.cuts and any(reason in why for segment in later for why in segment.cuts.values())
+    written = {t for segment in (first, *later) for t in segment.outputs}
+    assert all(set(segment.cuts) == written & set(segment.inputs) for segment in later)

@@ -30,6 +30,7 @@ class Segment:
     origins: tuple[Origin, ...]
     in_place: frozenset[Tensor] = frozenset()  # the outputs that exist already
     count: int = 1  # of independent runs of the fusion; inputs, outputs and sizes list those of each in turn
+    cuts: Mapping[Tensor, str] = field(default_factory=dict)  # why an input is another kernel's output
 
     @cached_property
     def structure(self) -> str:

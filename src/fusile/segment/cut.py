@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from fusile.ir.device import Device
 from fusile.ir.expr import Var
@@ -36,11 +38,11 @@ def cut(fusion: Fusion, hints: Mapping[Var, int], device: Device) -> Segmented:
     cutter.merge([*cutter.lookalikes(), *sharing])
     stored = cutter.stored() | batched
     steps: list[Segment | Call] = []
-    for work in (group.work for group in cutter.ordered()):
-        if isinstance(work, Segment | Call):
-            steps.append(work)
-        elif work and not stored.isdisjoint(work.writes):
-            steps.append(dissolve(work.in_memory_order(hints), stored))
+    for group in cutter.ordered():
+        if isinstance(work := group.work, Space):
+            work = None if stored.isdisjoint(work.writes) else dissolve(work.in_memory_order(hints), stored)
+        if work:
+            steps.append(replace(work, cuts=cutter.cuts(group, work)) if isinstance(work, Segment) else work)
     return Segmented(fusion, tuple(steps), anchors.views)
 
 
@@ -53,7 +55,7 @@ class _Cutter:
         for op, group in self.groups.items():
             for t in dict.fromkeys(t for t, _ in group.work.accesses) if isinstance(group.work, Space) else ():
                 self.users.setdefault(t, []).append(op)
-        self._times: dict[Space, float] = {}
+        self._times: dict[Space, float | str] = {}
 
     def ordered(self) -> list[Group]:
         return sorted(set(self.groups.values()), key=lambda group: (group.epoch, group.place))
@@ -82,6 +84,15 @@ class _Cutter:
                     yield latest[kind], op
                 latest[kind] = op
 
+    def cuts(self, group: Group, segment: Segment) -> dict[Tensor, str]:
+        """Why each input that another kernel computes goes through memory."""
+        found = {}
+        for t in segment.inputs:
+            if (op := self.anchors.fusion.producers.get(t)) in self.groups and not isinstance(op, Call):
+                first, second = sorted((group, self.groups[op]), key=lambda group: group.place)
+                found[t] = _obstacle(first, second) or first.refused.get(second.work, "they lie too far apart")
+        return found
+
     def _are_near(self, first: Op, second: Op) -> bool:
         return self.rank[second] - self.rank[first] <= FARTHEST or self.groups[first].calls == self.groups[second].calls
 
@@ -96,25 +107,42 @@ class _Cutter:
         a, b = first.work, second.work
         if first is second or not isinstance(a, Space) or not isinstance(b, Space):
             return first is second
-        if first.epoch != second.epoch or b in first.refused or not can_merge(first, second):
+        if b in first.refused or _obstacle(first, second):
             return False
-        if (space := self._united(a, b)) is None:
-            first.refused.add(b)
+        if isinstance(space := self._united(a, b), str):
+            first.refused[b] = space
             return False
         merge(first, second)
         self.groups.update((member.body.anchor, first) for member in b.members)
-        first.work, first.refused = space, set()
+        first.work, first.refused = space, {}
         return True
 
-    def _united(self, a: Space, b: Space) -> Space | None:
-        if not is_manageable(a, b) or (both := unite(a, b, self.anchors.hints)) is None:
-            return None
+    def _united(self, a: Space, b: Space) -> Space | str:
+        """Or why they stay apart."""
+        if not is_manageable(a, b):
+            return "one kernel for both would be too long to compile quickly"
+        if (both := unite(a, b, self.anchors.hints)) is None:
+            return "one reads the other's result at positions that other threads compute"
         both = Space(both.axes, tuple(sorted(both.members, key=lambda member: self.rank[member.body.anchor])))
-        return both if writes_safely(both) and self._time(both) < self._time(a) + self._time(b) else None
+        if not writes_safely(both):
+            return "one overwrites memory that another thread could still need"
+        if isinstance(together := self._time(both), str):
+            return together
+        apart = sum(math.inf if isinstance(time, str) else time for time in map(self._time, (a, b)))
+        return both if together < apart else f"one kernel would take about {together:.1f} µs, and two {apart:.1f}"
 
-    def _time(self, space: Space) -> float:
+    def _time(self, space: Space) -> float | str:
         if space not in self._times:
             inside = {member.body.anchor for member in space.members}
             needed = {t for t in space.writes if t in self.anchors.stored or not inside.issuperset(self.users[t])}
             self._times[space] = microseconds(space, needed, self.anchors.hints, self.device)
         return self._times[space]
+
+
+def _obstacle(first: Group, second: Group) -> str | None:
+    """What in the order of the steps keeps two groups apart."""
+    if not isinstance(first.work, Space) or not isinstance(second.work, Space):
+        return "one of them is launched in a batch of similar work"
+    if first.epoch != second.epoch:
+        return "a call between them writes memory or reveals a size"
+    return None if can_merge(first, second) else "another step needs the first, and must run before the second"

@@ -29,22 +29,22 @@ LARGEST_BLOCK = 32  # elements, which one thread holds
 NARROWEST_COLUMN = 64  # bytes that a block reads of each row, to use DRAM well
 
 
-def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], device: Device) -> float:
-    """Infinite if no kernel can do it. `needed` are the results that something outside the space uses."""
+def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], device: Device) -> float | str:
+    """Or why no kernel can do it. `needed` are the results that something outside the space uses."""
     everything = frozenset(space.axes)
     kinds = list(dict.fromkeys(m.reduced for m in space.members if m.reduced))
     spans = [everything, *(everything - reduced for reduced in kinds)]
     blocks = [block for block in kinds if any(block < other for other in kinds)]
     kinds = [reduced for reduced in kinds if reduced not in blocks]
     if len(kinds) > 2 or any(m.axes not in (spans[:1] if m.reduced else spans) for m in space.members):
-        return math.inf
+        return "no one grid of threads suits the axes that they reduce and keep"
     scans = {m.scanned for m in space.members if m.scanned}
     if bool(kinds) + len(scans) + any(m.scatters and not (kinds and m.lays_out) for m in space.members) > 1:
-        return math.inf
+        return "reductions, scans and scatters do not share a kernel"
     types = {m.body.factors[0].dtype for m in space.members if m.body.factors}
     beside = kinds and any(m.axes == everything and not m.body.factors for m in space.members)
     if types and (len(types) > 1 or len(spans) > 2 or beside):
-        return math.inf
+        return "a matrix product shares a kernel only with its own kind, and with what follows its sums"
 
     def count(axes: frozenset[Var]) -> int:
         return math.prod(int(extent(axis).evaluate(hints)) for axis in axes)
@@ -57,7 +57,7 @@ def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], de
     if (blocks or lays_out) and (
         len(kinds) > 1 or (lays_out and not normalized) or not _ends_rows(space, kinds[0], blocks, hints)
     ):
-        return math.inf
+        return "blocks are reduced, and scales laid out, only at the end of a row that is normalized"
     if len(kinds) < 2 and not normalized:
         return LAUNCH + (loaded + stored) / device.bytes_per_microsecond
 
@@ -65,7 +65,7 @@ def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], de
     fastest = space.in_memory_order(hints).axes[-1]
     streams = [(t, offset) for t, offset in space.accesses if everything <= offset.vars]
     if any(coefficient(offset, axis) is ONE for _, offset in streams for axis in everything - {fastest}):
-        return math.inf
+        return "a kernel that holds whole rows or columns cannot also transpose"
     held = sum(t.dtype.itemsize for t in {t for t, offset in loads if everything <= offset.vars})
     capacity = device.max_cluster * device.registers_per_sm * 2  # bytes, in half the registers
     reduced, *others = sorted(kinds, key=lambda axes: (axes not in normalized, fastest not in axes))
@@ -74,7 +74,7 @@ def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], de
     if any(t in overwritten for t, _ in loads):
         is_short = all(extent(axis).value for axis in reduced) and count(reduced) * held <= device.registers_per_sm
         if others or fastest not in reduced or not is_short:
-            return math.inf
+            return "memory that is read and overwritten must fit in registers"
     if others:
         partials = sum(t.dtype.itemsize for m in space.members if m.reduced == others[0] for t, _ in m.writes)
         kept = held if fastest in reduced else side_by_side * max(held, 4)  # a float, if it is computed, not loaded
@@ -82,7 +82,7 @@ def microseconds(space: Space, needed: set[Tensor], hints: Mapping[Var, int], de
         fits = static and count(reduced) * (kept + partials) <= capacity
         is_promised = not reduced & others[0] and (fastest in reduced or reduced | others[0] == everything)
         if not fits or not is_promised or others[0] in normalized:
-            return math.inf
+            return "one kernel cannot hold both its rows and its columns"
     passes = 1 if count(reduced) * side_by_side * held <= capacity else 2.5
     busy = min(
         count(everything - reduced) / side_by_side * device.max_cluster / device.sms * (2 if passes == 1 else 1), 1

@@ -17,7 +17,7 @@ class Group(Step):
     work: Space | Segment | Call | None = None
     epoch: int = 0
     calls: int = 0  # that come before it in the fusion
-    refused: set[Space] = field(default_factory=set)
+    refused: dict[object, str] = field(default_factory=dict)  # the work of later groups, with the reasons
 
 
 def single_groups(anchors: Anchors) -> dict[Op, Group]:
