@@ -1,16 +1,50 @@
 """The disk cache of compiled code. Whatever goes wrong with it costs a recompile and nothing else."""
 
-import atexit
-import functools
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, TypeVar, get_args
 
+from fusile.errors import ToolchainError
 from fusile.version import VERSION
+
+Kind = Literal["cubin", "emulator", "plan"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+MIB = 1 << 20
+_DEFAULT_MIB = 2048
+_BLOCK = 4096  # the least that a file takes on most disks
+_TRIMS = 128  # on average, while as many bytes as the bound are stored
+_KEPT = 7 / 8  # of the bound; the rest fills up before the next trim with a chance of exp(-_TRIMS / 8), or 1e-7
+_ABANDONED_SECONDS = 3600
+_SCRATCH_BYTES = 8 * MIB  # far more than one build writes
+
+# The directory may hold other things. Only files with such a name, in a kind's folder, are ever deleted.
+_OWN = re.compile(r"(?P<entry>[0-9a-f]{64})(\.sha256)?(?P<partial>\.\w+\.partial)?")
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Content and its checksum, or what a writer has not finished."""
+
+    files: tuple[str, ...]
+    size: int  # on disk
+    used: float  # when it was last stored or loaded
+    is_partial: bool
+
+    def remove(self) -> None:
+        for file in self.files:
+            Path(file).unlink(missing_ok=True)
 
 
 def directory() -> Path:
@@ -20,25 +54,82 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fusile").absolute()
 
 
-def cached_bytes(kind: str, key: Sequence[str], make: Callable[[], bytes]) -> bytes:
+def bound() -> int:
+    """The bytes that the cache may take, as the environment says now."""
+    given = os.environ.get("FUSILE_CACHE_MB") or str(_DEFAULT_MIB)
+    if not re.fullmatch(r"[1-9][0-9]{0,11}", given):
+        raise ToolchainError(
+            f"FUSILE_CACHE_MB is {given!r}; set it to a positive whole number of MiB, or unset it for {_DEFAULT_MIB}."
+        )
+    return int(given) * MIB
+
+
+def cached_bytes(kind: Kind, key: Sequence[str], make: Callable[[], bytes]) -> bytes:
     """What `make` returns, or returned earlier for this `key`, which must hold all that it depends on."""
-    path = directory() / kind / _name(key)
-    if (content := _load(path)) is None:
-        content = make()
-        _store(path, content)
-    return content
+    return _fetch(kind, key, make)[0]
 
 
-def cached_file(kind: str, key: Sequence[str], make: Callable[[], bytes]) -> Path:
-    """A file that holds exactly what `cached_bytes` would return, and that no other user can change."""
-    path = directory() / kind / _name(key)
-    if _load(path) is not None:
-        return path
+def cached_file(kind: Kind, key: Sequence[str], make: Callable[[], bytes], use: Callable[[Path], _T]) -> _T:
+    """What `use` makes of a private file that holds what `cached_bytes` would return, and may not outlive the call.
+
+    Another process can remove an entry at any moment, so if `use` raises an OSError, it is called again on a copy.
+    """
+    content, path = _fetch(kind, key, make)
+    if path is not None:
+        with suppress(OSError):
+            return use(path)
+    with scratch() as folder:
+        copy = Path(folder, _name(key))
+        copy.write_bytes(content)
+        return use(copy)
+
+
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A private directory with room for a build: in memory, if the disk is full or read-only."""
+    for place in (None, "/dev/shm"):
+        with suppress(OSError):
+            if shutil.disk_usage(place or tempfile.gettempdir()).free >= _SCRATCH_BYTES:
+                return tempfile.TemporaryDirectory(prefix="fusile-", dir=place)
+    raise ToolchainError("There is no room for temporary files. Free some space, or set TMPDIR to another disk.")
+
+
+def entries(kind: Kind) -> list[Entry]:
+    """Walks the kind's folder, unless it is one that would not be used."""
+    folder = directory() / kind
+    found: dict[tuple[str, bool], dict[str, os.stat_result]] = {}
+    with suppress(OSError):
+        _check_private(folder)
+        for file in list(os.scandir(folder)):
+            if (own := _OWN.fullmatch(file.name)) and file.is_file(follow_symlinks=False):
+                with suppress(FileNotFoundError):
+                    status = file.stat()
+                    found.setdefault((own["entry"], bool(own["partial"])), {})[file.path] = status
+    return [
+        Entry(
+            tuple(files),
+            sum(_on_disk(status.st_size) for status in files.values()),
+            max(status.st_mtime for status in files.values()),
+            is_partial,
+        )
+        for (_, is_partial), files in found.items()
+    ]
+
+
+def check_usable() -> None:
+    """Raises the OSError that keeps entries from being stored, if there is one."""
+    for kind in KINDS:
+        _prepare(directory() / kind)
+        with tempfile.TemporaryFile(dir=directory() / kind) as file:
+            file.write(bytes(_BLOCK))
+
+
+def _fetch(kind: Kind, key: Sequence[str], make: Callable[[], bytes]) -> tuple[bytes, Path | None]:
+    """The content, and its file if the cache holds it."""
+    path, limit = directory() / kind / _name(key), bound()
+    if (content := _load(path)) is not None:
+        return content, path
     content = make()
-    if not _store(path, content):
-        path = _scratch() / f"{kind}-{path.name}"
-        _write(path, content)
-    return path
+    return content, path if _store(path, content, limit) else None
 
 
 def _name(key: Sequence[str]) -> str:
@@ -50,29 +141,46 @@ def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).hexdigest().encode()
 
 
-def _is_private(folder: Path) -> bool:
+def _on_disk(size: int) -> int:
+    return max(-(-size // _BLOCK), 1) * _BLOCK
+
+
+def _check_private(folder: Path) -> None:
     """Entries are run as code, so one that another user could have written is never used."""
     status = folder.stat()
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"another user can write to {folder}")
+
+
+def _prepare(folder: Path) -> None:
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    _check_private(folder)
 
 
 def _load(path: Path) -> bytes | None:
     try:
-        if not _is_private(path.parent):
-            return None
+        _check_private(path.parent)
         content = path.read_bytes()
-        return content if path.with_suffix(".sha256").read_bytes() == _checksum(path, content) else None
+        if path.with_suffix(".sha256").read_bytes() != _checksum(path, content):
+            return None
     except OSError:
         return None
+    with suppress(OSError):
+        os.utime(path)  # most disks do not keep the time of a read
+    return content
 
 
-def _store(path: Path, content: bytes) -> bool:
-    folder = path.parent
+def _store(path: Path, content: bytes, limit: int) -> bool:
+    size = _on_disk(len(content)) + _BLOCK
+    if size > limit * _KEPT:
+        return False
     try:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        if not _is_private(folder):
-            return False
+        _prepare(path.parent)
+        # Each store trims with a chance in proportion to its size, drawn from its name. Unlike a running total,
+        # that needs no lock, and cannot be lost with a process that is killed or short-lived.
+        if int(path.name, 16) % limit < size * _TRIMS:
+            _trim(int(limit * _KEPT) - size)
         _write(path, content)
         _write(path.with_suffix(".sha256"), _checksum(path, content))
     except OSError:
@@ -80,20 +188,23 @@ def _store(path: Path, content: bytes) -> bool:
     return True
 
 
+def _trim(room: int) -> None:
+    """Keep the most recently used entries that fit in `room`, and nothing that a killed writer left."""
+    abandoned = time.time() - _ABANDONED_SECONDS
+    for entry in sorted((entry for kind in KINDS for entry in entries(kind)), key=lambda entry: -entry.used):
+        is_abandoned = entry.is_partial and entry.used < abandoned
+        room -= 0 if is_abandoned else entry.size
+        if is_abandoned or room < 0:
+            with suppress(OSError):
+                entry.remove()
+
+
 def _write(path: Path, content: bytes) -> None:
     """Replace `path` in one step: readers see all or nothing, and a library in use stays intact."""
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.", suffix=".partial")
     try:
         with open(descriptor, "wb") as file:
             file.write(content)
         os.replace(partial, path)
     finally:
         Path(partial).unlink(missing_ok=True)
-
-
-@functools.cache
-def _scratch() -> Path:
-    """A directory for the files that the cache cannot hold, removed when the process ends."""
-    folder = tempfile.mkdtemp(prefix="fusile-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)

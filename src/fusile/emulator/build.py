@@ -4,16 +4,16 @@ import ctypes
 import functools
 import hashlib
 import os
+import platform
 import shlex
 import shutil
 import subprocess
-import tempfile
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from fusile.cache import cached_file
+from fusile.cache import cached_file, scratch
 from fusile.cuda.headers import headers
 from fusile.errors import CompileError, ToolchainError
 from fusile.ir.device import Device
@@ -48,12 +48,16 @@ class Compiler:
     command: tuple[str, ...]
     identity: str  # its version and the machine it builds for
 
-    def build(self, text: str, flags: Sequence[str], libraries: Sequence[Path] = ()) -> bytes:
-        with tempfile.TemporaryDirectory(prefix="fusile-") as directory:
+    def build(self, text: str, flags: Sequence[str], runtime: bytes | None = None) -> bytes:
+        with scratch() as directory:
             for name, content in {**_includes(), "source.cpp": text}.items():
                 Path(directory, name).write_text(content, encoding="utf-8")
-            command = [*self.command, *_FLAGS, *flags, "source.cpp", *map(str, libraries), "-o", "library.so"]
-            result = subprocess.run(command, cwd=directory, capture_output=True, text=True, errors="replace")
+            command = [*self.command, *_FLAGS, *flags, "source.cpp", "-o", "library.so"]
+            if runtime:
+                Path(directory, "runtime.so").write_bytes(runtime)
+                command.append("runtime.so")
+            env = os.environ | {"TMPDIR": directory}
+            result = subprocess.run(command, cwd=directory, env=env, capture_output=True, text=True, errors="replace")
             if result.returncode:
                 raise CompileError(f"{shlex.join(self.command)} failed:\n{result.stderr}")
             return Path(directory, "library.so").read_bytes()
@@ -62,14 +66,14 @@ class Compiler:
 @dataclass(frozen=True)
 class Runtime:
     compiler: Compiler
-    digest: str  # of the compiler and of every header
-    path: Path
+    digest: str  # of the compiler, the C library and every header
+    content: bytes = field(repr=False)  # for kernels to link against, since its file may leave the cache
     library: ctypes.CDLL
 
 
 def load_runtime() -> Runtime:
     with _lock:
-        return _load_runtime(os.environ.get("CXX", ""))
+        return _load_runtime(_find_compiler(os.environ.get("CXX", "")))
 
 
 def load_kernel(runtime: Runtime, source: Source, device: Device) -> ctypes.CDLL:
@@ -78,7 +82,7 @@ def load_kernel(runtime: Runtime, source: Source, device: Device) -> ctypes.CDLL
     flags = [*_KERNEL_FLAGS, *dialect, f"-D__CUDA_ARCH__={major}{minor}0"]
     text = f"{source.text}\n{_entry(source)}\n"
     key = [runtime.digest, *flags, text]
-    return _load(cached_file("emulator", key, lambda: runtime.compiler.build(text, flags, [runtime.path])))
+    return _load(key, lambda: runtime.compiler.build(text, flags, runtime.content))[1]
 
 
 def parameter_bytes(source: Source) -> list[int]:
@@ -94,18 +98,20 @@ def _entry(source: Source) -> str:
 
 
 @functools.cache
-def _load_runtime(cxx: str) -> Runtime:
-    compiler = _find_compiler(cxx)
-    digest = hashlib.sha256(repr((compiler, _FLAGS, sorted(_includes().items()))).encode()).hexdigest()
+def _load_runtime(compiler: Compiler) -> Runtime:
+    """Once for each digest: kernels would not see the state of a second copy."""
+    facts = compiler, platform.libc_ver(), _FLAGS, sorted(_includes().items())
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     # Kernels find the loaded runtime by its soname, wherever the cache is, and no hook is a global symbol.
     flags = ["-O2", f"-Wl,-soname,fusile-{digest}.so"]
     try:
-        path = cached_file("emulator", [digest, *flags], lambda: compiler.build('#include "runtime.cpp"', flags))
+        content, library = _load([digest, *flags], lambda: compiler.build('#include "runtime.cpp"', flags))
     except CompileError as error:
         raise ToolchainError(f"The emulator needs Linux and GCC 11 or Clang 16. {_HOW_TO_GET}\n{error}") from None
-    return Runtime(compiler, digest, path, _load(path))
+    return Runtime(compiler, digest, content, library)
 
 
+@functools.cache
 def _find_compiler(cxx: str) -> Compiler:
     name, *options = shlex.split(cxx) or [next(filter(shutil.which, ("g++", "c++", "clang++")), "g++")]
     program = shutil.which(name)
@@ -123,8 +129,8 @@ def _includes() -> dict[str, str]:
     return headers() | {path.name: path.read_text(encoding="utf-8") for path in own}
 
 
-def _load(path: Path) -> ctypes.CDLL:
+def _load(key: Sequence[str], build: Callable[[], bytes]) -> tuple[bytes, ctypes.CDLL]:
     try:
-        return ctypes.CDLL(str(path))
+        return cached_file("emulator", key, build, lambda path: (path.read_bytes(), ctypes.CDLL(str(path))))
     except OSError as error:
-        raise CompileError(f"The emulator could not load what it built: {error}") from None
+        raise CompileError(f"The emulator could not write or load its library: {error}") from None
