@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from fusile.ir.device import Device
 
+FLAGS = ("batch_invariant", "check", "strict")
 TARGETS = ("cuda", "emulator")
 STAGES = ("aten", "fusion", "segments", "host", "python", "schedule", "kernel", "cuda")
 MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -18,34 +19,44 @@ MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cu
 class Options:
     target: str = "cuda"
     strict: bool = False
+    check: bool = False
+    batch_invariant: bool = False
     dump: frozenset[str] = frozenset()
     autotune: bool = False
     cuda_graphs: bool = False
     device: Device | None = None  # plan for this, and not for the real GPU or an emulated H100
+    # Writes a script that shows a fault again, and gives a sentence that says where.
+    reproduce: Callable[[], str] = field(default=str, compare=False)
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         """Options from `torch.compile`'s arguments; the environment fills in what they leave out."""
         given = dict(given or {})
-        if unknown := [key for key in given if key not in ("strict", "target")]:
-            raise ValueError(f"unknown Fusile option {unknown[0]!r}; the valid options are 'strict' and 'target'")
+        if unknown := [key for key in given if key not in (*FLAGS, "target")]:
+            valid = ", ".join(map(repr, FLAGS))
+            raise ValueError(f"unknown Fusile option {unknown[0]!r}; the valid options are {valid} and 'target'")
         _check("mode", mode, MODES)
         if "target" in given:
             target = _check("the option 'target'", given["target"], TARGETS)
         else:
             target = _check("FUSILE_TARGET", os.environ.get("FUSILE_TARGET") or "cuda", TARGETS)
-        if "strict" in given:
-            strict = bool(_check("the option 'strict'", given["strict"], (False, True)))
-        else:
-            strict = _check("FUSILE_STRICT", os.environ.get("FUSILE_STRICT") or "0", ("0", "1")) == "1"
+        invariant, check, strict = (_flag(name, given) for name in FLAGS)
         stages = [stage.strip() for stage in os.environ.get("FUSILE_DUMP", "").split(",") if stage.strip()]
         dump = frozenset(_check("a stage in FUSILE_DUMP", stage, STAGES) for stage in stages)
-        return Options(target, strict, dump, autotune="autotune" in (mode or ""), cuda_graphs=mode == "reduce-overhead")
+        replays = mode == "reduce-overhead" and not check  # a check reads each kernel's results on the host
+        return Options(target, strict, check, invariant, dump, autotune="autotune" in (mode or ""), cuda_graphs=replays)
 
     def show(self, stage: str, value: object) -> None:
         """Print the IR of a stage, if the user asked for it."""
         if stage in self.dump:
             print(f"==== fusile: {stage} ====\n{value}", flush=True)
+
+
+def _flag(name: str, given: Mapping[str, Any]) -> bool:
+    if name in given:
+        return bool(_check(f"the option {name!r}", given[name], (False, True)))
+    variable = f"FUSILE_{name.upper()}"
+    return bool(_check(variable, os.environ.get(variable) or "0", ("0", "1")) == "1")
 
 
 def _check(what: str, value: Any, valid: tuple[Any, ...]) -> Any:

@@ -71,12 +71,13 @@ def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
 
 
 def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segmented:
-    fusion = simplify(fusion, hints)
+    fusion = simplify(fusion, hints, options.batch_invariant)
     options.show("fusion", fusion)
     if options.strict:
         fusion.verify()
     generated = (op.out.device for op in fusion.ops if not isinstance(op, Call))
-    return cut(fusion, hints, options.device or _target(next(generated, torch.device("cpu")), options).device)
+    device = options.device or _target(next(generated, torch.device("cpu")), options).device
+    return cut(fusion, hints, device, options.batch_invariant)
 
 
 def _link(

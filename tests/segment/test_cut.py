@@ -182,9 +182,9 @@ def test_rows_that_outgrow_the_registers_still_reduce_with_their_columns(dynamic
 
 CUTS = {
     "do not share a kernel": lambda x: x.cumsum(1).sum(1),
-    "positions that other threads compute": lambda x: x.softmax(1).flip(1) + x.softmax(1).sum(1, True).flip(0),
+    "positions that other threads compute": lambda x: x + x.sum(1, True).flip(0),
     "would take about": lambda x: x - x.sum(),
-    "another step needs the first": lambda x: (y := x.softmax(1)) + y @ x,
+    "another step needs the first": lambda x: (y := x.sum(1, True)) + x @ y,
 }
 
 

@@ -61,6 +61,8 @@ MIN = Combiner("min", "Min", lambda dtype: (_limits(dtype)[1],), lambda s: [s[0]
 ARG_MAX = Combiner("arg_max", "ArgMax", lambda dtype: (_limits(dtype)[0], -1), partial(_extreme, torch.amax), 6)
 ARG_MIN = Combiner("arg_min", "ArgMin", lambda dtype: (_limits(dtype)[1], -1), partial(_extreme, torch.amin), 6)
 
+SELECTIONS = (MAX, MIN, ARG_MAX, ARG_MIN)  # these pick an element, and so never round
+
 # (mean, sum of squared deviations, count); an element x is (x, 0, 1).
 WELFORD = Combiner("welford", "Welford", lambda _: (0, 0, 0), _welford, 10)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusile.ir.combiners import Combiner, Number
+from fusile.ir.combiners import SELECTIONS, Combiner, Number
 from fusile.ir.dtypes import short_name
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, index, product, total
 from fusile.ir.functions import Function
@@ -258,6 +258,11 @@ class Reduce(Op):
     @property
     def arguments(self) -> tuple[Operand, ...]:
         return self.operands
+
+    @property
+    def rounds(self) -> bool:
+        """Whether its bits depend on the order of the elements."""
+        return self.out.dtype.is_floating_point and self.combiner not in SELECTIONS
 
     def __str__(self) -> str:
         return f"{self.combiner}({', '.join(map(str, self.operands))}) over {list(self.axes)} of {list(self.extents)}"

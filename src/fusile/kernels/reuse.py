@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.kernels.situation import Situation, Situations, Sizes
 from fusile.kernels.variant import Variant
+from fusile.schedule.fixed_order import keeps_order
 from fusile.schedule.plans import may_leave_partials, microseconds
 
 MOST_KERNELS = 4  # finishing kernels included
@@ -54,7 +55,8 @@ class Reuse:
         if any(n % k for n, k in zip(sizes, factors * self.situations.count, strict=True)):
             return None
         situation = self.situations.at(sizes, self.alignments, factors)
-        return situation if variant.admits(situation.sizes) else None
+        serves = variant.admits(situation.sizes) and keeps_order(variant.plan, situation.survey, self.device)
+        return situation if serves else None
 
     def _next(self, sizes: Sizes) -> Situation:
         used = sum(1 + bool(variant.finish) for variant in self.kept)

@@ -38,7 +38,7 @@ class SegmentRunner:
         self, fusion: Fusion, origins: Sequence[Origin], context: Context, count: int = 1, is_finish: bool = False
     ) -> None:
         self.fusion, self.origins, self.context = fusion, origins, context
-        self.situations = Situations(fusion, count, is_finish)
+        self.situations = Situations(fusion, count, is_finish, context.options.batch_invariant)
         self.chosen: dict[Variant, None] = {}
         self.failure: str | None = None
         self._reuse: dict[Sizes | None, Reuse] = {}  # by alignments

@@ -32,8 +32,8 @@ class Situation:
 class Situations:
     """Those of one segment, or of a batch of `count` runs of it, which are planned as one run of their total size."""
 
-    def __init__(self, fusion: Fusion, count: int, is_finish: bool) -> None:
-        self.fusion, self.count, self.is_finish = fusion, count, is_finish
+    def __init__(self, fusion: Fusion, count: int, is_finish: bool, is_invariant: bool) -> None:
+        self.fusion, self.count, self.is_finish, self.is_invariant = fusion, count, is_finish, is_invariant
         self._useful: dict[tuple[Sizes, Sizes], Sizes] = {}
         self._specialized: dict[Sizes, Fusion] = {}
 
@@ -55,7 +55,8 @@ class Situations:
             factors = self._useful_factors(sizes, alignments) if self.count == 1 else (1,) * len(total)
         if factors not in self._specialized:
             self._specialized[factors] = specialize(self.fusion, factors)
-        survey = survey_at(self._specialized[factors], total, factors, alignments, self.is_finish)
+        survey = survey_at(self._specialized[factors], total, factors, alignments)
+        survey = replace(survey, is_finish=self.is_finish, is_invariant=self.is_invariant)
         return Situation(survey, tuple(survey.sizes.values()) if self.count == 1 else sizes, factors, alignments)
 
     def general(self, sizes: Sizes, alignments: Sizes | None) -> Situation:

@@ -13,6 +13,7 @@ from fusile.schedule import model
 from fusile.schedule.column import ColumnPlan
 from fusile.schedule.column_plans import ColumnWork, crossed_axes
 from fusile.schedule.elementwise import ElementwisePlan, plan_elementwise
+from fusile.schedule.fixed_order import FixedOrderWork, has_fixed_order, keeps_order
 from fusile.schedule.product import ProductPlan
 from fusile.schedule.product_plans import ProductWork
 from fusile.schedule.recompute import passes
@@ -42,7 +43,7 @@ def rank_general_plans(survey: Survey, device: Device, pressure: int = 0) -> Seq
     """The plans that are right at any size, by how far each is from the best at these sizes or at larger ones."""
     surveys = survey, replace(survey, sizes={n: size * GROWTH for n, size in survey.sizes.items()})
     rankings = [[p for p in rank_plans(s, device, pressure) if not _is_bounded(p, s)][:SHORTLIST] for s in surveys]
-    plans = list(dict.fromkeys(plan for ranking in rankings for plan in ranking))
+    plans = list(dict.fromkeys(p for ranking in rankings for p in ranking if keeps_order(p, survey, device)))
     times = [_timer(s, device) for s in surveys]
     best = [min(map(time, plans), default=0) for time in times]
     return sorted(plans, key=lambda plan: max(time(plan) / least for time, least in zip(times, best, strict=True)))
@@ -91,6 +92,8 @@ def _timer(survey: Survey, device: Device) -> Callable[[Plan], float]:
 
 
 def reduction_work(survey: Survey, device: Device) -> RowWork | ColumnWork | ProductWork:
+    if has_fixed_order(survey):
+        return FixedOrderWork.of(survey, device)
     if products := ProductWork.of(survey, device):
         return products
     first, *rows = kinds(survey.fusion)
@@ -110,17 +113,11 @@ def specialize(fusion: Fusion, factors: tuple[int, ...]) -> Fusion:
     return fusion.with_sizes(scaled) if scaled else fusion
 
 
-def survey_at(
-    fusion: Fusion,
-    sizes: tuple[int, ...],
-    factors: tuple[int, ...],
-    alignments: tuple[int, ...],
-    is_finish: bool = False,
-) -> Survey:
+def survey_at(fusion: Fusion, sizes: tuple[int, ...], factors: tuple[int, ...], alignments: tuple[int, ...]) -> Survey:
     """The survey of `fusion`, which is specialized for `factors`. `alignments` has one entry for each pointer."""
     values = {n: size // k for n, size, k in zip(fusion.sizes, sizes, factors, strict=True)}
     pointers: Mapping[Tensor, int] = dict(zip(fusion.input_tensors + fusion.output_tensors, alignments, strict=True))
-    return Survey(fusion, values, pointers, is_finish)
+    return Survey(fusion, values, pointers)
 
 
 def useful_factors(fusion: Fusion, sizes: tuple[int, ...], alignments: tuple[int, ...]) -> tuple[int, ...]:

@@ -117,6 +117,7 @@ class Survey:
     sizes: Mapping[Var, int]
     alignments: Mapping[Tensor, int]  # in bytes
     is_finish: bool = False  # of another kernel's partial results; it leaves none of its own
+    is_invariant: bool = False  # a row's bits must not depend on the other rows
 
     @cached_property
     def shape(self) -> Shape:

@@ -27,9 +27,9 @@ FARTHEST = 200  # anchors further apart, with calls between them, would keep eac
 Pair = tuple[Op, Op]
 
 
-def cut(fusion: Fusion, hints: Mapping[Var, int], device: Device) -> Segmented:
+def cut(fusion: Fusion, hints: Mapping[Var, int], device: Device, is_invariant: bool) -> Segmented:
     anchors = Anchors(fusion, hints)
-    cutter = _Cutter(anchors, device)
+    cutter = _Cutter(anchors, device, is_invariant)
     sharing = [pair for _, pair in sorted(cutter.sharing(), key=lambda candidate: -candidate[0])]
     cutter.merge(sharing)
     stored = cutter.stored()
@@ -40,15 +40,17 @@ def cut(fusion: Fusion, hints: Mapping[Var, int], device: Device) -> Segmented:
     steps: list[Segment | Call] = []
     for group in cutter.ordered():
         if isinstance(work := group.work, Space):
-            work = None if stored.isdisjoint(work.writes) else dissolve(work.in_memory_order(hints), stored)
+            space = work.in_memory_order(hints)
+            space = space.in_program_order() if is_invariant else space
+            work = None if stored.isdisjoint(space.writes) else dissolve(space, stored)
         if work:
             steps.append(replace(work, cuts=cutter.cuts(group, work)) if isinstance(work, Segment) else work)
     return Segmented(fusion, tuple(steps), anchors.views)
 
 
 class _Cutter:
-    def __init__(self, anchors: Anchors, device: Device) -> None:
-        self.anchors, self.device = anchors, device
+    def __init__(self, anchors: Anchors, device: Device, is_invariant: bool) -> None:
+        self.anchors, self.device, self.is_invariant = anchors, device, is_invariant
         self.groups = single_groups(anchors)
         self.rank = {op: k for k, op in enumerate(self.groups)}
         self.users: dict[Tensor, list[Op]] = {}  # the anchors that touch each tensor, its writer first
@@ -126,6 +128,9 @@ class _Cutter:
         both = Space(both.axes, tuple(sorted(both.members, key=lambda member: self.rank[member.body.anchor])))
         if not writes_safely(both):
             return "one overwrites memory that another thread could still need"
+        rounds = self.is_invariant and any(member.rounds for member in both.members)
+        if rounds and len({member.combined for member in both.members if member.reduced}) > 1:
+            return "for batch invariance, all reductions of a kernel go along the same axes"
         if isinstance(together := self._time(both), str):
             return together
         apart = sum(math.inf if isinstance(time, str) else time for time in map(self._time, (a, b)))

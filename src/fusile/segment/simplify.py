@@ -19,9 +19,11 @@ LOOK_BACK = 12  # ops
 GENTLE = {"copy", "where", "add", "sub", "mul", "div", "quick_div", "fma", "neg", "abs", "maximum", "minimum"}
 
 
-def simplify(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
+def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fusion:
     fusion = share_conversions(fusion.pruned())
     fusion = sum_exponentials_online(fusion)
+    if is_invariant:  # the others change bits, and follow the sizes or what is saved for a backward pass
+        return fusion.pruned()
     fusion = reduce_rows_first(fusion, hints)
     fusion = reduce_long_axes_first(fusion, hints)
     fusion = scan_in_chunks(fusion, hints)

@@ -44,11 +44,20 @@ class Member:
         return _indices(self.position[k] for k in op.axes) if isinstance(op, Reduce) else frozenset()
 
     @cached_property
-    def scanned(self) -> tuple[Var, ...]:
-        """The axes of a scan, the slowest first."""
+    def combined(self) -> tuple[Var, ...]:
+        """The axes of a reduction or a scan, in the order in which the program has them."""
         op = self.body.anchor
-        at = [self.position[k] for k in op.axes] if isinstance(op, Scan) else []
+        at = [self.position[k] for k in op.axes] if isinstance(op, Reduce | Scan) else []
         return tuple(axis for i in at for axis in _slowest_first(i))
+
+    @cached_property
+    def scanned(self) -> tuple[Var, ...]:
+        return self.combined if isinstance(self.body.anchor, Scan) else ()
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it is a reduction, but no matrix product, whose bits depend on the order of its elements."""
+        return isinstance(self.body.anchor, Reduce) and self.body.anchor.rounds and not self.body.factors
 
     @property
     def scatters(self) -> bool:
@@ -144,6 +153,12 @@ class Space:
         for order in (order for order in votes if best and best[-1] in order):  # as the two codes within a byte
             best += tuple(axis for axis in order[order.index(best[-1]) :] if axis not in best)
         return Space((*(axis for axis in self.axes if axis not in best), *best), self.members)
+
+    def in_program_order(self) -> Space:
+        """The axes of a reduction that rounds trade places, so that no layout decides the order of its elements."""
+        wanted = next((member.combined for member in self.members if member.rounds), ())
+        given = iter(wanted)
+        return Space(tuple(next(given) if axis in wanted else axis for axis in self.axes), self.members)
 
 
 def unite(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
