@@ -1,5 +1,7 @@
 """`fusile.explain`."""
 
+import re
+
 import pytest
 import torch
 from rich.console import Console
@@ -47,6 +49,16 @@ def test_repeats_are_shown_once_with_a_count():
     (graph,) = explanation.graphs
     assert [part.count for part in (*graph.segments, *graph.calls)] == [3, 3]
     assert str(explanation).count("__global__") == 1 and str(explanation).count("(3 times)") == 2
+
+
+def test_a_cut_is_shown_with_its_reason():
+    def twice(x, w):
+        y = x.softmax(-1)
+        return (y @ w).tanh() + y
+
+    text = str(fusile.explain(twice, normal(4, 8), normal(8, 8)))
+    before, _, after = text.partition("Segment 1.2")
+    assert "cut from" not in before and re.search(r"\n    cut from Segment 1\.1: \w+ \w+", after)
 
 
 def test_a_finishing_kernel_is_listed_with_its_segment():

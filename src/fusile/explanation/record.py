@@ -5,13 +5,12 @@ from typing import Any
 
 from fusile.definition.api import FusionDefinition
 from fusile.definition.divided import executor_for
+from fusile.explanation.flow import Flow, steps_of, type_of
 from fusile.explanation.report import Explanation, Graph, Kernel, LibraryCall, Segment
+from fusile.explanation.workload import Workload
 from fusile.frontend.backend import make_backend
 from fusile.host.program import LaunchKernel, walk
-from fusile.ir.dtypes import short_name
-from fusile.ir.ops import Call, Origin, Tensor
-from fusile.kernels.by_hand import HandRunner
-from fusile.kernels.runner import SegmentRunner
+from fusile.ir.ops import Call, Tensor
 from fusile.options import Options
 from fusile.pipeline import Compiled
 from fusile.torch_api.isolation import call_in_isolation
@@ -43,42 +42,48 @@ def record(
 
 
 def summarize(recording: Recording) -> Explanation:
-    graphs = (Graph(kind=kind, segments=_segments(graph), calls=_calls(graph)) for kind, graph in recording)
-    return Explanation(graphs=tuple(graphs))
+    return Explanation(graphs=tuple(_graph(kind, compiled) for kind, compiled in recording))
 
 
-def _segments(compiled: Compiled) -> tuple[Segment, ...]:
-    alike: dict[tuple[SegmentRunner | HandRunner, tuple[str, ...], tuple[str, ...]], list[Sequence[Origin]]] = {}
-    for segment in (node.segment for node in walk(compiled.program.nodes) if isinstance(node, LaunchKernel)):
-        key = compiled.runners[segment], _types(segment.inputs), _types(segment.outputs)
-        alike.setdefault(key, []).append(segment.origins)
-    return tuple(
-        Segment(
-            ops=_distinct(origin.op for origins in occurrences for origin in origins),
-            lines=_distinct(origin.line for origins in occurrences for origin in origins),
-            inputs=inputs,
-            outputs=outputs,
-            kernels=tuple(Kernel(name=s.name, plan=plan, source=s.text) for plan, s in runner.describe()),
-            failure=runner.failure,
-            count=len(occurrences),
-        )
-        for (runner, inputs, outputs), occurrences in alike.items()
-    )
-
-
-def _calls(compiled: Compiled) -> tuple[LibraryCall, ...]:
-    alike: dict[tuple[str, str], list[str]] = {}
+def _graph(kind: str, compiled: Compiled) -> Graph:
+    launches: dict[object, list[LaunchKernel]] = {}  # those that are alike
+    calls: dict[object, list[Call]] = {}
     for node in walk(compiled.program.nodes):
-        if isinstance(node, Call):
-            alike.setdefault((node.name, node.reason), []).append(node.origin.line)
-    return tuple(
-        LibraryCall(op=op, reason=reason, lines=_distinct(lines), count=len(lines))
-        for (op, reason), lines in alike.items()
+        if isinstance(node, LaunchKernel):
+            key = compiled.runners[node.segment], _types(node.segment.inputs), _types(node.segment.outputs)
+            launches.setdefault(key, []).append(node)
+        elif isinstance(node, Call):
+            calls.setdefault((node.name, node.reason), []).append(node)
+    firsts = (alike[0].segment for alike in launches.values())
+    workloads = tuple(Workload(segment, compiled.runners[segment], compiled.hints) for segment in firsts)
+    segments = tuple(map(_segment, launches.values(), workloads))
+    graph = Graph(kind=kind, segments=segments, calls=tuple(map(_call, calls.values())))
+    parts = {id(node): k for k, alike in enumerate(launches.values()) for node in alike}
+    parts |= {id(node): k for k, alike in enumerate(calls.values()) for node in alike}
+    object.__setattr__(graph, "_flow", Flow(steps_of(compiled.program, parts), str(compiled.program), workloads))
+    return graph
+
+
+def _segment(alike: Sequence[LaunchKernel], first: Workload) -> Segment:
+    origins = [origin for node in alike for origin in node.segment.origins]
+    return Segment(
+        ops=_distinct(origin.op for origin in origins),
+        lines=_distinct(origin.line for origin in origins),
+        inputs=_types(first.segment.inputs),
+        outputs=_types(first.segment.outputs),
+        kernels=tuple(Kernel(name=s.name, plan=plan, source=s.text) for plan, s in first.runner.describe()),
+        failure=first.runner.failure,
+        count=len(alike),
     )
+
+
+def _call(alike: Sequence[Call]) -> LibraryCall:
+    lines = _distinct(call.origin.line for call in alike)
+    return LibraryCall(op=alike[0].name, reason=alike[0].reason, lines=lines, count=len(alike))
 
 
 def _types(tensors: Iterable[Tensor]) -> tuple[str, ...]:
-    return tuple(f"{short_name(t.dtype)}{list(t.shape)}" for t in tensors)
+    return tuple(map(type_of, tensors))
 
 
 def _distinct(texts: Iterable[str]) -> tuple[str, ...]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from fusile.explanation.flow import Flow
+
+NO_GRAPH = "No graph was compiled: torch.compile found no tensor operation that it could trace."
 _CUDA = "cuda"
 _Paragraph = tuple[int, str, str]  # the depth of indentation, a rich style or _CUDA, and the text
 
@@ -50,12 +54,27 @@ class Graph:
     segments: tuple[Segment, ...]
     calls: tuple[LibraryCall, ...]
 
+    _flow: ClassVar[Flow | None] = None  # no field, so neither public nor compared; `explain` sets one on each graph
+
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
     """The graphs of one call, in the order in which they were compiled. Show it with `print` or `rich.print`."""
 
     graphs: tuple[Graph, ...]
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page. On a GPU, this times each segment on scratch tensors."""
+        from fusile.explanation.page import page
+
+        text = page(self)
+        with open(path, "w", encoding="utf-8") as file:
+            file.write(text)
+
+    def _repr_html_(self) -> str:
+        from fusile.explanation.page import framed
+
+        return framed(self)
 
     def __repr__(self) -> str:
         return "\n".join(textwrap.indent(text, "  " * depth) for depth, _, text in _paragraphs(self))
@@ -76,16 +95,22 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
+def headline(graph: Graph, number: int) -> str:
+    segments = counted(sum(segment.count for segment in graph.segments), "segment")
+    calls = counted(sum(call.count for call in graph.calls), "library call")
+    return f"Graph {number} ({graph.kind}): {segments}, {calls}"
+
+
 def _paragraphs(explanation: Explanation) -> Iterator[_Paragraph]:
     if not explanation.graphs:
-        yield 0, "", "No graph was compiled: torch.compile found no tensor operation that it could trace."
+        yield 0, "", NO_GRAPH
     shown: dict[str, str] = {}  # for each source, where it was printed
     for number, graph in enumerate(explanation.graphs, 1):
-        segments = counted(sum(segment.count for segment in graph.segments), "segment")
-        calls = counted(sum(call.count for call in graph.calls), "library call")
-        yield 0, "bold", "\n" * (number > 1) + f"Graph {number} ({graph.kind}): {segments}, {calls}"
-        for k, segment in enumerate(graph.segments, 1):
-            yield from _segment(segment, f"Segment {number}.{k}", shown)
+        yield 0, "bold", "\n" * (number > 1) + headline(graph, number)
+        cuts = graph._flow.cuts() if graph._flow else {}
+        for k, segment in enumerate(graph.segments):
+            reasons = (f"cut from Segment {number}.{source + 1}: {reason}" for source, reason in cuts.get(k, ()))
+            yield from _segment(segment, f"Segment {number}.{k + 1}", reasons, shown)
         if graph.calls:
             yield 1, "bold yellow", "\nLibrary calls"
         for call in graph.calls:
@@ -93,11 +118,12 @@ def _paragraphs(explanation: Explanation) -> Iterator[_Paragraph]:
             yield from ((3, "dim", line) for line in call.lines)
 
 
-def _segment(segment: Segment, title: str, shown: dict[str, str]) -> Iterator[_Paragraph]:
+def _segment(segment: Segment, title: str, cuts: Iterable[str], shown: dict[str, str]) -> Iterator[_Paragraph]:
     yield 1, "bold green", f"\n{title}{_times(segment.count)}: {', '.join(segment.ops)}"
     yield from ((2, "dim", line) for line in segment.lines)
     yield 2, "", f"reads:  {', '.join(segment.inputs) or 'nothing'}"
     yield 2, "", f"writes: {', '.join(segment.outputs)}"
+    yield from ((2, "magenta", cut) for cut in cuts)
     if segment.failure:
         yield 2, "bold red", f"Runs through ATen. {segment.failure}"
     for kernel in segment.kernels:

@@ -1,0 +1,321 @@
+"""`Explanation.save_html`, and the same page in a notebook."""
+
+import copy
+import dataclasses
+import gc
+import pickle
+import re
+import weakref
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU, TARGET, compile_traced, normal
+from torch.nn import functional as F
+
+import fusile
+from fusile.cuda import nvrtc
+from fusile.explanation import measure
+from fusile.explanation.flow import Edge, Step
+from fusile.explanation.layout import Fold, lay_out
+from fusile.explanation.record import summarize
+from fusile.explanation.scratch import scratch
+from fusile.kernels.by_hand import HandRunner
+from fusile.kernels.runner import SegmentRunner
+
+HOSTILE = """</pre></title></style><script>alert("1")</script><img src=x onerror='y'>&amp;"""
+MEASURED = r"\d+% of the memory limit"
+
+
+class Page(HTMLParser):
+    """Each element is a dict of its attributes, its `tag`, and all the `text` inside it."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.elements, self._open = [], []
+        self.feed(html)
+        assert not self._open
+        self.text = self.elements[0]["text"]
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append({**dict(attributes), "tag": tag, "text": ""})
+        self._open += self.elements[-1:] if tag not in ("meta", "base") else []
+
+    def handle_endtag(self, tag):
+        assert self._open.pop()["tag"] == tag
+
+    def handle_data(self, data):
+        for element in self._open:
+            element["text"] += data
+
+    def texts(self, key, value):
+        return [element["text"] for element in self.elements if element.get(key) == value]
+
+
+@pytest.fixture
+def show(tmp_path):
+    def saved(explanation):
+        explanation.save_html(tmp_path / "page.html")
+        return Page((tmp_path / "page.html").read_text(encoding="utf-8"))
+
+    return saved
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The emulator is timed like a GPU, and its sanitizer checks the scratch tensors."""
+    monkeypatch.setattr(measure, "_TIMED", (type(TARGET),))
+
+
+def raising(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+def block(x, w):
+    y = x.softmax(-1)
+    return (y @ w).tanh() + y
+
+
+def traced(fn, *args, **options):
+    return summarize([("inference", compile_traced(fn, *args, **options))])
+
+
+def sine():
+    return traced(torch.sin, normal(8))
+
+
+def test_the_page_shows_everything(show):
+    explanation = fusile.explain(block, normal(4, 8), normal(8, 8))
+    page, (graph,) = show(explanation), explanation.graphs
+    for number, segment in enumerate(graph.segments, 1):
+        (card,), (kernel,) = page.texts("id", f"segment-1-{number}"), segment.kernels
+        for text in (*segment.ops, *segment.lines, *segment.outputs, kernel.name, kernel.plan, kernel.source.strip()):
+            assert text in card
+        assert re.search(r"\d+ registers on sm_", card)
+        assert re.search(MEASURED if ON_GPU else "not measured: it ran in the emulator", card)
+    assert "Reads256 B" in card and "Writes128 B" in card
+    assert "library op" in page.texts("id", "call-1-1")[0]
+
+    reason = re.search("cut from Segment 1.1: (.*)", str(explanation))[1]
+    assert reason in card and page.texts("class", "edge cut") == [f"float32[4, 8], cut: {reason}"]
+    assert len(page.texts("class", "edge")) == 2
+    (drawing,) = page.texts("tag", "svg")
+    assert re.findall(r"1 (input|output)\n(float32\[.*?\])", drawing) == [
+        ("input", "float32[4, 8]"),
+        ("input", "float32[8, 8]"),
+        ("output", "float32[4, 8]"),
+    ]
+    assert re.search(r"launch\(.*# Segment 1.1\n(.*\n)*.*call aten.mm(.*\n)*.*# Segment 1.2\n", page.text)
+
+    ids = [element["id"] for element in page.elements if "id" in element]
+    assert len(ids) == len(set(ids))
+    assert {element["href"] for element in page.elements if "href" in element} == {f"#{name}" for name in ids}
+    assert not re.search(r"url\(|@import", page.text) and not any("src" in element for element in page.elements)
+
+
+def test_a_notebook_gets_the_page_in_a_frame(show):
+    explanation = sine()
+    (frame,) = Page(explanation._repr_html_()).elements
+    inner = Page(frame["srcdoc"])
+    assert (frame["tag"], frame["sandbox"]) == ("iframe", "")
+    assert inner.texts("tag", "svg") == show(explanation).texts("tag", "svg") != []
+    assert inner.texts("href", "about:srcdoc") == [""]
+
+
+def test_every_field_stays_text(show):
+    def explanation(text):
+        kernel = fusile.Kernel(name=text, plan=text, source=text)
+        texts = dict.fromkeys(("ops", "lines", "inputs", "outputs"), (text,))
+        segment = fusile.Segment(**texts, kernels=(kernel,), failure=text, count=2)
+        call = fusile.LibraryCall(op=text, reason=text, lines=(text,), count=1)
+        return fusile.Explanation(graphs=(fusile.Graph(kind=text, segments=(segment,), calls=(call,)),))
+
+    hostile, plain = explanation(HOSTILE + "\udcff"), show(explanation("1"))
+    for page in (show(hostile), Page(Page(hostile._repr_html_()).elements[0]["srcdoc"])):
+        assert [e["tag"] for e in page.elements if e["tag"] != "base"] == [e["tag"] for e in plain.elements]
+        assert page.text.count(HOSTILE) == 13
+
+
+def test_a_users_file_lines_ops_and_strings_stay_text(show, tmp_path):
+    @torch.library.custom_op("fusile_page::labelled", mutates_args=())
+    def labelled(x: torch.Tensor, label: str) -> torch.Tensor:
+        return x.clone()
+
+    labelled.register_fake(lambda x, label: torch.empty_like(x))
+    path, names = tmp_path / "<img src=x>&lt;.py", {"labelled": labelled}
+    path.write_text(f"def fn(x):\n    return labelled(x.sin(), '''{HOSTILE}''')\n")
+    exec(compile(path.read_text(), str(path), "exec"), names)
+    compiled = compile_traced(torch.linalg.inv, normal(2, 2))
+    for node in compiled.program.nodes:
+        if hasattr(node, "origin"):
+            object.__setattr__(node, "origin", dataclasses.replace(node.origin, op=HOSTILE))
+    graphs = (*fusile.explain(names["fn"], normal(8)).graphs, *summarize([("inference", compiled)]).graphs)
+    page = show(fusile.Explanation(graphs=graphs))
+    assert not page.texts("tag", "script") and not page.texts("tag", "img")
+    assert f"{path.name}:2: return labelled(x.sin(), '''{HOSTILE}''')" in page.texts("class", "lines")
+    assert repr(HOSTILE) in page.text and HOSTILE in page.texts("tag", "svg")[1]
+
+
+def test_graphs_without_work_have_pages(show):
+    assert "No graph was compiled" in show(fusile.Explanation(graphs=())).text
+    assert "view(" in show(traced(lambda x: x[1:], normal(8))).text
+
+
+def test_repeated_layers_are_drawn_once(show):
+    def deep(x, w):
+        for _ in range(40):
+            x = (x @ w).sin()
+        return x
+
+    page = show(traced(deep, normal(1, 8), normal(8, 8)))
+    (drawing,) = page.texts("tag", "svg")
+    assert "39 more times: the 2 steps above" in drawing and len(page.texts("class", "edge")) == 2
+    assert page.text.count("launch(") == 40
+
+
+def test_thousands_of_steps_take_few_rows_and_edges_share_no_lane():
+    parts = [100, *list(range(50)) * 80, 101]
+    edges = [tuple(Edge(k - back, "t", "") for back in (1, 3, 7) if back <= k) for k in range(len(parts))]
+    rows = lay_out([Step(False, part, 1, found, (), (), "") for part, found in zip(parts, edges, strict=True)])
+    assert len(rows) == 53 and rows[51].content == Fold(50, 79) and list(rows[52].edges) == [51]
+    users = {}
+    for k, row in enumerate(rows):
+        for source in (source for source in row.edges if source < k - 1):
+            assert {users.setdefault((rows[source].lane, gap), source) for gap in range(source, k)} == {source}
+
+
+def rotated(x):
+    first, second = x[:, :8].chunk(2, -1)
+    return x[:, :8] + torch.cat([-second, first], -1)
+
+
+def store(x, y):
+    x[1:3] = y * 2
+
+
+def tokens(*values):
+    return torch.tensor(values, device=DEVICE)
+
+
+@pytest.mark.parametrize(
+    ("fn", "arguments", "read", "written"),
+    [
+        (lambda x, y: x + x.T + y, lambda: (normal(8, 8), normal(8).expand(8, 8)), 256 + 32, 256),
+        (lambda x: x[:, :8] * x[:, 8:16], lambda: (normal(4, 24),), 256, 128),
+        (rotated, lambda: (normal(4, 24),), 128, 128),
+        (store, lambda: (normal(8, 8), normal(2, 8)), 64, 64),
+        (F.embedding, lambda: (tokens(1, 2), normal(100, 8)), 16 + 64, 64),
+        (lambda x, i, y: x.index_add_(0, i, y), lambda: (normal(9, 8), tokens(1, 2), normal(2, 8)), 16 + 128, 64),
+        (lambda *xs: [x.exp() for x in xs], lambda: map(normal, (3, 5, 7, 9)), 96, 96),
+    ],
+    ids=["twice", "slices", "masks", "in place", "gather", "scatter", "batch"],
+)
+def test_bytes_and_timing(timed, fn, arguments, read, written):
+    (graph,) = fusile.explain(fn, *arguments()).graphs
+    (figures,) = measure.measure(graph._flow.workloads)
+    assert (figures.read, figures.written) == (read, written)
+    assert figures.timing.share * figures.timing.microseconds == pytest.approx(
+        (read + written) / TARGET.device.bytes_per_microsecond
+    )
+
+
+def test_dynamic_sizes_are_those_of_the_call(timed, show):
+    text = show(traced(torch.sin, normal(25), dynamic=True)).text
+    assert "Reads100 B float32[s0]" in text and re.search(MEASURED, text)
+
+
+def test_stream_loops_and_hand_schedules(timed, show):
+    def defined():
+        with fusile.FusionDefinition() as fd:
+            fd.add_output(y := fd.ops.exp(fd.from_pytorch(x)))
+        return fd, y
+
+    x = normal(5, 8)
+    fd, y = defined()
+    y.outer_split(0, 2).axis(0).parallelize(fusile.ParallelType.stream)
+    text = show(fusile.explain(fd, x)).text
+    assert "in a loop of 2 turns" in text and "Reads96 B" in text and re.search(MEASURED, text)
+
+    fd, y = defined()
+    y.axis(1).parallelize(fusile.ParallelType.block_x)
+    compiled = fd._manual().entry([x]).prepared.compiled
+    assert [type(runner) for runner in compiled.runners.values()] == [HandRunner]
+    text = show(summarize([("inference", compiled)])).text
+    assert "scheduled by hand" in text and "Reads160 B" in text and re.search(MEASURED, text)
+
+
+def test_scratch_indices_are_valid_and_spread():
+    (workload,) = traced(F.embedding, tokens(*[0] * 64), normal(10, 8)).graphs[0]._flow.workloads
+    (indices,) = (t for t in scratch(workload) if t.dtype == torch.int64)
+    assert set(indices.tolist()) == set(range(10))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda i, x: F.embedding(i - 1000, x), lambda i, x: F.embedding((i.float() / 1000).long(), x)],
+    ids=["shifted", "through floats"],
+)
+def test_a_segment_that_could_assert_is_not_launched(timed, show, monkeypatch, fn):
+    explanation = traced(fn, tokens(1001, 1002), normal(4, 8))
+    monkeypatch.setattr(SegmentRunner, "__call__", raising(AssertionError("launched")))
+    assert "not measured: it takes indices from data" in show(explanation).text
+
+
+@pytest.mark.parametrize("step", ["scratch", "microseconds"])
+def test_running_out_of_memory_is_no_error(timed, show, monkeypatch, step):
+    monkeypatch.setattr(measure, step, raising(torch.OutOfMemoryError()))
+    assert "not measured: there was no memory" in show(sine()).text
+
+
+def test_a_failed_segment(timed, show, monkeypatch):
+    monkeypatch.setattr(type(TARGET), "compile", raising(fusile.CompileError(HOSTILE)))
+    with pytest.warns(UserWarning, match="runs through ATen"):
+        page = show(fusile.explain(torch.sin, normal(8), options={"strict": False}))
+    assert HOSTILE in page.texts("class", "failure")[0] and "not measured: it has no kernel" in page.text
+    assert "Segment 1.1, failed" in page.texts("tag", "svg")[0]
+
+
+def test_without_nvrtc_only_the_registers_are_missing(show, monkeypatch):
+    explanation = sine()
+    monkeypatch.setattr(nvrtc, "version", raising(fusile.ToolchainError("no NVRTC")))
+    text = show(explanation).text
+    assert "registers unknown" in text and "Reads32 B" in text
+
+
+def test_only_a_page_measures_and_it_disturbs_nothing(timed, show, monkeypatch):
+    def step(x, count):
+        count.add_(1)
+        return F.dropout(x).sin()
+
+    x, count = normal(8).requires_grad_(), torch.zeros(8, device=DEVICE)
+    with monkeypatch.context() as patch:
+        for name in ("compile_cubin", "scratch", "microseconds"):
+            patch.setattr(measure, name, raising(AssertionError(name)))
+        explanation = fusile.explain(step, x, count)
+        assert "Graph 2 (backward)" in str(explanation)
+    generator = torch.cuda if ON_GPU else torch
+    state = generator.get_rng_state()
+    text = show(explanation).text
+    assert len(re.findall(MEASURED, text)) == sum(len(graph.segments) for graph in explanation.graphs)
+    assert torch.equal(generator.get_rng_state(), state) and count.tolist() == [1] * 8 and x.grad is None
+
+
+def test_an_explanation_keeps_no_tensor_alive(show):
+    x = normal(8)
+    reference, explanation = weakref.ref(x), fusile.explain(torch.sin, x)
+    del x
+    torch.compiler.reset()
+    gc.collect()
+    assert reference() is None and "Reads32 B" in show(explanation).text
+
+
+def test_an_explanation_is_still_plain_data(show):
+    explanation = fusile.explain(block, normal(4, 8), normal(8, 8))
+    assert list(dataclasses.asdict(explanation)["graphs"][0]) == ["kind", "segments", "calls"]
+    for twin in (pickle.loads(pickle.dumps(explanation)), copy.deepcopy(explanation)):
+        assert twin == explanation and hash(twin) == hash(explanation) and str(twin) == str(explanation)
+        page = show(twin)
+        assert page.texts("class", "edge cut") and "not measured" in page.text
