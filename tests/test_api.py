@@ -21,7 +21,9 @@ def python(*arguments):
 
 
 def test_the_public_names():
-    errors = ["CompileError", "DefinitionError", "FusileError", "LaunchError", "ScheduleError", "ToolchainError"]
+    errors = [
+        f"{kind}Error" for kind in ("Compile", "Definition", "Fusile", "Launch", "Mismatch", "Schedule", "Toolchain")
+    ]
     fields = {
         "Explanation": ["graphs"],
         "Graph": ["kind", "segments", "calls"],

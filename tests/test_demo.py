@@ -75,4 +75,4 @@ def test_a_bad_variable_is_one_message(monkeypatch, capsys):
 def test_a_bad_command_shows_the_usage(capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments)
-    assert "{demo}" in capsys.readouterr().err
+    assert "{demo,doctor,cache}" in capsys.readouterr().err

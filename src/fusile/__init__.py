@@ -8,7 +8,15 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from fusile.errors import CompileError, DefinitionError, FusileError, LaunchError, ScheduleError, ToolchainError
+from fusile.errors import (
+    CompileError,
+    DefinitionError,
+    FusileError,
+    LaunchError,
+    MismatchError,
+    ScheduleError,
+    ToolchainError,
+)
 from fusile.explanation.report import Explanation, Graph, Kernel, LibraryCall, Segment
 from fusile.version import VERSION
 
@@ -29,6 +37,7 @@ __all__ = [
     "Kernel",
     "LaunchError",
     "LibraryCall",
+    "MismatchError",
     "ScheduleError",
     "Segment",
     "ToolchainError",

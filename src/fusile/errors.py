@@ -29,5 +29,9 @@ class LaunchError(FusileError):
     """A kernel could not be launched, or failed as it ran."""
 
 
+class MismatchError(FusileError):
+    """With the option `check`, a kernel gave a result that its reference rules out."""
+
+
 class SanitizerError(LaunchError):
     """The emulator saw a kernel do something that is undefined on a GPU."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
@@ -23,6 +23,7 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call
 from fusile.ir.segments import Segment, Segmented
 from fusile.kernels.by_hand import HandRunner
+from fusile.kernels.check import Checked
 from fusile.kernels.runner import SegmentRunner
 from fusile.kernels.variant import Context
 from fusile.options import Options
@@ -86,7 +87,14 @@ def _link(
     if options.strict:
         program.verify()
         check_ordering(program)
-    jit = Jit(program, lambda segment: runners[segment].__call__)  # a bound method is quicker to call
+
+    def launcher(segment: Segment) -> Callable[..., None]:
+        runner = runners[segment]
+        if options.check and isinstance(runner, SegmentRunner):
+            return Checked(runner, segment)
+        return runner.__call__  # a bound method is quicker to call
+
+    jit = Jit(program, launcher)
     options.show("python", jit.source)
     return Compiled(program, runners, jit.run, hints)
 

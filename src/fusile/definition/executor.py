@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,11 +14,13 @@ from fusile.definition.declared import DeclaredScalar, DeclaredTensor
 from fusile.definition.extents import Extents
 from fusile.definition.fallback import leave_to_aten
 from fusile.definition.scheduling import Session
+from fusile.definition.script import input_text, script_text
 from fusile.definition.steps import Definition, Kind, Place, needed
 from fusile.definition.writer import Writer
 from fusile.definition.writing import Fact, Given, Writing, write
 from fusile.distributed.mesh import Sharding
 from fusile.errors import DefinitionError, ScheduleError
+from fusile.frontend.reproducer import reported, save
 from fusile.host.program import Run
 from fusile.ir.expr import ZERO
 from fusile.ir.fusion import Fusion
@@ -64,7 +66,10 @@ class Executor:
     """
 
     def __init__(self, definition: Definition, options: Options, by_hand: bool = False) -> None:
-        self.definition, self.options, self.by_hand = definition, options, by_hand
+        self.definition, self.by_hand = definition, by_hand
+        self._given: list[str] = []  # the latest new inputs, as a reproducer makes them
+        steps, given, method = definition.steps, self._given, "manual_execute" if by_hand else "execute"
+        self.options = replace(options, reproduce=lambda: save(lambda: script_text(steps, given, method)))
         ends = [step.args[0] for step in definition.steps if step.kind is Kind.OUTPUT]
         for name in (*ends, *(name for name, _ in definition.inputs)):
             if definition.orders.get(name, ()) is None:
@@ -111,6 +116,7 @@ class Executor:
     def _enter(self, inputs: Sequence[Any], device: DeviceLike) -> Entry:
         place = self._admit(inputs, device)
         with self._lock, without_collections():
+            self._given[:] = map(input_text, inputs)
             run = self._runner(prepared := self._compile(inputs, place))
             tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
             fits = same_kinds(inputs) if self._placed and self._listed is list else lambda *_: False
@@ -134,7 +140,8 @@ class Executor:
                 raise DefinitionError(f"{self._title(number)} is aliased, but some of its elements share their memory")
         written = writing.fusion()
         if (key := (self._identity(written, inputs), device)) not in self._compiled:
-            self._compiled[key] = self._prepare(writing, written, inputs)
+            with reported(self.options):
+                self._compiled[key] = self._prepare(writing, written, inputs)
         return self._compiled[key]
 
     def _whole(self, inputs: Sequence[Any]) -> Sequence[Any]:

@@ -1,6 +1,7 @@
 """The `torch.compile` backend."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from fusile.frontend.capture import Backend, capture
 from fusile.frontend.recordable import with_replays
+from fusile.frontend.reproducer import GraphReproducer
 from fusile.frontend.translate import translate
 from fusile.host.program import Run
 from fusile.options import Options
@@ -31,7 +33,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
     An observed backward graph is compiled together with its forward graph, and not on first use.
     """
 
-    def compile_graph(static: set[str], kind: str, graph: torch.fx.GraphModule) -> Run:
+    def compile_graph(options: Options, static: set[str], kind: str, graph: torch.fx.GraphModule) -> Run:
         options.show("aten", graph.graph)
         fusion, hints = translate(graph, options)
         compiled = compile_fusion(fusion, hints, options, lazy=observe is None and not options.strict)
@@ -40,6 +42,8 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        return capture(partial(compile_graph, set()), options, lazy_backward=observe is None)(gm, example_inputs)
+        ours = replace(options, reproduce=(reproducer := GraphReproducer.of(gm, options)))
+        run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
+        return reproducer.watches(run) if options.check else run
 
     return fusile

@@ -12,6 +12,7 @@ from fusile.frontend.decompositions import decompositions
 from fusile.frontend.graphs import calls_of, traced
 from fusile.frontend.mutations import write_in_place
 from fusile.frontend.randoms import draw_seeds
+from fusile.frontend.reproducer import reported
 from fusile.frontend.scatters import compare_instead_of_scattering, make_ranges_on_the_device
 from fusile.frontend.support import obstacle
 from fusile.frontend.window_saving import save_less_for_windows
@@ -32,11 +33,13 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
         table = decompositions(options)
         return aot_compile(gm, example_inputs, compile_graph, table, prepare_joint, lazy_backward)
 
+    @reported(options)
     def prepare_joint(graph: Graph) -> None:
         _ease_recomputation(graph)
         save_less_for_windows(graph, options)
         _rewrite(graph, options)
 
+    @reported(options)
     def compile_graph(kind: str, gm: GraphModule) -> Run:
         if kind == "inference":
             _rewrite(gm.graph, options)

@@ -144,7 +144,8 @@ class _Translator:
                 if self.options.strict:
                     raise
                 reason = f"internal error: {error!r}"
-                _warn_once(f"Fusile could not translate {name}, and runs it through ATen: {error!r}")
+                script = self.options.reproduce()
+                _warn_once(f"Fusile could not translate {name}, and runs it through ATen: {error!r}\n{script}")
             if len(self.b.ops) > start:
                 del self.b.ops[start:]
                 self.shared, self.uploads = {}, {}

@@ -79,7 +79,7 @@ def evaluate(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
             shape, strides = values.read((op.out.shape, op.out.strides))
             values[op.out] = source.as_strided(shape, strides, source.storage_offset() + start)
         else:
-            for t, result in zip(op.outputs, _compute(op, values), strict=True):
+            for t, result in zip(op.outputs, compute(op, values), strict=True):
                 layout = values.read((t.shape, t.strides))
                 values[t] = torch.empty_strided(*layout, dtype=t.dtype, device=result.device).copy_(result)
     return list(values.read(fusion.outputs))
@@ -90,7 +90,7 @@ def _as_traced(t: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return t if has_strides(t, strides) else t.new_empty_strided(t.shape, strides).copy_(t)
 
 
-def _compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
+def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
     """The results of `op`, before they are broadcast, rounded and laid out."""
     extents, device = values.read(op.domain), op.out.device
 
@@ -121,27 +121,31 @@ def _compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
             mask = grid(op.mask) != 0
             background = operand(op.otherwise or Constant(0, op.out.dtype))
             return [torch.where(mask, source[tuple(grid(i) * mask for i in op.index)], background)]
-        case Reduce(axes=axes):
-            order = [axis for axis in range(len(extents)) if axis not in axes] + list(axes)
-            shape = values.read(op.out.shape)
-            return op.combiner.reference(
-                [operand(x).expand(extents).permute(order).reshape(*shape, -1) for x in op.operands]
-            )
-        case Scan(axes=axes):
-            last = list(range(-len(axes), 0))
-            moved = [operand(x).expand(extents).movedim(axes, last) for x in op.operands]
-            running = _running(op.combiner, [x.flatten(-len(axes)) for x in moved])
-            return [x.reshape(moved[0].shape).movedim(last, axes) for x in running]
-        case Write(combiner=combiner):
+        case Reduce() | Scan():
+            return combine(op, op.combiner, [operand(x).expand(extents) for x in op.operands])
+        case Write():
             target, value = values[op.target], operand(op.value).expand(extents)
             offsets = grid(sum((i * step for i, step in zip(op.index, target.stride(), strict=True)), ZERO))
-            flat, offsets = flattened(target), offsets.expand(extents).flatten()
-            if combiner is None:
-                flat[offsets] = value.flatten()
-            else:
-                flat.scatter_reduce_(0, offsets, value.flatten(), _SCATTERED.get(combiner.name, combiner.name))
+            scatter(flattened(target), offsets.expand(extents), value, op.combiner)
             return [value]
     raise TypeError(f"{op} has no reference meaning")
+
+
+def combine(op: Reduce | Scan, combiner: Combiner, state: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Along the axes of `op`. The state has the whole shape of its domain."""
+    last = list(range(-len(op.axes), 0))
+    moved = [x.movedim(op.axes, last) for x in state]
+    rows = [x.flatten(last[0]) if last else x[..., None] for x in moved]
+    if isinstance(op, Reduce):
+        return combiner.reference(rows)
+    return [x.reshape(moved[0].shape).movedim(last, op.axes) for x in _running(combiner, rows)]
+
+
+def scatter(flat: torch.Tensor, offsets: torch.Tensor, value: torch.Tensor, combiner: Combiner | None) -> torch.Tensor:
+    """In place."""
+    if combiner is None:
+        return flat.index_put_((offsets.flatten(),), value.flatten())
+    return flat.scatter_reduce_(0, offsets.flatten(), value.flatten(), _SCATTERED.get(combiner.name, combiner.name))
 
 
 def flattened(t: torch.Tensor) -> torch.Tensor:

@@ -160,6 +160,7 @@ class SegmentRunner:
             raise
         except Exception as error:
             message = f"Fusile could not compile {kernel_name(self.origins)}: {type(error).__name__}: {error}"
+            message = f"{message}\n{self.context.options.reproduce()}".rstrip()
             if self.context.options.strict:
                 raise CompileError(message) from error
             if self.failure is None:

@@ -54,6 +54,11 @@ def example_value(size: torch.SymInt) -> int | None:
     return None if unknown else int(size.node.hint)
 
 
+def example_of(placeholder: torch.fx.Node) -> Any:
+    """The fake tensor or the size that Dynamo traced an input of its graph with."""
+    return placeholder.meta.get("example_value")
+
+
 def least_value(size: torch.SymInt) -> int | None:
     """The lower bound that the guards ensure, if any."""
     bound = size.node.shape_env.bound_sympy(size.node.expr).lower

@@ -1,0 +1,132 @@
+"""Scripts that show a fault again without the user's code. They use only PyTorch and Fusile's public API."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fusile.errors import CompileError, FusileError
+from fusile.ir.ops import span
+from fusile.options import FLAGS, Options
+from fusile.torch_api import tracing
+from fusile.version import VERSION
+
+MOST_SAVED_BYTES = 256 << 20  # of inputs; larger ones are replaced by random ones
+
+HEADING = f"# Fusile {VERSION}, PyTorch {torch.__version__}"
+
+
+@contextmanager
+def reported(options: Options) -> Iterator[None]:
+    """Any error that is not one of Fusile's own clear ones is a bug."""
+    try:
+        yield
+    except (FusileError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise CompileError(f"internal error: {type(error).__name__}: {error}\n{options.reproduce()}") from error
+
+
+def save(script: Callable[[], str], inputs: object = None) -> str:
+    """Writes a private folder, and says where. The fault is still worth reporting if that fails."""
+    try:
+        text, folder = script(), Path(tempfile.mkdtemp(prefix="fusile-reproducer-"))
+        if inputs is not None:
+            torch.save(inputs, folder / "inputs.pt")
+        (path := folder / "reproduce.py").write_text(text, encoding="utf-8")
+    except Exception as error:
+        return f"A reproducer could not be written: {error}"
+    return f"To see it again, run {path}" + ", beside which the inputs are saved" * (inputs is not None)
+
+
+def tensor_text(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> str:
+    """Integers are 0 or 1, which are positions along nearly any axis."""
+    if dtype == torch.float4_e2m1fn_x2:
+        return f"{tensor_text(shape, strides, torch.uint8, device)}.view({dtype})"
+    count = span(shape, strides)
+    values = f"torch.randn({count})" if dtype.is_floating_point or dtype.is_complex else f"torch.randint(2, [{count}])"
+    return f"{values}.to({str(device)!r}, {dtype}).as_strided({list(shape)}, {list(strides)})"
+
+
+@dataclass
+class GraphReproducer:
+    """Of one of Dynamo's graphs, and so of both its passes. It holds no tensor until it `watches` calls."""
+
+    gm: GraphModule
+    options: Options
+    state: str  # the context managers that the graph was traced under
+    latest: list[Any] | None = None
+    written: str = ""
+
+    @staticmethod
+    def of(gm: GraphModule, options: Options) -> "GraphReproducer":
+        state = [f"torch.set_grad_enabled({torch.is_grad_enabled()})"]
+        casts = (kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind))
+        state += (f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)})" for kind in casts)
+        return GraphReproducer(gm, options, ", ".join(state))
+
+    def watches(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """`run`, keeping a copy of its latest inputs, since a wrong result may need their very values."""
+
+        def watched(*inputs: Any) -> Any:
+            tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+            is_plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout == torch.strided for t in tensors)
+            fits = is_plain and sum(t.untyped_storage().nbytes() for t in tensors) <= MOST_SAVED_BYTES
+            detached = [x.detach() if isinstance(x, torch.Tensor) else x for x in inputs]
+            self.latest = copy.deepcopy(detached) if fits else None
+            return run(*inputs)
+
+        return watched
+
+    def __call__(self) -> str:
+        self.written = self.written or save(self._script, self.latest)
+        return self.written
+
+    def _script(self) -> str:
+        traced = [tracing.example_of(node) for node in self.gm.graph.find_nodes(op="placeholder")]
+        tensors = {k: x for k, x in enumerate(traced) if isinstance(x, torch.Tensor)}
+        lines = [HEADING, "import math", "import operator", "from pathlib import Path", "", "import torch"]
+        lines += ["from torch import device, inf, nan", "", "import fusile.nvfp4", *_module_text(self.gm, "Graph")]
+        if self.latest is None:
+            lines += ["inputs = [", *(f"    {_input_text(x)}," for x in traced), "]"]
+        else:
+            lines.append('inputs = torch.load(Path(__file__).with_name("inputs.pt"))')
+        lines += (f"inputs[{k}] = inputs[{k}].requires_grad_().clone()" for k, t in tensors.items() if t.requires_grad)
+        is_dynamic = any(isinstance(x, torch.SymInt) for x in traced)
+        for k, t in tensors.items() if is_dynamic else ():
+            lines.append(
+                f"torch._dynamo.mark_static(inputs[{k}], {[i for i, n in enumerate(t.shape) if type(n) is int]})"
+            )
+        options = {name: getattr(self.options, name) for name in (*FLAGS, "target")} | {"strict": True}
+        mode = f"options={options}, dynamic={is_dynamic}"
+        lines += [
+            f"with {self.state}:",
+            f'    results = torch.compile(Graph(), backend="fusile", {mode})(*inputs)',
+            "tracked = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]",
+            "torch.autograd.backward(tracked, [torch.randn_like(y) for y in tracked])",
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def _module_text(gm: GraphModule, name: str) -> list[str]:
+    """A class for the graph, after those for its subgraphs."""
+    inner = {key: child for key, child in gm.named_children() if isinstance(child, GraphModule)}
+    lines = [line for key, child in inner.items() for line in _module_text(child, f"{name}_{key}")]
+    lines += ["", "", f"class {name}(torch.nn.Module):", *(f"    {key} = {name}_{key}()" for key in inner)]
+    code = gm.graph.python_code("self").src.strip()
+    return [*lines, *(f"    {line}".rstrip() for line in code.splitlines()), "", ""]
+
+
+def _input_text(x: Any) -> str:
+    def size(n: Any) -> int:
+        return (tracing.example_value(n) or 0) if isinstance(n, torch.SymInt) else n
+
+    if isinstance(x, torch.Tensor):
+        return tensor_text([*map(size, x.shape)], [*map(size, x.stride())], x.dtype, x.device)
+    return repr(size(x)) if isinstance(x, torch.SymInt) else "None"
