@@ -1,0 +1,152 @@
+"""Threads, long runs, running out of memory, large graphs and odd names."""
+
+import gc
+import sys
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import DEVICE, ON_GPU, Compilation, integers, normal
+
+import fusile
+from fusile.torch_api import launching
+
+THREADS = 6
+
+
+def centred(x):
+    return x - x.amax(1, True), x.sum(0)
+
+
+def define_centred():
+    with fusile.FusionDefinition() as fd:
+        x = fd.define_tensor([-1, -1], contiguity=True)
+        fd.add_output(fd.ops.sub(x, fd.ops.max(x, [1], keepdim=True)))
+        fd.add_output(fd.ops.sum(x, [0]))
+    return lambda x: fd.execute([x])
+
+
+def assert_equal(got, wanted):
+    torch.testing.assert_close(list(got), list(wanted), rtol=0, atol=0)
+
+
+@pytest.fixture
+def eager_switches():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)
+
+
+@pytest.mark.parametrize("frontend", ["torch.compile", "definition"])
+def test_threads_compile_and_call_at_once(eager_switches, frontend):
+    fn = Compilation(centred, dynamic=True) if frontend == "torch.compile" else define_centred()
+    inputs = [[integers(5 + k + turn, 17 + 40 * (turn % 3)) for turn in range(12)] for k in range(THREADS)]
+    start = threading.Barrier(THREADS)
+
+    def work(ours):
+        start.wait()
+        return [fn(x) for x in ours]
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        for ours, results in zip(inputs, pool.map(work, inputs), strict=True):
+            for x, result in zip(ours, results, strict=True):
+                assert_equal(result, centred(x))
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("calls", [1000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("frontend", ["inference", "training", "definition"])
+def test_calls_grow_no_memory(frontend, calls):
+    x = integers(2, 4).requires_grad_(frontend == "training")
+    fn = define_centred() if frontend == "definition" else torch.compile(centred, backend="fusile")
+
+    def used_after(count):
+        for _ in range(count):
+            result = fn(x)[1]
+            if x.requires_grad:
+                result.backward(result)
+        gc.collect()
+        sys._clear_type_cache()  # it keeps some thousand names that PyTorch makes anew in each call
+        return tracemalloc.get_traced_memory()[0], torch.cuda.memory_allocated() if ON_GPU else 0
+
+    used_after(5)
+    tracemalloc.start()
+    try:
+        (host, device), (later_host, later_device) = used_after(100), used_after(calls)
+    finally:
+        tracemalloc.stop()
+    assert later_host - host < 8000 and later_device == device  # less than a pointer for each call
+
+
+def outer_product(x):
+    return (x[:, None] * x).relu()
+
+
+def test_running_out_of_memory_leaves_the_function_usable(monkeypatch):
+    real = launching.allocator
+
+    def scarce(device):
+        def allocate(shape, strides, dtype):
+            if shape[0] > 1000:
+                raise torch.OutOfMemoryError("out of memory")
+            return real(device)(shape, strides, dtype)
+
+        return allocate
+
+    if not ON_GPU:
+        monkeypatch.setattr(launching, "allocator", scarce)
+    compiled, small = Compilation(outer_product, dynamic=True), normal(9)
+    for _ in range(2):  # in the first call, and in a later one
+        with pytest.raises(torch.OutOfMemoryError):
+            compiled(normal(1 << 20))
+        assert_equal(compiled(small), outer_product(small))
+    assert len(compiled.graphs) == 1
+
+
+def chain(count, add, negate, x):
+    for k in range(count // 2):
+        x = negate(add(x, k % 7))
+    return x
+
+
+def test_a_definition_of_10000_ops():
+    x = integers(3, 5)
+    with fusile.FusionDefinition() as fd:
+        fd.add_output(chain(10_000, fd.ops.add, fd.ops.neg, fd.from_pytorch(x)))
+    assert_equal(fd.execute([x]), [chain(10_000, torch.add, torch.neg, x)])
+
+
+@pytest.mark.slow
+def test_a_graph_of_10000_ops_and_its_gradient():
+    def fn(x):
+        return chain(10_000, torch.add, torch.neg, x)
+
+    x, compiled = integers(3, 5).requires_grad_(), Compilation(fn)
+    results = compiled(x), fn(x)
+    assert_equal(*([y, *torch.autograd.grad(y.sum(), x)] for y in results))
+    assert not compiled.calls
+
+
+def test_pytorchs_highest_rank():
+    def fn(x):
+        return (x.permute(*reversed(range(64))) * 2).sum(list(range(0, 64, 3)))
+
+    x, compiled = integers(*[2, 1, 1, 1, 1, 1, 1, 1] * 8), Compilation(fn)
+    wanted = fn(x.cpu()).to(DEVICE)  # eager's own kernels for a GPU stop at 25 axes
+    assert_equal(compiled(x), wanted)
+    assert not compiled.calls
+
+
+def test_names_and_strings_stay_text(tmp_path):
+    path = tmp_path / "a * é\\ ??) \"'.py"
+    path.write_text(
+        'def fn(run, _arguments):\n    return torch.div(run, _arguments, rounding_mode="floor")  # ??/ \\\n'
+    )
+    exec(compile(path.read_text(), str(path), "exec"), names := {"torch": torch})
+    x, y = integers(9), integers(9).abs() + 1
+    (segment,) = fusile.explain(names["fn"], x, y).graphs[0].segments
+    assert path.name in segment.lines[0] and not segment.failure
+    assert_equal(torch.compile(names["fn"], backend="fusile")(x, y), names["fn"](x, y))
