@@ -1,0 +1,209 @@
+"""Whether Fusile ran a program as eager does.
+
+A value that is exact all the way must be equal. For any other, no fixed tolerance is both sound and sharp, so the
+program itself is asked: it runs again *blurred*, with each rounded line computed in fp64 and disturbed by about an ulp
+of its type. Each element must be as near to eager's as three times the furthest of those runs.
+"""
+
+import contextlib
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from fuzzing.forms import Kind
+from fuzzing.programs import Grade, Refused, observe, traces
+from support import DEVICE, Compilation
+
+from fusile.ir.device import TINY
+
+MARGIN = 3
+BLURS = 64  # at most; they stop as soon as they explain every difference
+
+PASSED, FAILED = "passed", "FAILED"
+SHARED, REFUSED = "fail in aot_eager too", "refused by eager on this device"
+
+
+@dataclass
+class Verdict:
+    outcome: str
+    subject: str = ""  # the title of what is wrong, or the type of an error
+    detail: str = ""
+    launches: int = 0
+    plans: Counter = field(default_factory=Counter)
+
+    def __str__(self):
+        return f"{self.outcome}: {self.subject}: {self.detail}"
+
+
+def judge(program):
+    try:
+        traces(program)  # on the CPU, an index out of range does no harm
+        eager = traces(program, DEVICE)
+    except Refused as reason:
+        return Verdict(REFUSED, detail=str(reason))
+    torch.compiler.reset()
+    dynamic = program.calls > 1
+    compiled = Compilation(program.function(), TINY if program.tiny else None, dynamic)
+    if (ours := complaint(program, compiled, eager)) is None:
+        plans = Counter(type(plan).__name__ for plan in compiled.plans)
+        return Verdict(PASSED, launches=compiled.launches, plans=plans)
+    if not device_works():
+        return Verdict(FAILED, *ours)
+    torch.compiler.reset()
+    traced = torch.compile(program.function(), backend="aot_eager", dynamic=dynamic, fullgraph=True)
+    theirs = complaint(program, traced, eager)
+    return Verdict(SHARED if theirs and theirs[0] == ours[0] else FAILED, *ours)
+
+
+def device_works():
+    """After a stray access, no CUDA call in the process succeeds."""
+    try:
+        return torch.ones(1, device=DEVICE).item() == 1
+    except RuntimeError:
+        return False
+
+
+def complaint(program, fn, eager):
+    """The subject and the detail of the first thing that `fn` gets wrong."""
+    for call, trace in enumerate(eager):
+        try:
+            seen = observe(fn, **program.arguments(call))
+            torch.ones(1, device=DEVICE).item()  # a GPU reports its errors late
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)
+            return type(cause).__name__, " ".join(str(cause).split())[:500]
+        if found := next(_differences(program, call, trace, seen), None):
+            return found
+    return None
+
+
+def _differences(program, call, trace, seen):
+    ours, theirs = _descriptions(seen), _descriptions(trace.seen)
+    for title, want in theirs.items():
+        if ours.get(title) != want:
+            yield title, f"is {ours.get(title)}, and in eager {want}"
+
+    errors = {}
+    for title, want in trace.seen.items():
+        got, grade = seen[title], trace.grade(want)
+        if not want.is_floating_point():
+            wrong = got != want
+        elif grade is Grade.ROUNDED:
+            errors[title] = _distance(got, want)
+            continue
+        else:
+            wrong = _distance(got, want) > 0
+            if grade is Grade.EXACT:
+                wrong |= (want.double() == 0) & (got.double().signbit() != want.double().signbit())
+        if wrong.any():
+            yield title, _first(wrong, got, want)
+
+    spreads = {title: torch.zeros_like(error) for title, error in errors.items()}
+    for seed in range(BLURS):
+        if not (errors := {title: e for title, e in errors.items() if (e > MARGIN * spreads[title]).any()}):
+            break
+        blurred = observe(Blurred(program, trace, seed), **program.arguments(call))
+        spreads = {title: spreads[title].maximum(_distance(blurred[title], trace.seen[title])) for title in errors}
+    for title, error in errors.items():
+        if (wrong := error > MARGIN * spreads[title]).any():
+            yield title, f"{_first(wrong, seen[title], trace.seen[title])} ± {MARGIN * spreads[title][wrong][0]:.2g}"
+
+
+def _descriptions(seen):
+    """The type and shape of each tensor, and whose memory it shares. Within an input's, also where it lies."""
+    owners, found = {}, {}
+    for title, t in seen.items():
+        found[title] = f"{t.dtype}{list(t.shape)}"
+        if t.numel() and (owner := owners.setdefault(t.untyped_storage().data_ptr(), title)) != title:
+            found[title] += f" in the memory of {owner}"
+            if not owner.startswith("result"):
+                strides = [stride * (n > 1) for n, stride in zip(t.shape, t.stride(), strict=True)]
+                found[title] += f" at {t.storage_offset()} with strides {strides}"
+    return found
+
+
+def _distance(a, b):
+    a, b = a.double(), b.double()
+    return torch.where((a == b) | (a.isnan() & b.isnan()), 0, (a - b).abs().nan_to_num(math.inf, math.inf))
+
+
+def _first(wrong, got, want):
+    at = tuple(wrong.nonzero()[0].tolist())
+    return f"{int(wrong.sum())} of {wrong.numel()} differ; {list(at)} is {got[at].item()}, in eager {want[at].item()}"
+
+
+def _eps(dtype):
+    return torch.finfo(dtype).eps
+
+
+def _arithmetic(dtype):
+    return torch.promote_types(dtype, torch.float32)
+
+
+class Blurred:
+    """The program as another correct implementation might run it, forward and backward."""
+
+    def __init__(self, program, trace, seed):
+        self.program, self.steps = program, trace.steps
+        self.generator = torch.Generator(DEVICE).manual_seed(seed)
+
+    def __call__(self, *inputs):
+        values = {x.name: t for x, t in zip(self.program.inputs, inputs, strict=True)}
+        for t in inputs:
+            self._blur_gradient(t, t.dtype)
+        for line, (grades, grade) in zip(self.program.lines, self.steps, strict=True):
+            operands = {name: values[name] for name in line.operands}
+            result = line.run(operands)
+            if line.kind.writes and grade is Grade.ROUNDED:
+                result.data.copy_(self._round(result, result.dtype))
+            is_new = all(result.untyped_storage() is not t.untyped_storage() for t in operands.values())
+            if is_new and (grade is Grade.ROUNDED or result.requires_grad):
+                result = self._again(line, operands, grades, grade, result)
+            values[line.name] = self._blur_gradient(result, result.dtype)
+        return [values[name] for name in self.program.outputs]
+
+    def _again(self, line, operands, grades, grade, plain):
+        """The line in fp64, with the type and the layout that it has in eager."""
+        dtype, cancels = plain.dtype, line.kind in (Kind.CANCELS, Kind.COMPOSED)
+        adds = cancels or line.kind in (Kind.SUM, Kind.MEAN)
+        wide, terms = dict(operands), 1
+        for name, t in operands.items():
+            if t.is_floating_point():
+                wide[name] = x = t.to(torch.float64, copy=True)
+                self._blur_gradient(x, t.dtype, max(plain.numel() // max(t.numel(), 1), *plain.shape, 1))
+                if adds:
+                    x.data.copy_(self._disturb(x, _eps(t.dtype if cancels else _arithmetic(t.dtype))))
+                    terms = max(terms, t.numel() // max(plain.numel(), 1), *t.shape)
+                if grades[name] > Grade.EXACT:
+                    x.data.copy_(torch.where(x == 0, 0 * self._noise(x), x))
+
+        def save(t):  # a gradient's formula meets rounded values, as in 1 - tanh(x) ** 2
+            return self._round(t, dtype).to(t.dtype) if t.is_floating_point() else t
+
+        is_smooth = line.kind in (Kind.MEAN, Kind.ROUNDED) or cancels
+        with torch.autograd.graph.saved_tensors_hooks(save, lambda t: t) if is_smooth else contextlib.nullcontext():
+            exact = line.run(wide)
+        result = torch.empty_strided(plain.shape, plain.stride(), dtype=dtype, device=plain.device).copy_(exact)
+        if grade is Grade.ROUNDED:
+            plain = self._round(exact, dtype, terms) + cancels * _eps(dtype) * self._noise(exact)
+        result.data.copy_(plain.detach())
+        return result
+
+    def _blur_gradient(self, t, dtype, terms=1):
+        if t.requires_grad:
+            t.register_hook(lambda g: None if g is None else self._round(g, dtype, terms).to(g.dtype))
+        return t
+
+    def _round(self, t, dtype, terms=1):
+        """By an ulp, and by the errors of so many additions. Subnormal results may be flushed."""
+        arithmetic = torch.finfo(_arithmetic(dtype))
+        least = max(arithmetic.tiny, torch.finfo(dtype).tiny * _eps(dtype))
+        rounded = self._disturb(t, _eps(dtype) + arithmetic.eps * math.sqrt(terms) / 2)
+        return torch.where(rounded == 0, rounded, rounded + least * self._noise(t))
+
+    def _disturb(self, t, relative):
+        return t.detach().double() * (1 + relative * self._noise(t))
+
+    def _noise(self, t):
+        return 2 * torch.rand(t.shape, generator=self.generator, dtype=torch.float64, device=t.device) - 1

@@ -1,0 +1,390 @@
+"""Random programs, and what is known of their values.
+
+A program grows a line at a time, on the CPU. A line stays if eager runs it and its result is well defined, so an index
+out of range never reaches a GPU, and a seed means the same program there.
+"""
+
+import math
+import random
+import re
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from fuzzing.forms import CHOICES, FAMILIES, SHARES, Kind
+from support import DEVICE
+
+HALVES = torch.float16, torch.bfloat16
+FLOATS = *HALVES, torch.float32, torch.float32, torch.float32, torch.float64
+INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+BYTE_FLOATS = torch.float8_e4m3fn, torch.float8_e5m2
+ORDINARY = *FLOATS * 4, *INTEGERS, torch.bool
+SUBJECTS = {"a": ORDINARY + BYTE_FLOATS, "x": ORDINARY, "f": FLOATS, "i": INTEGERS, "b": (torch.bool,)}
+
+LAYOUTS = "contiguous", "contiguous", "contiguous", "permuted", "permuted", "offset", "padded", "stepped", "expanded"
+VALUES = "whole", "whole", "whole", "normal", "normal", "normal", "special", "extreme"
+SHORT = 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 15, 16, 17
+LONG = 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257, 509, 1023, 1024, 1025, 2048, 3000, 4099, 8191
+ELEMENTS = 20_000  # of an input; a computed value may have three times as many
+HUGE = 1e9  # the cubes of larger terms could overflow a sum in one order and not in another
+ATTEMPTS = 4  # to apply a form to a known value
+
+
+def given(seed, shape, dtype, layout="contiguous", values="normal", tracked=False, device=DEVICE):
+    """A tensor whose gaps and surroundings in memory hold numbers too."""
+    order = list(range(len(shape)))[::-1]
+    if layout == "permuted":
+        order = random.Random(seed).sample(order[1:], len(order[1:])) + order[:1]
+        order = order if seed % 2 else order[-2:] + order[:-2]
+    strides, size = [0] * len(shape), 2 if layout == "stepped" else 1
+    for axis in order:
+        if layout != "expanded" or axis != seed % len(shape):
+            strides[axis], size = size, size * max(shape[axis], 1) + (layout == "padded") * (1 + seed % 4)
+    offset = 1 + seed % 7 if layout == "offset" else 0
+    memory = _numbers(seed, offset + size + 4, dtype, values).to(device, copy=True)
+    return memory.as_strided(shape, strides, offset).detach().requires_grad_(tracked)
+
+
+@lru_cache(64)
+def _numbers(seed, count, dtype, values):
+    generator = torch.Generator().manual_seed(seed)
+    if dtype == torch.bool:
+        return torch.rand(count, generator=generator) < (0.5, 0.5, 0.02, 0.98)[seed % 4]
+    if values in ("whole", "special"):
+        numbers = torch.randint(-4 * dtype.is_signed, 5, (count,), generator=generator).to(dtype)
+    else:
+        numbers = torch.randn(count, generator=generator, dtype=torch.float64)
+        numbers = (numbers if dtype.is_floating_point else (numbers * 1000).long()).to(dtype)
+    if values in ("whole", "normal") or dtype in BYTE_FLOATS:
+        return numbers
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        extremes = [limits.max, limits.min, limits.tiny, -limits.tiny * limits.eps, 90, -90, 1 + limits.eps]
+        rare = [math.inf, -math.inf, math.nan, -0.0, *extremes * (values == "extreme")]
+    else:
+        rare = [torch.iinfo(dtype).min, torch.iinfo(dtype).max, 0]
+    chosen = torch.tensor(rare, dtype=dtype)[torch.randint(len(rare), (count,), generator=generator)]
+    return torch.where(torch.rand(count, generator=generator) < (0.25 if seed % 2 else 4 / count), chosen, numbers)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    seed: int
+    shapes: tuple  # one for each call
+    dtype: torch.dtype
+    layout: str
+    values: str
+    tracked: bool
+
+    def arguments(self, call):
+        return self.seed, self.shapes[call], self.dtype, self.layout, self.values, self.tracked
+
+
+def names_in(text):
+    return list(dict.fromkeys(re.findall(r"\b[xv]\d+\b", text)))
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str  # of its result, or of what it changes
+    text: str
+    kind: Kind
+
+    @property
+    def operands(self):
+        return names_in(self.text)
+
+    def run(self, values):
+        """Gives its result, or what it changed."""
+        scope = {"torch": torch, "F": F, **values}
+        exec(str(self), scope)
+        return scope[self.name]
+
+    def __str__(self):
+        return self.text if self.kind.writes else f"{self.name} = {self.text}"
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: tuple = ()
+    lines: tuple = ()
+    outputs: tuple = ()
+    calls: int = 1  # with two, sizes are dynamic
+    tiny: bool = False
+
+    @property
+    def trained(self):
+        return any(x.tracked for x in self.inputs)
+
+    @property
+    def source(self):
+        body = [*map(str, self.lines), f"return [{', '.join(self.outputs)}]"]
+        return "\n    ".join([f"def fn({', '.join(x.name for x in self.inputs)}):", *body])
+
+    def function(self):
+        scope = {"torch": torch, "F": F, "__name__": "program"}
+        exec(self.source, scope)
+        return scope["fn"]
+
+    def arguments(self, call, device=DEVICE):
+        return {x.name: given(*x.arguments(call), device) for x in self.inputs}
+
+    def __str__(self):
+        """A script, to be run with `tests` on the path."""
+        script = [
+            "import torch, torch.nn.functional as F",
+            "from fusile.ir.device import TINY",
+            "from fuzzing.programs import given, observe",
+            "from support import Compilation",
+            self.source,
+            f"compiled = Compilation(fn, {'TINY' if self.tiny else None}, dynamic={self.calls > 1})",
+            "for f in fn, compiled:",
+        ]
+        for call in range(self.calls):
+            inputs = (f"        {x.name}=given{x.arguments(call)}," for x in self.inputs)
+            script += ["    print(observe(f,", *inputs, "    ))"]
+        return "\n".join(script)
+
+
+def observe(fn, **inputs):
+    """All that a caller can see, by its title."""
+    results = fn(*inputs.values())
+    seen = {**inputs, **{f"result {k}": y for k, y in enumerate(results)}}
+    for name, x in inputs.items():
+        seen[f"the memory of {name}"] = x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
+    sources = {name: x for name, x in inputs.items() if x.requires_grad and x.is_leaf}
+    if tracked := {k: y for k, y in enumerate(results) if y.requires_grad}:
+        upstream = [given(k, y.shape, y.dtype, device=y.device) for k, y in tracked.items()]
+        gradients = torch.autograd.grad([*tracked.values()], [*sources.values()], upstream, materialize_grads=True)
+        seen |= {f"the gradient of {name}": g.clone() for name, g in zip(sources, gradients, strict=True)}
+    return {title: t.detach() for title, t in seen.items()}
+
+
+# What is known of the values
+
+
+class Grade(IntEnum):
+    """How closely two correct runs agree on a value."""
+
+    EXACT = 0
+    SIGNED = 1
+    ROUNDED = 2
+
+
+class Refused(Exception):
+    """Eager does not run the program, or leaves its results open."""
+
+
+class Trace:
+    """One call in eager. Grades belong to memory, since a write reaches all of its views."""
+
+    def __init__(self, program, call, device):
+        self.values, self.steps, self._grades = program.arguments(call, device), [], {}
+        self._inputs, self._trained = dict(self.values), program.trained
+        try:
+            for line in program.lines:
+                self._step(line)
+            self.seen = observe(lambda *_: [self.values[name] for name in program.outputs], **self._inputs)
+        except (RuntimeError, IndexError, ValueError, TypeError, KeyError, AssertionError, ArithmeticError) as error:
+            raise Refused(error) from None
+        for title, t in self.seen.items():
+            if "gradient" in title:
+                _require(_is_moderate(t) and t.isfinite().all(), "0 times infinity depends on a gradient's formula")
+                self._grades[t.untyped_storage()] = Grade.ROUNDED
+
+    def grade(self, t):
+        return self._grades.get(t.untyped_storage(), Grade.EXACT)
+
+    def _step(self, line):
+        operands = {name: self.values[name] for name in line.operands}
+        grades = {name: self.grade(t) for name, t in operands.items()}
+        worst = max(grades.values())
+        _check_operands(line.kind, operands.values(), worst)
+        adds_exactly = line.kind in (Kind.SUM, Kind.TALLY) and worst < Grade.ROUNDED and _adds_exactly(line, operands)
+        if line.kind.writes:
+            self._check_target(line, operands)
+            _require(line.kind is Kind.WRITE or adds_exactly, "the order of its terms matters")
+        result = self.values[line.name] = line.run(operands)
+        _require(result.numel() <= 3 * ELEMENTS and result.dim() <= 6, "too large")
+        if self._trained and result.is_floating_point():
+            _require(result.dtype not in BYTE_FLOATS and result.isfinite().all(), "it has no gradient to speak of")
+
+        if not result.is_floating_point():
+            _require(worst < Grade.ROUNDED or line.kind is Kind.EXACT, "an integer must be exact")
+            grade = self.grade(result)
+        elif line.kind in (Kind.EXACT, Kind.BITS):
+            grade = worst
+        elif line.kind in (Kind.SIGNED, Kind.STEP, Kind.PICK, Kind.WRITE) or adds_exactly:
+            grade = max(worst, Grade.SIGNED if (result.double() == 0).any() else Grade.EXACT)
+        else:
+            grade = Grade.ROUNDED
+        self._grades[result.untyped_storage()] = max(grade, self.grade(result))
+        self.steps.append((grades, grade))
+
+    def _check_target(self, line, operands):
+        target = operands[line.name]
+        shared = [t for t in operands.values() if t.untyped_storage() is target.untyped_storage()]
+        _require(len(shared) == 1, "it reads what it writes")
+        bases = [t for t in self._inputs.values() if t.untyped_storage() is target.untyped_storage()]
+        _require(not any(map(_overlaps_itself, [target, *bases])), "it writes to an element twice")
+
+
+def _require(condition, reason):
+    if not condition:
+        raise Refused(reason)
+
+
+def _check_operands(kind, operands, worst):
+    floats = [t.detach().double() for t in operands if t.is_floating_point()]
+    for half in {t.dtype for t in operands} & set(HALVES):
+        _require(all(t.dim() or t.dtype == half for t in operands), "the CPU rounds a scalar sooner than CUDA")
+    if kind in (Kind.STEP, Kind.PICK):
+        _require(worst < Grade.ROUNDED, "a step must follow exact values")
+    if kind is Kind.BITS:
+        _require(worst is Grade.EXACT, "the sign of a zero is open")
+    if kind in (Kind.BITS, Kind.PICK):
+        _require(not any(t.isnan().any() for t in floats), "the bits and the order of NaNs are open")
+    if kind is Kind.PICK:
+        _require(all(t.unique().numel() == t.numel() for t in operands), "it has ties")
+    if kind in (Kind.SUM, Kind.MEAN, Kind.CANCELS, Kind.COMPOSED):
+        _require(all(map(_is_moderate, floats)), "it may overflow on the way")
+    if kind is Kind.COMPOSED:
+        _require(all(t.isfinite().all() for t in floats), "its steps decide what becomes of infinities")
+
+
+def _magnitudes(t):
+    return t.detach().double().nan_to_num(0, 0, 0).abs()
+
+
+def _is_moderate(t):
+    return (_magnitudes(t) < HUGE).all()
+
+
+def _adds_exactly(line, operands):
+    """Whether the terms are whole, and the type holds every partial sum."""
+    if not (types := [t.dtype for t in operands.values() if t.is_floating_point()]):
+        return True
+    terms = {name: _magnitudes(t) if t.is_floating_point() else t for name, t in operands.items()}
+    is_whole = all((t == t.round()).all() for t in terms.values())
+    return is_whole and bool((line.run(terms) <= 2 / torch.finfo(types[0]).eps).all())
+
+
+def _overlaps_itself(t):
+    span = 1 + sum(max(n - 1, 0) * stride for n, stride in zip(t.shape, t.stride(), strict=True))
+    return torch.arange(span).as_strided(t.shape, t.stride()).unique().numel() < t.numel()
+
+
+def traces(program, device="cpu"):
+    return [Trace(program, call, device) for call in range(program.calls)]
+
+
+# Growing
+
+
+def generate(seed):
+    rng = random.Random(seed)
+    grower = Grower(rng, Program(calls=1 + (rng.random() < 0.25), tiny=rng.random() < 0.4), rng.random() < 0.3)
+    length = rng.randint(2, 12)
+    while len(grower.program.lines) < length:
+        kind, row = rng.choice(*rng.choices(FAMILIES, SHARES))
+        form = re.sub(r"<([^<>]*)>", lambda match: rng.choice(match[1].split("|")), row)
+        # Forms for rare types and ranks need a new input now and then. More of those, and little would fuse.
+        starts_anew = not grower.values or rng.random() < 0.25
+        any(grower.add(kind, form, attempt) for attempt in range(ATTEMPTS * (1 + starts_anew)))
+    more = rng.choices(list(grower.values), k=rng.choice((0, 0, 1, 2)))
+    grower.adopt(replace(grower.program, outputs=(*grower.program.outputs, *more)))
+    return grower.program
+
+
+class Grower:
+    def __init__(self, rng, program, trained):
+        self.rng, self.program, self.trained = rng, program, trained
+        self.values = {}  # the type of each, and its shapes
+        self.fresh = []  # the inputs that the line being tried would add
+
+    def adopt(self, program):
+        try:
+            runs = [trace.values for trace in traces(program)]
+        except Refused:
+            return False
+        self.program = program
+        self.values = {name: (t.dtype, tuple(tuple(run[name].shape) for run in runs)) for name, t in runs[0].items()}
+        return True
+
+    def add(self, kind, form, attempt):
+        self.fresh, program = [], self.program
+        blanks = list(dict.fromkeys(re.findall(r"{(\w)}", form)))
+        (letter,) = SUBJECTS.keys() & blanks
+        if (found := self._subject(SUBJECTS[letter], attempt)) is None:
+            return False
+        subject, dtype, shapes = found
+        rank, target = len(shapes[0]), subject if kind.writes else None
+        axes = self.rng.sample(range(rank), rank)
+        d, e, *_ = *(axis - rank * self.rng.randrange(2) for axis in axes), 0, 0
+        filled = {letter: subject, "d": d, "e": e, "p": axes}
+        for blank in blanks:
+            if blank not in filled:
+                choices = CHOICES.get(blank)
+                filled[blank] = self.rng.choice(choices) if choices else self._operand(blank, dtype, shapes, target)
+        line = Line(f"v{len(program.lines)}", form.format(**filled), kind)
+        if line.kind.writes:
+            line, outputs = replace(line, name=subject), program.outputs
+        else:
+            outputs = (*(name for name in program.outputs if name not in line.operands), line.name)
+        inputs = (*program.inputs, *self.fresh)
+        return self.adopt(replace(program, inputs=inputs, lines=(*program.lines, line), outputs=outputs))
+
+    def _subject(self, dtypes, attempt):
+        """Mostly the latest value, and a new input when the attempts with known ones have failed."""
+        known = [(name, dtype, shapes) for name, (dtype, shapes) in self.values.items() if dtype in dtypes]
+        if attempt < ATTEMPTS:
+            return self.rng.choice(known[-1:] if self.rng.random() < 0.5 else known) if known else None
+        dtype, shapes = self.rng.choice(dtypes), self._shapes()
+        return self._input(dtype, shapes), dtype, shapes
+
+    def _shapes(self):
+        rng = self.rng
+        rank = rng.choices(range(6), (1, 10, 40, 25, 18, 6))[0]
+        while True:
+            first = [0 if rng.random() < 0.01 else rng.choice(rng.choice((SHORT, LONG))) for _ in range(rank)]
+            if rank > 1 and rng.random() < 0.15:
+                first[-1] = first[-2]
+            other = {n: n if n < 2 else rng.choice((n, n + 1, 2 * n, rng.choice(SHORT[1:] + LONG))) for n in first}
+            shapes = (tuple(first), tuple(other[n] for n in first))[: self.program.calls]
+            if all(math.prod(n or 1 for n in shape) <= ELEMENTS for shape in shapes):
+                return shapes
+
+    def _operand(self, blank, dtype, shapes, target):
+        rng = self.rng
+        if blank in "yum":
+            start, kept = rng.choice((0, 0, 0, 1, 2)), [rng.random() < 0.8 for _ in shapes[0]]
+            wanted = [tuple(n if keep else 1 for n, keep in zip(s, kept, strict=True))[start:] for s in shapes]
+        elif blank == "j":
+            length = rng.choice(SHORT + LONG)
+            wanted = [(min(length, 2 + ELEMENTS * min(s, default=1) // (math.prod(s) or ELEMENTS)),) for s in shapes]
+        else:
+            wanted = [{"r": s[-1:], "c": s[1:2], "L": s[:1] + s[2:]}.get(blank, s) for s in shapes]
+        dtypes = {"y": ORDINARY, "m": [torch.bool], **dict.fromkeys("jJL", (torch.int64,))}.get(blank, [dtype])
+
+        def suits(others):
+            return all(map(_broadcasts, shapes, others)) if blank in "yum" else others == tuple(wanted)
+
+        known = [
+            name for name, (its, others) in self.values.items() if name != target and its in dtypes and suits(others)
+        ]
+        return rng.choice(known) if known and rng.random() < 0.6 else self._input(rng.choice(dtypes), tuple(wanted))
+
+    def _input(self, dtype, shapes):
+        rng, name = self.rng, f"x{len(self.program.inputs) + len(self.fresh)}"
+        values = rng.choice(VALUES[:-2] if self.trained else VALUES)
+        tracked = self.trained and dtype in FLOATS and rng.random() < 0.85
+        self.fresh.append(Input(name, rng.randrange(1000), shapes, dtype, rng.choice(LAYOUTS), values, tracked))
+        return name
+
+
+def _broadcasts(a, b):
+    pairs = list(zip((1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b, strict=True))
+    return all(m == n or 1 in (m, n) for m, n in pairs) and math.prod(map(max, pairs)) <= 3 * ELEMENTS

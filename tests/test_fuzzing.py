@@ -1,0 +1,144 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from fuzzing.forms import Kind
+from fuzzing.oracle import FAILED, PASSED, complaint, judge
+from fuzzing.programs import Input, Line, Program, Refused, generate, traces
+from program_fuzzer import Tally, shrink
+from support import DEVICE, ON_GPU
+
+from fusile.cuda import scalars
+from fusile.frontend import writes
+from fusile.ir.expr import Negative
+from fusile.ir.ops import Tensor
+from fusile.kernel_ir.nodes import Barrier
+from fusile.kernels import variant
+from fusile.lower import cross_thread
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # eager's, about the lines that are tried
+
+
+def program_of(*lines, dtype=torch.float32, values="normal", tracked=False):
+    """Of one input, x0. Its result is the last line's."""
+    x = Input("x0", 1, ((37, 129),), dtype, "padded", values, tracked)
+    named = tuple(Line(f"v{k}", text, kind) for k, (text, kind) in enumerate(lines))
+    return Program((x,), named, (named[-1].name,))
+
+
+def test_random_programs_run_as_in_eager():
+    tally = Tally()
+    for seed in range(12):
+        verdict = judge(program := generate(seed))
+        assert verdict.outcome != FAILED, f"{verdict}\n{program}"
+        tally.add(seed, verdict)
+    assert tally.passed, str(tally)
+
+
+def test_a_program_prints_as_a_script(capsys):
+    exec(str(program_of(("x0.sum(0)", Kind.SUM), values="whole", tracked=True)), {"__name__": "script"})
+    eager, compiled = capsys.readouterr().out.split("{'x0'")[1:]
+    assert eager == compiled and "the gradient of x0" in eager
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [("x0.exp()", Kind.ROUNDED), ("v0.floor()", Kind.STEP)],
+        [("x0.relu()", Kind.SIGNED), ("v0.signbit()", Kind.BITS)],
+        [("x0.round()", Kind.STEP), ("v0.cummax(0)[1]", Kind.PICK)],
+        [("x0[(x0[0] * 100).long()]", Kind.STEP)],
+    ],
+)
+def test_a_program_whose_result_is_open_is_refused(lines):
+    with pytest.raises(Refused):
+        traces(program_of(*lines))
+
+
+@pytest.mark.parametrize(
+    ("line", "wrong", "subject"),
+    [
+        (("x0 * 3", Kind.EXACT), lambda x: (x * 3).nextafter(x), "result 0"),
+        (("x0 * 0", Kind.EXACT), torch.zeros_like, "result 0"),
+        (("x0.exp()", Kind.ROUNDED), lambda x: x.exp() * (1 + 2e-6), "result 0"),
+        (("x0.softmax(1)", Kind.MEAN), lambda x: x.softmax(1).clamp(min=1e-3), "result 0"),
+        (("x0.clone()", Kind.EXACT), lambda x: x, "result 0"),
+        (("x0.t()", Kind.EXACT), lambda x: x.t().clone(), "result 0"),
+        (("-x0", Kind.EXACT), lambda x: (x.as_strided((1,), (1,), 129).zero_(), -x)[1], "the memory of x0"),
+    ],
+)
+def test_the_oracle_sees_small_mistakes(line, wrong, subject):
+    program = program_of(line)
+    eager = traces(program, DEVICE)
+    assert complaint(program, program.function(), eager) is None
+    assert complaint(program, lambda x: [wrong(x)], eager)[0] == subject
+
+
+def test_the_oracle_sees_a_small_mistake_in_a_gradient():
+    program = program_of(("x0.tanh()", Kind.ROUNDED), tracked=True)
+    found = complaint(program, lambda x: [x.tanh() + 1e-5 * (x - x.detach())], traces(program, DEVICE))
+    assert found[0] == "the gradient of x0"
+
+
+def test_a_failure_shrinks_to_its_cause():
+    def fails(program):
+        values = traces(program)[0].values
+        return any("flip" in line.text and values[line.name].shape[-1] > 20 for line in program.lines)
+
+    lines = ("x0.exp()", Kind.ROUNDED), ("v0.flip(0)", Kind.EXACT), ("v1 + x0", Kind.EXACT), ("v2.sum(0)", Kind.SUM)
+    small = shrink(replace(program_of(*lines, tracked=True), tiny=True), fails)
+    (x,) = small.inputs
+    assert [line.text for line in small.lines] == ["v0.flip(0)"]
+    assert (x.shapes, x.layout, x.values, x.tracked, small.tiny) == (((1, 32),), "contiguous", "whole", False, False)
+
+
+# Each bug takes the function that it replaces, and then that function's arguments.
+
+
+def masks_for_a_remainder(render, e, atom):
+    return render(e, lambda a: atom(a).replace(" % ", " & "))
+
+
+def admits_one_more(sides, comparison):
+    low, high = sides(comparison)
+    return low, high + 1
+
+
+def does_not_wait(all_reduce, *arguments):
+    return (s for s in all_reduce(*arguments) if not isinstance(s, Barrier))
+
+
+def scatters_into_its_operand(new, site, x, dtype):
+    return x if isinstance(x, Tensor) and x.dtype == dtype else new(site, x, dtype)
+
+
+def truncates_to_16_bits(call, function, text):
+    lost = {"bf16": 16, "half": 13}.get(function)
+    return call(function, f"__uint_as_float(__float_as_uint({text}) >> {lost} << {lost})" if lost else text)
+
+
+# The seeds are those that find each bug at once. When the forms change, the search takes longer until they are renewed.
+BUGS = {
+    "indexing": (scalars, "render", masks_for_a_remainder, 23),
+    "predicates": (Negative, "sides", admits_one_more, 44),
+    "barriers": (cross_thread, "_all_reduce", does_not_wait, 20),
+    "aliasing": (writes, "_new", scatters_into_its_operand, 20),
+    "rounding": (scalars, "_call", truncates_to_16_bits, 743),
+}
+
+
+@pytest.mark.skipif(ON_GPU, reason="a stray access would leave the GPU of no use to the other tests")
+@pytest.mark.parametrize("area", BUGS)
+def test_a_planted_bug_is_caught(area, monkeypatch):
+    owner, name, bug, first = BUGS[area]
+    real = getattr(owner, name)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *arguments: bug(real, *arguments))
+        for seed in range(first, first + 500):
+            verdict = judge(program := generate(seed))
+            if verdict.outcome == FAILED and verdict.subject != "CompileError":
+                break
+        else:
+            pytest.fail("no program caught it")
+    variant._lowered.cache_clear()
+    assert judge(program).outcome == PASSED, f"seed {seed} fails without the bug too"
