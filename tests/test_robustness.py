@@ -150,3 +150,28 @@ def test_names_and_strings_stay_text(tmp_path):
     (segment,) = fusile.explain(names["fn"], x, y).graphs[0].segments
     assert path.name in segment.lines[0] and not segment.failure
     assert_equal(torch.compile(names["fn"], backend="fusile")(x, y), names["fn"](x, y))
+
+
+def test_work_stays_on_the_stream_that_the_user_chose():
+    side, x = torch.Stream(DEVICE), integers(4, 8)
+
+    def inner(x):
+        return x.sum(1) * 2
+
+    def fn(x):
+        with side:
+            return inner(x + 1)
+
+    compiled = Compilation(fn)
+    if ON_GPU:
+        torch.cuda.synchronize()
+        with side:
+            torch.cuda._sleep(2_000_000_000)
+            x.neg_()
+    with pytest.warns(UserWarning, match="switches streams"):
+        result = torch.compile(fn, backend=compiled.backend)(x)
+    if ON_GPU:
+        torch.cuda.synchronize()
+    assert_equal(result, inner(x + 1))
+    assert [runner.origins[-1].op for runner in compiled.runners] == ["aten.mul"]
+    assert all(origin.op != "aten.add" for runner in compiled.runners for origin in runner.origins)

@@ -1,5 +1,6 @@
 """The `torch.compile` backend."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,9 @@ from fusile.frontend.translate import translate
 from fusile.host.program import Run
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion
+from fusile.torch_api.streams import skip_frame, switches_streams
+
+_SWITCHES = "Fusile does not compile a function that switches streams, but only the functions that it calls"
 
 
 def backend(
@@ -42,6 +46,9 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        if switches_streams(gm):
+            warnings.warn(_SWITCHES, stacklevel=1)
+            skip_frame(_SWITCHES)
         ours = replace(options, reproduce=(reproducer := GraphReproducer.of(gm, options)))
         run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
         return reproducer.watches(run) if options.check else run
