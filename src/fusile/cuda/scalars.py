@@ -126,13 +126,16 @@ def _literal(c: Constant) -> str:
     if not math.isfinite(value):
         text = "not_a_number()" if math.isnan(value) else "infinity()" if value > 0 else "(-infinity())"
         return text if c.dtype == torch.float32 else _call(name, text)
-    if c.dtype == torch.float64:
-        text = repr(float(value))
-    else:
-        rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
-        text = next(f"{x!r}f" for x in rounded if abs(x) < 3.4028235e38 + 1e31 and _as_float32(x) == value)
+    text = repr(float(value)) if c.dtype == torch.float64 else f"{_shortest(value)!r}f"
     text = f"({text})" if text.startswith("-") else text
     return text if c.dtype.itemsize > 2 else _call(name, text)
+
+
+def _shortest(value: float) -> float:
+    """The number of the fewest digits that is `value` in fp32."""
+    too_large = 3.4028235e38 + 1e31  # just past the largest float, to which fewer digits may round up
+    rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    return next(x for x in rounded if abs(x) < too_large and _as_float32(x) == value)
 
 
 def _as_float32(x: float) -> float:

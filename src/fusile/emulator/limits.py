@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator
 
 from fusile.emulator.build import parameter_bytes
-from fusile.ir.device import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, Device
+from fusile.ir.device import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, MAX_PARAMETER_BYTES, Device
 from fusile.target import Geometry, Source
 
-MAX_PARAMETER_BYTES = 4096
 MAX_CLUSTER = 16  # on any GPU; the runtime has room for no more
 
 

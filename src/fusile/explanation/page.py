@@ -154,8 +154,10 @@ def _times(count: int) -> Content:
 
 
 def _bytes(count: int) -> str:
-    power = min((len(str(int(float(f"{count:.3g}")))) - 1) // 3, 4)
-    return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    units = "B", "kB", "MB", "GB", "TB"
+    rounded = float(f"{count:.3g}")  # so that 999,900 bytes are 1 MB, and not 1e+03 kB
+    power = sum(rounded >= 1000**k for k in range(1, len(units)))
+    return f"{count / 1000**power:.3g} {units[power]}"
 
 
 def _highlighted(source: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from dataclasses import replace
 from typing import Any
 
@@ -25,14 +26,10 @@ for _name in _SAME_NAME.split():
     rule(_name)(functools.partial(direct, _name))
 for _name in ("bitwise_and", "bitwise_or", "bitwise_xor", "remainder"):
     rule(f"{_name}.Tensor {_name}.Scalar {_name}.Scalar_Tensor")(functools.partial(direct, _name))
+for _name, _operator in ("bitwise_left_shift", "__lshift__"), ("bitwise_right_shift", "__rshift__"):
+    rule(f"{_name}.Tensor {_name}.Tensor_Scalar {_name}.Scalar_Tensor")(functools.partial(direct, _name))
+    rule(f"{_operator}.Tensor {_operator}.Scalar")(functools.partial(direct, _name))
 for _name, _overloads in {
-    **{
-        f"bitwise_{side}_shift": " ".join(
-            [f"bitwise_{side}_shift.{form}" for form in ("Tensor", "Tensor_Scalar", "Scalar_Tensor")]
-            + [f"__{side[0]}shift__.{form}" for form in ("Tensor", "Scalar")]
-        )
-        for side in ("left", "right")
-    },
     "copysign": "copysign.Tensor copysign.Scalar",
     "fmod": "fmod.Tensor fmod.Scalar",
     "sign": "sgn",
@@ -208,7 +205,7 @@ for _name in ("floor", "ceil", "trunc", "round"):
 
 @rule("round.decimals")
 def _round_decimals(s: Site, x: Tensor, decimals: int) -> Tensor:
-    if not s.dtype.is_floating_point or abs(decimals) > 308:
+    if not s.dtype.is_floating_point or abs(decimals) > sys.float_info.max_10_exp:
         raise Unsupported("for integers, or for so many decimals")
     scale, (there, back) = 10.0 ** abs(decimals), ("mul", "div") if decimals >= 0 else ("div", "mul")
     return direct(back, s, s.apply("round", direct(there, s, x, scale)), scale)

@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 # cuBLAS's fast kernels need rows of a multiple of 16 bytes, and do best with 128.
 ALIGNED, WELL_ALIGNED = 8, 64
+MOST_GROWTH = 1.01  # of an axis, to make it well aligned and not just aligned
 # From an H100's peak rates: below this many multiply-adds, the extra launches cost more than they save ...
 LEAST_WORK = 2**31
 # ... and copying one element takes about as long as a misaligned kernel loses on this many.
@@ -117,7 +118,7 @@ def _plan(a: Tensor, b: Tensor) -> Shape | None:
     for _, fast, leading in layouts:
         if leading % ALIGNED:
             well = sizes[fast] + -sizes[fast] % WELL_ALIGNED
-            padded[fast] = well if well < sizes[fast] * 1.01 else sizes[fast] + -sizes[fast] % ALIGNED
+            padded[fast] = well if well < sizes[fast] * MOST_GROWTH else sizes[fast] + -sizes[fast] % ALIGNED
     copied = sum(
         padded[slow] * padded[fast]
         for slow, fast, leading in layouts

@@ -1,6 +1,5 @@
 """Rules for upsampling and its gradients, one axis at a time. Positions are rounded as in PyTorch's CUDA kernels."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -18,6 +17,8 @@ from fusile.torch_api.resampling import RESAMPLINGS
 _NEIGHBOURS = {"nearest": [0], "nearest-exact": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 _SHARPNESS = -0.75  # of the cubic
 _EXACT = 2**23  # below this, fp32 holds every half
+_ROUNDING = 2**-21  # the relative error that is allowed for in a position computed in fp32
+_LARGEST_DENOMINATOR = 4096  # of the fraction that stands in for an inexact scale
 _MOST_CONTRIBUTIONS = 128  # along one axis, to one element of a gradient
 
 Values = Callable[[Expr, torch.dtype], Operand]
@@ -69,8 +70,9 @@ class _Axis:
     @property
     def is_exact(self) -> bool:
         """Whether the scale is a power of two, so that integers give the same positions as floats."""
-        small = max(self.extent.lo, self.count.lo) < _EXACT
-        return small and bool(self.ratio) and math.prod(Fraction(self.ratio or 0).as_integer_ratio()).bit_count() == 1
+        if max(self.extent.lo, self.count.lo) >= _EXACT or not (ratio := self.ratio):
+            return False
+        return ratio.numerator.bit_count() == 1 and ratio.denominator.bit_count() == 1
 
     def compute(self, name: str, *operands: Operand | float) -> Tensor:
         rounded = (self.s.constant(x, self.dtype) if isinstance(x, int | float) else x for x in operands)
@@ -125,11 +127,14 @@ class _Axis:
             return Window(self.count, lambda _, t: t, lambda *_: ONE)
         if not ratio or not (self.is_exact or (n and m)):
             raise Unsupported("for symbolic sizes, unless the scale is a power of two")
-        p, q = (near := ratio if self.is_exact else ratio.limit_denominator(4096) or ratio).as_integer_ratio()
+        near = ratio if self.is_exact else (ratio.limit_denominator(_LARGEST_DENOMINATOR) or ratio)
+        p, q = near.as_integer_ratio()
         if (self.count * p - (self.extent + self.align_corners) * q - p).hi >= 0:
             raise Unsupported("for a result that reaches past the input")
         # Distances are in steps of 1 / 2p of the result's elements. Rounding moves a position by at most `slack`.
-        slack = 0 if self.is_exact else int(2 * p * (self.count.hi + 1 / near) * (abs(near / ratio - 1) + 2**-21))
+        error = abs(near / ratio - 1) + _ROUNDING  # relative, of a position
+        farthest = self.count.hi + 1 / near
+        slack = 0 if self.is_exact else int(2 * p * farthest * error)
         taps = (2 * q * len(steps) + 2 * slack - self.is_exact) // (2 * p) + 1
         if taps > _MOST_CONTRIBUTIONS or max(p, q) > _EXACT:
             raise Unsupported(f"where an element makes more than {_MOST_CONTRIBUTIONS} along an axis")

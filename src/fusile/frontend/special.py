@@ -11,6 +11,8 @@ from fusile.frontend.rules import Argument, Site, Unsupported, rule
 from fusile.ir.dtypes import short_name
 from fusile.ir.ops import Tensor
 
+_LARGEST_ORDER = 170  # of polygamma; the factorial of a larger one overflows a double
+
 _SPECIAL = "erfcx ndtri i0e i1e bessel_j0 bessel_j1 bessel_y0 bessel_y1"
 for _name, _overloads in {
     **{name: name for name in ("lgamma", "digamma", "erfinv")},
@@ -24,7 +26,7 @@ for _name, _overloads in {
 
 @rule("polygamma")
 def _polygamma(s: Site, order: int, x: Tensor) -> Tensor:
-    if not 0 <= order <= 170:
+    if not 0 <= order <= _LARGEST_ORDER:
         raise Unsupported("for this order")
     if order < 2:
         return direct(("digamma", "trigamma")[order], s, x)

@@ -109,7 +109,8 @@ class _Translator:
         return Fusion(inputs, tuple(self.b.ops), tuple(outputs), measures).pruned()
 
     def _read(self, arguments: Any) -> Any:
-        return map_leaves(lambda leaf: leaf, map_arg(arguments, self.values.__getitem__))
+        values = map_arg(arguments, self.values.__getitem__)
+        return map_leaves(lambda leaf: leaf, values)  # turns FX's immutable lists and dicts into plain ones
 
     def _attribute(self, node: Node) -> Any:
         found = operator.attrgetter(str(node.target))(self.gm)
@@ -219,6 +220,7 @@ class _Translator:
             self.shared.clear()
 
     def _is_dense(self, shape: Shape, strides: Shape) -> bool:
+        """Of a traced layout, in whose strides PyTorch counts a size that may be zero as at least one."""
         step = clamped_step = ONE
         for stride, n in sorted(zip(strides, shape, strict=True), key=lambda axis: [*map(self.sizes.example, axis)]):
             if n is not ONE and stride is not step and stride is not clamped_step:

@@ -7,6 +7,7 @@ VECTOR_BYTES = 16  # the widest load or store of one thread
 MAX_BLOCK_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_PARAMETER_BYTES = 4096  # of one launch
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,11 @@ class Indexer:
         self.checks: dict[IterDomain, Expr] = {}  # false where a split or a pad runs past the end of an axis
         scheduled = (a.definition for axis, _ in given for a in axis.descent if a.definition and a.parents)
         pending = [t for t in reversed([*own, *dict.fromkeys(scheduled)]) if not t.outputs[0].broadcast]
-        while len(pending) > len(pending := [t for t in pending if not self._step_back(t)]):
-            pass  # a shift may have had to wait for the axes that it is along
+        while pending:  # a shift may have to wait for the axes that it is along
+            waiting = [t for t in pending if not self._step_back(t)]
+            if len(waiting) == len(pending):
+                break
+            pending = waiting
 
     def _step_back(self, t: Transform) -> bool:
         at = [i for axis in t.outputs + t.along if (i := self._lookup(axis)) is not None]

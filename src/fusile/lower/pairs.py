@@ -32,10 +32,16 @@ from fusile.kernel_ir.nodes import (
 def pair_up(kernel: Kernel) -> Kernel:
     def visit(block: Block) -> Iterator[Statement]:
         for s in block:
-            even = isinstance(s, For) and s.parallel is UNROLL and (s.extent.value or 1) % 2 == 0
-            yield from (isinstance(s, For) and even and _may_interleave(s.body) and _paired(s)) or [s]
+            if isinstance(s, For) and _is_unrolled_evenly(s) and _may_interleave(s.body):
+                yield from _paired(s) or [s]
+            else:
+                yield s
 
     return replace(kernel, body=rewrite(kernel.body, visit))
+
+
+def _is_unrolled_evenly(s: For) -> bool:
+    return s.parallel is UNROLL and (s.extent.value or 1) % 2 == 0
 
 
 def _may_interleave(body: Block) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from fusile.errors import ScheduleError
 from fusile.id_model.model import IdModel
+from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.domain import Pad, history
 from fusile.ir.expr import less, product
 from fusile.ir.fusion import Fusion
@@ -26,7 +27,7 @@ from fusile.lower.vectorize import vectorize
 
 
 def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, *, verify: bool = True) -> Kernel:
-    """`alignments` gives, in bytes, that of each input or output that is not aligned to 16."""
+    """`alignments` gives, in bytes, that of each input or output that is not aligned to a whole vector."""
     kernel = build_loops(state, alignments or {})
     kernel = sink_scalars(kernel)
     kernel = insert_barriers(kernel)  # before the all-reduces, which bring their own
@@ -37,7 +38,7 @@ def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, 
     kernel = keep_packed(kernel)
     kernel = pair_up(kernel)
     kernel = peel(kernel)
-    kernel = unswitch(kernel)  # last, so that no other pass meets a branch
+    kernel = unswitch(kernel)  # last, since `rewrite` would not enter the branches that it makes
     if verify:
         kernel.verify()
     return kernel
@@ -48,7 +49,7 @@ def build_loops(state: ScheduleState, alignments: Mapping[Tensor, int]) -> Kerne
     _check_overwrites(fusion)
     aliased = {*fusion.overwritten, *(t for t in fusion.output_tensors if t.overwrites)}
     inputs, outputs = (
-        {t: Buffer(t.name, t.dtype, Memory.GLOBAL, 0, alignments.get(t, 16), t in aliased) for t in tensors}
+        {t: Buffer(t.name, t.dtype, Memory.GLOBAL, 0, alignments.get(t, VECTOR_BYTES), t in aliased) for t in tensors}
         for tensors in (fusion.input_tensors, fusion.output_tensors)
     )
     nests, extents = plan_loops(model)

@@ -24,6 +24,11 @@ def _blocks(x: Tensor, size: int) -> Tensor:
     return x.float().contiguous().view(*x.shape[:-1], x.shape[-1] // size, size)
 
 
+def _two_to_the(power: Tensor) -> Tensor:
+    """Exactly, from the bits of a double: a biased exponent above 52 bits of mantissa."""
+    return ((power.long() + 1023) << 52).view(torch.float64)
+
+
 def _pieces(global_scale: Tensor, whole: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Some rows of each tensor at a time, after a column of their global scales."""
     overall = global_scale.reshape(-1, *[1] * (whole.dim() - 1)).expand(*whole.shape[:-1], 1)
@@ -86,8 +91,9 @@ def quantize_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
     blocks = _blocks(x, MXFP8_BLOCK)
     wanted = _divided(blocks.abs().amax(-1), LARGEST_E4M3).double()
     fraction, power = wanted.clamp(2.0**-127, 2.0**127).frexp()
-    power = (power - (fraction == 0.5).int()).masked_fill(wanted.isnan(), 128)
-    inverse = ((1023 - power.long()) << 52).view(torch.float64).float()
+    is_power_of_two = fraction == 0.5  # for which frexp gives an exponent one too high
+    power = (power - is_power_of_two.int()).masked_fill(wanted.isnan(), 128)
+    inverse = _two_to_the(-power).float()
     return values.copy_(_to_e4m3(blocks * inverse[..., None]).flatten(-2)), exponents.copy_(power + 127)
 
 

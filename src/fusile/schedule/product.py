@@ -90,7 +90,8 @@ class ProductPlan:
             if stage.op.out in before and stage not in limits and limits.keys() >= set(s.producers(stage)):
                 move_run(stage, [twins[stage][axis] for axis in loops.run])
                 stage.bind({twins[stage][loops.batch]: UNROLL})
-                stage.prefetch = self.prefetch > (not transfer.spans(self.rows[-1:]))
+                is_large = transfer.spans(self.rows[-1:])
+                stage.prefetch = self.prefetch >= (1 if is_large else 2)
         s.inline_most({stage: stage.loop.index(twins[stage][loops.tiles]) + 1 for stage in pairs} | limits)
         return Scheduled(s, resident=self.resident)
 

@@ -29,6 +29,8 @@ from fusile.ir.products import factors
 
 COSTLY = 60  # instructions for each element that are worth a trip through memory to save
 COSTLY_TO_REPEAT = 8  # a division or a transcendental, which a broadcast would repeat for every element
+WIDE_READ = 2.5  # a value with several users is stored if computing it reads this many times its own bytes
+MANY_REPEATS = 4  # a broadcast counts as repeating a value if it grows it by this factor
 # These three bound the work of dissolving one anchor.
 MAX_DEPTH = 48
 MAX_READS = 32
@@ -66,9 +68,9 @@ class Anchors:
     def _mark_required(self) -> None:
         epoch = 0
         for op in self.fusion.ops:
-            fence = isinstance(op, Call) and is_fence(op)
             self.epochs[op] = epoch
-            epoch += fence
+            if isinstance(op, Call) and is_fence(op):
+                epoch += 1
             if isinstance(op, IndexMap) and op.alias:
                 base, start = self.views.get(op.source, (op.source, ZERO))
                 self.views[op.out] = base, start + at_origin(op.source.offset(op.index), op.domain)
@@ -96,7 +98,10 @@ class Anchors:
             for t in map(self.storage, op.inputs):
                 if t not in self.tensors and any(versions[u] != version for u, version in seen[t].items()):
                     self.tensors.add(t)
-                reads |= {t: versions[t]} if t in versions else {} if t in self.tensors else seen[t]
+                if t in versions:
+                    reads[t] = versions[t]
+                elif t not in self.tensors:
+                    reads |= seen[t]
             seen.update(dict.fromkeys(op.outputs, reads))
 
     def _mark_factors(self) -> set[Tensor]:
@@ -106,12 +111,14 @@ class Anchors:
         """
         shared: set[Tensor] = set()
         for pair in self.products.values():
-            for is_large, t in enumerate(sorted(pair, key=lambda t: self.elements(t.shape))):
+            small, large = sorted(pair, key=lambda t: self.elements(t.shape))
+            for t, is_small in (small, True), (large, False):
                 while isinstance(op := self.fusion.producers.get(t), IndexMap) and op.mask is TRUE:
                     shared.add(t)
                     t = op.source
                 shared.add(t)
-                self.tensors.update(() if is_large else [self.storage(t)])
+                if is_small:
+                    self.tensors.add(self.storage(t))
         return shared
 
     def _mark_profitable(self, shared: set[Tensor]) -> None:
@@ -127,12 +134,13 @@ class Anchors:
             divides = isinstance(op, IndexMap) and any(
                 isinstance(a, Quotient | Remainder) for i in op.index for a in i.atoms()
             )
+            steps = 0 if _moves(op) else 1
+            cost = max(op.function.cost, 1) if isinstance(op, Elementwise) else steps
             cone = cones[op.out] = Cone(
                 frozenset().union(*(part.reads for part in parts)),
-                sum(part.cost for part in parts)
-                + (max(op.function.cost, 1) if isinstance(op, Elementwise) else not _moves(op)),
-                max((part.depth for part in parts), default=0) + (not _moves(op)),
-                max((part.twists for part in parts), default=0) + divides,
+                sum(part.cost for part in parts) + cost,
+                max((part.depth for part in parts), default=0) + steps,
+                max((part.twists for part in parts), default=0) + (1 if divides else 0),
             )
             unwieldy = cone.depth > MAX_DEPTH or len(cone.reads) > MAX_READS or cone.twists > MAX_TWISTS
             if unwieldy or (op.out not in self.views and self._pays(op.out, cone, uses[op.out], op.out in repeated)):
@@ -141,10 +149,9 @@ class Anchors:
     def _pays(self, t: Tensor, cone: Cone, uses: int, repeated: bool) -> bool:
         if repeated and cone.cost >= COSTLY_TO_REPEAT:
             return True
-        # Two users that each recompute it read more than storing it would move, when it reads over twice its size.
         count = self.elements(t.shape)
         read = sum(min(self.elements(r.shape), count) * r.dtype.itemsize for r in cone.reads)
-        return uses > 1 and (cone.cost > COSTLY or read >= 2.5 * count * t.dtype.itemsize)
+        return uses > 1 and (cone.cost > COSTLY or read >= WIDE_READ * count * t.dtype.itemsize)
 
     def _demand(self, shared: set[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
         """How many ops use each value, and which values are broadcast along any axis but the last.
@@ -161,7 +168,7 @@ class Anchors:
                     varies = any(v in i.vars for i in op.index for v in last)
                 else:
                     varies = bool(t.shape) and t.shape[-1] is not ONE
-                grows = varies and self.elements(op.domain) >= 4 * self.elements(t.shape)
+                grows = varies and self.elements(op.domain) >= MANY_REPEATS * self.elements(t.shape)
                 if t not in shared and (grows or (_moves(op) and op.out in repeated)):
                     repeated.add(t)
         return uses, repeated
