@@ -58,7 +58,7 @@ def run_schedule(schedule, arguments):
         torch.empty_strided(extents(t.shape), extents(t.strides), dtype=t.dtype, device=DEVICE).fill_(111)
         for t in schedule.fusion.output_tensors
     ]
-    geometry = Geometry(tuple(extents(kernel.grid)), kernel.block, kernel.shared_offsets[None], (kernel.cluster, 1, 1))
+    geometry = Geometry(tuple(extents(kernel.grid)), kernel.block, kernel.shared_bytes, (kernel.cluster, 1, 1))
     TARGET.compile(print_kernel(kernel, "under_test")).bind(geometry, ())(*arguments, *outputs)
     return outputs
 

@@ -64,7 +64,7 @@ def show(tmp_path):
 @pytest.fixture
 def timed(monkeypatch):
     """The emulator is timed like a GPU, and its sanitizer checks the scratch tensors."""
-    monkeypatch.setattr(measure, "_TIMED", (type(TARGET),))
+    monkeypatch.setattr(measure, "Gpu", type(TARGET))
 
 
 def raising(error):

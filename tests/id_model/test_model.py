@@ -109,7 +109,8 @@ def test_an_allocation_domain_changes_no_loop_group_and_no_promotion():
     (_, *plain), (_, *allocated) = partly_inlined(lambda t, u: None), partly_inlined(allocate)
     assert loops(*allocated) == loops(*plain)
     model = allocated[1]
-    assert all(axis in model.exact and axis not in model.loop and axis not in model.iel for axis in extra)
+    exact, loop, iel = (set().union(*g.groups().values()) for g in (model.exact, model.loop, model.iel))
+    assert all(axis in exact and axis not in loop and axis not in iel for axis in extra)
 
 
 def test_two_axes_of_one_tensor_may_not_map_to_each_other():

@@ -9,6 +9,7 @@ import torch
 from support import Sketch, check_schedule
 
 from fusile.errors import ScheduleError
+from fusile.ir.builder import constant
 from fusile.ir.combiners import MAX, SUM
 from fusile.ir.expr import const
 from fusile.ir.stage import BLOCK_X, BLOCK_Y, THREAD_X, THREAD_Y, THREAD_Z, UNROLL, VECTOR, Memory
@@ -137,8 +138,9 @@ def test_a_schedule_is_right_or_refused(make, fewest_legal, first):
 def test_views_that_are_not_dissolved_are_read_from_whole_buffers():
     b = Sketch()
     x = b.apply("neg", b.input(6, 8, dtype=torch.int32))
-    turned = b.reshape(b.slice(x, 1, const(7), const(4), -2), (const(3), const(8)))
-    fusion = b.fusion(b.apply("abs", b.pad(turned, (const(1), const(-2)), (const(0), const(3)), -7)))
+    turned = b.reshape(b.view(x, (const(6), const(4)), lambda i, j: (i, 7 - 2 * j)), (const(3), const(8)))
+    padded = b.embed(turned, constant(-7, torch.int32), (const(4), const(9)), (const(1), const(-2)), [1, 1])
+    fusion = b.fusion(b.apply("abs", padded))
     s = Schedule(fusion)
     s.inline_most()
     check_schedule(s, fusion)

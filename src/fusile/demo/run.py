@@ -1,7 +1,6 @@
 """The steps of the demo, in order."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
@@ -15,8 +14,9 @@ from fusile.demo.model import LARGE, TINY, Transformer, counting_batch
 from fusile.demo.tables import call_table, kernel_table, training_table
 from fusile.demo.training import gpu_milliseconds, train
 from fusile.errors import FusileError
+from fusile.explanation.measure import compile_cubins
 from fusile.explanation.record import Recording, record, summarize
-from fusile.ir.device import H100, Device
+from fusile.ir.device import H100
 from fusile.options import Options
 from fusile.version import VERSION
 
@@ -48,7 +48,7 @@ def run_demo() -> None:
     with _progress(console, "Tracing, fusing and compiling"):
         recording = record(model, batch, {}, options)
     with _progress(console, f"Building the {gpu.arch} cubins with NVRTC"):
-        registers = _registers(recording, gpu)
+        registers = _registers(recording)
     with _progress(console, f'Training {STEPS} steps with torch.compile(model, backend="fusile")'):
         compiled = torch.compile(model, backend="fusile", options=options)
         steps = list(train(model, compiled, batch, STEPS))
@@ -69,13 +69,10 @@ def run_demo() -> None:
     console.print("To see the plans and the CUDA source for your own model: print(fusile.explain(model, x))")
 
 
-def _registers(recording: Recording, gpu: Device) -> dict[str, int]:
+def _registers(recording: Recording) -> dict[str, int]:
     """For the source of each kernel, the registers that one thread uses."""
     runners = (runner for _, graph in recording for runner in graph.runners.values() if not runner.failure)
-    sources = {source.text: source for runner in runners for _, source in runner.describe()}
-    with ThreadPoolExecutor() as pool:
-        cubins = pool.map(lambda source: nvrtc.compile_cubin(source, gpu), sources.values())
-        return {text: cubin.registers for text, cubin in zip(sources, cubins, strict=True)}
+    return {text: cubin.result().registers for text, cubin in compile_cubins(runners).items()}
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from fusile.distributed.parts import Parts, Way, operands, ways, write_part
 from fusile.distributed.propagation import Cuts
 from fusile.ir.builder import Builder
 from fusile.ir.concurrent import Chunk, Collective, Loop
-from fusile.ir.expr import Var, const, minimum, symbol
+from fusile.ir.expr import Var, ceil_div, const, minimum, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, IndexMap, Op, Origin, Tensor, Value, leaves
 from fusile.ir.reference import Environment, evaluate
@@ -31,8 +31,8 @@ class Chunking:
     def count(self, t: Tensor) -> int:
         """Of chunks that are not empty."""
         n = max(t.shape[self.axis].hi, 1)
-        asked = min(self.factor if self.outer else -(-n // self.factor), MOST_CHUNKS)
-        return -(-n // -(-n // asked))
+        asked = min(self.factor if self.outer else ceil_div(n, self.factor), MOST_CHUNKS)
+        return ceil_div(n, ceil_div(n, asked))
 
 
 def in_chunks(fusion: Fusion, given: Mapping[Tensor, Chunking]) -> Fusion:
@@ -154,7 +154,7 @@ class _Body:
         inputs = (*given, index, *(length for length, _ in lengths), *read)
         loop = Loop(
             outputs=results,
-            target=print,
+            target=_evaluate,  # it takes the loop itself, and is bound to it below
             args=given,
             kwargs={},
             result=results,

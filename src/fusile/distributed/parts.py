@@ -8,7 +8,7 @@ from typing import Any
 
 from fusile.ir.builder import Builder
 from fusile.ir.concurrent import Collective
-from fusile.ir.expr import ONE, Expr, Var, const, index, symbol
+from fusile.ir.expr import ONE, Expr, Var, ceil_div, const, index, symbol
 from fusile.ir.ops import (
     Call,
     IndexMap,
@@ -38,7 +38,7 @@ class Parts:
     uneven: bool = False  # the last run may be shorter
 
     def step(self, n: Expr) -> int:
-        return -(-n.hi // self.count)
+        return ceil_div(n.hi, self.count)
 
     def fit(self, n: Expr) -> bool:
         return n.hi > 0 and (n.hi % self.count == 0 or (self.uneven and self.step(n) * (self.count - 1) < n.hi))

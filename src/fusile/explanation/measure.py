@@ -1,6 +1,7 @@
 """The figures that only a page shows, since they take NVRTC or the GPU's time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,10 +13,9 @@ from fusile.errors import FusileError
 from fusile.explanation.scratch import scratch
 from fusile.explanation.workload import Workload
 from fusile.ir.device import Device
+from fusile.kernels.by_hand import HandRunner
+from fusile.kernels.runner import SegmentRunner
 from fusile.kernels.tuning import microseconds
-from fusile.target import Source, Target
-
-_TIMED: tuple[type[Target], ...] = (Gpu,)
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,18 @@ class Figures:
     timing: Timing | str  # or why there is none
 
 
+def compile_cubins(runners: Iterable[SegmentRunner | HandRunner]) -> dict[str, Future[Cubin]]:
+    """Starts NVRTC on each distinct source. A GPU's cubins are in the disk cache."""
+    sources = {source.text: (source, runner.context) for runner in runners for _, source in runner.describe()}
+    return {
+        text: context.pool.submit(compile_cubin, source, context.target.device)
+        for text, (source, context) in sources.items()
+    }
+
+
 def measure(workloads: Sequence[Workload]) -> list[Figures]:
-    compiling = [
-        {
-            s.text: w.runner.context.pool.submit(_cubin, s, w.runner.context.target.device)
-            for _, s in w.runner.describe()
-        }
-        for w in workloads
-    ]
-    cubins = [{text: cubin.result() for text, cubin in futures.items()} for futures in compiling]
+    compiling = [compile_cubins([workload.runner]) for workload in workloads]
+    cubins = [{text: _if_compiled(cubin) for text, cubin in futures.items()} for futures in compiling]
     found = []
     for workload, ours in zip(workloads, cubins, strict=True):
         device, (read, written) = workload.runner.context.target.device, workload.traffic()
@@ -51,10 +54,10 @@ def measure(workloads: Sequence[Workload]) -> list[Figures]:
     return found
 
 
-def _cubin(source: Source, device: Device) -> Cubin | None:
-    """A GPU's are in the disk cache. The emulator can do without NVRTC."""
+def _if_compiled(cubin: Future[Cubin]) -> Cubin | None:
+    """The emulator can do without NVRTC."""
     try:
-        return compile_cubin(source, device)
+        return cubin.result()
     except FusileError:
         return None
 
@@ -63,7 +66,7 @@ def _time(workload: Workload) -> float | str:
     runner = workload.runner
     if runner.failure:
         return "it has no kernel"
-    if not isinstance(runner.context.target, _TIMED):
+    if not isinstance(runner.context.target, Gpu):
         return "it ran in the emulator"
     try:
         if (tensors := scratch(workload)) is None:

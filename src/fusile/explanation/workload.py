@@ -11,7 +11,7 @@ import torch
 
 from fusile.ir.expr import Expr, Var
 from fusile.ir.ops import IndexMap, Tensor, Write, coordinates
-from fusile.ir.segments import Segment
+from fusile.ir.segments import Segment, runs
 from fusile.kernels.by_hand import HandRunner
 from fusile.kernels.runner import SegmentRunner
 from fusile.schedule.survey import transfers
@@ -35,12 +35,11 @@ class Workload:
 
     def runs(self) -> Iterator[Run]:
         segment, fusion = self.segment, self.segment.fusion
-        inputs, outputs, sizes = iter(segment.inputs), iter(segment.outputs), iter(segment.sizes)
-        for _ in range(segment.count):
-            tensors = {t: next(inputs) for t in fusion.input_tensors} | {
-                t: next(outputs) for t in fusion.output_tensors
-            }
-            yield Run(tensors, {size: next(sizes).evaluate(self.hints) for size in fusion.sizes})
+        batch = runs(segment.inputs, segment.count), runs(segment.outputs, segment.count)
+        values = runs([size.evaluate(self.hints) for size in segment.sizes], segment.count)
+        for inputs, outputs, sizes in zip(*batch, values, strict=True):
+            tensors = zip(fusion.input_tensors + fusion.output_tensors, (*inputs, *outputs), strict=True)
+            yield Run(dict(tensors), dict(zip(fusion.sizes, sizes, strict=True)))
 
     def traffic(self) -> tuple[int, int]:
         """The bytes read and written, each element once. Data is taken to index a different element each time."""

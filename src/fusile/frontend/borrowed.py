@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusile.frontend.rules import decomposes
+from fusile.frontend.rules import MEAN, decomposes
 from fusile.ir.dtypes import arithmetic_type
 from fusile.ir.ops import leaves
 from fusile.torch_api import borrowing, tracing
@@ -22,7 +22,6 @@ _FOR_FLOATS = """celu elu elu_backward glu glu_backward hardsigmoid hardsigmoid_
 _FOR_ALL = """deg2rad rad2deg heaviside logit mvlgamma nan_to_num sinc special_entr special_log_ndtr
     addr linalg_cross count_nonzero count_nonzero.dim_IntList nansum trace
     block_diag channel_shuffle pixel_shuffle pixel_unshuffle rot90 _chunk_cat _unsafe_masked_index"""
-_MEAN = 1
 
 
 def _borrow(overload: Any, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +68,7 @@ _SLOPES: dict[Any, Callable[..., Tensor]] = {
 
 def _loss_backward(overload: Any, grad: Tensor, x: Tensor, target: Tensor, reduction: int, *width: float) -> Any:
     scale, wide, y = (t.to(arithmetic_type(torch.result_type(x, target))) for t in (grad, x, target))
-    result = _SLOPES[overload](wide, y, *width) * (scale / x.numel() if reduction == _MEAN else scale)
+    result = _SLOPES[overload](wide, y, *width) * (scale / x.numel() if reduction == MEAN else scale)
     return _as_traced(result, overload, grad, x, target, reduction, *width)
 
 

@@ -12,15 +12,13 @@ import torch
 from torch import Tensor
 
 from fusile.frontend import borrowed  # noqa: F401
-from fusile.frontend.rules import DECOMPOSITIONS, decomposes
+from fusile.frontend.rules import DECOMPOSITIONS, MEAN, NO_REDUCTION, decomposes
 from fusile.frontend.scatters import classes_along
 from fusile.ir.dtypes import arithmetic_type
 from fusile.options import Options
 from fusile.torch_api import tracing
 
 aten = torch.ops.aten
-
-_NO_REDUCTION, _MEAN = 0, 1
 
 
 def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
@@ -95,10 +93,10 @@ def _nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, 
         weights = _pick(_wide(weight), label).masked_fill(~counted, 0)
         losses = losses * weights
     losses = losses.masked_fill(~counted, 0)
-    if reduction == _NO_REDUCTION:
+    if reduction == NO_REDUCTION:
         return losses.to(x.dtype).contiguous(), x.new_zeros(())
     loss, total_weight = losses.sum(), weights.sum()
-    return (loss / total_weight if reduction == _MEAN else loss).to(x.dtype), total_weight.to(x.dtype)
+    return (loss / total_weight if reduction == MEAN else loss).to(x.dtype), total_weight.to(x.dtype)
 
 
 @decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
@@ -114,7 +112,7 @@ def _nll_loss_backward(
     if target.dim() != x.dim() - 1 or target.dtype != torch.int64:
         return NotImplemented
     counted, axis = target != ignored, min(x.dim() - 1, 1)
-    grad = -(grad / total_weight if reduction == _MEAN else grad)
+    grad = -(grad / total_weight if reduction == MEAN else grad)
     if weight is not None:
         grad = grad * _pick(weight, target.masked_fill(~counted, 0))
     grad = torch.where(counted, grad, 0).unsqueeze(axis)

@@ -11,26 +11,13 @@ from torch.fx.node import map_arg
 
 from fusile.frontend.graphs import calls_of, replace, same_sizes, traced
 from fusile.frontend.support import obstacle
+from fusile.frontend.writes import IN_PLACE
 from fusile.options import Options
 from fusile.torch_api.tracing import may_alias
 
 aten = torch.ops.aten
 
 _VIEWS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
-_IN_PLACE = {
-    getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
-    for name, overloads in {
-        "copy": "default",
-        "index_put": "default",
-        "index_add": "default",
-        "index_copy": "default",
-        "index_fill": "int_Scalar int_Tensor",
-        "scatter": "src value reduce value_reduce",
-        "scatter_add": "default",
-        "scatter_reduce": "two",
-    }.items()
-    for overload in overloads.split()
-}
 
 
 def write_in_place(graph: Graph, options: Options) -> None:
@@ -53,7 +40,7 @@ def write_in_place(graph: Graph, options: Options) -> None:
 def _updates(target: Node, copy: Any) -> list[Any]:
     """The steps that each change a part of `target` to make what is copied, if all of them can be done in place."""
     steps, node = [], copy.args[1]
-    while node.target in _VIEWS or (node.target in _IN_PLACE and node.target is not aten.copy.default):
+    while node.target in _VIEWS or (node.target in IN_PLACE and node.target is not aten.copy.default):
         base = node.args[0]
         layouts: list[Any] = [(*t.stride(), t.storage_offset()) for t in (traced(node), traced(base))]
         if _last_read(base, copy) is not node or not same_sizes(*layouts):
@@ -89,13 +76,13 @@ def _assign(view: Node, new: Any) -> None:
     if new.target in _VIEWS:
         _, part, *where = new.args
         inner = _add(new, _VIEWS[new.target], view, *where, **new.kwargs)
-        updates_it = (part.target in _VIEWS or part.target in _IN_PLACE) and _place(part.args[0]) == _place(inner)
+        updates_it = (part.target in _VIEWS or part.target in IN_PLACE) and _place(part.args[0]) == _place(inner)
         if updates_it and len(part.users) == 1:
             _assign(inner, part)
         else:
             _add(new, aten.copy_.default, inner, part)
     else:
-        _add(new, _IN_PLACE[new.target], view, *new.args[1:], **new.kwargs)
+        _add(new, IN_PLACE[new.target], view, *new.args[1:], **new.kwargs)
 
 
 def _place(node: Any) -> Any:

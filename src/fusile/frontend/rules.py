@@ -23,6 +23,8 @@ from fusile.options import Options
 Scalar = Number | Expr
 Argument = Tensor | Scalar
 
+NO_REDUCTION, MEAN = 0, 1  # as ATen numbers the `reduction` of a loss
+
 
 class Unsupported(Exception):
     """This form of the op is to run as a call. The message is the reason that the user sees."""

@@ -102,7 +102,7 @@ def adaptive(parts: Expr, extent: Expr) -> Window:
         taps = extent // parts
     elif parts.value and extent.value:
         n, m = extent.value, parts.value
-        taps = const(max(-(-(i + 1) * n // m) - i * n // m for i in range(m)))
+        taps = const(max(ceil_div((i + 1) * n, m) - i * n // m for i in range(m)))
 
     def position(i: Expr, t: Expr) -> Expr:
         return share(i, parts, extent)[0] + t

@@ -14,14 +14,23 @@ from fusile.ir.combiners import MAX, MIN, PROD, SUM, Combiner
 from fusile.ir.expr import ONE, Expr, product
 from fusile.ir.ops import Operand, Shape, Tensor, is_disjoint, replaced
 
+aten = torch.ops.aten
+
 _COMBINERS = {"sum": SUM, "add": SUM, "prod": PROD, "multiply": PROD, "amax": MAX, "amin": MIN}
 _LARGE_TABLE = 1 << 23  # elements; to widen more of them takes longer than ATen takes to sort the indices
+
+# For each op whose result is its first argument with some elements changed, the op that changes them in place.
+IN_PLACE = {aten.copy.default: aten.copy_.default}
 
 
 def _writes(names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Registers a rule for the overloads named and for their forms in place."""
-    in_place = (name.replace(".", "_.") if "." in name else f"{name}_" for name in names.split())
-    return rule(" ".join([names, *in_place]), alias=True)
+    both: list[str] = []
+    for name, _, form in (name.partition(".") for name in names.split()):
+        pure, in_place = (getattr(getattr(aten, op), form or "default") for op in (name, f"{name}_"))
+        IN_PLACE[pure] = in_place
+        both += str(pure), str(in_place)
+    return rule(" ".join(both), alias=True)
 
 
 def _whole(s: Site, x: Tensor) -> Tensor:

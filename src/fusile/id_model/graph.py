@@ -12,9 +12,6 @@ class Graph:
         self._parent = {axis: axis for axis in axes}
         self._transforms: dict[tuple[Rule | IterDomain, ...], Transform] = {}
 
-    def __contains__(self, axis: IterDomain) -> bool:
-        return axis in self._parent
-
     def __str__(self) -> str:
         return "\n".join(str(members) for members in self.groups().values())
 

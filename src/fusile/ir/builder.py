@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 
 from fusile.ir.combiners import Combiner, Number
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, coefficient, const, index, within
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, coefficient, const, new_axis, within
 from fusile.ir.functions import FUNCTIONS, Rule
 from fusile.ir.ops import (
     Call,
@@ -205,10 +205,10 @@ class Builder:
 
         return self.view(x, shape, position, reshapes=True)
 
-    def slice(self, x: Tensor, axis: int, start: Expr, length: Expr, step: int = 1) -> Tensor:
-        """`length` elements from `start`, which must all exist. A negative step flips."""
+    def slice(self, x: Tensor, axis: int, start: Expr, length: Expr) -> Tensor:
+        """`length` elements from `start`, which must all exist."""
         shape = replaced(x.shape, axis, length)
-        return self.view(x, shape, lambda *at: replaced(at, axis, start + at[axis] * step))
+        return self.view(x, shape, lambda *at: replaced(at, axis, start + at[axis]))
 
     def embed(self, x: Tensor, background: Operand | None, shape: Shape, starts: Shape, steps: Sequence[int]) -> Tensor:
         """`background` (or zero) of `shape`, with element i of `x` at `starts + i * steps` where that exists."""
@@ -221,10 +221,10 @@ class Builder:
             IndexMap(outputs=(out,), source=x, index=tuple(at), mask=mask, otherwise=background, origin=self.origin)
         )
 
-    def pad(self, x: Tensor, before: Shape, after: Shape, value: Number = 0) -> Tensor:
-        """Each axis grows by `before` and `after` elements; negative amounts cut."""
+    def pad(self, x: Tensor, before: Shape, after: Shape) -> Tensor:
+        """Each axis grows by `before` and `after` zeros; negative amounts cut."""
         shape = tuple(a + n + b for a, n, b in zip(before, x.shape, after, strict=True))
-        return self.embed(x, constant(value, x.dtype), shape, before, [1] * len(shape))
+        return self.embed(x, constant(0, x.dtype), shape, before, [1] * len(shape))
 
     def cat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         ends = list(itertools.accumulate(part.shape[axis] for part in parts))
@@ -291,8 +291,7 @@ class Builder:
                 extent = self.iota((), lambda axis=axis: x.shape[axis])
                 checked = self.apply("checked_index", self.cast(i, torch.int64), extent, constant(1, torch.int64))
                 # Even the only position of an axis stays a variable, or its check would be dropped as unused.
-                i = index(f"g{axis}", const(2) if x.shape[axis] is ONE else x.shape[axis])
-                assert isinstance(i, Var)
+                i = new_axis(f"g{axis}", const(2) if x.shape[axis] is ONE else x.shape[axis])
                 lookups.append((i, self.with_rank(checked, len(shape))))
             at.append(i)
         return tuple(at), tuple(lookups)

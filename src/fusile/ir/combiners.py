@@ -57,6 +57,9 @@ PROD = Combiner("prod", "Product", lambda _: (1,), lambda s: [s[0].prod(-1, dtyp
 MAX = Combiner("max", "Max", lambda dtype: (_limits(dtype)[0],), lambda s: [s[0].amax(-1)])
 MIN = Combiner("min", "Min", lambda dtype: (_limits(dtype)[1],), lambda s: [s[0].amin(-1)])
 
+# The elementwise function that merges two states, for those whose state is one value.
+PAIRWISE = {SUM: "add", PROD: "mul", MAX: "maximum", MIN: "minimum"}
+
 # (value, position): the first of the largest or the smallest values, where NaN beats them all.
 ARG_MAX = Combiner("arg_max", "ArgMax", lambda dtype: (_limits(dtype)[0], -1), partial(_extreme, torch.amax), 6)
 ARG_MIN = Combiner("arg_min", "ArgMin", lambda dtype: (_limits(dtype)[1], -1), partial(_extreme, torch.amin), 6)

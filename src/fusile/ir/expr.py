@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeVar
 Monomial = tuple["Atom", ...]
 Terms = dict[Monomial, int]
 Range = tuple[int, int]
+_N = TypeVar("_N", "Expr", int)
 
 LARGEST_SIZE = 2**62
 _MEMO = 1 << 16
@@ -260,6 +261,19 @@ def index(name: str, extent: Expr | int) -> Expr:
     return ZERO if extent.hi <= 1 else _variable(name, (0, extent.hi - 1), extent)
 
 
+def new_axis(name: str, extent: Expr | int) -> Var:
+    """An index that is known to have more than one value to take."""
+    axis = index(name, extent)
+    assert isinstance(axis, Var)
+    return axis
+
+
+def extent(axis: Var) -> Expr:
+    """Of a variable that is known to be an index."""
+    assert axis.extent is not None
+    return axis.extent
+
+
 def total(parts: Iterable[Expr]) -> Expr:
     return sum(parts, ZERO)
 
@@ -271,7 +285,7 @@ def product(parts: Iterable[Expr]) -> Expr:
     return result
 
 
-def ceil_div(a: Expr, b: Expr | int) -> Expr:
+def ceil_div(a: _N, b: _N | int) -> _N:
     return (a + b - 1) // b
 
 

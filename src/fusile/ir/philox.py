@@ -2,6 +2,8 @@
 
 import torch
 
+SEED_BOUNDS = -(2**63) + 1, 2**63 - 1  # between which `torch.randint` draws a key
+
 _WORD = 0xFFFFFFFF
 
 

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from fusile.ir.expr import Expr, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Origin, Tensor
 
 SPAN = symbol("span")  # the extent of a flat input, which no kernel needs to know
+
+_T = TypeVar("_T")
+
+
+def runs(items: Sequence[_T], count: int) -> list[Sequence[_T]]:
+    """The inputs, the outputs or the sizes of a batch, for each of its `count` runs."""
+    each = len(items) // count
+    return [items[k * each : (k + 1) * each] for k in range(count)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -9,8 +11,8 @@ from typing import Any
 
 from fusile.errors import VerifyError
 from fusile.ir.device import VECTOR_BYTES
-from fusile.ir.expr import TRUE, Expr, Var, ceil_div, const, index, magnitude, nonnegative, product, total
-from fusile.ir.ops import dense_strides
+from fusile.ir.expr import TRUE, Expr, Var, ceil_div, index, magnitude, nonnegative, total
+from fusile.ir.ops import binding
 from fusile.ir.stage import CLUSTER, CONCURRENT, GRID, THREADS, Memory, Parallel
 from fusile.kernel_ir.nodes import Access, Apply, Block, Buffer, Copy, Declare, For, If, Index, Node, statements, walk
 
@@ -18,6 +20,21 @@ from fusile.kernel_ir.nodes import Access, Apply, Block, Buffer, Copy, Declare, 
 def place(parallel: Parallel, extent: Expr) -> Expr:
     """The variable for a thread's or a block's number along one dimension: tx, by and so on."""
     return index(parallel.value[0] + parallel.value[-1], extent)
+
+
+class ThreadBlock:
+    """The threads of a block, numbered with x the fastest. `places` has the variable of each dimension."""
+
+    def __init__(self, places: Mapping[Parallel, Expr]) -> None:
+        self.places = {p: places[p] for p in THREADS}
+        self.extents = {p: places[p].hi + 1 for p in THREADS}
+        *strides, self.threads = itertools.accumulate(self.extents.values(), operator.mul, initial=1)
+        self.strides = dict(zip(THREADS, strides, strict=True))
+        self.thread = total(places[p] * self.strides[p] for p in THREADS)
+
+    def become(self, number: Expr) -> dict[Var, Expr]:
+        """The substitution that turns this thread into the one of that `number`."""
+        return binding([*self.places.values()], [number // self.strides[p] % self.extents[p] for p in THREADS])
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,35 +57,33 @@ class Kernel:
 
     @property
     def block(self) -> tuple[int, ...]:
-        return tuple(self.extents[parallel].hi for parallel in THREADS)
+        return tuple(self.thread_block.extents.values())
 
     @property
     def threads(self) -> int:
-        return product(self.extents[parallel] for parallel in THREADS).hi
+        return self.thread_block.threads
 
     @cached_property
     def places(self) -> dict[Parallel, Expr]:
         return {parallel: place(parallel, self.extents[parallel]) for parallel in CONCURRENT}
 
     @cached_property
-    def thread_strides(self) -> tuple[Expr, ...]:
-        return dense_strides(tuple(self.extents[p] for p in reversed(THREADS)))[::-1]
+    def thread_block(self) -> ThreadBlock:
+        return ThreadBlock(self.places)
 
     @cached_property
-    def thread(self) -> Expr:
-        """The number of a thread in its block."""
-        return total(self.places[p] * stride for p, stride in zip(THREADS, self.thread_strides, strict=True))
-
-    @cached_property
-    def shared_offsets(self) -> dict[Buffer | None, int]:
-        """Where each shared buffer starts, in bytes; under None, where they end."""
-        offsets: dict[Buffer | None, int] = {}
-        end = 0
+    def shared_offsets(self) -> dict[Buffer, int]:
+        """Where each shared buffer starts, in bytes."""
+        offsets, end = {}, 0
         for s in statements(self.body):
             if isinstance(s, Declare) and s.buffer.memory is Memory.SHARED:
                 offsets[s.buffer] = end
-                end += ceil_div(const(s.buffer.size * s.buffer.dtype.itemsize), VECTOR_BYTES).hi * VECTOR_BYTES
-        return offsets | {None: end}
+                end += _padded_bytes(s.buffer)
+        return offsets
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((start + _padded_bytes(buffer) for buffer, start in self.shared_offsets.items()), default=0)
 
     @cached_property
     def expressions(self) -> frozenset[Expr]:
@@ -85,6 +100,10 @@ class Kernel:
     def verify(self) -> None:
         known = {*self.sizes, *self.places.values()}
         _verify(self.body, {*self.inputs, *self.outputs}, known)
+
+
+def _padded_bytes(buffer: Buffer) -> int:
+    return ceil_div(buffer.size * buffer.dtype.itemsize, VECTOR_BYTES) * VECTOR_BYTES
 
 
 def _lines(block: Block, indent: str) -> Iterator[str]:

@@ -10,8 +10,9 @@ from typing import Any, Self
 import torch
 
 from fusile.ir.combiners import Combiner
+from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.dtypes import HALVES
-from fusile.ir.expr import TRUE, ZERO, Expr, Var
+from fusile.ir.expr import TRUE, ZERO, Expr, Var, extent
 from fusile.ir.functions import Function
 from fusile.ir.ops import Constant
 from fusile.ir.stage import SERIAL, Memory, Parallel
@@ -23,7 +24,7 @@ class Buffer:
     dtype: torch.dtype
     memory: Memory
     size: int = 0  # elements, on the chip
-    alignment: int = 16  # bytes
+    alignment: int = VECTOR_BYTES
     is_aliased: bool = False  # another parameter points to the same memory
 
     def __repr__(self) -> str:
@@ -247,8 +248,7 @@ class For(Node):
 
     @property
     def extent(self) -> Expr:
-        assert self.var.extent is not None
-        return self.var.extent
+        return extent(self.var)
 
 
 Synchronization = Barrier | ClusterArrive | ClusterWait | Receive
@@ -281,7 +281,7 @@ def statements(block: Iterable[Statement]) -> Iterator[Statement]:
 
 
 def rewrite(block: Block, change: Callable[[Block], Iterable[Statement]]) -> Block:
-    """Apply `change` to every block, inner ones first."""
+    """Apply `change` to `block` and to the body of each loop, inner ones first. It does not enter an `If`."""
     return tuple(change(tuple(replace(s, body=rewrite(s.body, change)) if isinstance(s, For) else s for s in block)))
 
 

@@ -73,7 +73,7 @@ def _excesses(kernel: Kernel, state: ScheduleState, device: Device) -> Iterator[
         (Memory.REGISTER, MOST_LOCAL_BYTES, "thread"),
     ):
         sizes = {b.name: b.size * b.dtype.itemsize for b in buffers if b.memory is memory}
-        total = kernel.shared_offsets[None] if memory is Memory.SHARED else max(sizes.values(), default=0)
+        total = kernel.shared_bytes if memory is Memory.SHARED else max(sizes.values(), default=0)
         if total > limit:
             name = max(sizes, key=sizes.__getitem__)
             stage = max((s for s in state for t in s.op.outputs if name.startswith(t.name)), key=lambda s: len(str(s)))

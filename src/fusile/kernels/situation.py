@@ -1,13 +1,16 @@
-"""A segment at the sizes and alignments of one call."""
+"""A segment at the sizes and alignments of one call, and the facts about those sizes that its kernels rely on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from fusile.ir.device import VECTOR_BYTES, Device
+from fusile.ir.expr import Expr, Var, ceil_div, symbol
 from fusile.ir.fusion import Fusion
-from fusile.schedule.plans import Plan, rank_general_plans, rank_plans, specialize, survey_at, useful_factors
+from fusile.ir.ops import Tensor
+from fusile.ir.segments import runs
+from fusile.schedule.plans import Plan, rank_general_plans, rank_plans
 from fusile.schedule.survey import Survey
 
 Sizes = tuple[int, ...]
@@ -38,8 +41,7 @@ class Situations:
         self._specialized: dict[Sizes, Fusion] = {}
 
     def runs(self, items: Sequence[_T]) -> list[Sequence[_T]]:
-        each = len(items) // self.count
-        return [items[k * each : (k + 1) * each] for k in range(self.count)]
+        return runs(items, self.count)
 
     def pointers(self, items: Sequence[_T]) -> list[Sequence[_T]]:
         """For each run, given an item for each of all inputs and then of all outputs."""
@@ -54,8 +56,8 @@ class Situations:
         if factors is None:
             factors = self._useful_factors(sizes, alignments) if self.count == 1 else (1,) * len(total)
         if factors not in self._specialized:
-            self._specialized[factors] = specialize(self.fusion, factors)
-        survey = survey_at(self._specialized[factors], total, factors, alignments)
+            self._specialized[factors] = _specialize(self.fusion, factors)
+        survey = _survey_at(self._specialized[factors], total, factors, alignments)
         survey = replace(survey, is_finish=self.is_finish, is_invariant=self.is_invariant)
         return Situation(survey, tuple(survey.sizes.values()) if self.count == 1 else sizes, factors, alignments)
 
@@ -65,5 +67,35 @@ class Situations:
     def _useful_factors(self, sizes: Sizes, alignments: Sizes) -> Sizes:
         residues = tuple(math.gcd(size, VECTOR_BYTES) for size in sizes), alignments
         if residues not in self._useful:
-            self._useful[residues] = useful_factors(self.fusion, sizes, alignments)
+            self._useful[residues] = _least_factors(self.fusion, sizes, alignments)
         return self._useful[residues]
+
+
+def _specialize(fusion: Fusion, factors: Sizes) -> Fusion:
+    """The fusion for sizes that are multiples of `factors`. Its size arguments are the quotients."""
+    pairs = zip(fusion.sizes, factors, strict=True)
+    scaled: dict[Var, Expr] = {n: symbol(n.text, ceil_div(n.lo, k)) * k for n, k in pairs if k > 1}
+    return fusion.with_sizes(scaled) if scaled else fusion
+
+
+def _survey_at(fusion: Fusion, sizes: Sizes, factors: Sizes, alignments: Sizes) -> Survey:
+    """The survey of `fusion`, which is specialized for `factors`. `alignments` has one entry for each pointer."""
+    values = {n: size // k for n, size, k in zip(fusion.sizes, sizes, factors, strict=True)}
+    pointers: Mapping[Tensor, int] = dict(zip(fusion.input_tensors + fusion.output_tensors, alignments, strict=True))
+    return Survey(fusion, values, pointers)
+
+
+def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes) -> Sizes:
+    """The least divisibility of each size that keeps every vector as wide as it can be."""
+
+    def widths(factors: Sizes) -> list[int]:
+        survey = _survey_at(_specialize(fusion, factors), sizes, factors, alignments)
+        merges = survey.axes, survey.axes[-1:], *(survey.crossing or ())
+        return [survey.width(t, axes) for axes in merges if axes for t in survey.transfers]
+
+    factors = tuple(math.gcd(size, VECTOR_BYTES) for size in sizes)
+    best = widths(factors) if factors else []
+    for k, most in enumerate(factors):
+        weaker = ((*factors[:k], factor, *factors[k + 1 :]) for factor in (1, 2, 4, 8) if factor < most)
+        factors = next((candidate for candidate in weaker if widths(candidate) == best), factors)
+    return factors

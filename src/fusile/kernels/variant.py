@@ -20,6 +20,7 @@ from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Origin, Tensor
 from fusile.ir.reference import Environment
+from fusile.ir.segments import runs
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernels.situation import Sizes
 from fusile.lower.passes import lower
@@ -28,6 +29,8 @@ from fusile.schedule.partials import Scheduled
 from fusile.schedule.plans import Plan
 from fusile.schedule.survey import Survey
 from fusile.target import Binary, Geometry, Launch, Source, Target
+
+ENOUGH_RESIDENT = 2  # a plan that counts on more blocks for each SM is kept if so many have room
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,14 @@ class Launcher:
         self.count, self.resident = count, resident  # the runs in one launch, and the blocks that must fit on an SM
         context.options.show("kernel", kernel)
         self.built: dict[bool, tuple[Source, Future[Binary]]] = {}  # by whether indices are wide
-        self._is_wide = lru_cache(1)(lambda sizes: any(map(kernel.needs_wide_indices, self._runs(sizes))))
+        self._is_wide = lru_cache(1)(lambda sizes: any(map(kernel.needs_wide_indices, self._values(sizes))))
 
-    def _runs(self, sizes: Sizes) -> list[dict[Var, int]]:
-        given = iter(sizes)
-        return [{size: next(given) for size in self.kernel.sizes} for _ in range(self.count)]
+    def _values(self, sizes: Sizes) -> list[dict[Var, int]]:
+        """Of the kernel's symbols, in each run."""
+        return [dict(zip(self.kernel.sizes, ours, strict=True)) for ours in runs(sizes, self.count)]
 
     def admits(self, sizes: Sizes) -> bool:
-        return all(map(self.kernel.requires.evaluate, self._runs(sizes)))
+        return all(map(self.kernel.requires.evaluate, self._values(sizes)))
 
     def compile(self, sizes: Sizes) -> Future[Binary]:
         if not self.admits(sizes):
@@ -104,10 +107,10 @@ class Launcher:
         return self.context.device.has_dependent_launch and self.context.target.device.has_dependent_launch
 
     def launch(self, sizes: Sizes) -> Launch:
-        kernel, runs = self.kernel, self._runs(sizes)
-        read = Environment(runs[0]).read
-        *starts, blocks = itertools.accumulate((int(kernel.grid[0].evaluate(run)) for run in runs), initial=0)
-        shared, cluster = kernel.shared_offsets[None], (kernel.cluster, 1, 1)
+        kernel, values = self.kernel, self._values(sizes)
+        read = Environment(values[0]).read
+        *starts, blocks = itertools.accumulate((int(kernel.grid[0].evaluate(run)) for run in values), initial=0)
+        shared, cluster = kernel.shared_bytes, (kernel.cluster, 1, 1)
         _, height, depth = read(kernel.grid)
         geometry = Geometry((blocks, height, depth), read(kernel.block), shared, cluster, self._dependent)
         return self.compile(sizes).result().bind(geometry, (*sizes, *starts) if self.count > 1 else sizes)
@@ -123,8 +126,8 @@ class Variant(Launcher):
 
     @property
     def fits(self) -> bool:
-        """Whether as many blocks as the plan counts on have room for their shared memory, or at least one."""
-        return self.kernel.shared_offsets[None] * min(self.resident, 2) <= self.context.device.shared_per_block
+        """Whether enough blocks have room for their shared memory on one SM."""
+        return self.kernel.shared_bytes * min(self.resident, ENOUGH_RESIDENT) <= self.context.device.shared_per_block
 
     def bind(self, sizes: Sizes, finish: Callable[..., None] | None) -> Launch:
         """`finish` runs the finishing fusion, if there is one, as `finish(sizes, *inputs, *outputs)`."""
@@ -132,7 +135,7 @@ class Variant(Launcher):
         if finish is None or self.finish is None:
             return launch
 
-        read = Environment(self._runs(sizes)[0]).read
+        read = Environment(self._values(sizes)[0]).read
         names = [t.name for t in self.given]
         workspaces = [t for t in self.fusion.output_tensors if t.name not in names]
         names += (t.name for t in workspaces)

@@ -24,7 +24,7 @@ class Uses:
 
 
 def insert_barriers(kernel: Kernel) -> Kernel:
-    if len(kernel.shared_offsets) == 1:
+    if not kernel.shared_offsets:
         return kernel
     return replace(kernel, body=_insert(kernel.body, Uses())[0])
 

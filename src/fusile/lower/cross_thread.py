@@ -14,7 +14,7 @@ import torch
 from fusile.errors import ScheduleError
 from fusile.ir.builder import constant
 from fusile.ir.device import VECTOR_BYTES, WARP
-from fusile.ir.expr import ZERO, Expr, index, less
+from fusile.ir.expr import ZERO, Expr, ceil_div, index, less
 from fusile.ir.functions import COPY
 from fusile.ir.stage import CLUSTER, CONCURRENT, GRID, THREADS, UNROLL, Memory
 from fusile.kernel_ir.kernel import Kernel
@@ -125,10 +125,13 @@ def _teams(update: Accumulate, kernel: Kernel) -> list[Team]:
                 "Use rfactor to leave a partial result for each block, and reduce those in a second kernel."
             )
     teams: list[Team] = []
-    for parallel, stride, count in zip(THREADS, kernel.thread_strides, kernel.block, strict=True):
+    for parallel in THREADS:
         if kernel.places[parallel] in update.over:
-            joins = teams and teams[-1].stride * teams[-1].count == stride.hi
-            teams.append(Team(teams[-1].stride, teams.pop().count * count) if joins else Team(stride.hi, count))
+            stride, count = kernel.thread_block.strides[parallel], kernel.thread_block.extents[parallel]
+            if teams and teams[-1].stride * teams[-1].count == stride:
+                teams[-1] = Team(teams[-1].stride, teams[-1].count * count)
+            else:
+                teams.append(Team(stride, count))
     if kernel.places[CLUSTER] in update.over:
         teams.append(replace(teams.pop() if teams else Team(1, 1), blocks=kernel.cluster))
     return teams
@@ -152,7 +155,7 @@ class _Exchange:
         buffers = [access.buffer for access in update.state]
         self.k = index("k", buffers[0].size)
         self.state = tuple(Access(buffer, self.k) for buffer in buffers)
-        thread = kernel.thread
+        thread = kernel.thread_block.thread
         self.member = thread // team.stride % team.count
 
         halves, slots = _halves(turn), kernel.threads // lanes * team.blocks
@@ -178,7 +181,7 @@ class _Exchange:
         if self.groups == 1:
             return loop(self.k, self._shuffle(self.lanes), UNROLL)
         blocks, group = self.team.blocks, self.member // self.lanes
-        round_ = index("round", -(-blocks // self.lanes))
+        round_ = index("round", ceil_div(blocks, self.lanes))
         block = round_ * self.lanes + self.member % self.lanes
         if blocks > 1:
             group += self.rank * (self.groups // blocks)
@@ -192,7 +195,7 @@ class _Exchange:
 
     def collect(self) -> Block:
         readers = min(self.lanes, 1 << (self.groups - 1).bit_length())
-        round_ = index("round", -(-self.groups // readers))
+        round_ = index("round", ceil_div(self.groups, readers))
         group = round_ * readers + self.member % readers
         identity = zip(self.state, self.combiner.identity(self.state[0].dtype), strict=True)
         reset = [Assign(access, constant(value, access.dtype)) for access, value in identity]

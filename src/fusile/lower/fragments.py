@@ -15,9 +15,10 @@ from fusile.ir.builder import constant
 from fusile.ir.device import WARP
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, conjuncts, const, index, product, within
 from fusile.ir.functions import WHERE
-from fusile.ir.ops import Reduce, Tensor, binding, dense_strides, flat
+from fusile.ir.ops import Reduce, Tensor, binding
 from fusile.ir.products import DP4A, MMA, QUADS
-from fusile.ir.stage import THREADS, Parallel
+from fusile.ir.stage import Parallel
+from fusile.kernel_ir.kernel import ThreadBlock
 from fusile.kernel_ir.nodes import Access, Apply, Index, Multiply, Scalar
 from fusile.lower.indexer import Indexer
 from fusile.lower.loops import Nest, variables
@@ -42,8 +43,10 @@ def multiply(nest: Nest, state: Access, spare: Access, places: Mapping[Parallel,
         moves, sums = [(t, move) for t in (first, second) for move in terms], [state]
     else:
         row, column, member = outer[0], outer[1] if len(outer) == 3 else ZERO, outer[-1]
-        block = _Block(places, nest)
-        first, second = block.sides(first, second, exists, row, column)
+        block = ThreadBlock(places)
+        if block.threads % WARP:
+            raise ScheduleError(f"{stage} uses mma, which takes whole warps, but a block has {block.threads} threads")
+        first, second = _sides(nest, block, first, second, exists, row, column)
         thread, quad = block.thread, block.thread // MMA.lanes % QUADS
         ours = binding([member], [thread % MMA.lanes])
         rows = block.become(thread // MMA.lanes * MMA.lanes) | ours | binding([column], [ZERO])
@@ -75,34 +78,21 @@ def _element(t: Tensor, nest: Nest, move: Move, exists: Expr, ragged: Expr, read
     return Apply(WHERE, (Index(inside, torch.bool), value, constant(0, t.dtype)), t.dtype)
 
 
-class _Block:
-    """The threads of a block, by their numbers."""
+def _sides(
+    nest: Nest, block: ThreadBlock, a: Tensor, b: Tensor, exists: Sequence[Expr], row: Expr, column: Expr
+) -> tuple[Tensor, Tensor]:
+    """The factor that is the same in all columns of the result, and the one that is the same in all rows."""
+    quad, member = index("quad", QUADS), index("member", MMA.lanes)
+    spread = block.become(index("warp", block.threads // WARP) * WARP + quad * MMA.lanes + member)
 
-    def __init__(self, places: Mapping[Parallel, Expr], nest: Nest) -> None:
-        self.nest, self.places = nest, [places[parallel] for parallel in reversed(THREADS)]
-        self.extents = tuple(const(place.hi + 1) for place in self.places)
-        self.thread = flat(self.places, self.extents)
-        if (threads := product(self.extents).hi) % WARP:
-            raise ScheduleError(f"{nest.stage} uses mma, which takes whole warps, but a block has {threads} threads")
-        self.warps = threads // WARP
+    def is_free(t: Tensor, *unwanted: Expr) -> bool:
+        return all(e.substitute(spread).vars.isdisjoint(unwanted) for e in (*_at(t, nest.position), *exists))
 
-    def become(self, number: Expr) -> dict[Var, Expr]:
-        steps = zip(dense_strides(self.extents), self.extents, strict=True)
-        return binding(self.places, [number // stride % extent for stride, extent in steps])
-
-    def sides(self, a: Tensor, b: Tensor, exists: Sequence[Expr], row: Expr, column: Expr) -> tuple[Tensor, Tensor]:
-        """The factor that is the same in all columns of the result, and the one that is the same in all rows."""
-        quad, member = index("quad", QUADS), index("member", MMA.lanes)
-        spread = self.become(index("warp", self.warps) * WARP + quad * MMA.lanes + member)
-
-        def is_free(t: Tensor, *unwanted: Expr) -> bool:
-            return all(e.substitute(spread).vars.isdisjoint(unwanted) for e in (*_at(t, self.nest.position), *exists))
-
-        for first, second in (a, b), (b, a):
-            if is_free(first, member, column) and is_free(second, quad, row):
-                return first, second
-        raise ScheduleError(
-            f"the lanes of {self.nest.stage} do not fit mma. Lane 4g + t of a warp must hold two rows, which depend "
-            f"on g and which only one of {a} and {b} has, and two columns, which depend on t and which only the "
-            f"other has. But it holds {self.nest.stage}{[i.substitute(spread) for i in self.nest.position]}."
-        )
+    for first, second in (a, b), (b, a):
+        if is_free(first, member, column) and is_free(second, quad, row):
+            return first, second
+    raise ScheduleError(
+        f"the lanes of {nest.stage} do not fit mma. Lane 4g + t of a warp must hold two rows, which depend "
+        f"on g and which only one of {a} and {b} has, and two columns, which depend on t and which only the "
+        f"other has. But it holds {nest.stage}{[i.substitute(spread) for i in nest.position]}."
+    )

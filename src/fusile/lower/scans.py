@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from fusile.errors import ScheduleError
 from fusile.ir.combiners import Combiner
-from fusile.ir.expr import TRUE, Expr, Var, index, less, product, total
+from fusile.ir.expr import TRUE, Expr, Var, index, less
 from fusile.ir.functions import Function, Rule
-from fusile.ir.ops import Scan, dense_strides
+from fusile.ir.ops import Scan
 from fusile.ir.stage import CONCURRENT, THREADS, UNROLL, Memory, Parallel
+from fusile.kernel_ir.kernel import ThreadBlock
 from fusile.kernel_ir.nodes import Access, Accumulate, Apply, Assign, Block, Buffer, Declare, Scalar, Statement, loop
 from fusile.lower.cross_thread import Team
 from fusile.lower.loops import Nest, variables
@@ -57,21 +58,19 @@ def scan(
     clear = Item(loops[:level], first + second)
     run = running(own, clear)
     buffers = [[access.buffer for access in state] for state in (own, before, carry)]
-    meet = Item(loops[:level], _exchange(op.combiner, buffers, places, shared[0].parallel), (run, start))
+    meet = Item(loops[:level], _exchange(op.combiner, buffers, ThreadBlock(places), shared[0].parallel), (run, start))
     again = (*loops[:level], *map(replace, loops[level:]))
     return [start, clear, run, meet, Item(again, (Accumulate(op.combiner, tuple(targets), before),), (meet,))]
 
 
-def _exchange(combiner: Combiner, states: Sequence[State], places: dict[Parallel, Expr], team: Parallel) -> Block:
+def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, team: Parallel) -> Block:
     """Each thread brings the total of its `own` run, and gets that of all `before` it, which starts as the identity.
 
     `carry` is the total of all earlier turns, and then of this one too.
     """
     own, before, carry = states
-    extents = tuple(_count(places[p]) for p in reversed(THREADS))
-    strides = dict(zip(reversed(THREADS), dense_strides(extents), strict=True))
-    threads, thread = product(extents).hi, total(places[p] * strides[p] for p in THREADS)
-    member, stride, count = places[team], strides[team].hi, _count(places[team]).hi
+    threads, thread = block.threads, block.thread
+    member, stride, count = block.places[team], block.strides[team], block.extents[team]
     lanes = Team(stride, count).lanes(threads)
     k = index("k", own[0].size)
 
@@ -107,7 +106,3 @@ def _exchange(combiner: Combiner, states: Sequence[State], places: dict[Parallel
 def _swap(distance: int) -> Function:
     """The value in the lane whose number differs from ours by `distance`, bitwise. A whole warp must ask at once."""
     return Function("from_lane", Rule.MOVE, f"from_lane({{0}}, {distance})", lambda x: x)
-
-
-def _count(place: Expr) -> Expr:
-    return place.extent if isinstance(place, Var) and place.extent is not None else place + 1

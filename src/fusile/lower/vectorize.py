@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from fusile.ir.device import VECTOR_BYTES
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Negative, Var, coefficient, conjuncts, divides, index
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Negative, Var, coefficient, conjuncts, divides, index, new_axis
 from fusile.ir.stage import UNROLL, VECTOR, Memory
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import Access, Assign, Block, Copy, For, Statement, loop, rewrite
@@ -35,8 +35,7 @@ def _widest(statement: Statement, var: Var, lanes: int) -> Block:
     width = min(VECTOR_BYTES, statement.target.buffer.alignment, statement.value.buffer.alignment) // size
     while width > 1:
         if lanes % width == 0:
-            part, lane = index("part", lanes // width), index("lane", width)
-            assert isinstance(lane, Var)
+            part, lane = index("part", lanes // width), new_axis("lane", width)
             move = {var: part * width + lane}
             target, source = statement.target.substitute(move), statement.value.substitute(move)
             if copy := _copy(target, source, lane, width):

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusile.ir.device import VECTOR_BYTES, WARP, Device
+from fusile.ir.expr import ceil_div
 from fusile.schedule import model
 from fusile.schedule.column import ColumnPlan, in_order
-from fusile.schedule.common import ceil_div, power_of_two
+from fusile.schedule.common import power_of_two
 from fusile.schedule.model import Demand, Run, Work
 from fusile.schedule.survey import Survey, kinds
 

@@ -14,10 +14,6 @@ from fusile.schedule.propagation import Twins
 from fusile.schedule.survey import row_start, transfers, widest_op
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 

@@ -119,7 +119,7 @@ def _down_an_axis(survey: Survey, lanes: int) -> Iterator[tuple[int, Apart]]:
     moved = {t.op: t for t in survey.transfers}
     each = {op: _instructions(op, moved.get(op), survey, lanes) for op in survey.fusion.ops}
     work = {
-        axis: sum(count for op, count in each.items() if not varies(op, [axis]))
+        axis: sum(count for op, count in each.items() if not varies(op.domain, [axis]))
         for axis in reversed(survey.axes[:-1])
         if divides(lanes, product(survey.shape[axis + 1 :]))
     }
@@ -133,7 +133,7 @@ def _down_an_axis(survey: Survey, lanes: int) -> Iterator[tuple[int, Apart]]:
 
 def _instructions(op: Op, transfer: Transfer | None, survey: Survey, lanes: int) -> float:
     """For one vector."""
-    real = [axis for axis in survey.axes if varies(op, [axis])]
+    real = [axis for axis in survey.axes if varies(op.domain, [axis])]
     values = 1 if not real or divides(lanes, product(survey.shape[real[-1] + 1 :])) else lanes
     if transfer:
         return model.ACCESS_INSTRUCTIONS * max(values // survey.width(transfer, survey.axes), 1)

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusile.ir.device import WARP, Device
+from fusile.ir.expr import ceil_div
 from fusile.ir.products import factors
 from fusile.schedule import model
-from fusile.schedule.common import ceil_div, power_of_two
+from fusile.schedule.common import power_of_two
 from fusile.schedule.row import RowPlan, roles
 from fusile.schedule.row_plans import RowWork
 from fusile.schedule.survey import Survey, Vectors, reductions

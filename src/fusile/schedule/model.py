@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from fusile.ir.device import VECTOR_BYTES, WARP, Device
+from fusile.ir.expr import ceil_div
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Reduce
-from fusile.schedule.common import ceil_div, power_of_two
+from fusile.schedule.common import power_of_two
 from fusile.schedule.recompute import cheapest_to_hold, cost, instructions, passes, phases, recompute, varies
 from fusile.schedule.survey import Survey, reductions, transfers
 from fusile.schedule.two_passes import has_two_passes, in_two_passes
@@ -60,6 +61,8 @@ SHARPNESS = 3.83  # how closely the time follows the largest of its limits
 
 BASE_REGISTERS = 30
 LOOP_REGISTERS = 4
+MOST_REGISTERS = 255  # that a thread can have
+MAY_SPILL = -(10**9)  # a pressure that makes any count of registers negative; see `residents`
 FILE_REGISTERS = 16384  # an SM has several register files, and a warp lives in one
 SM_BLOCKS = 32  # that can be resident
 CLUSTERED_SMS = 0.91  # the share that large clusters can count on: each stays within one group of SMs
@@ -106,12 +109,12 @@ def _demand(survey: Survey, fusion: Fusion, axes: tuple[int, ...]) -> Demand:
         live=max(sum(t.itemsize for t in loads if t not in small), sum(t.dtype.itemsize for t in held)),
         weights=sum(t.itemsize for t in small if t.spans(axes[-1:])),
         invariants=sum(not t.spans(axes[-1:]) and t.spans(survey.axes[-1:]) for t in small),
-        windows=sum(t.itemsize for t in small if t.spans(survey.axes[-1:]) and varies(t.op, axes)),
+        windows=sum(t.itemsize for t in small if t.spans(survey.axes[-1:]) and varies(t.op.domain, axes)),
         partials=sum(t.dtype.itemsize for op in reductions(fusion) if op.axes != axes for t in op.outputs),
         accumulators=sum(n for n, _ in words),
         states=sum(n * max(combiner.cost // 4, 1) for n, combiner in words),
         instructions=instructions(recompute(fusion, axes, held), axes),
-        once=sum(cost(op) for op in fusion.ops if not isinstance(op, Reduce) and not varies(op, axes)),
+        once=sum(cost(op) for op in fusion.ops if not isinstance(op, Reduce) and not varies(op.domain, axes)),
         rounds=1 + max(phase[op] for op in ours),
         passes=passes(fusion, axes),
     )
@@ -133,11 +136,11 @@ def residents(device: Device, threads: int, registers: int) -> int:
     """
     if registers < 0:
         return int(threads <= device.threads_per_sm)
+    if registers > MOST_REGISTERS:
+        return 0
     files = max(device.registers_per_sm // FILE_REGISTERS, 1)
     warps = files * (device.registers_per_sm // files // (WARP * ceil_div(registers, 8) * 8))
-    return (
-        min(min(warps, device.threads_per_sm // WARP) // ceil_div(threads, WARP), SM_BLOCKS) if registers < 256 else 0
-    )
+    return min(min(warps, device.threads_per_sm // WARP) // ceil_div(threads, WARP), SM_BLOCKS)
 
 
 def parts(slots: int, groups: int, most: int) -> list[int]:
@@ -238,6 +241,6 @@ class Work(ABC, Generic[_P]):
 
     def ranked(self, pressure: int, in_one_kernel: bool) -> list[_P]:
         """The fastest first. Where nothing fits in registers, plans that spill are still right."""
-        plans = list(self.plans(pressure)) or list(self.plans(-(10**9)))
+        plans = list(self.plans(pressure)) or list(self.plans(MAY_SPILL))
         plans = [plan for plan in plans if plan.parts == 1 or not in_one_kernel]
         return sorted(plans, key=lambda plan: self.run(plan).microseconds(self.device))

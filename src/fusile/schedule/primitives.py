@@ -12,9 +12,9 @@ from fusile.ir.functions import COPY
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Elementwise, Reduce, Shape, Tensor, dense_strides
 from fusile.ir.products import Instruction, factors
-from fusile.ir.stage import CONCURRENT, FRAGMENT, Memory, Parallel, ScheduleState, Stage
+from fusile.ir.stage import FRAGMENT, Memory, Parallel, ScheduleState, Stage
 from fusile.schedule.inlining import MaxPosCalculator
-from fusile.schedule.propagation import Twins, cross, crossings, replay, replay_with_places
+from fusile.schedule.propagation import Twins, bind_like, cross, crossings, replay, replay_with_places
 
 
 class Schedule(ScheduleState):
@@ -168,7 +168,7 @@ class Schedule(ScheduleState):
         fresh = [s for s in (self if stages is None else stages) if s.loop == s.root and not s.bindings]
         twins = self.transform_like(reference, fresh)
         for stage, ours in twins.items():
-            stage.bind({ours[a]: how for a, how in reference.bindings.items() if a in ours and how in CONCURRENT})
+            bind_like(reference, stage, ours)
         return twins
 
     def transform_like(self, reference: Stage, stages: Iterable[Stage]) -> dict[Stage, Twins]:

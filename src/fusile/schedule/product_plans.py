@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusile.ir.device import VECTOR_BYTES, WARP, Device
-from fusile.ir.expr import ONE
+from fusile.ir.expr import ONE, ceil_div
 from fusile.ir.ops import Tensor, Write
 from fusile.ir.products import INSTRUCTIONS, MMA, WORD_BYTES, factors
 from fusile.schedule import model
-from fusile.schedule.common import ceil_div
 from fusile.schedule.model import Run, Work
 from fusile.schedule.product import ProductPlan, sources
-from fusile.schedule.recompute import cost, passes
+from fusile.schedule.recompute import cost, passes, varies
 from fusile.schedule.survey import Survey, Transfer, kinds, reductions
 
 # Fitted like those of `model`, to timed plans of benchmarks/quantized.py. First the issue slots that each is worth:
@@ -39,6 +38,7 @@ CLUSTER_CLOSING = 2.37
 
 RAGGED_INSTRUCTIONS = 2  # for each element of a factor, where the sum ends inside an instruction
 MOST_COLUMNS = 32  # for each block
+ROW_PLAN_BYTES = 2  # for each term of a sum; with so many and one column, a row plan reads as fast
 RUNS = (4, 8, 16, 32, 64)  # adjacent terms for a thread
 
 
@@ -71,18 +71,18 @@ class ProductWork(Work[ProductPlan]):
         # A value is held by the lanes that one of its users wants.
         after = sources(fusion, fusion.output_tensors)
         shared = [(large & small, summed), (small & after, (*columns, *summed)), (large & after, summed)]
-        if any(t in fusion.producers and _spans(t, axes) for tensors, axes in shared for t in tensors):
+        if any(t in fusion.producers and varies(t.shape, axes) for tensors, axes in shared for t in tensors):
             return None
 
         others = [axis for axis in survey.axes if axis not in (*rows, *columns, *summed)]
         each = survey.count([*others, *rows, *summed]), survey.count([*others, *columns, *summed])
-        moving = [t for t in survey.transfers if _spans(t.op.out, summed) and not _is_lookup(t, summed)]
+        moving = [t for t in survey.transfers if varies(t.op.out.shape, summed) and not _is_lookup(t, summed)]
         loads = [[t for t in moving if t.op.out in side] for side in (large, small)]
         streams = tuple(survey.bytes(t) / each[0] for t in loads[0])
         is_streamed = any(t.is_along(axis) for t in loads[0] for axis in summed)
         if not is_streamed or survey.count(summed) <= RUNS[1]:
             return None
-        if not columns and sum(streams) >= 2 * len(sums):  # a row plan reads that as fast
+        if not columns and sum(streams) >= ROW_PLAN_BYTES * len(sums):
             return None
         computed = (op for op in fusion.ops if op.out in large)
         return ProductWork(
@@ -179,8 +179,4 @@ def _own(t: Tensor, other: Tensor) -> tuple[int, ...]:
 
 def _is_lookup(transfer: Transfer, summed: tuple[int, ...]) -> bool:
     """Whether each term has an index of its own, as into a table of values."""
-    return transfer.is_load and any(_spans(t, summed) for t in transfer.op.inputs[1:])
-
-
-def _spans(t: Tensor, axes: tuple[int, ...]) -> bool:
-    return any(n is not ONE for k, n in enumerate(t.shape) if k in axes)
+    return transfer.is_load and any(varies(t.shape, summed) for t in transfer.op.inputs[1:])

@@ -26,8 +26,13 @@ def replay(reference: Stage, stage: Stage, ours: Twins) -> Twins:
 def replay_with_places(reference: Stage, stage: Stage, ours: Twins) -> Twins:
     """And its threads and blocks."""
     replay(reference, stage, ours)
-    stage.bind({ours[axis]: how for axis, how in reference.bindings.items() if axis in ours and how in CONCURRENT})
+    bind_like(reference, stage, ours)
     return ours
+
+
+def bind_like(reference: Stage, stage: Stage, ours: Twins) -> None:
+    """Bind the twins of the reference's axes to the same threads and blocks."""
+    stage.bind({ours[axis]: how for axis, how in reference.bindings.items() if axis in ours and how in CONCURRENT})
 
 
 def crossings(state: ScheduleState, reference: Stage, find: Find) -> Sequence[Crossing]:

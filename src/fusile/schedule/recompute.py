@@ -7,11 +7,12 @@ from functools import lru_cache
 
 from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Elementwise, Op, Reduce, Tensor
+from fusile.ir.ops import Elementwise, Op, Reduce, Shape, Tensor
 from fusile.schedule.survey import streams, widest_op
 
 AFFORDABLE = 6  # instructions for each byte moved, that do not slow a kernel down
 COSTLY = 5  # instructions
+WORTH_HOLDING = 0.8  # more is held only if that leaves less than this share of the instructions
 
 
 @lru_cache(64)
@@ -33,7 +34,7 @@ def phases(fusion: Fusion, axes: tuple[int, ...]) -> dict[Op, int]:
 
 def passes(fusion: Fusion, axes: tuple[int, ...]) -> int:
     """Over data that is not held: more than one where a result is broadcast back along `axes`."""
-    return 1 + max(phase for op, phase in phases(fusion, axes).items() if varies(op, axes))
+    return 1 + max(phase for op, phase in phases(fusion, axes).items() if varies(op.domain, axes))
 
 
 def _ends_rows(op: Op, axes: tuple[int, ...]) -> bool:
@@ -42,7 +43,7 @@ def _ends_rows(op: Op, axes: tuple[int, ...]) -> bool:
 
 
 def _spans_row(op: Op, axes: tuple[int, ...]) -> bool:
-    return not _ends_rows(op, axes) and varies(op, axes)
+    return not _ends_rows(op, axes) and varies(op.domain, axes)
 
 
 @lru_cache(64)
@@ -57,13 +58,13 @@ def cheapest_to_hold(fusion: Fusion, axes: tuple[int, ...]) -> frozenset[Tensor]
     if (needed := instructions(recompute(fusion, axes, least), axes)) <= affordable:
         return least
     more = _fewest_bytes(fusion, axes, COSTLY)
-    return more if instructions(recompute(fusion, axes, more), axes) < 0.8 * needed else least
+    return more if instructions(recompute(fusion, axes, more), axes) < WORTH_HOLDING * needed else least
 
 
 def instructions(fusion: Fusion, axes: tuple[int, ...]) -> float:
     """Roughly, for each element of the space."""
     fastest = [k for k, n in enumerate(widest_op(fusion).domain) if n is not ONE][-1:]
-    return sum(cost(op) for op in fusion.ops if all(varies(op, along) for along in (axes, fastest)))
+    return sum(cost(op) for op in fusion.ops if all(varies(op.domain, along) for along in (axes, fastest)))
 
 
 def cost(op: Op) -> float:
@@ -72,8 +73,9 @@ def cost(op: Op) -> float:
     return op.combiner.cost if isinstance(op, Reduce) else 0
 
 
-def varies(op: Op, axes: Sequence[int]) -> bool:
-    return any(n is not ONE for axis, n in enumerate(op.domain) if axis in axes)
+def varies(shape: Shape, axes: Sequence[int]) -> bool:
+    """Along any of `axes`."""
+    return any(n is not ONE for axis, n in enumerate(shape) if axis in axes)
 
 
 def _fewest_bytes(fusion: Fusion, axes: tuple[int, ...], too_costly: float) -> frozenset[Tensor]:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 
 from fusile.ir.device import VECTOR_BYTES, WARP, Device
+from fusile.ir.expr import ceil_div
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Scan
 from fusile.ir.stage import BLOCK_X, THREAD_X, THREAD_Y
-from fusile.schedule.common import ceil_div, cut_vectors, merged, move_in_vectors, power_of_two, show_plan, start
+from fusile.schedule.common import cut_vectors, merged, move_in_vectors, power_of_two, show_plan, start
 from fusile.schedule.model import LATENCY
 from fusile.schedule.partials import Scheduled
 from fusile.schedule.survey import Survey, streams

@@ -8,9 +8,20 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from fusile.ir.device import VECTOR_BYTES
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, coefficient, divides, index, product
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, divides, index, new_axis, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, Write, binding, coordinates
+
+# Where streams disagree on the fastest axis
+LEAST_SIDE = 16  # elements that must be adjacent for each of them, for a tile to be considered
+WHOLE_SIDE, SIDE_MULTIPLE = 64, 8  # a side takes in slower axes until it is this long, and a multiple of this
+# Which transfers decide the lanes of a vector
+LARGE_PART = 8  # one is large if it moves at least one in so many of the bytes
+GOOD_PART = 3  # and at least one in so many of the bytes must move in whole vectors
+# When rows are shifted to an aligned start
+LEAST_SHIFTED = 32  # elements; shorter rows never are
+FREELY_SHIFTED = 256  # from this length on, any gain will do
+SHIFTED_GAIN = 4  # in between, the lanes must grow by this factor
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Transfer:
         return isinstance(self.op, IndexMap) and self.op.mask is not TRUE
 
     def spans(self, axes: Sequence[int]) -> bool:
+        """Whether it has every one of `axes`."""
         return all(self.op.domain[axis] is not ONE for axis in axes)
 
     def is_along(self, axis: int, step: Expr = ONE) -> bool:
@@ -145,14 +157,14 @@ class Survey:
         ours = next((t for t in self.streams if self.fastest is not None and t.is_along(self.fastest)), None)
         for theirs in self.streams if ours else ():
             crossed = self._run(theirs, [self.fastest])
-            if ours and min(self.count(crossed), self.count(along := self._run(ours, crossed))) >= 16:
+            if ours and min(self.count(crossed), self.count(along := self._run(ours, crossed))) >= LEAST_SIDE:
                 return crossed, along
         return None
 
     def _run(self, transfer: Transfer, avoided: Sequence[int | None]) -> tuple[int, ...]:
         """The fastest axes of a transfer, the fastest last, as far as is needed for the side of a tile."""
         run: tuple[int, ...] = ()
-        while self.count(run) < 64 or self.count(run) % 8:
+        while self.count(run) < WHOLE_SIDE or self.count(run) % SIDE_MULTIPLE:
             step = product(self.shape[axis] for axis in run)
             following = [k for k in self.axes if k not in (*avoided, *run) and transfer.is_along(k, step)]
             if not following:
@@ -191,17 +203,17 @@ class Survey:
         moving = [t for t in among or self.transfers if real and t.spans(real[-1:])]
         widths = {t: self.width(t, axes, row_start(self.fusion) if shifted else None) for t in moving}
         total = sum(map(self.bytes, moving))
-        large = [t for t in moving if self.bytes(t) * 8 >= total] or moving
+        large = [t for t in moving if self.bytes(t) * LARGE_PART >= total] or moving
         for lanes in (16, 8, 4, 2, 1):
             whole = sum(self.bytes(t) for t in moving if widths[t] >= min(lanes, VECTOR_BYTES // t.itemsize))
             fits = lanes <= widest and all(lanes * t.itemsize <= 2 * VECTOR_BYTES for t in large)
-            if fits and any(widths[t] >= lanes for t in large) and whole * 3 >= total:
+            if fits and any(widths[t] >= lanes for t in large) and whole * GOOD_PART >= total:
                 break
         if shifted:
             slack = (row_start(self.fusion) % lanes).hi
-            count = self.count(axes[:-1]) * -(-(self.count(axes[-1:]) + slack) // lanes)
+            count = self.count(axes[:-1]) * ceil_div(self.count(axes[-1:]) + slack, lanes)
         else:
-            count = -(-self.count(axes) // lanes)
+            count = ceil_div(self.count(axes), lanes)
         accesses = sum(max(lanes // width, 1) for width in widths.values())
         return Vectors(lanes, shifted, count, whole / max(total, 1), accesses)
 
@@ -209,21 +221,20 @@ class Survey:
         """Shifted where that widens the accesses, or spares each lane its own index of the row."""
         plain = self.vectors(axes)
         width = self.count(axes[-1:])
-        if not axes or axes[-1] != self.axes[-1] or width < 32:
+        if not axes or axes[-1] != self.axes[-1] or width < LEAST_SHIFTED:
             return plain
         shifted = self.vectors(axes, shifted=True)
         straddles = width % plain.lanes and any(t.spans(axes[-1:]) != t.spans(axes[-2:-1]) for t in self.transfers)
-        if width >= 256:
+        if width >= FREELY_SHIFTED:
             better = (shifted.lanes, shifted.share, bool(straddles)) > (plain.lanes, plain.share, False)
         else:
-            better = shifted.lanes >= 4 * plain.lanes
+            better = shifted.lanes >= SHIFTED_GAIN * plain.lanes
         return shifted if better else plain
 
 
 @lru_cache(4096)
 def _is_vector(offset: Expr, shape: Shape, axes: tuple[int, ...], start: Expr | None, width: int) -> bool:
-    lane = index("lane", width)
-    assert isinstance(lane, Var)
+    lane = new_axis("lane", width)
     rest = index("vector", product(shape[axis] for axis in axes) + 2) * width + lane
     position = list(coordinates(shape))
     if start is not None:

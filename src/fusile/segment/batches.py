@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from fusile.ir.device import MAX_PARAMETER_BYTES
+from fusile.ir.expr import ceil_div
 from fusile.ir.ops import Tensor
 from fusile.ir.segments import Segment
 from fusile.segment.anchors import Anchors
@@ -12,7 +14,7 @@ from fusile.segment.order import can_merge, merge
 from fusile.segment.space import Space
 
 LEAST_BATCH = 4
-PARAMETER_WORDS = 512  # of 8 bytes, in a launch
+PARAMETER_WORDS = MAX_PARAMETER_BYTES // 8  # a batch gives 8 bytes to each pointer and each size
 
 
 def gather_batches(groups: Iterable[Group], stored: set[Tensor], anchors: Anchors) -> None:
@@ -38,7 +40,8 @@ def gather_batches(groups: Iterable[Group], stored: set[Tensor], anchors: Anchor
 def _gather(members: list[tuple[Group, Segment]]) -> None:
     first = members[0][1]
     most = PARAMETER_WORDS // (len(first.inputs) + len(first.outputs) + len(first.sizes) + 1)
-    size = -(-len(members) // -(-len(members) // most))  # launches of equal counts share a kernel
+    launches = ceil_div(len(members), most)
+    size = ceil_div(len(members), launches)  # launches of equal counts share a kernel
     leader, batch = members[0]
     for group, segment in members[1:]:
         a, b = sorted((leader, group), key=lambda g: g.place)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fusile.ir.builder import constant
-from fusile.ir.expr import FALSE, TRUE, ZERO, Expr, Negative, Var, index, less
+from fusile.ir.expr import FALSE, TRUE, ZERO, Expr, Negative, Var, extent, less, new_axis
 from fusile.ir.functions import COPY, WHERE, Function
 from fusile.ir.ops import (
     Constant,
@@ -140,12 +140,10 @@ class Body:
         return Integer(value, dtype)
 
     def _look_up(self, lookups: Sequence[Lookup], at: Position, live: Expr) -> dict[Var, Expr]:
-        fresh = {}
+        fresh: dict[Var, Expr] = {}
         for var, t in lookups:
             term = self._operand(t, at, live)
-            assert var.extent is not None
-            fresh[var] = new = index(f"found{len(self.lookups)}", var.extent)
-            assert isinstance(new, Var)
+            fresh[var] = new = new_axis(f"found{len(self.lookups)}", extent(var))
             self.lookups[new] = term
         return fresh
 

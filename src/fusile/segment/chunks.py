@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fusile.ir.builder import Builder, constant
-from fusile.ir.combiners import PROD, SUM
+from fusile.ir.combiners import PAIRWISE, PROD, SUM
 from fusile.ir.expr import ONE, ZERO, Var, ceil_div, const, divides, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Op, Scan, Tensor, replaced
 
-ENOUGH_BLOCKS = 96
+ENOUGH_BLOCKS = 96  # a scan whose rows or columns give this many is left whole
 ROW_CHUNK, COLUMN_CHUNK = 4096, 256  # elements
 LEAST_CHUNKS = 8  # with fewer, the extra launches take longer than they save
 COLUMNS_OF_A_BLOCK = 32
-
-_FUNCTIONS = {SUM: "add", PROD: "mul"}
 
 
 def scan_in_chunks(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
@@ -22,7 +20,7 @@ def scan_in_chunks(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
 
 
 def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
-    if not isinstance(op, Scan) or op.combiner not in _FUNCTIONS or not op.inputs or op.inputs[0].shape != op.domain:
+    if not isinstance(op, Scan) or op.combiner not in (SUM, PROD) or not op.inputs or op.inputs[0].shape != op.domain:
         return [op]
     (x,), (axis,), shape = op.inputs, op.axes, op.domain
     length, is_row = shape[axis], op.out.strides[axis] is ONE
@@ -49,6 +47,6 @@ def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
         last = const(chunk - 1)
         totals = b.view(inside, replaced(shape, axis, count), lambda *at: (*at[: axis + 1], last, *at[axis + 1 :]))
     (before,) = b.scan(op.combiner, [moved(totals, count, 1)], [axis], totals.shape)
-    whole = b.apply(_FUNCTIONS[op.combiner], b.unsqueeze(before, [axis + 1]), inside)
+    whole = b.apply(PAIRWISE[op.combiner], b.unsqueeze(before, [axis + 1]), inside)
     result = b.view(whole, shape, lambda *at: (*at[:axis], at[axis] // chunk, at[axis] % chunk, *at[axis + 1 :]))
     return [new.rewire({result: op.out}) for new in b.ops]

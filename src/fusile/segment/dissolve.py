@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from fusile.ir.builder import Builder
-from fusile.ir.expr import ONE, TRUE, Expr, Quotient, Remainder, Var, coefficient, product, symbol
+from fusile.ir.expr import ONE, TRUE, Expr, Quotient, Remainder, Var, coefficient, extent, new_axis, product, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import (
     Constant,
@@ -26,7 +26,7 @@ from fusile.ir.ops import (
 )
 from fusile.ir.segments import SPAN, Segment
 from fusile.segment.body import Compute, Integer, Read, Term
-from fusile.segment.space import Member, Space, extent, new_axis
+from fusile.segment.space import Member, Space
 
 FEW_PIECES = 8
 MOST_PLACES = 4  # single elements of one tensor whose offsets become arguments

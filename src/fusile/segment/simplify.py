@@ -7,6 +7,7 @@ import torch
 
 from fusile.ir.builder import Builder, constant
 from fusile.ir.combiners import MAX, MAX_SUM, SUM
+from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import Var, product, steps_along
 from fusile.ir.functions import FUNCTIONS, QUICK
 from fusile.ir.fusion import Fusion
@@ -162,7 +163,7 @@ def approximate_unseen_bits(fusion: Fusion) -> Fusion:
         elif op.out.dtype == torch.float32:
             hidden = seen.isdisjoint(op.outputs)
         else:
-            hidden = op.out.dtype in (torch.float16, torch.bfloat16)
+            hidden = op.out.dtype in HALVES
         if not hidden or not _is_gentle(op):
             seen.update(op.inputs)
         if hidden and isinstance(op, Elementwise) and op.function in QUICK:

@@ -7,22 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusile.ir.expr import ONE, ZERO, Expr, Quotient, Remainder, Var, coefficient, divides, index, steps_along
+from fusile.ir.expr import ONE, ZERO, Expr, Quotient, Remainder, Var, coefficient, divides, new_axis, steps_along
+from fusile.ir.expr import extent as extent
 from fusile.ir.ops import Reduce, Scan, Tensor, Write, binding, coordinates
 from fusile.segment.body import Body
 
 Access = tuple[Tensor, Expr]  # a tensor and an offset in it
-
-
-def extent(axis: Var) -> Expr:
-    assert axis.extent is not None
-    return axis.extent
-
-
-def new_axis(name: str, size: Expr) -> Var:
-    axis = index(name, size)
-    assert isinstance(axis, Var)
-    return axis
 
 
 @dataclass(frozen=True, eq=False)

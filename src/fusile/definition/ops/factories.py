@@ -13,6 +13,7 @@ from fusile.errors import DefinitionError
 from fusile.ir.builder import constant
 from fusile.ir.dtypes import arithmetic_type
 from fusile.ir.ops import Operand, Shape, Tensor
+from fusile.ir.philox import SEED_BOUNDS
 
 _KEY_STEP = 0x1E3779B97F4A7C15  # odd, so that every draw from one seed has a key of its own
 _DRAWS = 4  # at most, for one op
@@ -81,7 +82,7 @@ class _Draws:
 def _program_seed(w: Writer) -> Tensor:
     if w.seed is None:
         origin, w.b.origin = w.b.origin, replace(w.b.origin, op="aten.randint")
-        bounds = -(2**63) + 1, 2**63 - 1, ()
+        bounds = *SEED_BOUNDS, ()
         w.seed = w.call(torch.randint, bounds, w.b.tensor((), torch.int64), "draws a seed", device=w.b.device).t
         w.b.origin = origin
     return w.seed

@@ -14,7 +14,7 @@ from fusile.ir.expr import ONE, ZERO, Expr
 from fusile.ir.ops import Operand, Shape, Tensor, replaced
 
 
-def _positions(w: Writer, index: Value, rank: int | None = None) -> Tensor:
+def _positions(index: Value, rank: int | None = None) -> Tensor:
     """Floats are cut to integers. Thunder's cross-entropy gives them."""
     if index.dtype not in (torch.int32, torch.int64, torch.float32, torch.float64):
         raise DefinitionError(f"an index must be Int, Int32, Float or Double, not {DATA_TYPES[index.dtype]}")
@@ -41,7 +41,7 @@ def _check_inside(w: Writer, index: Value, other: Value, but: int | None = None)
 @op("index_select")
 def _index_select(w: Writer, arg: Value, index: Value, dim: int) -> Value:
     """The index may have been broadcast along the tensor's other axes."""
-    axis, positions = axis_of(dim, arg.rank), _positions(w, index)
+    axis, positions = axis_of(dim, arg.rank), _positions(index)
     if len(real := [n for n in index.shape if n is not ONE]) > 1:
         raise DefinitionError(f"the index must have one axis, but has {len(real)}")
     count = real[0] if real else ONE
@@ -66,14 +66,14 @@ def _select(w: Writer, arg: Value, index: object, dim: int) -> Value:
 
 @op("gather")
 def _gather(w: Writer, arg: Value, index: Value, dim: int) -> Value:
-    axis, positions = axis_of(dim, arg.rank), _positions(w, index, arg.rank)
+    axis, positions = axis_of(dim, arg.rank), _positions(index, arg.rank)
     _check_inside(w, index, arg, but=axis)
     return _gathered(w, arg, axis, index.shape, lambda *at: replaced(at, axis, positions))
 
 
 @op("take_along_axis")
 def _take_along_axis(w: Writer, arg: Value, index: Value, dim: int) -> Value:
-    axis, positions = axis_of(dim, arg.rank), _positions(w, index, arg.rank)
+    axis, positions = axis_of(dim, arg.rank), _positions(index, arg.rank)
     shape = w.broadcast(replaced(arg.shape, axis, ONE), index.shape)
 
     def position(*at: Expr) -> Sequence[Expr | Tensor]:
@@ -86,10 +86,10 @@ def _take_along_axis(w: Writer, arg: Value, index: Value, dim: int) -> Value:
 
 @op("scatter")
 def _scatter(w: Writer, arg: Value, index: Value, src: object, dim: int) -> Value:
-    axis, positions, source = axis_of(dim, arg.rank), _positions(w, index, arg.rank), w.term(src)
+    axis, positions, source = axis_of(dim, arg.rank), _positions(index, arg.rank), w.term(src)
     _check_inside(w, index, arg, but=axis)
     if isinstance(source, Value):
-        _positions(w, index, source.rank)
+        _positions(index, source.rank)
         _check_inside(w, index, source)
         value: Operand = w.b.cast(w.b.view(w.whole(source), index.shape, lambda *at: at), arg.dtype)
     else:
@@ -114,7 +114,7 @@ def _embedding(
     sparse: object = None,
 ) -> Value:
     """The weight is left as it is. Only `max_norm` and `norm_type` matter to the result."""
-    rows = _positions(w, input)
+    rows = _positions(input)
     if weight.rank != 2:
         raise DefinitionError(f"the weight must have two axes, but has {weight.rank}")
     shape = (*input.shape, weight.shape[1])

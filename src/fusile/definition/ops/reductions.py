@@ -15,14 +15,12 @@ from fusile.frontend.reductions import settled_squares
 from fusile.frontend.rules import RULES
 from fusile.frontend.support import EMPTY
 from fusile.ir.builder import constant
-from fusile.ir.combiners import MAX, MIN, PROD, SUM, WELFORD, Combiner
+from fusile.ir.combiners import MAX, MIN, PAIRWISE, PROD, SUM, WELFORD, Combiner
 from fusile.ir.dtypes import arithmetic_type
 from fusile.ir.expr import ONE, ZERO, product
 from fusile.ir.ops import Shape, Tensor
 
 Dims = int | Sequence[int]
-
-_FUNCTIONS = {SUM: "add", PROD: "mul", MAX: "maximum", MIN: "minimum"}
 
 
 def _axes(arg: Value, dims: Dims) -> list[int]:
@@ -80,7 +78,7 @@ def _scan(combiner: Combiner, w: Writer, arg: Value, dim: int, init: object = No
     (running,) = [w.b.apply("copy", wide)] if arg.shape[axis] is ONE else w.b.scan(combiner, [wide], [axis], arg.shape)
     result = running
     if init is not None:
-        result = w.b.apply(_FUNCTIONS[combiner], running, w.operand(w.scalar(init), wide.dtype))
+        result = w.b.apply(PAIRWISE[combiner], running, w.operand(w.scalar(init), wide.dtype))
     return Value.of(w.b.cast(result, arg.dtype), running)
 
 

@@ -8,7 +8,7 @@ from fusile.definition.writer import Scalar, Value, Writer, axes_of, axis_of, op
 from fusile.errors import DefinitionError
 from fusile.frontend import views  # noqa: F401
 from fusile.frontend.rules import RULES
-from fusile.ir.expr import ONE, ZERO, Expr, product
+from fusile.ir.expr import ONE, ZERO, Expr, ceil_div, product
 from fusile.ir.ops import Shape, dense_strides, replaced
 
 
@@ -118,7 +118,7 @@ def _slice(
 
     starts = [clamped(at, n, ZERO) for at, n in zip(starts, arg.shape, strict=True)]
     bounds = list(zip(starts, map(clamped, ends, arg.shape, starts), steps, strict=True))
-    shape = tuple(w.extents.extent((end - start + step - 1) // step) for start, end, step in bounds)
+    shape = tuple(w.extents.extent(ceil_div(end - start, step)) for start, end, step in bounds)
     source = w.whole(arg)
     t = w.b.view(source, shape, lambda *at: [start + i * step for i, (start, _, step) in zip(at, bounds, strict=True)])
     return Value.of(w.as_view(t) if w.b.storage(source) in w.in_memory else t)  # or all of the source would be stored
