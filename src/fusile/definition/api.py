@@ -7,11 +7,12 @@ from typing import Any, Self, cast
 
 import torch
 
+from fusile.definition.caches import FusionExecutorCache, LRUCache
 from fusile.definition.declared import DeclaredScalar, DeclaredTensor, compute_tensor_descriptor
 from fusile.definition.divided import executor_for
 from fusile.definition.enums import DataType, torch_dtype, torch_dtype_to_nvfuser_dtype
 from fusile.definition.executor import DeviceLike, Executor, flattened
-from fusile.definition.fusion import Fusion, FusionExecutorCache, LRUCache
+from fusile.definition.fusion import Fusion
 from fusile.definition.handles import TensorView, Val
 from fusile.definition.namespaces import Ops, Sched
 from fusile.definition.record import Record

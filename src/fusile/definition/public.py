@@ -4,10 +4,11 @@ from types import ModuleType
 
 from fusile.definition import enums
 from fusile.definition.api import FusionDefinition
+from fusile.definition.caches import FusionExecutorCache, LRUCache, LruFusionCache
 from fusile.definition.declared import compute_tensor_descriptor
 from fusile.definition.dtensors import execute_with_dtensors, shard_tensor
 from fusile.definition.enums import CacheOp, DataType, IdMappingMode, LoadStoreOpType, MemoryType, ParallelType
-from fusile.definition.fusion import Fusion, FusionExecutorCache, LRUCache, LruFusionCache
+from fusile.definition.fusion import Fusion
 from fusile.definition.handles import IterDomain, Merge, Split, TensorView, Val
 from fusile.definition.idm import IdModel, ValGraph
 from fusile.distributed.mesh import DeviceMesh, Sharding

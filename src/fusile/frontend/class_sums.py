@@ -15,13 +15,14 @@ from fusile.frontend import graphs
 from fusile.frontend.graphs import calls_of, counts_along, fill_value, insert, padded_shape, same_sizes, traced
 from fusile.ir.dtypes import arithmetic_type
 from fusile.ir.ops import replaced
+from fusile.torch_api import partitioning
 
 aten = torch.ops.aten
 
 
 def use_known_class_sums(graph: Graph) -> None:
     for node in calls_of(graph, aten.sum.dim_IntList):
-        ours = str(node.meta.get("original_aten")) == "aten._log_softmax_backward_data.default"
+        ours = partitioning.decomposed_from(node) == "aten._log_softmax_backward_data.default"
         match node.args:
             case grad, [int(dim)], True if ours and traced(node).dim():
                 if known := _known_sum(node, grad, dim % traced(node).dim()):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusile.torch_api import tracing
+from fusile.torch_api import partitioning, tracing
 
 aten = torch.ops.aten
 
@@ -15,9 +15,6 @@ _RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
 _ONES = (aten.ones.default, aten.ones_like.default, aten.new_ones.default)
 _FULL = (aten.full.default, aten.full_like.default, aten.new_full.default, aten.fill.Scalar, aten.scalar_tensor.default)
-
-# What activation checkpointing and the partitioner know about a node, and where it came from.
-_INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "custom")
 
 
 def calls_of(graph: Graph, *targets: Any) -> Iterator[Any]:
@@ -77,7 +74,7 @@ def insert(before: Node, function: Callable[..., torch.Tensor], *arguments: Any)
         result = before.graph.graph_copy(piece, copies)
     for original, copy in copies.items():
         if original.op != "placeholder":
-            copy.meta.update({key: before.meta[key] for key in _INHERITED if key in before.meta})
+            partitioning.treat_like(copy, before)
     assert isinstance(result, Node)
     return result
 

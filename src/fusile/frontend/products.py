@@ -5,16 +5,20 @@ from dataclasses import dataclass
 
 import torch
 
+from fusile.frontend.integers import Integers
 from fusile.ir.builder import Builder, constant
 from fusile.ir.combiners import MAX, SUM
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ONE, ZERO, Expr, const, product
-from fusile.ir.ops import Elementwise, IndexMap, Iota, Operand, Shape, Tensor
+from fusile.ir.ops import Elementwise, IndexMap, Iota, Shape, Tensor
 from fusile.ir.products import SUM_TYPES
 
 MOST_TOKENS = 32  # on average in a group; with more, arithmetic sets the pace, and a library's is faster
 LOOK_BACK = 256  # ops
 TILES = (8, 16, 32)  # rows of tokens
+TILE_ROOM = 1.5  # the first tile with room for this many times the rows of an average group is taken
+# The bytes that are stored for each 16-bit weight, between which it counts as computed from narrower data.
+LEAST_BYTES, MOST_BYTES = 0.25, 1.5
 
 Example = Callable[[Expr], int]  # the typical value of a size
 
@@ -30,7 +34,8 @@ def beats_library(b: Builder, weights: Tensor, example: Example) -> bool:
             if isinstance(op, Elementwise) and any(_is_turned(t, op.out) for t in op.inputs):
                 return False
     elements = example(product(weights.shape))
-    return elements / 4 <= sum(example(product(t.shape)) * t.dtype.itemsize for t in stored) <= elements * 1.5
+    size = sum(example(product(t.shape)) * t.dtype.itemsize for t in stored)
+    return elements * LEAST_BYTES <= size <= elements * MOST_BYTES
 
 
 def _is_turned(source: Tensor, t: Tensor) -> bool:
@@ -44,27 +49,6 @@ def multiply(b: Builder, tokens: Tensor, weights: Tensor) -> Tensor:
     weights = b.view(weights, (*weights.shape[:-1], k), lambda *at: at)  # the two may name this size differently
     pair = b.unsqueeze(tokens, [rank - 1]), b.unsqueeze(weights, [rank - 2])
     return b.reduce(SUM, [b.apply("mul", *pair, dtype=SUM_TYPES[tokens.dtype])], [rank])[0]
-
-
-class Integers:
-    """Arithmetic on tensors of positions."""
-
-    def __init__(self, b: Builder) -> None:
-        self.b = b
-
-    def __call__(self, name: str, *operands: Tensor | Expr | int) -> Tensor:
-        return self.b.apply(name, *map(self._operand, operands))
-
-    def _operand(self, x: Tensor | Expr | int) -> Operand:
-        if isinstance(x, Expr) and x.value is None:
-            return self.b.iota((), lambda: x)
-        return x if isinstance(x, Tensor) else constant(x.lo if isinstance(x, Expr) else x, torch.int64)
-
-    def pick(self, table: Tensor, at: Tensor) -> Tensor:
-        return self.b.gather(table, at.shape, lambda *_: [at])
-
-    def up_to(self, count: Expr) -> Tensor:
-        return self.b.iota((count,), lambda i: i)
 
 
 @dataclass(frozen=True)
@@ -92,7 +76,7 @@ class Groups:
             return b.view(sums, (rows, n), lambda m, j: (m, ZERO, j))
 
         # Each group gets whole tiles of rows, and starts where it would if all before it wasted the most.
-        tile = next((size for size in TILES if example(rows) * 3 <= example(groups) * size * 2), TILES[-1])
+        tile = next((size for size in TILES if example(rows) * TILE_ROOM <= example(groups) * size), TILES[-1])
         tiles, waste = (rows + groups * (tile - 1)) // tile, b.iota((groups,), lambda g: g * (tile - 1))
         firsts = i("bitwise_and", i("add", self.starts, waste), -tile)
         moved = i("sub", firsts, self.starts)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fusile.frontend.graphs import calls_of, traced
 from fusile.frontend.rules import Site, decomposes, rule
@@ -19,13 +18,13 @@ from fusile.frontend.support import obstacle
 from fusile.ir import ops
 from fusile.ir.dtypes import arithmetic_type
 from fusile.ir.expr import const
-from fusile.ir.philox import philox
+from fusile.ir.philox import SEED_BOUNDS, philox
 from fusile.options import Options
+from fusile.torch_api import partitioning
 
 aten = torch.ops.aten
 
 WORDS = 2**32
-_LARGEST = 2**63 - 1
 
 _library = torch.library.Library("fusile", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("random_words(Tensor seeds, int number, SymInt[] size) -> Tensor")  # type: ignore[no-untyped-call]
@@ -51,14 +50,12 @@ def draw_seeds(graph: Graph, options: Options) -> None:
         words = traced(node)
         whole = isinstance(node.args[0], int) and node.args[0] == WORDS and words.dtype == torch.int64
         if whole and not obstacle([words], options):
-            draws.setdefault((words.device, node.meta.get("partitioner_tag") == "is_forward"), []).append(node)
+            draws.setdefault((words.device, partitioning.is_forward(node)), []).append(node)
     for (device, _), nodes in draws.items():
         with graph.inserting_before(nodes[0]):
-            seeds = graph.call_function(aten.randint.low, (-_LARGEST, _LARGEST, [len(nodes)]), {"device": device})
-        seeds.meta.update(
-            {key: nodes[0].meta[key] for key in ("stack_trace", "partitioner_tag") if key in nodes[0].meta}
-        )
-        seeds.meta.update(val=traced(nodes[0]).new_empty(len(nodes)), recompute=CheckpointPolicy.MUST_SAVE)
+            seeds = graph.call_function(aten.randint.low, (*SEED_BOUNDS, [len(nodes)]), {"device": device})
+        seeds.meta["val"] = traced(nodes[0]).new_empty(len(nodes))
+        partitioning.save_beside(seeds, nodes[0])
         for number, node in enumerate(nodes):
             node.target = torch.ops.fusile.random_words.default
             node.args, node.kwargs = (seeds, number, node.args[1]), {}

@@ -5,10 +5,10 @@ A layout is an index function and a storage size. It adds no loop, so the kernel
 
 import torch
 
-from fusile.frontend.products import Integers
+from fusile.frontend.integers import Integers
 from fusile.ir.builder import Builder
 from fusile.ir.combiners import MIN
-from fusile.ir.expr import ZERO, Expr, Var, ceil_div, const, index
+from fusile.ir.expr import ZERO, Expr, ceil_div, const, new_axis
 from fusile.ir.ops import Lookup, Tensor, coordinates
 
 TILE_ROWS, TILE_COLUMNS = 128, 4
@@ -34,8 +34,7 @@ def lay_out(b: Builder, scales: Tensor) -> Tensor:
 def lay_out_groups(b: Builder, scales: Tensor, starts: Tensor, padded_starts: Tensor, groups: int) -> Tensor:
     """The storage has room for any groups, so the host needs no offsets."""
     rows = scales.shape[0] + (TILE_ROWS - 1) * groups
-    row = index("row", rows // TILE_ROWS * TILE_ROWS)
-    assert isinstance(row, Var)
+    row = new_axis("row", rows // TILE_ROWS * TILE_ROWS)
     found = padded_rows(b, Integers(b).up_to(scales.shape[0]), starts, padded_starts, groups, rows)
     return _store(b, scales, rows, row, ((row, b.unsqueeze(found, [1])),))
 

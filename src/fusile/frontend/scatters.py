@@ -4,7 +4,6 @@ That is how the gradient of `x.gather(-1, label)` or `x[arange, label]` is trace
 its consumers, and the tensor that is nearly all zeros is never stored.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,20 +26,6 @@ def classes_along(x: Tensor, axis: int) -> Tensor:
     count = x.shape[axis]
     dtype = torch.int32 if isinstance(count, int) and count < 2**31 else torch.int64
     return torch.arange(count, dtype=dtype, device=x.device).view(replaced([1] * x.dim(), axis, count))
-
-
-def make_ranges_on_the_device(graph: Graph) -> None:
-    """`x[torch.arange(n), label]` makes its range on the CPU, where no kernel could read it."""
-
-    def remade(device: torch.device, index: Tensor) -> Tensor:
-        return torch.arange(index.numel(), dtype=index.dtype, device=device).view(index.shape)
-
-    for node in calls_of(graph, aten.index.Tensor, aten.index_put.default):
-        device, indices = traced(node).device, list(node.args[1])
-        for k, index in enumerate(indices):
-            if index is not None and traced(index).device != device and graphs.is_range(index):
-                indices[k] = insert(node, partial(remade, device), index)
-        node.update_arg(1, indices)
 
 
 def compare_instead_of_scattering(graph: Graph, options: Options) -> None:

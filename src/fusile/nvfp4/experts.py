@@ -1,12 +1,12 @@
 """What takes the place of a Hugging Face model's experts. Each token goes only through those that it is routed to."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusile.nvfp4.modules import GroupedLinear
+from fusile.torch_api.modules import without_parameters
 
 
 def _by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -26,8 +26,7 @@ class Experts(nn.Module):
             weight, bias = getattr(original, name), getattr(original, f"{name}_bias") if original.has_bias else None
             self.add_module(name, GroupedLinear.from_weight(weight.mT if original.is_transposed else weight, bias))
         # The model's own class knows its activation. A copy without the weights is kept for that.
-        self.activation = copy.copy(original)
-        vars(self.activation)["_parameters"] = {}
+        self.activation = without_parameters(original)
 
     @staticmethod
     def widths(original: Any) -> list[int]:

@@ -15,9 +15,10 @@ from fusile.ir.segments import Segment, Segmented
 from fusile.segment.anchors import Anchors
 from fusile.segment.batches import gather_batches
 from fusile.segment.dissolve import dissolve
-from fusile.segment.estimate import is_manageable, microseconds, writes_safely
+from fusile.segment.estimate import microseconds
 from fusile.segment.groups import Group, single_groups
 from fusile.segment.order import can_merge, merge
+from fusile.segment.promise import Outline, is_manageable, refusal, writes_safely
 from fusile.segment.space import Space, unite
 
 NEIGHBOURS = 3  # each reader of a tensor is tried with this many later readers
@@ -100,8 +101,11 @@ class _Cutter:
 
     def merge(self, pairs: list[Pair]) -> None:
         """A merge can remove the cycle, or supply the reduction, for want of which another was refused."""
-        while len(pairs) > len(pairs := [pair for pair in pairs if not self._try(*pair)]):
-            pass
+        while True:
+            apart = [pair for pair in pairs if not self._try(*pair)]
+            if len(apart) == len(pairs):
+                return
+            pairs = apart
 
     def _try(self, x: Op, y: Op) -> bool:
         """Whether the two are now in one group."""
@@ -137,10 +141,12 @@ class _Cutter:
         return both if together < apart else f"one kernel would take about {together:.1f} µs, and two {apart:.1f}"
 
     def _time(self, space: Space) -> float | str:
+        """Or why no kernel can compute it."""
         if space not in self._times:
             inside = {member.body.anchor for member in space.members}
             needed = {t for t in space.writes if t in self.anchors.stored or not inside.issuperset(self.users[t])}
-            self._times[space] = microseconds(space, needed, self.anchors.hints, self.device)
+            outline = Outline(space, self.anchors.hints)
+            self._times[space] = refusal(outline, self.device) or microseconds(outline, needed, self.device)
         return self._times[space]
 
 

@@ -1,3 +1,12 @@
 """The functions behind `fd.ops`. Their parameters have nvFuser's names."""
 
-from fusile.definition.ops import factories, indexing, library, pointwise, reductions, scaled_products, views  # noqa: F401
+from fusile.definition.ops import (  # noqa: F401
+    attention,
+    factories,
+    indexing,
+    library,
+    pointwise,
+    reductions,
+    scaled_products,
+    views,
+)

@@ -1,4 +1,4 @@
-"""Ops that PyTorch's libraries run: matrix products, attention and sorts."""
+"""Ops that PyTorch's libraries run: matrix products and sorts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,13 +11,10 @@ import torch.nn.functional as F
 from fusile.definition.enums import DATA_TYPES
 from fusile.definition.writer import Value, Writer, axis_of, op
 from fusile.errors import DefinitionError
-from fusile.ir.expr import const
-from fusile.ir.ops import Shape, Tensor, dense_strides, replaced
-
-aten = torch.ops.aten
+from fusile.ir.ops import Shape, replaced
 
 
-def _as_typed(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def as_typed(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A definition names its own types, whatever autocast says."""
     kind = args[0].device.type
     if not torch.is_autocast_enabled(kind):
@@ -26,7 +23,7 @@ def _as_typed(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
 
-def _letters(count: int) -> str:
+def letters(count: int) -> str:
     return ascii_lowercase[:count].rjust(count, ".")
 
 
@@ -35,7 +32,7 @@ def _product(w: Writer, target: Callable[..., Any], operands: list[Value], shape
         raise DefinitionError(
             f"the operands differ in dtype: {' and '.join(str(DATA_TYPES[x.dtype]) for x in operands)}"
         )
-    result: Value = w.call(partial(_as_typed, target), (*operands, *rest), w.b.tensor(shape, operands[0].dtype))
+    result: Value = w.call(partial(as_typed, target), (*operands, *rest), w.b.tensor(shape, operands[0].dtype))
     return result
 
 
@@ -46,7 +43,7 @@ def _matmul(w: Writer, arg1: Value, arg2: Value) -> Value:
     w.extents.match(arg1.shape[-1], arg2.shape[-min(arg2.rank, 2)], "the axis that is summed over")
     shape = (*w.broadcast(arg1.shape[:-2], arg2.shape[:-2]), *arg1.shape[-2:-1], *arg2.shape[1:][-1:])
     result = _product(w, _multiply, [arg1, arg2], shape)
-    batch, m, n = _letters(max(arg1.rank, arg2.rank, 2) - 2), "M" * (arg1.rank > 1), "N" * (arg2.rank > 1)
+    batch, m, n = letters(max(arg1.rank, arg2.rank, 2) - 2), "M" * (arg1.rank > 1), "N" * (arg2.rank > 1)
     w.label(f"{batch}{m}K", f"{batch}K{n}", batch + m + n, fills=bool(m and n))
     return result
 
@@ -59,7 +56,7 @@ def _linear(w: Writer, arg1: Value, arg2: Value, bias: Value | None = None) -> V
     if bias:
         w.extents.match(arg2.shape[0], bias.shape[0], "the axis of the bias")
     result = _product(w, _affine, [arg1, arg2, *([bias] if bias else [])], (*arg1.shape[:-1], *arg2.shape[:-1]))
-    rows, n = _letters(arg1.rank - 1), "N" * (arg2.rank > 1)
+    rows, n = letters(arg1.rank - 1), "N" * (arg2.rank > 1)
     w.label(f"{rows}K", f"{n}K", *[n] * bool(bias), rows + n, window="K", fills=bool(rows and n))
     return result
 
@@ -135,7 +132,7 @@ def _topk(w: Writer, arg: Value, k: object, dim: int = -1, largest: bool = True,
         )
     results = tuple(w.b.tensor(replaced(arg.shape, axis, count), dtype) for dtype in (arg.dtype, torch.int64))
     values = w.call(torch.topk, (arg, count, axis, bool(largest), bool(sorted)), results)
-    w.label(*["".join(replaced(_letters(arg.rank), axis, "."))] * 3)
+    w.label(*["".join(replaced(letters(arg.rank), axis, "."))] * 3)
     return values
 
 
@@ -143,103 +140,5 @@ def _topk(w: Writer, arg: Value, k: object, dim: int = -1, largest: bool = True,
 def _argsort(w: Writer, arg: Value, dim: int, descending: bool = False, stable: bool = False) -> Any:
     options: dict[str, Any] = {"dim": axis_of(dim, arg.rank), "descending": bool(descending), "stable": bool(stable)}
     order = w.call(torch.argsort, [arg], w.b.tensor(arg.shape, torch.int64), **options)
-    w.label(*["".join(replaced(_letters(arg.rank), options["dim"], "."))] * 2)
+    w.label(*["".join(replaced(letters(arg.rank), options["dim"], "."))] * 2)
     return order
-
-
-# Attention
-
-
-def _like(w: Writer, x: Value, shape: Shape) -> Tensor:
-    """Flash attention lays out each result like the operand that it belongs to."""
-    order = [axis for axis in x.t.slowest_first() if axis != x.rank - 1]
-    return w.b.tensor(shape, x.dtype, dense_strides(shape, [*order, x.rank - 1]))
-
-
-def _check_heads(w: Writer, query: Value, key: Value, value: Value) -> None:
-    if query.rank < 4 or len({(x.rank, x.dtype) for x in (query, key, value)}) > 1:
-        raise DefinitionError("the query, the key and the value must have one dtype, and one rank of four or more")
-    w.extents.match(query.shape[-1], key.shape[-1], "the last axis of the query and the key")
-    w.extents.match(key.shape[-2], value.shape[-2], "the length of the key and the value")
-
-
-@op("sdpfa_fwd")
-def _attention(
-    w: Writer,
-    query: Value,
-    key: Value,
-    value: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    dropout_p: object = None,
-    is_causal: object = None,
-    scale: object = None,
-) -> Any:
-    """The result, the log of each row's sum of exponentials, and the state of dropout's generator in two parts."""
-    _check_heads(w, query, key, value)
-    state = w.b.tensor((const(2),), torch.uint64), w.b.tensor((), torch.uint64)
-    results = _like(w, query, (*query.shape[:-1], value.shape[-1])), w.b.tensor(query.shape[:-1], torch.float32), *state
-    settings = w.on_host(dropout_p, 0.0), bool(w.on_host(is_causal)), w.on_host(scale)
-    values = w.call(partial(_as_typed, _attend), (query, key, value, bias, mask, *settings), results)
-    heads = _heads(w, query, key, value, settings[0])
-    w.label(*[f"{heads}.."] * (3 + bool(bias) + bool(mask)), f"{heads}..", f"{heads}.", ".", "")
-    return values
-
-
-@op("sdpfa_bwd")
-def _attention_backward(
-    w: Writer,
-    grad_output: Value,
-    query: Value,
-    key: Value,
-    value: Value,
-    output: Value,
-    logsumexp: Value,
-    dropout_p: object,
-    is_causal: object,
-    philox_seed: Value,
-    philox_offset: Value,
-    scale: object,
-) -> Any:
-    _check_heads(w, query, key, value)
-    settings = w.on_host(dropout_p, 0.0), bool(w.on_host(is_causal)), philox_seed, philox_offset, w.on_host(scale)
-    operands = [grad_output, query, key, value, output, logsumexp]
-    values = w.call(_attend_backward, (operands, *settings), tuple(_like(w, x, x.shape) for x in (query, key, value)))
-    heads, state = _heads(w, query, key, value, settings[0]), ("." * x.rank for x in (philox_seed, philox_offset))
-    w.label(*[f"{heads}.."] * 5, f"{heads}.", *state, *[f"{heads}.."] * 3)
-    return values
-
-
-def _heads(w: Writer, query: Value, key: Value, value: Value, dropout: float) -> str:
-    """Labels for the axes along which attention is independent. What dropout draws depends on all of them."""
-    w.draws_in_a_library |= bool(dropout)
-    axes = zip(_letters(query.rank - 2), query.shape, key.shape, value.shape, strict=False)
-    return "".join(letter if q is k is v and not dropout else "." for letter, q, k, v in axes)
-
-
-def _attend(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any, mask: Any, p: float, causal: bool, scale: float | None
-) -> tuple[torch.Tensor, ...]:
-    batch = q.shape[:-3]
-    if bias is None and mask is None:
-        heads = (t.flatten(0, -4) for t in (q, k, v))
-        out, logsumexp, *_, seed, offset, _ = aten._scaled_dot_product_flash_attention(*heads, p, causal, scale=scale)
-        return out.unflatten(0, batch), logsumexp.unflatten(0, batch), seed, offset
-    scores = q.float() @ k.float().mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    for extra in (t for t in (bias, mask) if t is not None):
-        scores = scores.masked_fill(~extra, -torch.inf) if extra.dtype == torch.bool else scores + extra
-    if causal:
-        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
-    state = torch.zeros(3, dtype=torch.uint64, device=q.device)
-    return (F.dropout(scores.softmax(-1), p) @ v.float()).to(q.dtype), scores.logsumexp(-1), state[:2], state[2]
-
-
-def _attend_backward(
-    operands: list[torch.Tensor], p: float, causal: bool, seed: torch.Tensor, offset: torch.Tensor, scale: float | None
-) -> tuple[torch.Tensor, ...]:
-    _, q, k, _, _, logsumexp = operands
-    operands = [*operands[:-1], logsumexp.contiguous()]  # the kernel takes no strides for it, and does not check
-    heads, lengths = (t.flatten(0, q.dim() - 4) for t in operands), (q.shape[-2], k.shape[-2])
-    backward = aten._scaled_dot_product_flash_attention_backward
-    gradients = backward(*heads, None, None, *lengths, p, causal, seed, offset, scale=scale)
-    return tuple(t.unflatten(0, q.shape[:-3]) for t in gradients)

@@ -15,7 +15,8 @@ from fusile.definition.writer import Value, Writer, op
 from fusile.errors import DefinitionError
 from fusile.frontend import block_scales, scale_layout
 from fusile.frontend.block_scales import E4M3, E8M0, FLOATS, FP4, MXFP8_BLOCK, NVFP4_BLOCK, OFFSETS
-from fusile.frontend.products import MOST_TOKENS, Groups, Integers, multiply
+from fusile.frontend.integers import Integers
+from fusile.frontend.products import MOST_TOKENS, Groups, multiply
 from fusile.frontend.scale_layout import TILE_ROWS
 from fusile.ir.builder import constant
 from fusile.ir.combiners import SUM
