@@ -20,7 +20,7 @@ from fusile.kernels.runner import HARMLESS_SPILL
 from fusile.schedule import model, product_plans
 
 # These decide which plans there are.
-FIXED = ("WARP", "VECTOR_BYTES", "SM_BLOCKS", "FILE_REGISTERS", "BASE_REGISTERS", "LOOP_REGISTERS", "CLUSTERED_SMS")
+FIXED = ("WARP", "VECTOR_BYTES", "FILE_REGISTERS", "BASE_REGISTERS", "LOOP_REGISTERS", "CLUSTERED_SMS")
 FIXED += ("WORD_BYTES", "MOST_COLUMNS", "RAGGED_INSTRUCTIONS", "MOST_REGISTERS", "MAY_SPILL", "ROW_PLAN_BYTES")
 PRIOR = 0.0003  # how strongly a constant is held to its present value
 ACCURACY = 0.2  # the weight of the estimates' error

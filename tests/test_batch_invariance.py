@@ -36,6 +36,12 @@ CASES = {
     "inner softmax": (lambda x: x.softmax(1), [70, 9], torch.float32, None),
     "group norm": (lambda x: F.group_norm(x, 2), [8, 9, 9], torch.float32, in_channels_last),
     "rows and columns": (lambda x: (x - x.mean(2, True)).sum(1), [40, 48], torch.float32, None),
+    "a copy in between": (
+        lambda x: (x[:, -1].contiguous() - x[:, -1].amax(1, True)).exp().sum(1),
+        [2, 1000],
+        torch.float32,
+        None,
+    ),
     "strided rows": (lambda x: x.var(1), [300], torch.float32, batch_fastest),
 }
 

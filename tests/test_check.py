@@ -7,6 +7,7 @@ import stat
 import tempfile
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusile
 from fusile import pipeline
-from fusile.ir.bounds import Bounds
+from fusile.errors import VerifyError
+from fusile.ir.interval import Bounds
 from fusile.kernels import variant
 
 CHECK = {"check": True}
@@ -36,7 +38,9 @@ def plant(monkeypatch, right, wrong):
 def rerun(message):
     torch.compiler.reset()
     variant._lowered.cache_clear()
-    runpy.run_path(re.search(r"run (\S+reproduce\.py)", str(message))[1])
+    with mock.patch.dict(os.environ):
+        os.environ.pop("FUSILE_CHECK", None)
+        runpy.run_path(re.search(r"run (\S+reproduce\.py)", str(message))[1])
 
 
 def block(x, w):
@@ -64,7 +68,34 @@ def test_right_kernels_pass_and_nearly_all_elements_are_known(monkeypatch, dtype
     assert sum(t.sum() for t in seen) < 0.02 * sum(t.numel() for t in seen)
 
 
+def with_value(x, value):
+    x[0, 1] = value
+    return x
+
+
+SPECIAL = {
+    "a NaN in a long row": (lambda x: x.softmax(1), lambda: with_value(normal(1, 128256), torch.nan)),
+    "a product with a zero": (lambda x: ((x.exp() - 1).relu() * (x != 1)).prod(1), lambda: integers(9, 4).abs()),
+    "a masked division": (lambda x: F.pad(7 // x, (1, 1)), lambda: integers(3, 5, dtype=torch.int64).abs() + 1),
+    "an infinity": (F.gelu, lambda: with_value(normal(2, 32), torch.inf)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Fusile could not check most")
+@pytest.mark.parametrize("name", SPECIAL)
+def test_special_values_raise_no_alarm(name):
+    fn, x = SPECIAL[name][0], SPECIAL[name][1]()
+    checked, plain = (torch.compile(fn, backend="fusile", options={"check": check})(x) for check in (True, False))
+    torch.testing.assert_close(checked, plain, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_result_that_cannot_be_checked_warns():
+    with pytest.warns(UserWarning, match="could not check most of a result"):
+        torch.compile(lambda x: x.exp() % 0.3, backend="fusile", options=CHECK)(normal(9))
+
+
 FAULTS = {
+    "a position": (lambda x: x.softmax(1).argmax(1), r"combine_lanes<ArgMax", "combine_lanes<ArgMin"),
     "a function": (lambda x: x.tanh(), r"tanhf\(", "1.0001f * tanhf("),
     "one bit": (lambda x: x * 3, r"3\.0f", "3.0000002f"),
     "a sum": (lambda x: x.sum(1), r"combine_lanes<Sum", "combine_lanes<Max"),
@@ -124,6 +155,16 @@ def test_an_internal_error_is_reproduced(monkeypatch, dynamic):
     rerun(caught.value)
 
 
+def test_an_optimizers_graph_is_reproduced_with_the_tensors_that_it_holds(monkeypatch):
+    weight = torch.nn.Parameter(normal(4))
+    weight.grad = normal(4)
+    monkeypatch.setattr(pipeline, "cut", mock.Mock(side_effect=VerifyError("planted")))
+    with pytest.raises(RuntimeError, match="planted") as caught:
+        torch.compile(torch.optim.Adam([weight], foreach=True).step, backend="fusile")()
+    with pytest.raises(RuntimeError, match="planted"):
+        rerun(caught.value)
+
+
 def test_a_fallback_is_reproduced(monkeypatch):
     monkeypatch.setattr(variant, "lower", broken)
     with pytest.warns(UserWarning, match="runs through ATen") as caught:
@@ -136,10 +177,11 @@ def test_a_definition_is_reproduced(monkeypatch):
     x = normal(5, 7)
     with fusile.FusionDefinition() as fd:
         fd.add_output(fd.ops.mul(fd.ops.erfc(fd.from_pytorch(x)), 17.5))
-    monkeypatch.setattr(pipeline, "cut", broken)
-    with pytest.raises(fusile.CompileError, match="planted") as caught:
+    monkeypatch.setenv("FUSILE_CHECK", "1")
+    plant(monkeypatch, r"17\.5f", "17.0f")
+    with pytest.raises(fusile.MismatchError) as caught:
         fd.execute([x])
-    with pytest.raises(fusile.CompileError, match="planted"):
+    with pytest.raises(fusile.MismatchError):
         rerun(caught.value)
 
 

@@ -40,11 +40,11 @@ class Options:
             target = _check("the option 'target'", given["target"], TARGETS)
         else:
             target = _check("FUSILE_TARGET", os.environ.get("FUSILE_TARGET") or "cuda", TARGETS)
-        invariant, check, strict = (_flag(name, given) for name in FLAGS)
+        flags: dict[str, Any] = {name: _flag(name, given) for name in FLAGS}
         stages = [stage.strip() for stage in os.environ.get("FUSILE_DUMP", "").split(",") if stage.strip()]
         dump = frozenset(_check("a stage in FUSILE_DUMP", stage, STAGES) for stage in stages)
-        replays = mode == "reduce-overhead" and not check  # a check reads each kernel's results on the host
-        return Options(target, strict, check, invariant, dump, autotune="autotune" in (mode or ""), cuda_graphs=replays)
+        replays = mode == "reduce-overhead" and not flags["check"]  # a check reads each kernel's results on the host
+        return Options(target, dump=dump, autotune="autotune" in (mode or ""), cuda_graphs=replays, **flags)
 
     def show(self, stage: str, value: object) -> None:
         """Print the IR of a stage, if the user asked for it."""

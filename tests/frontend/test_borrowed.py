@@ -88,3 +88,13 @@ def test_the_norm_of_one_element_is_exact():
 def test_cat_ignores_empty_parts():
     x = torch.randn(3, 4, requires_grad=True)
     check(lambda x: [torch.cat([torch.zeros(0), x, x.new_zeros(0, 4), -x])], x)
+
+
+def test_strides_that_only_the_untraced_result_has():
+    def fn(x, y):
+        return x.logaddexp(x), F.binary_cross_entropy_with_logits(x, x), F.elu(y.reshape(2, -1).reshape(-1, 4).abs())
+
+    x, y = torch.rand(3, 2, 2), torch.randn(16, 1, 13, 3).expand(16, 12, 13, 3)
+    reference = Reference()
+    torch.testing.assert_close(reference.compile(fn, dynamic=True)(x, y), fn(x, y))
+    assert not reference.calls

@@ -167,6 +167,7 @@ def _describe(index: int) -> Device:
         shared_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         max_cluster=_PORTABLE_CLUSTER if attribute("CLUSTER_LAUNCH") else 1,
         bytes_per_microsecond=max(int(peak * _REACHABLE), _SLOWEST_MEMORY),
+        blocks_per_sm=attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
     )
     if device.capability < _OLDEST:
         raise ToolchainError(

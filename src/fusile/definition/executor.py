@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from fusile.definition.writer import Writer
 from fusile.definition.writing import Fact, Given, Writing, write
 from fusile.distributed.mesh import Sharding
 from fusile.errors import DefinitionError, ScheduleError
-from fusile.frontend.reproducer import reported, save
+from fusile.frontend.reproducer import environment_text, reported, save
 from fusile.host.program import Run
 from fusile.ir.expr import ZERO
 from fusile.ir.fusion import Fusion
@@ -69,7 +70,8 @@ class Executor:
         self.definition, self.by_hand = definition, by_hand
         self._given: list[str] = []  # the latest new inputs, as a reproducer makes them
         steps, given, method = definition.steps, self._given, "manual_execute" if by_hand else "execute"
-        self.options = replace(options, reproduce=lambda: save(lambda: script_text(steps, given, method)))
+        script = partial(script_text, steps, given, method, environment_text(options))
+        self.options = replace(options, reproduce=cache(partial(save, script)))
         ends = [step.args[0] for step in definition.steps if step.kind is Kind.OUTPUT]
         for name in (*ends, *(name for name, _ in definition.inputs)):
             if definition.orders.get(name, ()) is None:

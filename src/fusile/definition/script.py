@@ -21,8 +21,8 @@ def input_text(x: Any) -> str:
     return tensor_text(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else spell_value(x)
 
 
-def script_text(steps: Iterable[Step], inputs: Sequence[str] | None, method: str) -> str:
-    lines = [HEADING, "import torch", "", f"from fusile import {_NAMES}", "", ""]
+def script_text(steps: Iterable[Step], inputs: Sequence[str] | None, method: str, setup: Sequence[str] = ()) -> str:
+    lines = [HEADING, *setup, "import torch", "", f"from fusile import {_NAMES}", "", ""]
     lines += [function_text(steps), "", "with FusionDefinition() as fd:", "    nvfuser_fusion(fd)"]
     if inputs is not None:
         lines += ["", "inputs = [", *(f"    {x}," for x in inputs), "]", f"outputs = fd.{method}(inputs)"]

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from fusile.explanation.workload import Workload
+from fusile.ir.expr import extent
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Elementwise, IndexMap, Iota, Tensor, Write, span
 from fusile.ir.reference import Environment, evaluate
 from fusile.kernels.by_hand import HandRunner
-from fusile.segment.space import extent
 
 
 def scratch(workload: Workload) -> list[torch.Tensor] | None:

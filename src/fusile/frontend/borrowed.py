@@ -34,9 +34,8 @@ def _as_traced(results: Any, overload: Any, *args: Any, **kwargs: Any) -> Any:
 
     def conform(x: Tensor, like: Tensor) -> Tensor:
         x = x.to(like.dtype)
-        axes = [axis for axis, n in enumerate(like.shape) if not tracing.known_equal(n, 1)]
-        laid_out = all(tracing.known_equal(x.stride(axis), like.stride(axis)) for axis in axes)
-        if laid_out and not any(isinstance(t, Tensor) and borrowing.share_storage(x, t) for t in leaves(args)):
+        is_new = not any(isinstance(t, Tensor) and borrowing.share_storage(x, t) for t in leaves(args))
+        if is_new and borrowing.untraced(_lie_alike, x, like):
             return x
         order = sorted(range(x.dim()), key=lambda axis: -_example(like.stride(axis)))
         ordered = x.permute(order).clone(memory_format=torch.contiguous_format)
@@ -44,6 +43,11 @@ def _as_traced(results: Any, overload: Any, *args: Any, **kwargs: Any) -> Any:
 
     traced = borrowing.untraced(overload, *args, **kwargs)
     return conform(results, traced) if isinstance(traced, Tensor) else tuple(map(conform, results, traced))
+
+
+def _lie_alike(x: Tensor, like: Tensor) -> bool:
+    axes = [axis for axis, n in enumerate(like.shape) if not tracing.known_equal(n, 1)]
+    return all(tracing.known_equal(x.stride(axis), like.stride(axis)) for axis in axes)
 
 
 def _example(size: Any) -> int:

@@ -1,6 +1,7 @@
-"""Scripts that show a fault again without the user's code. They use only PyTorch and Fusile's public API."""
+"""Scripts that show a fault again without the user's code. Of Fusile they use only the public API."""
 
 import copy
+import operator
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fusile.errors import CompileError, FusileError
+from fusile.errors import CompileError, FusileError, VerifyError
 from fusile.ir.ops import span
 from fusile.options import FLAGS, Options
 from fusile.torch_api import tracing
@@ -27,9 +28,10 @@ def reported(options: Options) -> Iterator[None]:
     """Any error that is not one of Fusile's own clear ones is a bug."""
     try:
         yield
-    except (FusileError, MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:
+        is_clear = isinstance(error, FusileError | Warning | MemoryError | torch.OutOfMemoryError)
+        if is_clear and not isinstance(error, VerifyError):
+            raise
         raise CompileError(f"internal error: {type(error).__name__}: {error}\n{options.reproduce()}") from error
 
 
@@ -43,6 +45,12 @@ def save(script: Callable[[], str], inputs: object = None) -> str:
     except Exception as error:
         return f"A reproducer could not be written: {error}"
     return f"To see it again, run {path}" + ", beside which the inputs are saved" * (inputs is not None)
+
+
+def environment_text(options: Options) -> list[str]:
+    """Lines that set these options, in strict mode."""
+    flags = {f"FUSILE_{name.upper()}": str(int(name == "strict" or getattr(options, name))) for name in FLAGS}
+    return ["import os", f"os.environ.update({flags | {'FUSILE_TARGET': options.target}})"]
 
 
 def tensor_text(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> str:
@@ -91,7 +99,15 @@ class GraphReproducer:
     def _script(self) -> str:
         traced = [tracing.example_of(node) for node in self.gm.graph.find_nodes(op="placeholder")]
         tensors = {k: x for k, x in enumerate(traced) if isinstance(x, torch.Tensor)}
-        lines = [HEADING, "import math", "import operator", "from pathlib import Path", "", "import torch"]
+        lines = [
+            HEADING,
+            *environment_text(self.options),
+            "import math",
+            "import operator",
+            "from pathlib import Path",
+            "",
+            "import torch",
+        ]
         lines += ["from torch import device, inf, nan", "", "import fusile.nvfp4", *_module_text(self.gm, "Graph")]
         if self.latest is None:
             lines += ["inputs = [", *(f"    {_input_text(x)}," for x in traced), "]"]
@@ -103,9 +119,9 @@ class GraphReproducer:
             lines.append(
                 f"torch._dynamo.mark_static(inputs[{k}], {[i for i, n in enumerate(t.shape) if type(n) is int]})"
             )
-        options = {name: getattr(self.options, name) for name in (*FLAGS, "target")} | {"strict": True}
-        mode = f"options={options}, dynamic={is_dynamic}"
+        mode = f"mode={'max-autotune' if self.options.autotune else None!r}, dynamic={is_dynamic}"
         lines += [
+            f"torch.use_deterministic_algorithms({torch.are_deterministic_algorithms_enabled()})",
             f"with {self.state}:",
             f'    results = torch.compile(Graph(), backend="fusile", {mode})(*inputs)',
             "tracked = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]",
@@ -115,12 +131,17 @@ class GraphReproducer:
 
 
 def _module_text(gm: GraphModule, name: str) -> list[str]:
-    """A class for the graph, after those for its subgraphs."""
-    inner = {key: child for key, child in gm.named_children() if isinstance(child, GraphModule)}
-    lines = [line for key, child in inner.items() for line in _module_text(child, f"{name}_{key}")]
-    lines += ["", "", f"class {name}(torch.nn.Module):", *(f"    {key} = {name}_{key}()" for key in inner)]
+    """A class for the graph, after those for its subgraphs. The tensors that it holds are drawn at random."""
+    classes, attributes = [], []
+    for key in dict.fromkeys(str(node.target) for node in gm.graph.nodes if node.op == "get_attr"):
+        if isinstance(held := operator.attrgetter(key)(gm), GraphModule):
+            classes += _module_text(held, f"{name}_{key}")
+            attributes.append(f"        self.{key} = {name}_{key}()")
+        else:
+            attributes.append(f"        self.{key} = {_input_text(held)}")
+    head = ["", "", f"class {name}(torch.nn.Module):", "    def __init__(self):", "        super().__init__()"]
     code = gm.graph.python_code("self").src.strip()
-    return [*lines, *(f"    {line}".rstrip() for line in code.splitlines()), "", ""]
+    return [*classes, *head, *attributes, "", *(f"    {line}".rstrip() for line in code.splitlines()), "", ""]
 
 
 def _input_text(x: Any) -> str:

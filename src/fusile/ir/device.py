@@ -20,6 +20,7 @@ class Device:
     shared_per_block: int  # bytes, with the opt-in beyond 48 KiB
     max_cluster: int  # blocks; 1 where there are no clusters
     bytes_per_microsecond: int  # that a copy reads and writes in DRAM
+    blocks_per_sm: int = 32
 
     @property
     def arch(self) -> str:

@@ -8,6 +8,7 @@ import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import permutations
 from operator import methodcaller
 
@@ -99,6 +100,11 @@ def _operator(name: str, rule: Rule, sign: str) -> Function:
     )
 
 
+def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """What a mask discards may divide integers by zero, which on the CPU would raise."""
+    return lambda a, b: divide(a, b if b.is_floating_point() else b.masked_fill(b == 0, 1))
+
+
 def _gelu_tanh(x: torch.Tensor) -> torch.Tensor:
     return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
@@ -132,10 +138,10 @@ _TABLE = [
     # A term of a softmax's sum: exp(-|x|), but 1 for the NaN between two equal infinities.
     Function("shrink", Rule.FLOAT, "MaxSum::shrink({0})", lambda x: (-x.abs()).exp().nan_to_num(1), 3),
     Function("fma", Rule.FLOAT, "fma{f}({0}, {1}, {2})", lambda a, b, c: torch.addcmul(c, a, b)),
-    Function("floor_div", Rule.NUMBER, "floor_div({0}, {1})", torch.floor_divide, 30),
-    Function("trunc_div", Rule.NUMBER, "trunc_div({0}, {1})", lambda a, b: a.div(b, rounding_mode="trunc"), 20),
-    Function("remainder", Rule.NUMBER, "floor_mod({0}, {1})", torch.remainder, 30),
-    Function("fmod", Rule.NUMBER, "trunc_mod({0}, {1})", torch.fmod, 30),
+    Function("floor_div", Rule.NUMBER, "floor_div({0}, {1})", _dividing(torch.floor_divide), 30),
+    Function("trunc_div", Rule.NUMBER, "trunc_div({0}, {1})", _dividing(partial(torch.div, rounding_mode="trunc")), 20),
+    Function("remainder", Rule.NUMBER, "floor_mod({0}, {1})", _dividing(torch.remainder), 30),
+    Function("fmod", Rule.NUMBER, "trunc_mod({0}, {1})", _dividing(torch.fmod), 30),
     Function("pow", Rule.FLOAT, "pow{f}({0}, {1})", torch.pow, 60),
     Function("whole_power", Rule.INTEGER, "whole_power({0}, {1})", torch.pow, 30),
     Function("gcd", Rule.INTEGER, "gcd({0}, {1})", torch.gcd, 200),
@@ -190,7 +196,7 @@ _TABLE = [
     Function("zeta", Rule.FLOAT, "zeta({0}, {1})", torch.special.zeta, 800),
     Function("sigmoid", Rule.FLOAT, "precise::sigmoid({0})", torch.sigmoid, 10),
     Function("silu", Rule.FLOAT, "precise::silu({0})", F.silu, 10),
-    Function("gelu", Rule.FLOAT, "gelu({0})", F.gelu, 25),
+    Function("gelu", Rule.FLOAT, "gelu({0})", lambda x: x * torch.special.ndtr(x), 25),
     Function("gelu_tanh", Rule.FLOAT, "precise::gelu_tanh({0})", _gelu_tanh, 12),
     # The gradient first, then the forward's input.
     Function("silu_backward", Rule.FLOAT, "precise::silu_backward({0}, {1})", _ATEN.silu_backward, 14),

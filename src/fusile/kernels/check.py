@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from fusile.errors import MismatchError
-from fusile.ir.bounds import Bounds, bound
+from fusile.ir.bounds import bound
 from fusile.ir.dtypes import short_name
+from fusile.ir.interval import Bounds
 from fusile.ir.ops import Write
 from fusile.ir.reference import Environment, flattened
 from fusile.ir.segments import Segment
@@ -37,13 +38,17 @@ class Checked:
         for got, bounds in expected:
             if (wrong := bounds.excludes(got)).any():
                 raise MismatchError(self._report(name, got, bounds, wrong))
+            if 2 * bounds.unknown.sum() > bounds.unknown.numel():
+                warnings.warn(
+                    f"Fusile could not check most of a result of {name}, which rounding decides", stacklevel=1
+                )
 
     @torch.no_grad()
     def _expected(self, sizes: Sizes, tensors: tuple[torch.Tensor, ...]) -> Iterator[tuple[torch.Tensor, Bounds]]:
         """The memory that each output will fill, with its bounds."""
         fusion, situations = self.runner.fusion, self.runner.situations
         count, memory = len(fusion.input_tensors), [flattened(t.detach()) for t in tensors]
-        for ours, given in zip(situations.runs(sizes), situations.pointers(memory), strict=True):
+        for ours, given in situations.each_run(sizes, memory):
             read = Environment(zip(fusion.sizes, ours, strict=True)).read
             with torch.autocast(given[0].device.type, enabled=False):
                 results = bound(fusion, [*given[:count], *ours])

@@ -170,7 +170,7 @@ class SegmentRunner:
 
     def _run_reference(self, sizes: Sizes, *tensors: torch.Tensor) -> None:
         count = len(self.fusion.input_tensors)
-        for ours, given in zip(self.situations.runs(sizes), self.situations.pointers(tensors), strict=True):
+        for ours, given in self.situations.each_run(sizes, tensors):
             results = evaluate(self.fusion, [*map(flattened, given[:count]), *ours])
             for t, out, result in zip(self.fusion.output_tensors, given[count:], results, strict=True):
                 if not isinstance(self.fusion.producers[t], Write):

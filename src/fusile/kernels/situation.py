@@ -1,7 +1,7 @@
 """A segment at the sizes and alignments of one call, and the facts about those sizes that its kernels rely on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -40,19 +40,21 @@ class Situations:
         self._useful: dict[tuple[Sizes, Sizes], Sizes] = {}
         self._specialized: dict[Sizes, Fusion] = {}
 
-    def runs(self, items: Sequence[_T]) -> list[Sequence[_T]]:
-        return runs(items, self.count)
+    def each_run(self, sizes: Sizes, tensors: Sequence[_T]) -> Iterator[tuple[Sequence[int], Sequence[_T]]]:
+        return zip(runs(sizes, self.count), self.pointers(tensors), strict=True)
 
     def pointers(self, items: Sequence[_T]) -> list[Sequence[_T]]:
         """For each run, given an item for each of all inputs and then of all outputs."""
         inputs = len(self.fusion.input_tensors) * self.count
-        return [(*a, *b) for a, b in zip(self.runs(items[:inputs]), self.runs(items[inputs:]), strict=True)]
+        return [
+            (*a, *b) for a, b in zip(runs(items[:inputs], self.count), runs(items[inputs:], self.count), strict=True)
+        ]
 
     def at(self, sizes: Sizes, alignments: Sizes | None = None, factors: Sizes | None = None) -> Situation:
         """Unless given, the factors are the least that keep vectors wide."""
         aligned = (VECTOR_BYTES,) * (len(self.fusion.input_tensors) + len(self.fusion.output_tensors))
         alignments = tuple(map(min, zip(*self.pointers(alignments), strict=True))) if alignments else aligned
-        total = tuple(map(sum, zip(*self.runs(sizes), strict=True)))
+        total = tuple(map(sum, zip(*runs(sizes, self.count), strict=True)))
         if factors is None:
             factors = self._useful_factors(sizes, alignments) if self.count == 1 else (1,) * len(total)
         if factors not in self._specialized:

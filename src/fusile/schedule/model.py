@@ -64,7 +64,6 @@ LOOP_REGISTERS = 4
 MOST_REGISTERS = 255  # that a thread can have
 MAY_SPILL = -(10**9)  # a pressure that makes any count of registers negative; see `residents`
 FILE_REGISTERS = 16384  # an SM has several register files, and a warp lives in one
-SM_BLOCKS = 32  # that can be resident
 CLUSTERED_SMS = 0.91  # the share that large clusters can count on: each stays within one group of SMs
 
 
@@ -140,7 +139,7 @@ def residents(device: Device, threads: int, registers: int) -> int:
         return 0
     files = max(device.registers_per_sm // FILE_REGISTERS, 1)
     warps = files * (device.registers_per_sm // files // (WARP * ceil_div(registers, 8) * 8))
-    return min(min(warps, device.threads_per_sm // WARP) // ceil_div(threads, WARP), SM_BLOCKS)
+    return min(min(warps, device.threads_per_sm // WARP) // ceil_div(threads, WARP), device.blocks_per_sm)
 
 
 def parts(slots: int, groups: int, most: int) -> list[int]:

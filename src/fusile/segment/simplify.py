@@ -22,9 +22,9 @@ GENTLE = {"copy", "where", "add", "sub", "mul", "div", "quick_div", "fma", "neg"
 
 def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fusion:
     fusion = share_conversions(fusion.pruned())
+    if is_invariant:  # the others change a row's bits, and whether they apply depends on sizes and layouts
+        return scan_in_chunks(fusion, hints).pruned()
     fusion = sum_exponentials_online(fusion)
-    if is_invariant:  # the others change bits, and follow the sizes or what is saved for a backward pass
-        return fusion.pruned()
     fusion = reduce_rows_first(fusion, hints)
     fusion = reduce_long_axes_first(fusion, hints)
     fusion = scan_in_chunks(fusion, hints)

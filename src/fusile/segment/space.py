@@ -7,8 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusile.ir.expr import ONE, ZERO, Expr, Quotient, Remainder, Var, coefficient, divides, new_axis, steps_along
-from fusile.ir.expr import extent as extent
+from fusile.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Quotient,
+    Remainder,
+    Var,
+    coefficient,
+    divides,
+    extent,
+    new_axis,
+    steps_along,
+)
 from fusile.ir.ops import Reduce, Scan, Tensor, Write, binding, coordinates
 from fusile.segment.body import Body
 

@@ -12,12 +12,12 @@ def decomposition(overload: Any) -> Callable[..., Any]:
     return decomposition_table[overload]
 
 
-def untraced(overload: Any, *args: Any, **kwargs: Any) -> Any:
-    """The fake results of an op, while tracing, with no node added to the graph."""
+def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The fake results of a function, while tracing, with no node added to the graph. The tracer knows none of them."""
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     with disable_proxy_modes_tracing():
-        return overload(*args, **kwargs)
+        return function(*args, **kwargs)
 
 
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
