@@ -25,7 +25,6 @@ _SERIES = _names("lgamma digamma trigamma zeta erfcx ndtri i0 i1 i0e i1e bessel_
 _GRADIENTS = _names("silu_backward gelu_backward gelu_tanh_backward")  # the first operand times a wavy function
 _WAVY = _names("sin cos tan silu gelu gelu_tanh") | _GRADIENTS | _SERIES  # these cross zero or turn back
 _JUMPY = _names("remainder fmod mantissa")  # the ends of an interval say nothing of its inside
-_DIVISIONS = _names("floor_div trunc_div remainder fmod")
 
 
 def apply(
@@ -39,6 +38,8 @@ def apply(
 
     def points(t: Tensor) -> list[torch.Tensor]:
         b = known[t]
+        if function.divides and t is op.operands[1] and not t.dtype.is_floating_point:  # on the CPU, zero would raise
+            return [x.masked_fill(x == 0, 1).to(t.dtype) for x in (b.low, b.high)]
         if is_jumpy or b.low is b.high or not b.is_open.any():
             return [b.low.to(t.dtype)]
         passed = (p.to(b.low.dtype).clamp(b.low, b.high) for p in pivots if ((b.low < p) & (p < b.high)).any())
@@ -58,7 +59,7 @@ def _doubts(op: Elementwise, operands: Sequence[Bounds], is_jumpy: bool) -> list
         return [doubts[0], doubts[1] & (first.high != 0), doubts[2] & (first.low == 0)]
     if function.rule is Rule.BITS or function.name in ("signbit", "copysign"):  # a NaN's bits are not kept
         return [*doubts, *(b.low.isnan() for b in operands)]
-    if function.name in _DIVISIONS and not dtype.is_floating_point:
+    if function.divides and not dtype.is_floating_point:
         return [*doubts, (operands[1].low <= 0) & (operands[1].high >= 0)]
     if function is COPY and first.low.is_floating_point() and not dtype.is_floating_point and dtype != torch.bool:
         limits = torch.iinfo(dtype)

@@ -53,6 +53,7 @@ class Function:
     wraps: bool = False  # signed integers may overflow
     packed: bool = False  # pairs.cuh has it for two 16-bit values at once
     asserts: bool = False  # but only where its last operand holds
+    divides: bool = False  # integers too; by zero, a kernel gives any value
 
     def __repr__(self) -> str:
         return self.name
@@ -100,11 +101,6 @@ def _operator(name: str, rule: Rule, sign: str) -> Function:
     )
 
 
-def _dividing(divide: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """What a mask discards may divide integers by zero, which on the CPU would raise."""
-    return lambda a, b: divide(a, b if b.is_floating_point() else b.masked_fill(b == 0, 1))
-
-
 def _gelu_tanh(x: torch.Tensor) -> torch.Tensor:
     return x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
 
@@ -138,10 +134,12 @@ _TABLE = [
     # A term of a softmax's sum: exp(-|x|), but 1 for the NaN between two equal infinities.
     Function("shrink", Rule.FLOAT, "MaxSum::shrink({0})", lambda x: (-x.abs()).exp().nan_to_num(1), 3),
     Function("fma", Rule.FLOAT, "fma{f}({0}, {1}, {2})", lambda a, b, c: torch.addcmul(c, a, b)),
-    Function("floor_div", Rule.NUMBER, "floor_div({0}, {1})", _dividing(torch.floor_divide), 30),
-    Function("trunc_div", Rule.NUMBER, "trunc_div({0}, {1})", _dividing(partial(torch.div, rounding_mode="trunc")), 20),
-    Function("remainder", Rule.NUMBER, "floor_mod({0}, {1})", _dividing(torch.remainder), 30),
-    Function("fmod", Rule.NUMBER, "trunc_mod({0}, {1})", _dividing(torch.fmod), 30),
+    Function("floor_div", Rule.NUMBER, "floor_div({0}, {1})", torch.floor_divide, 30, divides=True),
+    Function(
+        "trunc_div", Rule.NUMBER, "trunc_div({0}, {1})", partial(torch.div, rounding_mode="trunc"), 20, divides=True
+    ),
+    Function("remainder", Rule.NUMBER, "floor_mod({0}, {1})", torch.remainder, 30, divides=True),
+    Function("fmod", Rule.NUMBER, "trunc_mod({0}, {1})", torch.fmod, 30, divides=True),
     Function("pow", Rule.FLOAT, "pow{f}({0}, {1})", torch.pow, 60),
     Function("whole_power", Rule.INTEGER, "whole_power({0}, {1})", torch.pow, 30),
     Function("gcd", Rule.INTEGER, "gcd({0}, {1})", torch.gcd, 200),
