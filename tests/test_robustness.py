@@ -45,6 +45,8 @@ def test_threads_compile_and_call_at_once(eager_switches, frontend):
     fn = Compilation(centred, dynamic=True) if frontend == "torch.compile" else define_centred()
     inputs = [[integers(5 + k + turn, 17 + 40 * (turn % 3)) for turn in range(12)] for k in range(THREADS)]
     start = threading.Barrier(THREADS)
+    if frontend == "torch.compile":
+        fn(integers(2, 3000))  # PyTorch's tracing is not for threads; the kernels for their sizes are yet to come
 
     def work(ours):
         start.wait()
@@ -55,6 +57,8 @@ def test_threads_compile_and_call_at_once(eager_switches, frontend):
             for x, result in zip(ours, results, strict=True):
                 assert_equal(result, centred(x))
     assert gc.isenabled()
+    if frontend == "torch.compile":
+        assert len(fn.graphs) == 1 and len(fn.plans) > len(fn.runners)
 
 
 @pytest.mark.parametrize("calls", [1000, pytest.param(100_000, marks=pytest.mark.slow)])

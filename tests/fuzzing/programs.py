@@ -125,7 +125,7 @@ class Program:
         return "\n    ".join([f"def fn({', '.join(x.name for x in self.inputs)}):", *body])
 
     def function(self):
-        scope = {"torch": torch, "F": F, "__name__": "program"}
+        scope = {"torch": torch, "F": F, "__name__": __name__}
         exec(self.source, scope)
         return scope["fn"]
 
