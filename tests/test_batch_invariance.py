@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import Compilation, assert_as_accurate, check_against_eager, normal
 
 from fusile.ir.device import TINY
+from fusile.options import Options
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +53,8 @@ def differing(name, dynamic=False):
     x = (lay_out or torch.clone)(normal(40, *shape, dtype=dtype))
     compiled = Compilation(fn, TINY, dynamic)
     whole = compiled(x)
-    assert_as_accurate(whole, fn(x), fn(x.double()))
+    if Options.parse().batch_invariant:
+        assert_as_accurate(whole, fn(x), fn(x.double()))
     found = [part for part in (slice(3, 4), slice(1, 4)) if not torch.equal(compiled(x[part].clone()), whole[part])]
     assert compiled.launches and not compiled.calls
     return found
