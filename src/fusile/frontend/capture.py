@@ -18,6 +18,7 @@ from fusile.frontend.rewrites import (
     make_ranges_on_the_device,
 )
 from fusile.frontend.scatters import compare_instead_of_scattering
+from fusile.frontend.sharing import share_equal_nodes
 from fusile.frontend.window_saving import save_less_for_windows
 from fusile.host.program import Run
 from fusile.options import Options
@@ -38,6 +39,7 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
         ease_recomputation(graph)
         save_less_for_windows(graph, options)
         _rewrite(graph, options)
+        share_equal_nodes(graph)
 
     @reported(options)
     def compile_graph(kind: str, gm: GraphModule) -> Run:

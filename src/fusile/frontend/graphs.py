@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fusile.ir.ops import leaves
 from fusile.torch_api import partitioning, tracing
 
 aten = torch.ops.aten
@@ -25,6 +26,11 @@ def calls_of(graph: Graph, *targets: Any) -> Iterator[Any]:
 def traced(node: Any) -> torch.Tensor:
     value: torch.Tensor = node.meta["val"]
     return value
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    """The traced ones among its results."""
+    return [t for t in leaves(node.meta.get("val")) if isinstance(t, torch.Tensor)]
 
 
 def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 
 from fusile.cuda.graphs import recorder_for
 from fusile.frontend import support
+from fusile.frontend.graphs import tensors_of
 from fusile.host.program import LaunchKernel, Run
 from fusile.host.replay import Replayer, Signature, warn_unrecorded
 from fusile.ir.ops import Call, leaves
@@ -26,7 +27,7 @@ def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) 
 
     `static` names the values whose addresses seldom change. A forward graph fills it, for its backward graph too.
     """
-    devices = {t.device for node in graph.nodes for t in _tensors(node)}
+    devices = {t.device for node in graph.nodes for t in tensors_of(node)}
     device = min(devices, key=lambda d: (d.type != "cuda", d.type == "cpu"), default=torch.device("cpu"))
     if (recorder := recorder_for(device)) is None:
         return compiled.run
@@ -59,7 +60,7 @@ def signature(graph: Graph, device: torch.device, static: set[str]) -> Signature
             if varies or i in roles["copied"][-1:]:
                 roles["measured"].append(i)
     results: Any = graph.output_node().args[0]
-    fresh = [i for i, node in enumerate(results) if isinstance(node, Node) and _tensors(node) and not bases[node]]
+    fresh = [i for i, node in enumerate(results) if isinstance(node, Node) and tensors_of(node) and not bases[node]]
     return Signature(**roles, fresh=fresh)
 
 
@@ -69,7 +70,7 @@ def obstacle(graph: Graph, device: torch.device, called: set[Any]) -> str | None
     for node in graph.nodes:
         if node.op == "placeholder" and not node.users:
             continue
-        for t in _tensors(node):
+        for t in tensors_of(node):
             if t.layout != torch.strided or t.is_nested or t.is_quantized:
                 return "it has a tensor that is not strided"
             if t.device != device and t.device.type != "cpu":
@@ -83,9 +84,9 @@ def obstacle(graph: Graph, device: torch.device, called: set[Any]) -> str | None
         if not isinstance(value := node.meta.get("val"), (Tensor, *_NUMBERS)):
             if value is not None or node in inputs:
                 return "it takes or returns an object that is neither a tensor nor a number"
-        elif any(t.is_conj() or t.is_neg() for t in _tensors(node)):
+        elif any(t.is_conj() or t.is_neg() for t in tensors_of(node)):
             return "it takes or returns a lazily conjugated or negated tensor"
-        elif node.op != "placeholder" and any(t.device != device for t in _tensors(node)):
+        elif node.op != "placeholder" and any(t.device != device for t in tensors_of(node)):
             return "it returns a CPU tensor"
     return None
 
@@ -104,12 +105,12 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
         return "waits for a collective that a recording would not hold"
     if not operators:
         return None
-    given = [t for argument in node.all_input_nodes for t in _tensors(argument)]
+    given = [t for argument in node.all_input_nodes for t in tensors_of(argument)]
     reads_device, reads_host = (any((t.device == device) is wanted for t in given) for wanted in (True, False))
-    writes_host = any(t.device != device for t in _tensors(node))
+    writes_host = any(t.device != device for t in tensors_of(node))
     built_in = name.startswith(("aten.", "prims."))
     arguments = recording.named_arguments(node) if built_in else {}
-    masks = [t for index in arguments.get("indices", ()) if index for t in _tensors(index)] if "index" in name else []
+    masks = [t for index in arguments.get("indices", ()) if index for t in tensors_of(index)] if "index" in name else []
     if reads_device and (
         writes_host
         or Tag.data_dependent_output in tags
@@ -118,9 +119,9 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
         or (node.target in called and any(t.dtype in (torch.bool, torch.uint8) for t in masks))
     ):
         return "reads the GPU's data on the host"
-    if any(t.device != device for argument in _pinned(node) if bases[argument] for t in _tensors(argument)):
+    if any(t.device != device for argument in _pinned(node) if bases[argument] for t in tensors_of(argument)):
         return "writes a CPU input"
-    if not reads_device and not any(t.device == device for t in _tensors(node)):
+    if not reads_device and not any(t.device == device for t in tensors_of(node)):
         pure = built_in and Tag.nondeterministic_seeded not in tags and "print" not in name
         return None if pure else "runs on the host"
     if reads_host and node.target in called and Tag.pointwise not in tags and not name.startswith(_TAKE_SCALARS):
@@ -132,10 +133,6 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
 
 def _producer(node: Any) -> Any:
     return node.args[0] if node.target is operator.getitem else node
-
-
-def _tensors(node: Node) -> list[Tensor]:
-    return [t for t in leaves(node.meta.get("val")) if isinstance(t, Tensor)]
 
 
 def _strides(t: Tensor) -> tuple[int, ...]:

@@ -69,6 +69,7 @@ def aot_compile(
     )
     # AOTAutogradCache's key ignores the backend. It skips plain functions like ours unless it is forced.
     settings = {"force_autograd_cache": False, "force_non_lazy_backward_lowering": not lazy_backward}
+    settings["cse"] = False  # `prepare_joint` sees to that
     # Without this, the gradient of a transposed result is copied to make it contiguous. With it, PyTorch 2.11
     # expects the gradient of an expanded result to overlap too.
     if _results_are_dense(gm):
