@@ -11,6 +11,7 @@ import torch
 from support import DEVICE, ON_GPU, Compilation, integers, normal
 
 import fusile
+from fusile.ir.device import TINY
 from fusile.torch_api import launching
 
 THREADS = 6
@@ -179,3 +180,14 @@ def test_work_stays_on_the_stream_that_the_user_chose():
     assert_equal(result, inner(x + 1))
     assert [runner.origins[-1].op for runner in compiled.runners] == ["aten.mul"]
     assert all(origin.op != "aten.add" for runner in compiled.runners for origin in runner.origins)
+
+
+def test_many_stages_whose_dynamic_extents_cannot_be_ordered():
+    def fn(x, at):
+        half = x.chunk(2)[1]
+        return half.scatter(0, at % len(half), -1), half.frac(), at.to(torch.int8), half.float().clamp(1, 4).log()
+
+    x, at = integers(1, dtype=torch.bfloat16).expand(128), integers(64, dtype=torch.int64)
+    compiled = Compilation(fn, TINY, dynamic=True)
+    torch.testing.assert_close(compiled(x, at), fn(x, at))
+    assert all(len(source.text) < 20_000 for runner in compiled.runners for _, source in runner.describe())

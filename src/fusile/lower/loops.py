@@ -94,7 +94,7 @@ def plan_loops(model: IdModel) -> tuple[dict[Stage, Nest], dict[Parallel, Expr]]
     extents = {}
     for parallel in CONCURRENT:
         bound = [model.promoted(group).extent for group, how in bindings.items() if how is parallel]
-        extents[parallel] = reduce(maximum, bound, ONE)
+        extents[parallel] = reduce(maximum, dict.fromkeys(bound), ONE)  # a repeat may double the expression
         if parallel not in GRID and extents[parallel].value is None:
             raise ScheduleError(f"an axis bound to {parallel.value} needs a constant extent, not {extents[parallel]}")
 
