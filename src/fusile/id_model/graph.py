@@ -17,7 +17,7 @@ class Graph:
 
     def copy(self) -> Graph:
         other = Graph(())
-        other._parent = dict(self._parent)
+        other._parent, other._transforms = dict(self._parent), dict(self._transforms)
         return other
 
     def find(self, axis: IterDomain) -> IterDomain:
@@ -46,14 +46,24 @@ class Graph:
 
     def close(self, transforms: list[Transform]) -> Graph:
         """Equal transforms of mapped axes give mapped axes."""
-        changed = True
-        while changed:
-            changed, self._transforms = False, {}
+        is_stale = True
+        while is_stale:  # another pass is due if a group that some transform was filed under has joined another
+            is_stale, self._transforms = False, {}
+            filed: set[IterDomain] = set()
             for t in transforms:
-                if (first := self.canonical(t)) is not t:
+                if (first := self.canonical(t)) is t:
+                    filed.update(map(self.find, t.inputs))
+                else:
                     for a, b in zip(first.outputs, t.outputs, strict=True):
-                        changed |= self.unite(a, b)
+                        joining = self.find(b)
+                        is_stale |= self.unite(a, joining) and joining in filed
         return self
+
+    def coarsened(self, pairs: Iterable[tuple[IterDomain, IterDomain]], transforms: list[Transform]) -> Graph:
+        """A copy of this graph, which is closed over `transforms`, that maps `pairs` too and is closed again."""
+        other = self.copy()
+        changes = [other.unite(a, b) for a, b in pairs]
+        return other.close(transforms) if any(changes) else other
 
     def canonical(self, t: Transform) -> Transform:
         """The first transform seen that does what `t` does, to the same groups."""

@@ -57,20 +57,15 @@ class IdModel:
     @cached_property
     def broadcast(self) -> Graph:
         """EXACT, and a broadcast with the axis that resolves it."""
-        graph = self.exact.copy()
-        for a, b in self._pairs:
-            graph.unite(a, b)
-        return graph.close(self.transforms)
+        return self.exact.coarsened((p for p in self._pairs if p[0].broadcast != p[1].broadcast), self.transforms)
 
     @cached_property
     def permissive(self) -> Graph:
         """BROADCAST, and a merge that took in a broadcast with its real input."""
-        graph = self.broadcast.copy()
-        for t in self.transforms:
-            real = [axis for axis in t.inputs if not axis.broadcast]
-            if isinstance(t.rule, Merge) and len(real) == 1:
-                graph.unite(real[0], t.outputs[0])
-        return graph.close(self.transforms)
+        merges = [t for t in self.transforms if isinstance(t.rule, Merge)]
+        mixed = [t for t in merges if t.inputs[0].broadcast != t.inputs[1].broadcast]
+        pairs = ((axis, t.outputs[0]) for t in mixed for axis in t.inputs if not axis.broadcast)
+        return self.broadcast.coarsened(pairs, self.transforms)
 
     def lines_up(self, producer: IterDomain, consumer: IterDomain) -> bool:
         """Whether a loop over the consumer's axis can serve as the loop over the producer's.

@@ -81,7 +81,12 @@ class Expr:
 
     def evaluate(self, values: Mapping[Var, Any]) -> Any:
         """The value, where each variable is an integer or an integer tensor."""
-        return sum(k * math.prod(a.compute(values) for a in m) for m, k in self.terms.items())
+        result = 0
+        for monomial, k in self.terms.items():  # plain loops, since compiling spends much of its time here
+            for atom in monomial:
+                k = k * atom.compute(values)
+            result = result + k
+        return result
 
 
 class Atom(Expr):
@@ -319,9 +324,15 @@ def coefficient(e: Expr, var: Var) -> Expr | None:
 
 def steps_along(e: Expr, variables: Sequence[Expr], sizes: Mapping[Var, int]) -> dict[int, int]:
     """How far `e` moves with the first step of each variable, by its number, for those that move it."""
-    origin = {**dict.fromkeys(e.vars, 0), **sizes}
-    found = {k: e.evaluate(origin | {v: 1}) for k, v in enumerate(variables) if isinstance(v, Var) and v in e.vars}
-    return {k: abs(value - e.evaluate(origin)) for k, value in found.items() if value != e.evaluate(origin)}
+    steps = _first_steps(e, tuple((v, sizes.get(v, 0)) for v in e.vars))
+    return {k: steps[v] for k, v in enumerate(variables) if steps.get(v)}
+
+
+@lru_cache(_MEMO)
+def _first_steps(e: Expr, start: tuple[tuple[Var, int], ...]) -> dict[Expr, int]:
+    origin = dict(start)
+    value = e.evaluate(origin)
+    return {v: abs(e.evaluate(origin | {v: 1}) - value) for v in origin if v.extent is not None}
 
 
 def divides(divisor: Expr | int, e: Expr) -> bool:
