@@ -5,6 +5,7 @@ Program k is the same everywhere, so `--seed k --programs 1` runs it again.
 
 import argparse
 import contextlib
+import gc
 import multiprocessing
 import os
 import sys
@@ -125,6 +126,7 @@ def work(pipe):
     """Answers a seed with its program, then with its verdict, and after a failure with both again, shrunk."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    gc.set_threshold(100_000)  # collections took a tenth of the time
     for seed in iter(pipe.recv, None):
         pipe.send(program := generate(seed))
         pipe.send(verdict := judge(program))
@@ -210,7 +212,7 @@ def sweep(seeds, seconds, jobs, verbose=False):
             program, verdict = worker.run(seed)
             with lock:
                 tally.add(seed, verdict)
-                if verdict.outcome == FAILED or (verbose and verdict.outcome != PASSED):
+                if verdict.outcome in (FAILED, SHARED) or (verbose and verdict.outcome != PASSED):
                     script = program if verdict.outcome in (FAILED, SHARED) else None
                     print(f"# seed {seed}: {verdict}\n{script or ''}\n", flush=True)
                 if time.time() > tally.reported + PROGRESS:
@@ -232,7 +234,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--verbose", action="store_true", help="also print the programs that are set aside")
+    parser.add_argument("--verbose", action="store_true", help="also say why eager refused a program")
     arguments = parser.parse_args()
     os.environ.update(FUSILE_STRICT="1", FUSILE_TARGET="cuda" if ON_GPU else "emulator", TORCH_CPP_LOG_LEVEL="ERROR")
     with tempfile.TemporaryDirectory() as cache:  # these kernels are many, and of no further use

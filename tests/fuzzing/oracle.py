@@ -192,6 +192,7 @@ class Blurred:
 
     def _blur_gradient(self, t, dtype, terms=1):
         if t.requires_grad:
+            _ = t.grad_fn  # a view renews it after a write, and without that PyTorch crashes on a second hook
             t.register_hook(lambda g: None if g is None else self._round(g, dtype, terms).to(g.dtype))
         return t
 

@@ -19,6 +19,7 @@ from fusile.frontend.rewrites import (
 )
 from fusile.frontend.scatters import compare_instead_of_scattering
 from fusile.frontend.sharing import share_equal_nodes
+from fusile.frontend.snapshots import save_old_values
 from fusile.frontend.window_saving import save_less_for_windows
 from fusile.host.program import Run
 from fusile.options import Options
@@ -32,7 +33,8 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
 
     def fusile(gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         table = decompositions(options)
-        return aot_compile(gm, example_inputs, compile_graph, table, prepare_joint, lazy_backward)
+        mend_passes = reported(options)(save_old_values)
+        return aot_compile(gm, example_inputs, compile_graph, table, prepare_joint, mend_passes, lazy_backward)
 
     @reported(options)
     def prepare_joint(graph: Graph) -> None:

@@ -33,6 +33,10 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
     return [t for t in leaves(node.meta.get("val")) if isinstance(t, torch.Tensor)]
 
 
+def storages_of(node: Node) -> list[torch.UntypedStorage]:
+    return [t.untyped_storage() for t in tensors_of(node) if t.layout == torch.strided]
+
+
 def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether they are equal under the guards that exist."""
     return len(first) == len(second) and all(map(tracing.known_equal, first, second))

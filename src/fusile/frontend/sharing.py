@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fusile.frontend.graphs import replace, tensors_of
+from fusile.frontend.graphs import replace, storages_of, tensors_of
 from fusile.frontend.support import mutates
 from fusile.torch_api import recording, tracing
 
@@ -18,14 +18,14 @@ _PLAIN = int, float, complex, str, torch.dtype, torch.device, torch.layout, torc
 
 
 def share_equal_nodes(graph: Graph) -> None:
-    returned = {storage for node in graph.output_node().all_input_nodes for storage in _storages(node)}
+    returned = {storage for node in graph.output_node().all_input_nodes for storage in storages_of(node)}
     first: dict[object, Node] = {}
     for node in graph.nodes:
         if node.op != "call_function":
             continue
         if mutates(node.target):
             first.clear()
-        elif _is_pure(node) and returned.isdisjoint(_storages(node)):  # results must not come to share memory
+        elif _is_pure(node) and returned.isdisjoint(storages_of(node)):  # results must not come to share memory
             earlier = first.setdefault((node.target, _key(node.args), _key(node.kwargs)), node)
             if earlier is not node:
                 replace(node, earlier)
@@ -39,10 +39,6 @@ def _is_pure(node: Any) -> bool:
         return node.target is operator.getitem or isinstance(node.meta["val"], torch.SymInt | torch.SymFloat)
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags
     return name.startswith(("aten.", "prims.")) and not is_random and "empty" not in name
-
-
-def _storages(node: Node) -> list[torch.UntypedStorage]:
-    return [t.untyped_storage() for t in tensors_of(node) if t.layout == torch.strided]
 
 
 def _key(argument: Any) -> object:

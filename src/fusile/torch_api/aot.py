@@ -17,6 +17,7 @@ def aot_compile(
     compiler: Callable[[str, torch.fx.GraphModule], Callable[[list[Any]], list[Any]]],
     decompositions: Mapping[Any, Callable[..., Any]],
     prepare_joint: Callable[[torch.fx.Graph], None],
+    mend_passes: Callable[[torch.fx.Graph, torch.fx.Graph, int], None],
     lazy_backward: bool,
 ) -> Callable[..., Any]:
     """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode."""
@@ -57,7 +58,9 @@ def aot_compile(
         nonlocal user_results
         user_results = kwargs["num_fwd_outputs"]
         prepare_joint(joint.graph)
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        mend_passes(forward.graph, backward.graph, user_results)
+        return forward, backward
 
     trace = aot_autograd(
         fw_compiler=compiler_of("forward"),
