@@ -17,7 +17,7 @@ from collections import Counter
 from dataclasses import replace
 
 import torch
-from fuzzing.oracle import FAILED, PASSED, SHARED, Verdict, device_works, judge
+from fuzzing.oracle import FAILED, PASSED, REFUSED, SHARED, Verdict, device_works, judge
 from fuzzing.programs import Input, Refused, generate, traces
 from support import ON_GPU
 
@@ -138,7 +138,7 @@ def work(pipe):
 
 
 class Worker:
-    """A process that is replaced when it has failed a program, which may have harmed it, or has grown old."""
+    """A process that is replaced when an error may have harmed it, or when it has grown old."""
 
     def __init__(self):
         self.process = None
@@ -161,7 +161,7 @@ class Worker:
         except (EOFError, OSError) as error:
             verdict = verdict or Verdict(FAILED, "its process", "hung" if isinstance(error, TimeoutError) else "died")
         self.age += 1
-        if verdict.outcome == FAILED or self.age == LIFETIME:
+        if verdict.outcome in (FAILED, REFUSED) or self.age == LIFETIME:
             self.stop()
         return program, verdict
 

@@ -197,7 +197,9 @@ ELEMENTWISE = {
     """,
 }
 
-# In fp64, eager's Bessel functions and its trigamma, the gradient of digamma, have only ten digits right.
+# In fp64, eager has only eight to ten digits right for these or their gradients, on one device or both.
+COARSE_IN_FP64 = "bessel_[jy][01]|digamma|polygamma|hardswish|hardsigmoid"
+
 FUNCTIONS = {
     Kind.ROUNDED: """
         {x}.<exp|tanh|sigmoid|sqrt|rsqrt|log|reciprocal>()
@@ -219,10 +221,10 @@ FUNCTIONS = {
         F.gelu({f}<|, approximate='tanh'>)
         F.<mish|hardswish|tanhshrink>({f})
         {f}.<sinc()|logit(0.125)|clamp(-0.875, 0.875).erfinv()|clamp(-8, 8).i0()>
-        ({f}.abs() + 0.5).<lgamma()|float().digamma()|float().polygamma(1)|mvlgamma(1)>
+        ({f}.abs() + 0.5).<lgamma()|digamma()|polygamma(1)|mvlgamma(1)>
         torch.special.<i0e|i1|i1e|erfcx|entr|log_ndtr|spherical_bessel_j0>({f}.clamp(-4, 4))
         torch.special.<modified_bessel_i0|modified_bessel_i1|ndtri>({f}.clamp(0.125, 0.875))
-        torch.special.bessel_<j0|j1|y0|y1>({f}.float().clamp(0.25, 4))
+        torch.special.bessel_<j0|j1|y0|y1>({f}.clamp(0.25, 4))
     """,
 }
 

@@ -21,7 +21,7 @@ MARGIN = 3
 BLURS = 64  # at most; they stop as soon as they explain every difference
 
 PASSED, FAILED = "passed", "FAILED"
-SHARED, REFUSED = "fail in aot_eager too", "refused by eager on this device"
+SHARED, REFUSED, SKIPPED = "fail in aot_eager too", "refused by eager on this device", "left to eager, with a warning"
 
 
 @dataclass
@@ -48,6 +48,8 @@ def judge(program):
     if (ours := complaint(program, compiled, eager)) is None:
         plans = Counter(type(plan).__name__ for plan in compiled.plans)
         return Verdict(PASSED, launches=compiled.launches, plans=plans)
+    if "Fusile does not compile a function that" in ours[1]:
+        return Verdict(SKIPPED, *ours)
     if not device_works():
         return Verdict(FAILED, *ours)
     torch.compiler.reset()
@@ -141,6 +143,11 @@ def _arithmetic(dtype):
     return torch.promote_types(dtype, torch.float32)
 
 
+def _error(dtype, terms):
+    """An ulp, and the errors of so many additions. In fp64 no wider type shows eager's, which may all add up."""
+    return _eps(dtype) + _eps(_arithmetic(dtype)) * (terms if dtype == torch.float64 else math.sqrt(terms)) / 2
+
+
 class Blurred:
     """The program as another correct implementation might run it, forward and backward."""
 
@@ -167,11 +174,11 @@ class Blurred:
         """The line in fp64, with the type and the layout that it has in eager."""
         dtype, cancels = plain.dtype, line.kind in (Kind.CANCELS, Kind.COMPOSED)
         adds = cancels or line.kind in (Kind.SUM, Kind.MEAN)
-        wide, terms = dict(operands), 1
+        wide, terms, largest = dict(operands), 1, max(t.numel() for t in (plain, *operands.values()))
         for name, t in operands.items():
             if t.is_floating_point():
                 wide[name] = x = t.to(torch.float64, copy=True)
-                self._blur_gradient(x, t.dtype, max(plain.numel() // max(t.numel(), 1), *plain.shape, 1))
+                self._blur_gradient(x, t.dtype, max(largest // max(t.numel(), 1), *plain.shape, 1))
                 if adds:
                     x.data.copy_(self._disturb(x, _eps(t.dtype if cancels else _arithmetic(t.dtype))))
                     terms = max(terms, t.numel() // max(plain.numel(), 1), *t.shape)
@@ -184,9 +191,11 @@ class Blurred:
         is_smooth = line.kind in (Kind.MEAN, Kind.ROUNDED) or cancels
         with torch.autograd.graph.saved_tensors_hooks(save, lambda t: t) if is_smooth else contextlib.nullcontext():
             exact = line.run(wide)
+        for x in (x for x in wide.values() if cancels and x.requires_grad and x.shape == exact.shape):
+            exact = exact + (x - x.detach()) * _eps(dtype) * self._noise(x)  # its derivative adds and subtracts 1 too
         result = torch.empty_strided(plain.shape, plain.stride(), dtype=dtype, device=plain.device).copy_(exact)
         if grade is Grade.ROUNDED:
-            plain = self._round(exact, dtype, terms) + cancels * _eps(dtype) * self._noise(exact)
+            plain = self._round(exact, dtype, terms) + cancels * _error(dtype, terms) * self._noise(exact)
         result.data.copy_(plain.detach())
         return result
 
@@ -197,10 +206,9 @@ class Blurred:
         return t
 
     def _round(self, t, dtype, terms=1):
-        """By an ulp, and by the errors of so many additions. Subnormal results may be flushed."""
-        arithmetic = torch.finfo(_arithmetic(dtype))
-        least = max(arithmetic.tiny, torch.finfo(dtype).tiny * _eps(dtype))
-        rounded = self._disturb(t, _eps(dtype) + arithmetic.eps * math.sqrt(terms) / 2)
+        """Subnormal results may be flushed."""
+        least = max(torch.finfo(_arithmetic(dtype)).tiny, torch.finfo(dtype).tiny * _eps(dtype))
+        rounded = self._disturb(t, _error(dtype, terms))
         return torch.where(rounded == 0, rounded, rounded + least * self._noise(t))
 
     def _disturb(self, t, relative):

@@ -13,7 +13,7 @@ from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
-from fuzzing.forms import CHOICES, FAMILIES, SHARES, Kind
+from fuzzing.forms import CHOICES, COARSE_IN_FP64, FAMILIES, SHARES, Kind
 from support import DEVICE
 
 HALVES = torch.float16, torch.bfloat16
@@ -188,12 +188,15 @@ class Trace:
             for line in program.lines:
                 self._step(line)
             self.seen = observe(lambda *_: [self.values[name] for name in program.outputs], **self._inputs)
-        except (RuntimeError, IndexError, ValueError, TypeError, KeyError, AssertionError, ArithmeticError) as error:
-            raise Refused(error) from None
-        for title, t in self.seen.items():
-            if "gradient" in title:
+            for t in (t for title, t in self.seen.items() if "gradient" in title):
                 _require(_is_moderate(t) and t.isfinite().all(), "0 times infinity depends on a gradient's formula")
                 self._grades[t.untyped_storage()] = Grade.ROUNDED
+            spread = {x.untyped_storage() for x in self._inputs.values() if x.requires_grad and 0 in x.stride()}
+            returned = {self.values[name].untyped_storage() for name in program.outputs}
+            _require(program.calls == 1 or spread.isdisjoint(returned), "PyTorch spreads that gradient evenly")
+            torch.ones(1, device=device).item()  # a GPU reports its errors late, and eager has some of its own
+        except (RuntimeError, IndexError, ValueError, TypeError, KeyError, AssertionError, ArithmeticError) as error:
+            raise Refused(error) from None
 
     def grade(self, t):
         return self._grades.get(t.untyped_storage(), Grade.EXACT)
@@ -209,6 +212,7 @@ class Trace:
             _require(line.kind is Kind.WRITE or adds_exactly, "the order of its terms matters")
         result = self.values[line.name] = line.run(operands)
         _require(result.numel() <= 3 * ELEMENTS and result.dim() <= 6, "too large")
+        _require(result.dtype != torch.float64 or not re.search(COARSE_IN_FP64, line.text), "eager is coarse")
         if self._trained and result.is_floating_point():
             _require(result.dtype not in BYTE_FLOATS and result.isfinite().all(), "it has no gradient to speak of")
 

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 
 from fusile.frontend.capture import Backend, capture
+from fusile.frontend.mistraced import mend_expansions, mistraced
 from fusile.frontend.recordable import with_replays
 from fusile.frontend.reproducer import GraphReproducer
 from fusile.frontend.translate import translate
 from fusile.host.program import Run
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion
-from fusile.torch_api.streams import skip_frame, switches_streams
-
-_SWITCHES = "Fusile does not compile a function that switches streams, but only the functions that it calls"
+from fusile.torch_api.tracing import skip_frame
 
 
 def backend(
@@ -46,9 +45,11 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        if switches_streams(gm):
-            warnings.warn(_SWITCHES, stacklevel=1)
-            skip_frame(_SWITCHES)
+        mend_expansions(gm)
+        if what := next(mistraced(gm), None):
+            reason = f"Fusile does not compile a function that {what}, but only the functions that it calls"
+            warnings.warn(reason, stacklevel=1)
+            skip_frame(reason)
         ours = replace(options, reproduce=(reproducer := GraphReproducer.of(gm, options)))
         run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
         return reproducer.watches(run) if options.check else run

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
+from fusile.frontend.changed_inputs import return_views_of_inputs, save_old_values
 from fusile.frontend.class_sums import use_known_class_sums
 from fusile.frontend.decompositions import decompositions
 from fusile.frontend.mutations import write_in_place
@@ -19,7 +20,6 @@ from fusile.frontend.rewrites import (
 )
 from fusile.frontend.scatters import compare_instead_of_scattering
 from fusile.frontend.sharing import share_equal_nodes
-from fusile.frontend.snapshots import save_old_values
 from fusile.frontend.window_saving import save_less_for_windows
 from fusile.host.program import Run
 from fusile.options import Options
@@ -56,6 +56,7 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
 
 def _rewrite(graph: Graph, options: Options) -> None:
     """Turn ops that would run as calls into ones that fuse. This needs more than one op in view."""
+    return_views_of_inputs(graph)
     make_ranges_on_the_device(graph)
     draw_seeds(graph, options)
     compare_instead_of_scattering(graph, options)

@@ -1,5 +1,6 @@
 """What AOTAutograd, activation checkpointing and the min-cut partitioner note on the nodes of a joint graph."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -29,18 +30,32 @@ def save_beside(node: Node, model: Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def changed_after(forward: Graph) -> list[Node]:
-    """The inputs whose new values the graph returns, for AOTAutograd to copy over them."""
-    results = map(_whole, forward.output_node().meta["desc"])
-    changed = {result.mutated_input for result in results if type(result).__name__ == "InputMutationAOTOutput"}
-    return [node for node in forward.find_nodes(op="placeholder") if _whole(node.meta.get("desc")) in changed]
+def changed_after(graph: Graph) -> dict[Node, Node]:
+    """The inputs whose new values the graph returns, for AOTAutograd to copy over them, and those values."""
+    inputs = {_parts(node.meta.get("desc")): node for node in graph.find_nodes(op="placeholder")}
+    found = {}
+    for value, (whole, *part) in _results(graph):
+        if type(whole).__name__ == "InputMutationAOTOutput" and (x := inputs.get((whole.mutated_input, *part))):
+            found[x] = value
+    return found
 
 
-def _whole(descriptor: Any) -> Any:
-    """Of the tensor subclass that a traced value is a part of, if any."""
-    while type(descriptor).__name__.startswith("SubclassGetAttr"):
-        descriptor = descriptor.base
-    return descriptor
+def returned(graph: Graph) -> list[int]:
+    """Which of the graph's results are plain ones of the traced function."""
+    return [
+        k for k, (_, path) in enumerate(_results(graph)) if type(path[0]).__name__ == "PlainAOTOutput" and not path[1:]
+    ]
+
+
+def _results(graph: Graph) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    output: Any = graph.output_node()
+    return zip(output.args[0], map(_parts, output.meta["desc"]), strict=True)
+
+
+def _parts(descriptor: Any) -> tuple[Any, ...]:
+    """The descriptor of a whole value, and the attributes that lead to a part of it if it is a tensor subclass."""
+    is_part = type(descriptor).__name__.startswith("SubclassGetAttr")
+    return (*_parts(descriptor.base), descriptor.attr) if is_part else (descriptor,)
 
 
 def _copy(node: Node, model: Node, keys: tuple[str, ...]) -> None:

@@ -1,7 +1,7 @@
 """ATen graphs, their operators and their symbolic sizes. SymPy takes seconds to import, so it loads on first use."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -16,6 +16,13 @@ def trace(function: Callable[..., torch.Tensor], tensors: list[torch.Tensor]) ->
         distinct = [t.detach() for t in tensors]
         graph: torch.fx.Graph = make_fx(lambda *given: function(*given))(*distinct).graph
     return graph
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """From a backend: Dynamo runs the function as it is, and compiles those that it calls."""
+    from torch._dynamo.exc import SkipFrame
+
+    raise SkipFrame(reason)
 
 
 def aten_name(target: object) -> str | None:
@@ -54,9 +61,14 @@ def example_value(size: torch.SymInt) -> int | None:
     return None if unknown else int(size.node.hint)
 
 
-def example_of(placeholder: torch.fx.Node) -> Any:
-    """The fake tensor or the size that Dynamo traced an input of its graph with."""
-    return placeholder.meta.get("example_value")
+def example_of(node: torch.fx.Node) -> Any:
+    """The fake tensor or the size that a node of Dynamo's graph was traced with."""
+    return node.meta.get("example_value")
+
+
+def has_storage(t: torch.Tensor) -> bool:
+    """Unlike a sparse tensor, or one that `vmap` or `grad` wraps."""
+    return t.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(t)
 
 
 def least_value(size: torch.SymInt) -> int | None:
@@ -84,3 +96,14 @@ def is_never_empty(t: torch.Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
     return all(known(n > 0) or known(n != 0) for n in t.shape) or known(t.numel() >= 2)
+
+
+def traced_again(node: Any) -> Any:
+    """The result of an op on the traced values of its arguments, of which the first holds tensors."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import detect_fake_mode
+
+    args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda argument: argument.meta["val"])
+    mode: Any = detect_fake_mode(args)
+    with mode, enable_python_dispatcher():
+        return node.target(*args, **kwargs)

@@ -1,6 +1,6 @@
-"""Gradients use the values that an input had when it was read, though the function changes it later.
+"""A function that changes an input: gradients use its old values, and returned views lie in it.
 
-PyTorch's partitioner alone gives a wrong gradient, or an error, for most of these.
+AOTAutograd alone gives a wrong result, or an error, for most of these.
 """
 
 import pytest
@@ -98,3 +98,37 @@ def test_a_buffer_that_each_step_updates():
         compiled(x).sum().backward()
         theirs(x).sum().backward()
         torch.testing.assert_close(ours.weight.grad, theirs.weight.grad)
+
+
+def add_then_split(x, w):
+    x.add_(w)
+    return x.split([1, x.shape[0] - 1])[1], x[None].expand(2, *x.shape)
+
+
+def scatter_then_view(x, w):
+    x.index_add_(1, torch.arange(x.shape[1], device=x.device) // 2, w)
+    return x.unsqueeze(-1).expand(*x.shape, 3), x
+
+
+def copy_then_return_the_source(x, w):
+    y = w * 2
+    x.copy_(y)
+    return y, y[1 : x.shape[0]]
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("fn", [add_then_split, scatter_then_view, copy_then_return_the_source])
+def test_a_returned_view_lies_in_the_changed_input_as_in_eager(fn, tracked):
+    compiled = Compilation(fn, dynamic=True)
+    for n in 6, 7:
+        memory, w = integers(3 + 5 * n), integers(5, n).requires_grad_(tracked)
+        seen = []
+        for f in compiled, fn:
+            x = memory.clone()[3:].view(n, 5).t().detach()
+            results = f(x, w)
+            places = [
+                y.data_ptr() - x.data_ptr() if y.untyped_storage() is x.untyped_storage() else None for y in results
+            ]
+            seen.append((x, results, places))
+        assert seen[0][2] == seen[1][2]
+        torch.testing.assert_close(seen[0][:2], seen[1][:2], rtol=0, atol=0)

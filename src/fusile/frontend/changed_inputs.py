@@ -1,0 +1,71 @@
+"""Mends two things that AOTAutograd gets wrong, without an error, when a function changes an input."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fusile.frontend.graphs import calls_of, storages_of, traced
+from fusile.torch_api import partitioning, tracing
+
+aten = torch.ops.aten
+
+
+def save_old_values(forward: Graph, backward: Graph, user_results: int) -> None:
+    """The partitioner takes an input to be free to save, and the backward pass would read its new values.
+
+    The forward graph's results after the first `user_results` are the saved ones. Both passes name a value alike.
+    """
+    reached = {x.name for x in _new_values(backward)}  # the backward pass must write to the input itself
+    changed = {x: x for x in (*_new_values(forward), *partitioning.changed_after(forward)) if x.name not in reached}
+    results: Any = (output := forward.output_node()).args[0]
+    copies = {}
+    for x in dict.fromkeys(_base(saved, changed) for saved in results[user_results:]):
+        if x is not None:
+            with forward.inserting_before(min(calls_of(forward, aten.copy_.default), default=output)):
+                copies[x] = forward.call_function(aten.copy.default, (x, x))
+            copies[x].meta["val"] = traced(x).new_empty_strided(traced(x).shape, traced(x).stride())
+    output.update_arg(0, (*results[:user_results], *(_rebased(saved, copies) for saved in results[user_results:])))
+
+
+def return_views_of_inputs(graph: Graph) -> None:
+    """A result that views a changed input is traced as a view of its new value, which may lie otherwise in memory.
+
+    With dynamic sizes, AOTAutograd gives the caller a view of the input with that result's strides and offset.
+    """
+    inputs = {new: x for x, new in (_new_values(graph) | partitioning.changed_after(graph)).items()}
+    output: Any = graph.output_node()
+    results = list(output.args[0])
+    for k in partitioning.returned(graph) if inputs else ():
+        results[k] = _rebased(results[k], inputs)
+    output.update_arg(0, tuple(results))
+
+
+def _new_values(graph: Graph) -> dict[Node, Node]:
+    """Of the inputs that the graph itself writes."""
+    return {
+        copy.args[0]: copy.args[1] for copy in calls_of(graph, aten.copy_.default) if copy.args[0].op == "placeholder"
+    }
+
+
+def _base(node: Any, among: Mapping[Node, Node]) -> Node | None:
+    """The one that `node` is, or is a view of."""
+    while isinstance(node, Node) and storages_of(node):
+        if node in among:
+            return node
+        source = next(iter(node.all_input_nodes), None)
+        node = source if source and set(storages_of(node)) == set(storages_of(source)) else None
+    return None
+
+
+def _rebased(node: Any, bases: Mapping[Node, Node]) -> Any:
+    """The same view of what `bases` has in place of its base, if anything."""
+    if (base := _base(node, bases)) is None or base is node:
+        return bases[base] if base else node
+    source = node.all_input_nodes[0]
+    moved = _rebased(source, bases)
+    with node.graph.inserting_before(node.graph.output_node()):
+        view = node.graph.node_copy(node, lambda x: moved if x is source else x)
+    view.meta["val"] = tracing.traced_again(view)
+    return view

@@ -1,0 +1,91 @@
+"""A function that PyTorch would trace wrongly warns, and runs in eager."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, Compilation, integers, normal
+
+
+def add_through_expand(x, w):
+    x.expand(1, *x.shape).add_(w)
+    w.expand_as(x)[0] = 0.1
+    return x * 2
+
+
+def assign_to_a_row_of_an_expansion(x, w):
+    x.broadcast_to(3, *x.shape)[1] = w
+    return x * 2
+
+
+def clip_a_part_of_an_expansion(x, w):
+    F.relu(x.expand(2, -1, -1).chunk(2)[0], inplace=True)
+    return x * 2
+
+
+def scale_windows(x, w):
+    windows = x.unfold(1, 2, 2)
+    windows *= 3
+    return x + w
+
+
+def add_a_list_to_a_tracked_view(x, w):
+    view = (w * 2).t()
+    torch._foreach_add_([view], [w.t()])
+    return view * 3
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (assign_to_a_row_of_an_expansion, "writes through `broadcast_to`"),
+        (clip_a_part_of_an_expansion, "writes through `expand`"),
+        (scale_windows, "writes through `unfold`"),
+        (add_a_list_to_a_tracked_view, "applies `_foreach_add_` to a view that has a gradient"),
+    ],
+)
+def test_it_gives_eagers_results(fn, reason):
+    x, w = normal(4, 5), normal(4, 5).requires_grad_("tracked" in fn.__name__)
+    x[0, :2] = torch.tensor([torch.inf, -torch.inf])
+
+    def observed(f):
+        y = f(changed := x.clone(), w)
+        return changed, y, *(torch.autograd.grad(y.sum(), w) if w.requires_grad else ())
+
+    with pytest.warns(UserWarning, match=f"does not compile a function that {reason}"):
+        torch.testing.assert_close(observed(torch.compile(fn, backend="fusile")), observed(fn), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_through_an_expansion_that_repeats_nothing_is_compiled(dynamic):
+    x, w = normal(4, 5), normal(4, 5)
+    x[0, :2] = torch.tensor([torch.inf, -torch.inf])
+    compiled, ours, theirs = Compilation(add_through_expand, dynamic=dynamic), [x, w], [x.clone(), w.clone()]
+    torch.testing.assert_close([compiled(*ours), *ours], [add_through_expand(*theirs), *theirs], rtol=0, atol=0)
+    assert compiled.launches and not compiled.calls
+
+
+@pytest.mark.parametrize("name", ["slice_scatter", "select_scatter", "diagonal_scatter"])
+def test_a_scatter_into_an_expanded_tensor(name):
+    def fn(x, y):
+        part, where = {"slice_scatter": (y[None], (0, 2)), "select_scatter": (y, (0, 1))}.get(name, (y, ()))
+        return getattr(x, name)(part, *where) + 1
+
+    x, y = normal(3).expand(3, 3), normal(3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # whether it is compiled depends on the version of PyTorch
+        torch.testing.assert_close(torch.compile(fn, backend="fusile")(x, y), fn(x, y), rtol=0, atol=0)
+
+
+def test_reading_an_expansion_of_changed_memory_is_compiled():
+    def fn(cache, new):
+        cache[1] = new
+        repeated = cache[:, None].expand(-1, 2, -1).reshape(-1, cache.shape[1])
+        repeated += 1
+        return repeated, cache.expand(2, -1, -1) & cache
+
+    cache, new = integers(3, 8, dtype=torch.int32), torch.arange(8, dtype=torch.int32, device=DEVICE)
+    compiled = Compilation(fn)
+    torch.testing.assert_close(compiled(cache.clone(), new), fn(cache.clone(), new))
+    assert compiled.launches and not compiled.calls
