@@ -11,6 +11,7 @@ import os
 import pickle
 import random
 import statistics
+import sys
 import time
 from pathlib import Path
 
@@ -82,12 +83,14 @@ def work(arguments, queue, compiled, lock, results):
                 torch.cuda.empty_cache()
                 plans = compile_plans(runner, sizes, arguments.plans)
                 prepared.append((workloads[number].name, k, runner, sizes, layouts, plans))
+            print(f"compiled {number + 1} of {len(workloads)}: {workloads[number].name}", file=sys.stderr)
     finally:
         compiled.wait()
         try:
             with lock:
                 rows.extend(time_plans(*entry) for entry in prepared)
                 torch.cuda.empty_cache()
+                print(f"timed the plans of {len(rows)} more kernels", file=sys.stderr)
         finally:  # a worker that fails must not keep the others' rows from being saved
             results.put(rows)
 

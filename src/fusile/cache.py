@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
 from fusile.errors import ToolchainError
+from fusile.ir.expr import ceil_div
 from fusile.version import VERSION
 
 Kind = Literal["cubin", "emulator", "plan"]
@@ -142,7 +143,7 @@ def _checksum(path: Path, content: bytes) -> bytes:
 
 
 def _on_disk(size: int) -> int:
-    return max(-(-size // _BLOCK), 1) * _BLOCK
+    return max(ceil_div(size, _BLOCK), 1) * _BLOCK
 
 
 def _check_private(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """One segment meets many sizes, alignments and threads."""
 
+import math
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -118,6 +119,14 @@ def test_max_autotune_takes_the_fastest_plan_and_remembers_it(monkeypatch, tmp_p
         assert 3 < len(timed) <= tuning.TUNED_PLANS + 1
         assert bound[-1] == bound[2]
     assert len(bound) == len(timed) + 2
+
+
+@pytest.mark.parametrize(("patience", "reports"), [(0, 1), (math.inf, 0)])
+def test_only_long_tuning_shows_progress(patience, reports, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("FUSILE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "PROGRESS_SECONDS", patience)
+    torch.compile(lambda x: x + 1, backend="fusile", mode="max-autotune")(normal(64))
+    assert capsys.readouterr().err.count("Fusile is tuning") == reports
 
 
 def test_without_strict_mode_first_launches_wait_for_their_kernels():

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from fusile.cache import cached_file, scratch
 from fusile.cuda.headers import headers
@@ -41,6 +42,7 @@ _CLANG_FLAGS = (
 _HOW_TO_GET = "Install g++ (for example with `apt install g++`), or set CXX to a C++ compiler."
 
 _lock = threading.Lock()
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def load_kernel(runtime: Runtime, source: Source, device: Device) -> ctypes.CDLL
     flags = [*_KERNEL_FLAGS, *dialect, f"-D__CUDA_ARCH__={major}{minor}0"]
     text = f"{source.text}\n{_entry(source)}\n"
     key = [runtime.digest, *flags, text]
-    return _load(key, lambda: runtime.compiler.build(text, flags, runtime.content))[1]
+    return _load(key, lambda: runtime.compiler.build(text, flags, runtime.content), _open)
 
 
 def parameter_bytes(source: Source) -> list[int]:
@@ -105,7 +107,8 @@ def _load_runtime(compiler: Compiler) -> Runtime:
     # Kernels find the loaded runtime by its soname, wherever the cache is, and no hook is a global symbol.
     flags = ["-O2", f"-Wl,-soname,fusile-{digest}.so"]
     try:
-        content, library = _load([digest, *flags], lambda: compiler.build('#include "runtime.cpp"', flags))
+        build = functools.partial(compiler.build, '#include "runtime.cpp"', flags)
+        content, library = _load([digest, *flags], build, lambda path: (path.read_bytes(), _open(path)))
     except CompileError as error:
         raise ToolchainError(f"The emulator needs Linux and GCC 11 or Clang 16. {_HOW_TO_GET}\n{error}") from None
     return Runtime(compiler, digest, content, library)
@@ -129,8 +132,12 @@ def _includes() -> dict[str, str]:
     return headers() | {path.name: path.read_text(encoding="utf-8") for path in own}
 
 
-def _load(key: Sequence[str], build: Callable[[], bytes]) -> tuple[bytes, ctypes.CDLL]:
+def _open(path: Path) -> ctypes.CDLL:
+    return ctypes.CDLL(str(path))
+
+
+def _load(key: Sequence[str], build: Callable[[], bytes], use: Callable[[Path], _T]) -> _T:
     try:
-        return cached_file("emulator", key, build, lambda path: (path.read_bytes(), ctypes.CDLL(str(path))))
+        return cached_file("emulator", key, build, use)
     except OSError as error:
         raise CompileError(f"The emulator could not write or load its library: {error}") from None

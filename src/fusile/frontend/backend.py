@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -50,7 +50,8 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
             reason = f"Fusile does not compile a function that {what}, but only the functions that it calls"
             warnings.warn(reason, stacklevel=1)
             skip_frame(reason)
-        ours = replace(options, reproduce=(reproducer := GraphReproducer.of(gm, options)))
+        reproducer = GraphReproducer.of(gm, options)
+        ours = replace(options, reproduce=cache(reproducer.write))
         run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
         return reproducer.watches(run) if options.check else run
 

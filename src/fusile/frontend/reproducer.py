@@ -70,7 +70,6 @@ class GraphReproducer:
     options: Options
     state: str  # the context managers that the graph was traced under
     latest: list[Any] | None = None
-    written: str = ""
 
     @staticmethod
     def of(gm: GraphModule, options: Options) -> "GraphReproducer":
@@ -92,9 +91,8 @@ class GraphReproducer:
 
         return watched
 
-    def __call__(self) -> str:
-        self.written = self.written or save(self._script, self.latest)
-        return self.written
+    def write(self) -> str:
+        return save(self._script, self.latest)
 
     def _script(self) -> str:
         traced = [tracing.example_of(node) for node in self.gm.graph.find_nodes(op="placeholder")]

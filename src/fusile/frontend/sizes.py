@@ -1,12 +1,12 @@
 """PyTorch's symbolic sizes become integer expressions. Nothing here adds a guard."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from fusile.ir.expr import LARGEST_SIZE, Expr, Var, const, maximum, minimum, product, symbol, total
+from fusile.ir.expr import LARGEST_SIZE, ONE, Expr, Var, const, maximum, minimum, product, symbol, total
 from fusile.torch_api import tracing
 
 Size = int | torch.SymInt
@@ -29,6 +29,15 @@ class Sizes:
     def find_all(self, sizes: Iterable[Size]) -> tuple[Expr, ...] | None:
         found = [self.find(size) for size in sizes]
         return None if any(e is None for e in found) else tuple(e for e in found if e is not None)
+
+    def is_dense(self, shape: Sequence[Expr], strides: Sequence[Expr]) -> bool:
+        """Of a traced layout, in whose strides PyTorch counts a size that may be zero as at least one."""
+        step = clamped_step = ONE
+        for stride, n in sorted(zip(strides, shape, strict=True), key=lambda axis: [*map(self.example, axis)]):
+            if n is not ONE and stride is not step and stride is not clamped_step:
+                return False
+            step, clamped_step = step * n, clamped_step * maximum(ONE, n)
+        return True
 
     def bind_missing(self, sizes: list[Size], least: list[int]) -> dict[int, Var]:
         """New symbols, by position, that let all of `sizes` be found. The caller gives them their values.

@@ -42,7 +42,7 @@ from fusile.frontend.sizes import Sizes
 from fusile.host.tensors import upload
 from fusile.ir.builder import Builder
 from fusile.ir.concurrent import COMMUNICATION, Collective
-from fusile.ir.expr import ONE, ZERO, Expr, Var, maximum
+from fusile.ir.expr import ZERO, Expr, Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import (
     Call,
@@ -183,7 +183,7 @@ class _Translator:
             if rule.alias:
                 results.append(self.b.lay_out(x, strides, alias=True) if isinstance(self.b.ops[-1], IndexMap) else x)
                 continue
-            if not self._is_dense(shape, strides) or self.sizes.find(t.storage_offset()) is not ZERO:
+            if not self.sizes.is_dense(shape, strides) or self.sizes.find(t.storage_offset()) is not ZERO:
                 if any(user.target not in _WRITES or user.args[0] is node for user in node.users):
                     raise Unsupported("for a result with gaps in memory")
                 strides = dense_strides(shape)
@@ -218,15 +218,6 @@ class _Translator:
             if self.b.storage(op.target) in self.exposed:
                 raise Unsupported(reason="writes to memory that a call has made a view of")
             self.shared.clear()
-
-    def _is_dense(self, shape: Shape, strides: Shape) -> bool:
-        """Of a traced layout, in whose strides PyTorch counts a size that may be zero as at least one."""
-        step = clamped_step = ONE
-        for stride, n in sorted(zip(strides, shape, strict=True), key=lambda axis: [*map(self.sizes.example, axis)]):
-            if n is not ONE and stride is not step and stride is not clamped_step:
-                return False
-            step, clamped_step = step * n, clamped_step * maximum(ONE, n)
-        return True
 
     def _new_tensor(
         self, site: Site, x: Operand, shape: Shape, dtype: torch.dtype, strides: Shape, start: int

@@ -123,7 +123,7 @@ def _as_strided(s: Site, x: Tensor, _: object, strides: Sequence[Position], offs
     start, steps = expr(offset or 0), list(map(expr, strides))
     last = start + total((n - 1) * step for n, step in zip(s.shape, steps, strict=True))
     if (
-        not _is_dense(x.shape, x.strides)
+        not s.sizes.is_dense(x.shape, x.strides)
         or less(last, product(x.shape)).value != 1
         or not (offset is None or made_here)
     ):
@@ -133,11 +133,6 @@ def _as_strided(s: Site, x: Tensor, _: object, strides: Sequence[Position], offs
         return _position(start + total(i * step for i, step in zip(at, steps, strict=True)), x.shape, x.strides)
 
     return s.b.view(x, s.shape, position)
-
-
-def _is_dense(shape: Sequence[Expr], strides: Sequence[Expr]) -> bool:
-    order = sorted((k for k, n in enumerate(shape) if n is not ONE), key=lambda k: -strides[k].hi)
-    return all(strides[k] is product(shape[j] for j in order[at + 1 :]) for at, k in enumerate(order))
 
 
 def _position(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr]) -> list[Expr]:
@@ -154,7 +149,7 @@ def _restrided(
 ) -> Tensor:
     """Only where `x` replaces all of a flat tensor, as in the gradient of an `as_strided` that changes no element."""
     steps = list(map(expr, strides))
-    whole = s.shape == (product(x.shape),) and base.strides == (ONE,) and _is_dense(x.shape, steps)
+    whole = s.shape == (product(x.shape),) and base.strides == (ONE,) and s.sizes.is_dense(x.shape, steps)
     if not whole or expr(offset or 0) is not ZERO or s.sizes.find(s.node.meta["val"].storage_offset()) is not ZERO:
         raise Unsupported("for a part of a tensor")
     return s.b.view(x, s.shape, lambda address: _position(address, x.shape, steps))

@@ -1,6 +1,7 @@
 """`mode="max-autotune"`: times a few plans, and remembers the fastest on disk."""
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,23 @@ from fusile.target import Launch, Target
 TUNED_PLANS = 8
 SAMPLES = 7
 FLUSH_BYTES = 128 << 20  # more than any L2 cache
+PROGRESS_SECONDS = 10  # of tuning, between reports
+
+
+class _Progress:
+    """No total is known, since a kernel is tuned on its first call."""
+
+    def __init__(self) -> None:
+        self.kernels, self.seconds, self.reported = 0, 0.0, 0.0
+
+    def add(self, seconds: float) -> None:
+        self.kernels, self.seconds = self.kernels + 1, self.seconds + seconds
+        if self.seconds - self.reported >= PROGRESS_SECONDS:
+            self.reported = self.seconds
+            print(f"Fusile is tuning: {self.seconds:.0f} s so far, kernel {self.kernels} is done", file=sys.stderr)
+
+
+_progress = _Progress()
 
 
 def fastest(
@@ -27,7 +45,9 @@ def fastest(
     """One of `plans`. `launches` compiles them, and is not called if an earlier process has timed them."""
 
     def measure() -> bytes:
+        began = time.perf_counter()
         times = {plan: microseconds(launch, tensors) for plan, launch in launches().items()}
+        _progress.add(time.perf_counter() - began)
         return str(min(times, key=times.__getitem__)).encode()
 
     facts = survey.fusion, survey.sizes, survey.alignments, target.device, *plans
