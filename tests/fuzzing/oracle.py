@@ -191,8 +191,11 @@ class Blurred:
         is_smooth = line.kind in (Kind.MEAN, Kind.ROUNDED) or cancels
         with torch.autograd.graph.saved_tensors_hooks(save, lambda t: t) if is_smooth else contextlib.nullcontext():
             exact = line.run(wide)
-        for x in (x for x in wide.values() if cancels and x.requires_grad and x.shape == exact.shape):
-            exact = exact + (x - x.detach()) * _eps(dtype) * self._noise(x)  # its derivative adds and subtracts 1 too
+        for x in (x for x in wide.values() if cancels and x.requires_grad):  # so does its derivative
+            if x.shape == exact.shape:
+                exact = exact + (x - x.detach()) * _eps(dtype) * self._noise(x)
+            else:  # among terms of the usual size, as in softmax(x) - 1
+                x.register_hook(lambda g: g if g is None else g + g.abs().mean() * _eps(dtype) * self._noise(g))
         result = torch.empty_strided(plain.shape, plain.stride(), dtype=dtype, device=plain.device).copy_(exact)
         if grade is Grade.ROUNDED:
             plain = self._round(exact, dtype, terms) + cancels * _error(dtype, terms) * self._noise(exact)
