@@ -6,13 +6,13 @@ python benchmarks/plans.py --drawn 1 --plans 24 --save plans.pickle
 
 import argparse
 import math
-import multiprocessing
 import os
 import pickle
 import random
 import statistics
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,6 +25,7 @@ from fusile.schedule.plans import rank_plans, reduction_work
 from fusile.schedule.survey import reductions
 from peers import compile_with, prepare_process
 from quantized import CASES, draw_products
+from workers import measure_in_turn
 from workloads import WORKLOADS
 
 KIND = "lanes", "apart", "cluster", "prefetch", "looped", "online", "held"  # the fields in which plans differ most
@@ -74,25 +75,26 @@ def filled(shape, strides, dtype):
     return (flat.uniform_(0.5, 1.5) if dtype.is_floating_point else flat.fill_(1)).to(dtype).as_strided(shape, strides)
 
 
-def work(arguments, queue, compiled, lock, results):
-    prepare_process()
-    workloads, prepared, rows = chosen(arguments), [], []
-    try:
-        while (number := queue.get()) is not None and time.time() < arguments.deadline:
-            for k, (runner, sizes, layouts) in enumerate(launches_of(workloads[number])):
+class Sweep:
+    def __init__(self, arguments):
+        prepare_process()
+        self.arguments, self.workloads, self.prepared = arguments, chosen(arguments), {}
+
+    def prepare(self, job):
+        self.prepared[job], name = [], self.workloads[job].name
+        if time.time() < self.arguments.deadline:
+            for k, (runner, sizes, layouts) in enumerate(launches_of(self.workloads[job])):
                 torch.cuda.empty_cache()
-                plans = compile_plans(runner, sizes, arguments.plans)
-                prepared.append((workloads[number].name, k, runner, sizes, layouts, plans))
-            print(f"compiled {number + 1} of {len(workloads)}: {workloads[number].name}", file=sys.stderr)
-    finally:
-        compiled.wait()
-        try:
-            with lock:
-                rows.extend(time_plans(*entry) for entry in prepared)
-                torch.cuda.empty_cache()
-                print(f"timed the plans of {len(rows)} more kernels", file=sys.stderr)
-        finally:  # a worker that fails must not keep the others' rows from being saved
-            results.put(rows)
+                plans = compile_plans(runner, sizes, self.arguments.plans)
+                self.prepared[job].append((name, k, runner, sizes, layouts, plans))
+            print(f"compiled {job + 1} of {len(self.workloads)}: {name}", file=sys.stderr)
+
+    def measure(self, job):
+        if job not in self.prepared:
+            self.prepare(job)
+        rows = [time_plans(*entry) for entry in self.prepared.pop(job)]
+        torch.cuda.empty_cache()
+        return rows
 
 
 def time_plans(name, number, runner, sizes, layouts, plans):
@@ -128,22 +130,21 @@ def main():
     arguments = parser.parse_args()
     arguments.deadline = time.time() + arguments.seconds
 
-    context = multiprocessing.get_context("spawn")
-    queue, results = context.Queue(), context.Queue()
-    for number in [*range(len(chosen(arguments))), *[None] * arguments.jobs]:
-        queue.put(number)
-    shared = arguments, queue, context.Barrier(arguments.jobs), context.Lock(), results
-    for _ in range(arguments.jobs):
-        context.Process(target=work, args=shared).start()
-    rows = sorted((row for _ in range(arguments.jobs) for row in results.get()), key=lambda row: row["name"])
+    prepare_process()
+    rows, losses, workloads = [], [], chosen(arguments)
+    measured = measure_in_turn(partial(Sweep, arguments), len(workloads), arguments.jobs)
+    for found, workload in zip(measured, workloads, strict=True):
+        if found is None:
+            print(f"{workload.name:48} failed", flush=True)
+        for row in found or ():
+            default, best = row["plans"][0], min(row["plans"], key=lambda plan: plan[1])
+            rows.append(row)
+            losses.append(default[1] / best[1])
+            print(f"{row['name']:48}{row['segment']:2}{default[1]:8.1f}{best[1]:8.1f}  {best[0]}", flush=True)
+    if not rows:
+        raise SystemExit("No kernel was timed.")
     if arguments.save:
         arguments.save.write_bytes(pickle.dumps(rows))
-
-    losses = []
-    for row in rows:
-        default, best = row["plans"][0], min(row["plans"], key=lambda plan: plan[1])
-        losses.append(default[1] / best[1])
-        print(f"{row['name']:48}{row['segment']:2}{default[1]:8.1f}{best[1]:8.1f}  {best[0]}")
     print(f"default over best: {statistics.geometric_mean(losses):.3f} (geometric mean), {max(losses):.2f} (worst)")
 
 

@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def make_bench(arguments: argparse.Namespace) -> Bench:
     prepare_process()
-    torch._functorch.config.donated_buffer = False  # the backward passes run many times on one graph
+    torch._functorch.config.donated_buffer = False  # Inductor's backward passes run many times on one graph
     workloads = WORKLOADS if arguments.drawn is None else draw(arguments.drawn)
     chosen = [w for w in workloads if any(part in w.name for part in arguments.only)]
     if not chosen:

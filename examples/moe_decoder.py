@@ -191,6 +191,8 @@ def main():
     parser.add_argument("--batch", type=int, help="sequences that are decoded together")
     parser.add_argument("--compare", action="store_true", help="time it beside the bf16 model under Inductor")
     arguments = parser.parse_args()
+    if not (arguments.tiny or torch.cuda.is_available()):
+        parser.error("the full model needs a GPU; without one, set FUSILE_TARGET=emulator and pass --tiny")
     given = {name: value for name in ("layers", "batch") if (value := getattr(arguments, name))}
     s = replace(TINY if arguments.tiny else Sizes(), **given)
 

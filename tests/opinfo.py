@@ -5,6 +5,7 @@ first samples generate nothing, or need a library, is not followed further.
 """
 
 import argparse
+import difflib
 import gc
 import itertools
 import multiprocessing
@@ -300,7 +301,8 @@ def sweep(arguments):
     processes = [new_process() for _ in range(arguments.jobs)]
     known = processes[0][0].submit(_names).result()
     if unknown := set(arguments.names) - set(known):
-        sys.exit(f"there is no entry named {', '.join(sorted(unknown))}")
+        near = [match for name in sorted(unknown) for match in difflib.get_close_matches(name, known)]
+        sys.exit(f"there is no entry named {', '.join(sorted(unknown))}; the nearest are {near}")
     for dtype, name in itertools.product(arguments.dtypes, arguments.names or known):
         tasks.put((0, next(order), name, dtype, FIRST_TURN))
     for slot in range(arguments.jobs):
