@@ -93,7 +93,7 @@ def refusals(function):
 def _text(part, function):
     if isinstance(part, ast.Constant):
         return part.value
-    return str(function.__globals__.get(getattr(getattr(part, "value", None), "id", None), "…"))
+    return str(function.__globals__[part.value.id])
 
 
 def _family(function):

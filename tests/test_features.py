@@ -237,3 +237,25 @@ def test_a_call_may_give_another_type_than_was_traced():
     for x in normal(40), normal():
         got = Compilation(lambda x: torch.ops.fusile_tests_types.narrow(x).float() * 2)(x)
         assert torch.equal(got, x.bfloat16().float() * 2)
+
+
+def test_a_jagged_tensor():
+    def fn(x):
+        return x.sin() * 2 + 1
+
+    compiled, offsets = Compilation(fn), torch.tensor([0, 2, 6], device=DEVICE)
+
+    def through(f):
+        return lambda values: f(torch.nested.nested_tensor_from_jagged(values, offsets)).values()
+
+    check_against_eager(through(compiled), through(fn), normal(6, 8).requires_grad_())
+    assert compiled.launches == 2
+
+
+def test_windows_at_an_offset_that_varies():
+    def fn(x):
+        return (x * 2).as_strided((2, 2), (2, 1), x.shape[0] // 2) + 1
+
+    compiled = Compilation(fn, dynamic=True)
+    for n in 10, 13:
+        check_against_eager(compiled, fn, normal(n))

@@ -100,6 +100,46 @@ def test_a_buffer_that_each_step_updates():
         torch.testing.assert_close(ours.weight.grad, theirs.weight.grad)
 
 
+def test_windows_that_count_from_the_start_of_the_storage():
+    def fn(x, w):
+        y = w * (x.as_strided((4, 6), (1, 1), 3) + 1)
+        x[-1] = 0
+        return y
+
+    memory, w = torch.arange(20.0, device=DEVICE), integers(4, 6)
+    ours, theirs = (observed(f, memory.clone()[2:14].detach(), w) for f in (Compilation(fn), fn))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_an_old_value_that_both_passes_change_is_refused():
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y, x):
+            ctx.x = x
+            return y * 2
+
+        @staticmethod
+        def backward(ctx, g):
+            ctx.x.add_(1)
+            return g * 2, None
+
+    def fn(x, w):
+        y = w * (x + 1)
+        x.mul_(2)
+        return Counted.apply(y, x)
+
+    with pytest.raises(RuntimeError, match="both passes change an input"):
+        observed(Compilation(fn), integers(4, 6), integers(4, 6))
+
+
+def test_a_graph_can_be_retained_after_one_was_not():
+    compiled, x, w = Compilation(read_then_add), integers(4, 6), integers(4, 6).requires_grad_()
+    compiled(x.clone(), w).sum().backward()
+    y = compiled(x.clone(), w).sum()
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(y, w, retain_graph=True), [(x * 2).abs()])
+
+
 def add_then_split(x, w):
     x.add_(w)
     return x.split([1, x.shape[0] - 1])[1], x[None].expand(2, *x.shape)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, Compilation, integers, normal
+from torch.utils.checkpoint import checkpoint
 
 
 def add_through_expand(x, w):
@@ -30,6 +31,36 @@ def scale_windows(x, w):
     return x + w
 
 
+def clip_windows_with_a_positional_flag(x, w):
+    F.relu(x.unfold(0, 1, 2), True)
+    return x + w
+
+
+def copy_into_a_broadcast(x, w):
+    a, b = torch.broadcast_tensors(x, w[None])
+    a.copy_(b)
+    return x * 2
+
+
+def scale_windows_under_vmap(x, w):
+    return torch.vmap(lambda row: row.unfold(0, 1, 2).mul_(3).sum() + row)(w * 2)
+
+
+def scale_tracked_windows_in_a_checkpoint(x, w):
+    def body(t):
+        t = t * 2
+        t.unfold(0, 1, 2).add_(1)
+        return t
+
+    return checkpoint(body, w, use_reentrant=False)
+
+
+def write_through_expand_then_reshape(x, w):
+    y = (w + 1).expand(w.shape)
+    y.add_(1)
+    return y.unsqueeze_(0)
+
+
 def add_a_list_to_a_tracked_view(x, w):
     view = (w * 2).t()
     torch._foreach_add_([view], [w.t()])
@@ -42,6 +73,11 @@ def add_a_list_to_a_tracked_view(x, w):
         (assign_to_a_row_of_an_expansion, "writes through `broadcast_to`"),
         (clip_a_part_of_an_expansion, "writes through `expand`"),
         (scale_windows, "writes through `unfold`"),
+        (clip_windows_with_a_positional_flag, "writes through `unfold`"),
+        (copy_into_a_broadcast, "writes through `broadcast_tensors`"),
+        (scale_windows_under_vmap, "writes through `unfold`"),
+        (scale_tracked_windows_in_a_checkpoint, "writes through `unfold`"),
+        (write_through_expand_then_reshape, "writes through `expand`"),
         (add_a_list_to_a_tracked_view, "applies `_foreach_add_` to a view that has a gradient"),
     ],
 )
@@ -64,6 +100,27 @@ def test_a_write_through_an_expansion_that_repeats_nothing_is_compiled(dynamic):
     compiled, ours, theirs = Compilation(add_through_expand, dynamic=dynamic), [x, w], [x.clone(), w.clone()]
     torch.testing.assert_close([compiled(*ours), *ours], [add_through_expand(*theirs), *theirs], rtol=0, atol=0)
     assert compiled.launches and not compiled.calls
+
+
+def test_a_write_through_windows_that_tile_is_compiled():
+    def fn(x):
+        x.unfold(0, 2, 2)[..., 0].mul_(2)
+        return x + 1
+
+    x = normal(4, 5)
+    torch.testing.assert_close(Compilation(fn)(x.clone()), fn(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("dynamic", "returns_a_view"), [(False, True), (True, False)])
+def test_changed_inputs_that_overlap(dynamic, returns_a_view):
+    def fn(x, z):
+        x.add_(1)
+        return z[2] if returns_a_view else z * 2
+
+    ours, compiled = normal(5, 4), torch.compile(fn, backend="fusile", dynamic=dynamic)
+    theirs = ours.clone()
+    with pytest.warns(UserWarning, match="changes inputs that overlap"):
+        torch.testing.assert_close([compiled(ours[:4], ours[1:]), ours], [fn(theirs[:4], theirs[1:]), theirs])
 
 
 @pytest.mark.parametrize("name", ["slice_scatter", "select_scatter", "diagonal_scatter"])

@@ -396,6 +396,16 @@ def test_each_stream_has_its_own_recording(spy):
 
 
 @needs_gpu
+def test_a_kernel_can_be_loaded_during_a_users_capture():
+    fast, memory, graph = torch.compile(lambda x: x * 1.3125 - 7, backend="fusile"), normal(65), torch.cuda.CUDAGraph()
+    fast(memory[:64])
+    with torch.cuda.graph(graph):
+        got = fast(memory[1:])  # misaligned, so it takes another kernel
+    graph.replay()
+    assert torch.equal(got, memory[1:] * 1.3125 - 7)
+
+
+@needs_gpu
 def test_inside_a_users_capture_the_program_just_runs(spy):
     fast, x, graph = compiled(lambda x: x.sin() * 2), normal(8), torch.cuda.CUDAGraph()
     for _ in range(3):

@@ -217,7 +217,7 @@ def test_skipped_experts_can_be_converted_later(name):
 
 def test_a_model_that_cannot_be_quantized_is_left_whole():
     model = nn.Sequential(nn.Linear(32, 24), nn.Linear(24, 16), nn.Linear(16, 4)).to(DEVICE)
-    with pytest.raises(ValueError, match=r"1 has 24 input features, no multiple of 16; leave it out with skip=\['1'\]"):
+    with pytest.raises(ValueError, match=r"'1' has 24 input features, no multiple of 16; .* with skip=\['1'\]"):
         nvfp4.quantize_model(model)
     with pytest.raises(ValueError, match="no module's name matches 'head'"):
         nvfp4.quantize_model(model, skip="head")

@@ -46,9 +46,9 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         mend_expansions(gm)
-        if what := next(mistraced(gm), None):
-            reason = f"Fusile does not compile a function that {what}, but only the functions that it calls"
-            warnings.warn(reason, stacklevel=1)
+        if what := next(mistraced(gm, example_inputs), None):
+            reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
+            warnings.warn(f"{reason}. It runs in eager, and the functions that it calls are compiled.", stacklevel=1)
             skip_frame(reason)
         reproducer = GraphReproducer.of(gm, options)
         ours = replace(options, reproduce=cache(reproducer.write))

@@ -12,7 +12,7 @@ from fusile.torch_api.tracing import may_alias
 @rule("view_copy.dtype")
 def _bit_cast(s: Site, x: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype != x.dtype and (x.dtype, dtype) not in BIT_CASTS:
-        raise Unsupported("for these types")
+        raise Unsupported("for a type of another size, or to bool")
     return x if dtype == x.dtype else s.b.apply(BIT_CASTS[x.dtype, dtype].name, x, dtype=dtype)
 
 

@@ -1,11 +1,12 @@
 """Mends two things that AOTAutograd gets wrong, without an error, when a function changes an input."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
+from fusile.errors import CompileError
 from fusile.frontend.graphs import calls_of, storages_of, traced
 from fusile.torch_api import partitioning, tracing
 
@@ -17,16 +18,25 @@ def save_old_values(forward: Graph, backward: Graph, user_results: int) -> None:
 
     The forward graph's results after the first `user_results` are the saved ones. Both passes name a value alike.
     """
-    reached = {x.name for x in _new_values(backward)}  # the backward pass must write to the input itself
-    changed = {x: x for x in (*_new_values(forward), *partitioning.changed_after(forward)) if x.name not in reached}
+    changed = {x.name: x for x in (*_new_values(forward), *partitioning.changed_after(forward))}
+    for both in _new_values(backward):  # the backward pass must write to the input itself
+        if changed.pop(both.name, None) and any(user.target is not aten.copy_.default for user in both.users):
+            raise CompileError("both passes change an input whose old value the gradient needs; clone it for that use")
+    # `as_strided` counts from the start of the storage, and may reach any of it.
+    keeps_storage = any(any(calls_of(graph, aten.as_strided.default)) for graph in (forward, backward))
+    copy, bases = _with_storage if keeps_storage else aten.copy.default, set(changed.values())
     results: Any = (output := forward.output_node()).args[0]
     copies = {}
-    for x in dict.fromkeys(_base(saved, changed) for saved in results[user_results:]):
+    for x in dict.fromkeys(_base(saved, bases) for saved in results[user_results:]):
         if x is not None:
             with forward.inserting_before(min(calls_of(forward, aten.copy_.default), default=output)):
-                copies[x] = forward.call_function(aten.copy.default, (x, x))
+                copies[x] = forward.call_function(copy, (x, x))
             copies[x].meta["val"] = traced(x).new_empty_strided(traced(x).shape, traced(x).stride())
     output.update_arg(0, (*results[:user_results], *(_rebased(saved, copies) for saved in results[user_results:])))
+
+
+def _with_storage(x: Any, _: Any) -> Any:
+    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
 def return_views_of_inputs(graph: Graph) -> None:
@@ -49,7 +59,7 @@ def _new_values(graph: Graph) -> dict[Node, Node]:
     }
 
 
-def _base(node: Any, among: Mapping[Node, Node]) -> Node | None:
+def _base(node: Any, among: Container[Node]) -> Node | None:
     """The one that `node` is, or is a view of."""
     while isinstance(node, Node) and storages_of(node):
         if node in among:

@@ -206,7 +206,7 @@ for _name in ("floor", "ceil", "trunc", "round"):
 @rule("round.decimals")
 def _round_decimals(s: Site, x: Tensor, decimals: int) -> Tensor:
     if not s.dtype.is_floating_point or abs(decimals) > sys.float_info.max_10_exp:
-        raise Unsupported("for integers, or for so many decimals")
+        raise Unsupported("for integers, or for more than 308 decimals")
     scale, (there, back) = 10.0 ** abs(decimals), ("mul", "div") if decimals >= 0 else ("div", "mul")
     return direct(back, s, s.apply("round", direct(there, s, x, scale)), scale)
 

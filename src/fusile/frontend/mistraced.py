@@ -1,51 +1,70 @@
-"""What PyTorch's tracing turns into a graph with other results than eager's. What cannot be mended is left to eager."""
+"""What PyTorch's tracing turns into a graph with other results than eager's. What cannot be mended is left to eager.
 
+Only Dynamo's graph still shows these things, and it shows them as the user spelled them.
+"""
+
+import inspect
+import itertools
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from fusile.frontend.graphs import same_sizes
-from fusile.ir.ops import leaves
+from fusile.ir.ops import leaves, span
 from fusile.torch_api import streams, tracing
 
-# Functionalization adds the change of an expanded view to its base, which rounds and turns infinities into NaN,
-# and it clears what the windows of `unfold` do not cover.
-_EXPANSIONS = {"expand", "expand_as", "broadcast_to"}
-_LOSSY_VIEWS = {*_EXPANSIONS, "unfold"}
+_EXPANSIONS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid"}
 _SCATTERS = {"slice_scatter", "select_scatter", "diagonal_scatter"}
-_WRITE_NOTHING = {"and_", "or_", "requires_grad_", "detach_", "squeeze_", "unsqueeze_", "transpose_", "t_"}
-_ASSIGNS = re.compile(r"setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)|.*[^_]_")
+_ASSIGNS = re.compile(r"(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?|.*[^_]_")
+_RESHAPES_ITSELF = re.compile(r"((un)?squeeze|t|transpose|swapdims|swapaxes|as_strided|resize|resize_as|set)_")
+_WRITE_NOTHING = {"and_", "or_", "requires_grad_", "detach_"}
 
 
 def mend_expansions(gm: GraphModule) -> None:
     """An expansion that repeats nothing only adds axes, and a write through those is traced well."""
-    views = {view for node in gm.graph.nodes for target in _written(node) for view in _views(target)}
-    for view in (view for view in views if _name(view) in _EXPANSIONS):
-        new, old = tracing.example_of(view), tracing.example_of(source := view.all_input_nodes[0])
-        added = new.dim() - old.dim()
-        if same_sizes(new.shape, (1,) * added + old.shape):
-            view.op, view.target = "call_function", operator.getitem
-            view.args, view.kwargs = (source, (None,) * added + (...,)), {}
-            gm.recompile()
+    nodes = _nodes(gm)
+    if any(_RESHAPES_ITSELF.fullmatch(_name(node)) for node in nodes):
+        return  # the examples have the shapes that they ended with
+    for view in {view for node in nodes for target in _written(node) for view in _views(target)}:
+        if _name(view) in _EXPANSIONS and isinstance(new := tracing.example_of(view), torch.Tensor):
+            old = tracing.example_of(source := view.all_input_nodes[0])
+            if same_sizes(new.shape, (1,) * (added := new.dim() - old.dim()) + old.shape):
+                view.op, view.target = "call_function", operator.getitem
+                view.args, view.kwargs = (source, (None,) * added + (...,)), {}
+                (view.graph.owning_module or gm).recompile()
 
 
-def mistraced(gm: GraphModule) -> Iterator[str]:
+def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
     """What the function of Dynamo's graph does, for each such thing."""
     if streams.switches_streams(gm):
         yield "switches streams"
-    for node in gm.graph.nodes:
+    written: set[torch.UntypedStorage] = set()
+    for node in _nodes(gm):
         name = _name(node)
         for target in _written(node):
-            yield from (f"writes through `{_name(view)}`" for view in _views(target) if _name(view) in _LOSSY_VIEWS)
+            written |= _storages(target)
+            yield from (f"writes through `{_name(view)}`" for view in _views(target) if _is_lossy(view))
             t = tracing.example_of(target)
             if name.startswith("_foreach") and t._is_view() and t.grad_fn and torch.is_grad_enabled():
                 yield f"applies `{name}` to a view that has a gradient"  # the view would keep its old history
         if name in _SCATTERS and _is_expanded(tracing.example_of(node)):  # only in PyTorch 2.11
             yield f"applies `{name}` to an expanded tensor"
+
+    placeholders = gm.graph.find_nodes(op="placeholder")
+    changed = [(x, t) for x, t in zip(placeholders, inputs, strict=True) if _storages(x) & written]
+    for x in _overlapping(changed):  # such inputs become views of one, at offsets that PyTorch then loses
+        if any(isinstance(tracing.example_of(size), torch.SymInt) for size in placeholders):
+            yield "has dynamic sizes, and changes inputs that overlap"
+        if _storages(x) & {storage for y in gm.graph.output_node().all_input_nodes for storage in _storages(y)}:
+            yield "changes inputs that overlap, and returns a view of one"
+
+
+def _nodes(gm: GraphModule) -> list[Node]:
+    return [node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes]
 
 
 def _name(node: Node) -> str:
@@ -55,24 +74,49 @@ def _name(node: Node) -> str:
 
 
 def _written(node: Node) -> list[Node]:
-    in_place = _ASSIGNS.fullmatch(name := _name(node)) and name not in _WRITE_NOTHING
-    targets = node.args[:1] if in_place or node.kwargs.get("inplace") else node.kwargs.get("out")
-    return [x for x in leaves(targets) if isinstance(x, Node) and _storage(x) is not None]
+    """The arguments whose elements it changes."""
+    name, named = _name(node), dict(node.kwargs)
+    if inspect.isfunction(node.target):
+        named |= zip(inspect.signature(node.target).parameters, node.args, strict=False)
+    in_place = _ASSIGNS.fullmatch(name) and not _RESHAPES_ITSELF.fullmatch(name) and name not in _WRITE_NOTHING
+    targets = (node.args[:1] or named.get("input")) if in_place or named.get("inplace") else named.get("out")
+    return [x for x in leaves(targets) if isinstance(x, Node) and _storages(x)]
 
 
-def _views(node: Any) -> Iterator[Node]:
+def _views(node: Node) -> Iterator[Node]:
     """The steps from the tensor that owns the memory to `node`."""
-    while node.args and isinstance(source := node.args[0], Node) and _storage(source) is _storage(node):
+    memory = _storages(node)
+    while source := next((x for x in node.all_input_nodes if _storages(x) & memory), None):
         yield node
         node = source
 
 
-def _storage(node: Node) -> torch.UntypedStorage | None:
-    """A call such as `chunk` gives several views of one."""
-    t = next(leaves(tracing.example_of(node)), None)
-    return t.untyped_storage() if isinstance(t, torch.Tensor) and tracing.has_storage(t) else None
+def _is_lossy(view: Node) -> bool:
+    """Functionalization clears what the windows of `unfold` do not cover.
+
+    And it adds the change of an expanded view to its base, which rounds, and turns infinities into NaN.
+    """
+    if _name(view) != "unfold":
+        return _name(view) in _EXPANSIONS
+    counts = (tracing.example_of(x).numel() for x in (view, view.all_input_nodes[0]))
+    return not (len(view.args) == 4 and view.args[2] == view.args[3] and tracing.known_equal(*counts))
+
+
+def _storages(node: Node) -> set[torch.UntypedStorage]:
+    tensors = (t for t in leaves(tracing.example_of(node)) if isinstance(t, torch.Tensor))
+    return {tracing.unwrapped(t).untyped_storage() for t in tensors if t.layout == torch.strided}
 
 
 def _is_expanded(t: torch.Tensor) -> bool:
     axes = zip(t.shape, t.stride(), strict=True)
     return any(tracing.known_equal(stride, 0) and not tracing.known_equal(n, 1) for n, stride in axes)
+
+
+def _overlapping(inputs: Sequence[tuple[Node, torch.Tensor]]) -> Iterator[Node]:
+    """Some input of each storage in which the span of one reaches into that of the next."""
+    spans: dict[torch.UntypedStorage, list[tuple[int, int, Node]]] = {}
+    for x, t in inputs:
+        start = int(t.storage_offset()) * t.itemsize
+        spans.setdefault(_storages(x).pop(), []).append((start, start + span(t.shape, t.stride()) * t.itemsize, x))
+    for found in spans.values():
+        yield from (x for (_, end, x), (start, _, _) in itertools.pairwise(sorted(found)) if start < end)

@@ -69,7 +69,7 @@ def _pad_backward(
     first = len(s.shape) - len(amounts) // 2
     windows = list(map(images, _before(amounts), s.shape[first:], grad.shape[first:]))
     if product(w.taps for w in windows).hi > MOST_UNROLLED or not all(w.taps.value for w in windows):
-        raise Unsupported("for so wide a padding")
+        raise Unsupported(f"for a symbolic padding, or one that repeats an element over {MOST_UNROLLED} times")
     return _sum(s, windows, lambda tap: tap.read(grad))
 
 

@@ -27,7 +27,7 @@ for _name, _overloads in {
 @rule("polygamma")
 def _polygamma(s: Site, order: int, x: Tensor) -> Tensor:
     if not 0 <= order <= _LARGEST_ORDER:
-        raise Unsupported("for this order")
+        raise Unsupported(f"for an order above {_LARGEST_ORDER}")
     if order < 2:
         return direct(("digamma", "trigamma")[order], s, x)
     zeta = s.apply("zeta", s.operand(order + 1, s.wide), s.operand(x), dtype=s.wide)

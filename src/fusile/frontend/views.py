@@ -120,7 +120,7 @@ def _as_strided(s: Site, x: Tensor, _: object, strides: Sequence[Position], offs
     source = s.node.all_input_nodes[0]
     made = RULES.get(str(source.target))
     made_here = made and not made.alias and s.sizes.find(source.meta["val"].storage_offset()) is ZERO
-    start, steps = expr(offset or 0), list(map(expr, strides))
+    start, steps = expr(0 if offset is None else offset), list(map(expr, strides))
     last = start + total((n - 1) * step for n, step in zip(s.shape, steps, strict=True))
     if (
         not s.sizes.is_dense(x.shape, x.strides)
@@ -150,7 +150,8 @@ def _restrided(
     """Only where `x` replaces all of a flat tensor, as in the gradient of an `as_strided` that changes no element."""
     steps = list(map(expr, strides))
     whole = s.shape == (product(x.shape),) and base.strides == (ONE,) and s.sizes.is_dense(x.shape, steps)
-    if not whole or expr(offset or 0) is not ZERO or s.sizes.find(s.node.meta["val"].storage_offset()) is not ZERO:
+    starts = expr(0 if offset is None else offset), s.sizes.find(s.node.meta["val"].storage_offset())
+    if not whole or starts != (ZERO, ZERO):
         raise Unsupported("for a part of a tensor")
     return s.b.view(x, s.shape, lambda address: _position(address, x.shape, steps))
 

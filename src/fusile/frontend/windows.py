@@ -12,7 +12,6 @@ import torch
 
 from fusile.frontend.rules import Site, Unsupported
 from fusile.ir.combiners import SUM
-from fusile.ir.dtypes import short_name
 from fusile.ir.expr import FALSE, ONE, TRUE, Expr, ceil_div, const, less, nonnegative, product, within
 from fusile.ir.ops import Operand, Shape, Tensor, coordinates, dense_strides, leaves
 
@@ -187,4 +186,4 @@ def window_sum(s: Site, windows: Sequence[Window], term: Callable[[Tap], Tensor]
 
 def require_floats(s: Site) -> None:
     if not s.dtype.is_floating_point or s.dtype.itemsize == 1:
-        raise Unsupported(f"for {short_name(s.dtype)}")
+        raise Unsupported("for integers, bool or fp8")

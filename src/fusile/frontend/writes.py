@@ -40,7 +40,7 @@ def _whole(s: Site, x: Tensor) -> Tensor:
 
 def _new(s: Site, x: Operand, dtype: torch.dtype) -> Tensor:
     if (strides := s.sizes.find_all(traced(s.node).stride())) is None or not _is_disjoint(s, s.shape, strides):
-        raise Unsupported("for this layout")
+        raise Unsupported("for a result that overlaps itself")
     return s.b.lay_out(s.b.apply("copy", x, dtype=dtype, shape=s.shape), strides)
 
 
@@ -79,7 +79,7 @@ def _scatter(
     elif isinstance(x, Tensor) and x.dtype == dtype and _is_disjoint(s, x.shape, x.strides):
         target = x
     else:
-        raise Unsupported("in place, for this type or layout")
+        raise Unsupported("in place, for a target that overlaps itself or combines values of under 32 bits")
     operand = _value(s, value, shape, s.dtype)
     operand = s.b.cast(operand, dtype) if isinstance(operand, Tensor) else s.constant(operand.value, dtype)
     s.b.write(target, operand, shape, position, combiner)

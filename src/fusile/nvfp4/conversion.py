@@ -60,7 +60,8 @@ def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
         advice = f"; leave it out with skip=[{name!r}]"
         for width in kind.widths(modules[name]):
             checks.require(
-                width % NVFP4_BLOCK == 0, f"{name} has {width} input features, no multiple of {NVFP4_BLOCK}{advice}"
+                width % NVFP4_BLOCK == 0,
+                f"the layer {name!r} has {width} input features, no multiple of {NVFP4_BLOCK}{advice}",
             )
     # Nothing changes until all is converted, so that a failure leaves the model whole.
     converted: dict[nn.Module, nn.Module] = {}

@@ -34,6 +34,7 @@ def aot_compile(
         def compile_graph(graph: torch.fx.GraphModule, _: Any) -> Callable[[list[Any]], list[Any]]:
             with unset_fake_temporarily(), without_collections():
                 run = compiler(kind, graph)
+            _donate_nothing()
 
             results: Any = graph.graph.output_node().args[0]
             seen = results[: {"forward": user_results, "backward": 0}.get(kind)]
@@ -82,6 +83,13 @@ def aot_compile(
     with patch, whole_resampling(), without_collections():
         wrapped: Callable[..., Any] = trace(gm, example_inputs)
     return _unboxed(bare[0]) if bare else wrapped
+
+
+def _donate_nothing() -> None:
+    """No kernel overwrites a saved tensor. Unless it is told so, AOTAutograd may refuse `retain_graph`."""
+    context = torch._guards.TracingContext.try_get()
+    if context and context.fw_metadata and (donated := context.fw_metadata.bw_donated_idxs):
+        donated.clear()
 
 
 def _unboxed(run: Callable[[list[Any]], list[Any]]) -> Callable[..., Any]:

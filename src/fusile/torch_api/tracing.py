@@ -66,9 +66,14 @@ def example_of(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
-def has_storage(t: torch.Tensor) -> bool:
-    """Unlike a sparse tensor, or one that `vmap` or `grad` wraps."""
-    return t.layout == torch.strided and not torch._C._functorch.is_functorch_wrapped_tensor(t)
+def unwrapped(t: torch.Tensor) -> torch.Tensor:
+    """Without what `vmap` and `grad` put around it."""
+    return torch.func.debug_unwrap(t)
+
+
+def is_ragged(value: object) -> bool:
+    """Whether it is a size that stands for the many lengths in a nested tensor, and so is no number."""
+    return isinstance(value, torch.SymInt) and value.node.is_nested_int()
 
 
 def least_value(size: torch.SymInt) -> int | None:
