@@ -123,6 +123,15 @@ def test_changed_inputs_that_overlap(dynamic, returns_a_view):
         torch.testing.assert_close([compiled(ours[:4], ours[1:]), ours], [fn(theirs[:4], theirs[1:]), theirs])
 
 
+def test_the_bytes_of_an_input_with_dynamic_sizes():
+    def fn(x):
+        return x.view(torch.uint8)[1 : x.shape[0] // 2], x + 1
+
+    x = normal(16)
+    with pytest.warns(UserWarning, match="viewed as a type of another size"):
+        torch.testing.assert_close(torch.compile(fn, backend="fusile", dynamic=True)(x), fn(x))
+
+
 @pytest.mark.parametrize("name", ["slice_scatter", "select_scatter", "diagonal_scatter"])
 def test_a_scatter_into_an_expanded_tensor(name):
     def fn(x, y):

@@ -53,14 +53,23 @@ def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
                 yield f"applies `{name}` to a view that has a gradient"  # the view would keep its old history
         if name in _SCATTERS and _is_expanded(tracing.example_of(node)):  # only in PyTorch 2.11
             yield f"applies `{name}` to an expanded tensor"
+    yield from _misplaced_views(gm, inputs, written)
 
-    placeholders = gm.graph.find_nodes(op="placeholder")
-    changed = [(x, t) for x, t in zip(placeholders, inputs, strict=True) if _storages(x) & written]
-    for x in _overlapping(changed):  # such inputs become views of one, at offsets that PyTorch then loses
-        if any(isinstance(tracing.example_of(size), torch.SymInt) for size in placeholders):
+
+def _misplaced_views(gm: GraphModule, inputs: Sequence[Any], written: set[torch.UntypedStorage]) -> Iterator[str]:
+    """AOTAutograd makes some views of the inputs anew, from strides and offsets."""
+    placeholders, results = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node().all_input_nodes
+    is_dynamic = any(isinstance(tracing.example_of(x), torch.SymInt) for x in placeholders)
+    returned = {storage for y in results for storage in _storages(y)}
+    for x in _overlapping([(x, t) for x, t in zip(placeholders, inputs, strict=True) if _storages(x) & written]):
+        if is_dynamic:
             yield "has dynamic sizes, and changes inputs that overlap"
-        if _storages(x) & {storage for y in gm.graph.output_node().all_input_nodes for storage in _storages(y)}:
+        if _storages(x) & returned:
             yield "changes inputs that overlap, and returns a view of one"
+    given = {storage: tracing.example_of(x) for x in placeholders for storage in _storages(x)} if is_dynamic else {}
+    for y, x in ((tracing.example_of(y), given[s]) for y in results for s in _storages(y) & given.keys()):
+        if isinstance(y, torch.Tensor) and x.itemsize != y.itemsize and x.is_complex() == y.is_complex():
+            yield "has dynamic sizes, and returns an input viewed as a type of another size"
 
 
 def _nodes(gm: GraphModule) -> list[Node]:
