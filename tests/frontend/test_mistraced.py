@@ -61,6 +61,12 @@ def write_through_expand_then_reshape(x, w):
     return y.unsqueeze_(0)
 
 
+def scale_a_view_by_a_tracked_list(x, w):
+    view = torch.ones_like(x).t()
+    torch._foreach_mul_([view], [w.t()])
+    return view
+
+
 def add_a_list_to_a_tracked_view(x, w):
     view = (w * 2).t()
     torch._foreach_add_([view], [w.t()])
@@ -78,7 +84,8 @@ def add_a_list_to_a_tracked_view(x, w):
         (scale_windows_under_vmap, "writes through `unfold`"),
         (scale_tracked_windows_in_a_checkpoint, "writes through `unfold`"),
         (write_through_expand_then_reshape, "writes through `expand`"),
-        (add_a_list_to_a_tracked_view, "applies `_foreach_add_` to a view that has a gradient"),
+        (add_a_list_to_a_tracked_view, "applies `_foreach_add_` to a view, and needs its gradient"),
+        (scale_a_view_by_a_tracked_list, "applies `_foreach_mul_` to a view, and needs its gradient"),
     ],
 )
 def test_it_gives_eagers_results(fn, reason):
@@ -121,6 +128,17 @@ def test_changed_inputs_that_overlap(dynamic, returns_a_view):
     theirs = ours.clone()
     with pytest.warns(UserWarning, match="changes inputs that overlap"):
         torch.testing.assert_close([compiled(ours[:4], ours[1:]), ours], [fn(theirs[:4], theirs[1:]), theirs])
+
+
+def test_an_optimizers_write_to_views_of_a_parameter_is_compiled():
+    def fn(flat, steps):
+        with torch.no_grad():
+            torch._foreach_add_([*flat.chunk(2)], [steps[0], steps[1]])
+
+    flat, steps = normal(8).requires_grad_(), normal(2, 4)
+    want, compiled = flat.detach() + steps.flatten(), Compilation(fn)
+    compiled(flat, steps)
+    assert torch.equal(flat, want) and compiled.launches
 
 
 def test_the_bytes_of_an_input_with_dynamic_sizes():

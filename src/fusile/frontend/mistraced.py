@@ -48,9 +48,8 @@ def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
         for target in _written(node):
             written |= _storages(target)
             yield from (f"writes through `{_name(view)}`" for view in _views(target) if _is_lossy(view))
-            t = tracing.example_of(target)
-            if name.startswith("_foreach") and t._is_view() and t.grad_fn and torch.is_grad_enabled():
-                yield f"applies `{name}` to a view that has a gradient"  # the view would keep its old history
+            if name.startswith("_foreach") and tracing.example_of(target)._is_view() and _is_tracked(node, target):
+                yield f"applies `{name}` to a view, and needs its gradient"  # the view would keep its old history
         if name in _SCATTERS and _is_expanded(tracing.example_of(node)):  # only in PyTorch 2.11
             yield f"applies `{name}` to an expanded tensor"
     yield from _misplaced_views(gm, inputs, written)
@@ -67,8 +66,8 @@ def _misplaced_views(gm: GraphModule, inputs: Sequence[Any], written: set[torch.
         if _storages(x) & returned:
             yield "changes inputs that overlap, and returns a view of one"
     given = {storage: tracing.example_of(x) for x in placeholders for storage in _storages(x)} if is_dynamic else {}
-    for y, x in ((tracing.example_of(y), given[s]) for y in results for s in _storages(y) & given.keys()):
-        if isinstance(y, torch.Tensor) and x.itemsize != y.itemsize and x.is_complex() == y.is_complex():
+    for view, base in ((tracing.example_of(y), given[s]) for y in results for s in _storages(y) & given.keys()):
+        if isinstance(view, torch.Tensor) and view.itemsize != base.itemsize and view.is_complex() == base.is_complex():
             yield "has dynamic sizes, and returns an input viewed as a type of another size"
 
 
@@ -109,6 +108,14 @@ def _is_lossy(view: Node) -> bool:
         return _name(view) in _EXPANSIONS
     counts = (tracing.example_of(x).numel() for x in (view, view.all_input_nodes[0]))
     return not (len(view.args) == 4 and view.args[2] == view.args[3] and tracing.known_equal(*counts))
+
+
+def _is_tracked(node: Node, target: Node) -> bool:
+    """Whether autograd may record a write to a view. It records none to that of a leaf, as an optimizer's."""
+    operands = [t for t in map(tracing.example_of, node.all_input_nodes) if isinstance(t, torch.Tensor)]
+    base = tracing.example_of(target)._base
+    is_leaf = base.is_leaf and base.requires_grad
+    return torch.is_grad_enabled() and not is_leaf and any(t.requires_grad for t in operands)
 
 
 def _storages(node: Node) -> set[torch.UntypedStorage]:
