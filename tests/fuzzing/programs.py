@@ -215,7 +215,8 @@ class Trace:
         _require(result.dtype != torch.float64 or not re.search(COARSE_IN_FP64, line.text), "eager is coarse")
         if self._trained and result.is_floating_point():
             _require(result.dtype not in BYTE_FLOATS and result.isfinite().all(), "it has no gradient to speak of")
-            _require(not re.search(r"\b(var|std)", line.text) or result.all(), "its gradient is all rounding errors")
+            is_flat = re.search(r"\b(var|std)", line.text) and (result.abs() < 1e-4).any()
+            _require(not is_flat, "its gradient is all rounding errors")
 
         if not result.is_floating_point():
             _require(worst < Grade.ROUNDED or line.kind is Kind.EXACT, "an integer must be exact")
