@@ -1,10 +1,12 @@
 """Mends two things that AOTAutograd gets wrong, without an error, when a function changes an input."""
 
 from collections.abc import Container, Mapping
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.library import custom_op
 
 from fusile.errors import CompileError
 from fusile.frontend.graphs import calls_of, storages_of, traced
@@ -24,19 +26,20 @@ def save_old_values(forward: Graph, backward: Graph, user_results: int) -> None:
             raise CompileError("both passes change an input whose old value the gradient needs; clone it for that use")
     # `as_strided` counts from the start of the storage, and may reach any of it.
     keeps_storage = any(any(calls_of(graph, aten.as_strided.default)) for graph in (forward, backward))
-    copy, bases = _with_storage if keeps_storage else aten.copy.default, set(changed.values())
     results: Any = (output := forward.output_node()).args[0]
-    copies = {}
-    for x in dict.fromkeys(_base(saved, bases) for saved in results[user_results:]):
-        if x is not None:
-            with forward.inserting_before(min(calls_of(forward, aten.copy_.default), default=output)):
-                copies[x] = forward.call_function(copy, (x, x))
-            copies[x].meta["val"] = traced(x).new_empty_strided(traced(x).shape, traced(x).stride())
+    bases, copies = set(changed.values()), {}
+    for x in dict.fromkeys(x for saved in results[user_results:] for x in _chain(saved, bases)[:1]):
+        with forward.inserting_before(min(calls_of(forward, aten.copy_.default), default=output)):
+            call = (torch.ops.fusile.copy_with_storage.default, (x,)) if keeps_storage else (aten.copy.default, (x, x))
+            copies[x] = forward.call_function(*call)
+        copies[x].meta["val"] = traced(x).new_empty_strided(traced(x).shape, traced(x).stride())
     output.update_arg(0, (*results[:user_results], *(_rebased(saved, copies) for saved in results[user_results:])))
 
 
-def _with_storage(x: Any, _: Any) -> Any:
-    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
+@custom_op("fusile::copy_with_storage", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])  # a replay drops the rest
+def copy_with_storage(x: torch.Tensor) -> torch.Tensor:
+    storage: Any = x.untyped_storage()
+    return x.new_empty(0).set_(storage.clone(), x.storage_offset(), x.shape, x.stride())
 
 
 def return_views_of_inputs(graph: Graph) -> None:
@@ -59,23 +62,26 @@ def _new_values(graph: Graph) -> dict[Node, Node]:
     }
 
 
-def _base(node: Any, among: Container[Node]) -> Node | None:
-    """The one that `node` is, or is a view of."""
+def _chain(node: Any, bases: Container[Node]) -> list[Node]:
+    """One of `bases`, and the views that lead from it to `node`; or else nothing."""
+    chain = []
     while isinstance(node, Node) and storages_of(node):
-        if node in among:
-            return node
+        chain.append(node)
+        if node in bases:
+            return chain[::-1]
         source = next(iter(node.all_input_nodes), None)
         node = source if source and set(storages_of(node)) == set(storages_of(source)) else None
-    return None
+    return []
 
 
 def _rebased(node: Any, bases: Mapping[Node, Node]) -> Any:
     """The same view of what `bases` has in place of its base, if anything."""
-    if (base := _base(node, bases)) is None or base is node:
-        return bases[base] if base else node
-    source = node.all_input_nodes[0]
-    moved = _rebased(source, bases)
-    with node.graph.inserting_before(node.graph.output_node()):
-        view = node.graph.node_copy(node, lambda x: moved if x is source else x)
-    view.meta["val"] = tracing.traced_again(view)
-    return view
+    if not (chain := _chain(node, bases)):
+        return node
+    moved = bases[chain[0]]
+    for source, view in pairwise(chain):
+        with node.graph.inserting_before(node.graph.output_node()):
+            copy = node.graph.node_copy(view)
+        copy.replace_input_with(source, moved)
+        copy.meta["val"], moved = tracing.traced_again(copy), copy
+    return moved

@@ -29,7 +29,7 @@ def mend_expansions(gm: GraphModule) -> None:
     nodes = _nodes(gm)
     if any(_RESHAPES_ITSELF.fullmatch(_name(node)) for node in nodes):
         return  # the examples have the shapes that they ended with
-    for view in {view for node in nodes for target in _written(node) for view in _views(target)}:
+    for view in _written_through(nodes):
         if _name(view) in _EXPANSIONS and isinstance(new := tracing.example_of(view), torch.Tensor):
             old = tracing.example_of(source := view.all_input_nodes[0])
             if same_sizes(new.shape, (1,) * (added := new.dim() - old.dim()) + old.shape):
@@ -42,12 +42,12 @@ def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[str]:
     """What the function of Dynamo's graph does, for each such thing."""
     if streams.switches_streams(gm):
         yield "switches streams"
-    written: set[torch.UntypedStorage] = set()
-    for node in _nodes(gm):
+    nodes, written = _nodes(gm), set()
+    yield from (f"writes through `{_name(view)}`" for view in _written_through(nodes) if _is_lossy(view))
+    for node in nodes:
         name = _name(node)
         for target in _written(node):
             written |= _storages(target)
-            yield from (f"writes through `{_name(view)}`" for view in _views(target) if _is_lossy(view))
             if name.startswith("_foreach") and tracing.example_of(target)._is_view() and _is_tracked(node, target):
                 yield f"applies `{name}` to a view, and needs its gradient"  # the view would keep its old history
         if name in _SCATTERS and _is_expanded(tracing.example_of(node)):  # only in PyTorch 2.11
@@ -91,12 +91,14 @@ def _written(node: Node) -> list[Node]:
     return [x for x in leaves(targets) if isinstance(x, Node) and _storages(x)]
 
 
-def _views(node: Node) -> Iterator[Node]:
-    """The steps from the tensor that owns the memory to `node`."""
-    memory = _storages(node)
-    while source := next((x for x in node.all_input_nodes if _storages(x) & memory), None):
-        yield node
-        node = source
+def _written_through(nodes: Sequence[Node]) -> list[Node]:
+    """The steps from the tensors that own memory to those that are written."""
+    found: dict[tuple[Node, frozenset[torch.UntypedStorage]], None] = {}
+    for step in (target for node in nodes for target in _written(node)):
+        memory = frozenset(_storages(step))
+        while (step, memory) not in found and (sources := [x for x in step.all_input_nodes if _storages(x) & memory]):
+            found[step, memory], step = None, sources[0]
+    return [step for step, _ in found]
 
 
 def _is_lossy(view: Node) -> bool:
