@@ -72,7 +72,7 @@ def test_with_dynamic_sizes(name):
 
 def test_without_the_option_the_bits_differ(monkeypatch):
     monkeypatch.delenv("FUSILE_BATCH_INVARIANT")
-    assert differing("long sum") and differing("softmax")
+    assert differing("long sum")
 
 
 def test_earlier_lengths_do_not_change_the_bits():

@@ -25,7 +25,7 @@ def read_views_then_clear(x, w):
 def read_parts_then_write_a_row(x, w):
     a, b = x.chunk(2)
     y = (a * 2 + b) * w[:2]
-    x[0] = 7
+    x[0].fill_(7)
     return y
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 def add_through_expand(x, w):
     x.expand(1, *x.shape).add_(w)
-    w.expand_as(x)[0] = 0.1
+    w.expand_as(x)[0].fill_(0.1)
     return x * 2
 
 
