@@ -26,7 +26,7 @@ def prepare_process(rehearsal: bool = False) -> None:
             raise SystemExit("The benchmarks need an NVIDIA GPU and a CUDA build of PyTorch.")
         os.environ["FUSILE_TARGET"] = "emulator"
     warnings.simplefilter("ignore")
-    os.environ["FUSILE_STRICT"] = "1"  # a fallback to ATen must not pass for one of Fusile's kernels
+    os.environ.setdefault("FUSILE_STRICT", "1")  # a fallback to ATen must not pass for one of Fusile's kernels
     config = torch._dynamo.config
     config.recompile_limit = config.accumulated_recompile_limit = MOST_VARIANTS
     config.fail_on_recompile_limit_hit = True
