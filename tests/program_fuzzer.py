@@ -57,6 +57,7 @@ def _pruned(program):
         if line.kind.writes or line.name in needed:
             needed.update(line.operands)
             lines.insert(0, line)
+    needed.update([x.owner for x in program.inputs if x.name in needed])
     return replace(program, inputs=tuple(x for x in program.inputs if x.name in needed), lines=tuple(lines))
 
 
@@ -116,7 +117,7 @@ def _smaller_sizes(program):
 
 
 def _plainer_inputs(program):
-    for change in {"layout": "contiguous"}, {"values": "whole"}, {"tracked": False}:
+    for change in {"layout": "contiguous"}, {"values": "whole"}, {"tracked": False}, {"owner": ""}:
         yield _with_inputs(program, lambda x, change=change: replace(x, **change))
         for k, x in enumerate(program.inputs):
             yield replace(program, inputs=(*program.inputs[:k], replace(x, **change), *program.inputs[k + 1 :]))

@@ -100,16 +100,6 @@ def test_a_write_waits_for_readers_of_a_view_that_a_call_made():
     assert "aten.copy_" in check(old_view_through_a_call, integers(24, 24), integers(24, 24)).calls
 
 
-@pytest.mark.parametrize("start", [0, 2000, 3000])
-def test_inputs_may_overlap_on_a_later_call(start):
-    compiled, memory = Compilation(lambda x, y: x.copy_(y.flip(0) + 1)), integers(6000)
-    compiled(integers(3000), integers(3000))
-    want = memory[start : start + 3000].flip(0) + 1
-    compiled(memory[:3000], memory[start : start + 3000])
-    assert torch.equal(memory[:3000], want)
-    assert len(compiled.graphs) == 1
-
-
 def test_an_update_in_place_is_one_kernel_and_allocates_nothing():
     compiled = check(lambda x, y: x.mul_(0.5).add_(y * 2), normal(50, 33), normal(33))
     assert (compiled.launches, compiled.allocated, compiled.calls) == (1, [], set())

@@ -118,16 +118,9 @@ def test_a_write_through_windows_that_tile_is_compiled():
     torch.testing.assert_close(Compilation(fn)(x.clone()), fn(x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("dynamic", "returns_a_view"), [(False, True), (True, False)])
-def test_changed_inputs_that_overlap(dynamic, returns_a_view):
-    def fn(x, z):
-        x.add_(1)
-        return z[2] if returns_a_view else z * 2
-
-    ours, compiled = normal(5, 4), torch.compile(fn, backend="fusile", dynamic=dynamic)
-    theirs = ours.clone()
-    with pytest.warns(UserWarning, match="changes inputs that overlap"):
-        torch.testing.assert_close([compiled(ours[:4], ours[1:]), ours], [fn(theirs[:4], theirs[1:]), theirs])
+def test_the_warning_names_the_line():
+    with pytest.warns(UserWarning, match=r"test_mistraced.py:\d+: windows = x.unfold\(1, 2, 2\)"):
+        torch.compile(scale_windows, backend="fusile")(normal(4, 5), normal(4, 5))
 
 
 def test_an_optimizers_write_to_views_of_a_parameter_is_compiled():

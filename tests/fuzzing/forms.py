@@ -16,6 +16,8 @@ Every other blank is one of its `CHOICES`.
 
 from enum import Enum
 
+import torch
+
 
 class Kind(Enum):
     EXACT = "gives eager's bits"
@@ -200,6 +202,14 @@ ELEMENTWISE = {
 # In fp64, eager has only eight to ten digits right for these or their gradients, on one device or both.
 COARSE_IN_FP64 = "bessel_[jy][01]|digamma|polygamma|hardswish|hardsigmoid"
 
+# By the line and the type of its result: the sizes of operands for which eager's result is an accident of its steps.
+ACCIDENTS = {
+    (r"\.(sinh|cosh)", torch.float32): (88, 89.5),  # the CPU overflows where exp does, and CUDA where the result does
+    (r"\.(sinh|cosh)", torch.bfloat16): (88, 89.5),
+    (r"\.(sinh|cosh)", torch.float64): (709, 711),
+    (r"pow\(-2", torch.float16): (255, 65504),  # CUDA rounds the square, which overflows, and the CPU does not
+}
+
 FUNCTIONS = {
     Kind.ROUNDED: """
         {x}.<exp|tanh|sigmoid|sqrt|rsqrt|log|reciprocal>()
@@ -220,8 +230,8 @@ FUNCTIONS = {
     Kind.COMPOSED: """
         F.gelu({f}<|, approximate='tanh'>)
         F.<mish|hardswish|tanhshrink>({f})
-        {f}.<sinc()|logit(0.125)|clamp(-0.875, 0.875).erfinv()|clamp(-8, 8).i0()>
-        ({f}.abs() + 0.5).<lgamma()|digamma()|polygamma(1)|mvlgamma(1)>
+        {f}.<detach().sinc()|logit(0.125)|clamp(-0.875, 0.875).erfinv()|clamp(-8, 8).i0()>
+        ({f}.abs() + 0.5).<lgamma()|digamma()|polygamma(1)|mvlgamma(1)|sinc()>
         torch.special.<i0e|i1|i1e|erfcx|entr|log_ndtr|spherical_bessel_j0>({f}.clamp(-4, 4))
         torch.special.<modified_bessel_i0|modified_bessel_i1|ndtri>({f}.clamp(0.125, 0.875))
         torch.special.bessel_<j0|j1|y0|y1>({f}.clamp(0.25, 4))
@@ -257,7 +267,7 @@ REDUCTIONS = {
     Kind.MEAN: """
         {f}.mean(<|{d}, {B}|({d}, {e}), {B}>)
         {f}.<var|std>({d}, correction={o}, keepdim={B})
-        torch.<var_mean|std_mean>({f}, <{d}|({d}, {e})>, correction=0)[{o}]
+        torch.<var_mean|std_mean>({f}, <{d}|({d}, {e})>, correction=0)[0]
         torch.linalg.vector_norm({f}, <1|2|3>, {d}, {B})
         {f}.softmax({d})
         {f}.clamp(-1, 1).prod({d})
@@ -278,6 +288,12 @@ REDUCTIONS = {
         F.soft_margin_loss({f}.clamp(-4, 4), {w}.detach().clamp(-1, 1), reduction={R})
         {f}.<dist({u})|flatten().dot({w}.flatten())|renorm(2, {d}, 1.5)|cross({w}, {d})>
         {f} @ {r}<|[:, None]>
+        torch.<var_mean|std_mean>({f}, <{d}|({d}, {e})>, correction=0)[1]
+    """,
+    Kind.BITS: """
+        nvfp4.quantize({f}[..., : {f}.shape[-1] // 16 * 16]<|, {S}>)[{o}]
+        nvfp4.dequantize(*nvfp4.quantize({f}[..., : {f}.shape[-1] // 16 * 16]<|, {S}>), {t})
+        nvfp4.quantize_mxfp8({f}[..., : {f}.shape[-1] // 32 * 32])[{o}].view(torch.uint8)
     """,
 }
 

@@ -7,12 +7,13 @@ of its type. Each element must be as near to eager's as three times the furthest
 
 import contextlib
 import math
+import warnings
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from fuzzing.forms import Kind
-from fuzzing.programs import Grade, Refused, observe, traces
+from fuzzing.programs import NAME, Grade, Refused, observe, traces
 from support import DEVICE, Compilation
 
 from fusile.ir.device import TINY
@@ -22,6 +23,7 @@ BLURS = 64  # at most; they stop as soon as they explain every difference
 
 PASSED, FAILED = "passed", "FAILED"
 SHARED, REFUSED, SKIPPED = "fail in aot_eager too", "refused by eager on this device", "left to eager, with a warning"
+LEFT_TO_EAGER = "Fusile does not compile"
 
 
 @dataclass
@@ -45,11 +47,15 @@ def judge(program):
     torch.compiler.reset()
     dynamic = program.calls > 1
     compiled = Compilation(program.function(), TINY if program.tiny else None, dynamic)
-    if (ours := complaint(program, compiled, eager)) is None:
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        ours = complaint(program, compiled, eager)
+    reasons = [str(w.message) for w in warned if LEFT_TO_EAGER in str(w.message)]
+    if reasons and (ours is None or LEFT_TO_EAGER in ours[1]):  # `fullgraph` may make an error of it
+        return Verdict(SKIPPED, detail=reasons[0])
+    if ours is None:
         plans = Counter(type(plan).__name__ for plan in compiled.plans)
         return Verdict(PASSED, launches=compiled.launches, plans=plans)
-    if "Fusile does not compile a function that" in ours[1]:
-        return Verdict(SKIPPED, *ours)
     if not device_works():
         return Verdict(FAILED, *ours)
     torch.compiler.reset()
@@ -178,19 +184,23 @@ class Blurred:
         for name, t in operands.items():
             if t.is_floating_point():
                 wide[name] = x = t.to(torch.float64, copy=True)
-                self._blur_gradient(x, t.dtype, max(largest // max(t.numel(), 1), *plain.shape, 1))
                 if adds:
                     x.data.copy_(self._disturb(x, _eps(t.dtype if cancels else _arithmetic(t.dtype))))
                     terms = max(terms, t.numel() // max(plain.numel(), 1), *t.shape)
                 if grades[name] > Grade.EXACT:
                     x.data.copy_(torch.where(x == 0, 0 * self._noise(x), x))
 
+        def use(name):  # each has a rounded gradient of its own, and those of x / x cancel
+            t = operands[name]
+            summed = max(largest // max(t.numel(), 1), *plain.shape, 1)
+            return self._blur_gradient(wide[name].view_as(t), t.dtype, summed)
+
         def save(t):  # a gradient's formula meets rounded values, as in 1 - tanh(x) ** 2
             return self._round(t, dtype).to(t.dtype) if t.is_floating_point() else t
 
         is_smooth = line.kind in (Kind.MEAN, Kind.ROUNDED) or cancels
         with torch.autograd.graph.saved_tensors_hooks(save, lambda t: t) if is_smooth else contextlib.nullcontext():
-            exact = line.run(wide)
+            exact = replace(line, text=NAME.sub(r"use('\g<0>')", line.text)).run({"use": use})
         for x in (x for x in wide.values() if cancels and x.requires_grad):  # so does its derivative
             if x.shape == exact.shape:
                 exact = exact + (x - x.detach()) * _eps(dtype) * self._noise(x)

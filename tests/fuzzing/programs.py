@@ -13,9 +13,13 @@ from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
-from fuzzing.forms import CHOICES, COARSE_IN_FP64, FAMILIES, SHARES, Kind
+from fuzzing.forms import ACCIDENTS, CHOICES, COARSE_IN_FP64, FAMILIES, SHARES, Kind
 from support import DEVICE
 
+from fusile import nvfp4
+
+NAME = re.compile(r"\b[xv]\d+\b")
+SCOPE = {"torch": torch, "F": F, "nvfp4": nvfp4}
 HALVES = torch.float16, torch.bfloat16
 FLOATS = *HALVES, torch.float32, torch.float32, torch.float32, torch.float64
 INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
@@ -29,11 +33,12 @@ SHORT = 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 15, 16, 17
 LONG = 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257, 509, 1023, 1024, 1025, 2048, 3000, 4099, 8191
 ELEMENTS = 20_000  # of an input; a computed value may have three times as many
 HUGE = 1e9  # the cubes of larger terms could overflow a sum in one order and not in another
+ALIASING = 5  # one input in so many lies in the memory of another, if there is one of its type
 ATTEMPTS = 4  # to apply a form to a known value
 
 
-def given(seed, shape, dtype, layout="contiguous", values="normal", tracked=False, device=DEVICE):
-    """A tensor whose gaps and surroundings in memory hold numbers too."""
+def given(seed, shape, dtype, layout="contiguous", values="normal", tracked=False, device=DEVICE, owner=None):
+    """A tensor whose gaps and surroundings in memory hold numbers too. Or else `owner`, or a view of its memory."""
     order = list(range(len(shape)))[::-1]
     if layout == "permuted":
         order = random.Random(seed).sample(order[1:], len(order[1:])) + order[:1]
@@ -43,8 +48,11 @@ def given(seed, shape, dtype, layout="contiguous", values="normal", tracked=Fals
         if layout != "expanded" or axis != seed % len(shape):
             strides[axis], size = size, size * max(shape[axis], 1) + (layout == "padded") * (1 + seed % 4)
     offset = 1 + seed % 7 if layout == "offset" else 0
+    if owner is not None:
+        return owner if owner.shape == shape and seed % 3 == 0 else owner.as_strided(shape, strides, offset)
     memory = _numbers(seed, offset + size + 4, dtype, values).to(device, copy=True)
-    return memory.as_strided(shape, strides, offset).detach().requires_grad_(tracked)
+    view = memory.as_strided(shape, strides, offset)
+    return view.detach().requires_grad_(tracked) if tracked or seed % 4 else view  # tracing sees the base of a view
 
 
 @lru_cache(64)
@@ -78,13 +86,14 @@ class Input:
     layout: str
     values: str
     tracked: bool
+    owner: str = ""  # the earlier input in whose memory it lies
 
     def arguments(self, call):
         return self.seed, self.shapes[call], self.dtype, self.layout, self.values, self.tracked
 
 
 def names_in(text):
-    return list(dict.fromkeys(re.findall(r"\b[xv]\d+\b", text)))
+    return list(dict.fromkeys(NAME.findall(text)))
 
 
 @dataclass(frozen=True)
@@ -99,7 +108,7 @@ class Line:
 
     def run(self, values):
         """Gives its result, or what it changed."""
-        scope = {"torch": torch, "F": F, **values}
+        scope = SCOPE | values
         exec(str(self), scope)
         return scope[self.name]
 
@@ -125,17 +134,21 @@ class Program:
         return "\n    ".join([f"def fn({', '.join(x.name for x in self.inputs)}):", *body])
 
     def function(self):
-        scope = {"torch": torch, "F": F, "__name__": __name__}
+        scope = SCOPE | {"__name__": __name__}
         exec(self.source, scope)
         return scope["fn"]
 
     def arguments(self, call, device=DEVICE):
-        return {x.name: given(*x.arguments(call), device) for x in self.inputs}
+        made = {}
+        for x in self.inputs:
+            made[x.name] = given(*x.arguments(call), device, made.get(x.owner))
+        return made
 
     def __str__(self):
         """A script, to be run with `tests` on the path."""
         script = [
             "import torch, torch.nn.functional as F",
+            "from fusile import nvfp4",
             "from fusile.ir.device import TINY",
             "from fuzzing.programs import given, observe",
             "from support import Compilation",
@@ -144,8 +157,8 @@ class Program:
             "for f in fn, compiled:",
         ]
         for call in range(self.calls):
-            inputs = (f"        {x.name}=given{x.arguments(call)}," for x in self.inputs)
-            script += ["    print(observe(f,", *inputs, "    ))"]
+            script += [f"    {x.name} = given(*{x.arguments(call)}, owner={x.owner or None})" for x in self.inputs]
+            script.append(f"    print(observe(f, {', '.join(f'{x.name}={x.name}' for x in self.inputs)}))")
         return "\n".join(script)
 
 
@@ -182,9 +195,10 @@ class Trace:
     """One call in eager. Grades belong to memory, since a write reaches all of its views."""
 
     def __init__(self, program, call, device):
-        self.values, self.steps, self._grades = program.arguments(call, device), [], {}
-        self._inputs, self._trained = dict(self.values), program.trained
+        self.steps, self._grades, self._trained = [], {}, program.trained
         try:
+            self._inputs = program.arguments(call, device)
+            self.values = dict(self._inputs)
             for line in program.lines:
                 self._step(line)
             self.seen = observe(lambda *_: [self.values[name] for name in program.outputs], **self._inputs)
@@ -213,6 +227,10 @@ class Trace:
         result = self.values[line.name] = line.run(operands)
         _require(result.numel() <= 3 * ELEMENTS and result.dim() <= 6, "too large")
         _require(result.dtype != torch.float64 or not re.search(COARSE_IN_FP64, line.text), "eager is coarse")
+        for (pattern, dtype), (low, high) in ACCIDENTS.items():
+            if re.search(pattern, line.text) and dtype == result.dtype:
+                sizes = [t.detach().double().abs() for t in operands.values()]
+                _require(not any(((low <= t) & (t <= high)).any() for t in sizes), "eager's result is an accident")
         if self._trained and result.is_floating_point():
             _require(result.dtype not in BYTE_FLOATS and result.isfinite().all(), "it has no gradient to speak of")
             is_flat = re.search(r"\b(var|std)", line.text) and (result.abs() < 1e-4).any()
@@ -387,7 +405,10 @@ class Grower:
         rng, name = self.rng, f"x{len(self.program.inputs) + len(self.fresh)}"
         values = rng.choice(VALUES[:-2] if self.trained else VALUES)
         tracked = self.trained and dtype in FLOATS and rng.random() < 0.85
-        self.fresh.append(Input(name, rng.randrange(1000), shapes, dtype, rng.choice(LAYOUTS), values, tracked))
+        seed = rng.randrange(1000)
+        owners = [x.name for x in self.program.inputs if x.dtype == dtype and not (tracked or x.tracked or x.owner)]
+        owner = owners[seed % len(owners)] if owners and seed % ALIASING == 0 else ""
+        self.fresh.append(Input(name, seed, shapes, dtype, rng.choice(LAYOUTS), values, tracked, owner))
         return name
 
 

@@ -10,6 +10,7 @@ import torch
 
 from fusile.frontend.capture import Backend, capture
 from fusile.frontend.mistraced import mend_expansions, mistraced
+from fusile.frontend.origins import origin_of
 from fusile.frontend.recordable import with_replays
 from fusile.frontend.reproducer import GraphReproducer
 from fusile.frontend.translate import translate
@@ -46,9 +47,10 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         mend_expansions(gm)
-        if what := next(mistraced(gm, example_inputs), None):
+        for node, what in mistraced(gm):
             reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
-            warnings.warn(f"{reason}. It runs in eager, and the functions that it calls are compiled.", stacklevel=1)
+            outcome = "It runs in eager, and the functions that it calls are compiled"
+            warnings.warn(f"{reason}. {outcome}.\n  {origin_of(node).line}", stacklevel=1)
             skip_frame(reason)
         reproducer = GraphReproducer.of(gm, options)
         ours = replace(options, reproduce=cache(reproducer.write))

@@ -9,6 +9,7 @@ from fusile.frontend.changed_inputs import return_views_of_inputs, save_old_valu
 from fusile.frontend.class_sums import use_known_class_sums
 from fusile.frontend.decompositions import decompositions
 from fusile.frontend.mutations import write_in_place
+from fusile.frontend.overlapping_inputs import unless_overlapping
 from fusile.frontend.randoms import draw_seeds
 from fusile.frontend.reproducer import reported
 from fusile.frontend.rewrites import (
@@ -23,7 +24,7 @@ from fusile.frontend.sharing import share_equal_nodes
 from fusile.frontend.window_saving import save_less_for_windows
 from fusile.host.program import Run
 from fusile.options import Options
-from fusile.torch_api.aot import aot_compile
+from fusile.torch_api.aot import aot_compile, inputs_apart
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -34,7 +35,9 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
     def fusile(gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         table = decompositions(options)
         mend_passes = reported(options)(save_old_values)
-        return aot_compile(gm, example_inputs, compile_graph, table, prepare_joint, mend_passes, lazy_backward)
+        with inputs_apart() as changed:
+            run = aot_compile(gm, example_inputs, compile_graph, table, prepare_joint, mend_passes, lazy_backward)
+        return unless_overlapping(run, gm, example_inputs, changed)
 
     @reported(options)
     def prepare_joint(graph: Graph) -> None:

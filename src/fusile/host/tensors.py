@@ -1,17 +1,14 @@
 """What the evaluator and the JIT both call."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 
 from fusile.errors import LaunchError
-from fusile.ir.ops import has_strides, span
+from fusile.host.overlap import overlapping
+from fusile.ir.ops import has_strides
 from fusile.torch_api import launching
 from fusile.torch_api.launching import Allocator
-
-_STORAGE = torch.Tensor.untyped_storage
 
 
 def allocator(device: torch.device) -> Allocator:
@@ -41,22 +38,10 @@ def conformed(t: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...],
 
 
 def separated(written: Sequence[torch.Tensor], read: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """`read`, with a copy in place of each tensor whose memory reaches into that of one which is `written`."""
-    storages = set(map(_STORAGE, written))
-    shared = [k for k, t in enumerate(read) if t is not None and _STORAGE(t) in storages]
-    if not shared:
+    """`read`, with a copy in place of each tensor that overlaps one which is `written`."""
+    if not (found := overlapping(written, read)):
         return read
-    stretches, read = sorted(map(_stretch, written)), list(read)
-    reaches = list(accumulate((end for _, end in stretches), max))
-    for k in shared:
-        start, end = _stretch(read[k])
-        if (before := bisect_left(stretches, (end,))) and reaches[before - 1] > start:
-            read[k] = copied(read[k], read[k].stride())
-    return read
-
-
-def _stretch(t: torch.Tensor) -> tuple[int, int]:
-    return t.data_ptr(), t.data_ptr() + span(t.shape, t.stride()) * t.itemsize
+    return [copied(t, t.stride()) if k in found else t for k, t in enumerate(read, len(written))]
 
 
 def copied(t: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

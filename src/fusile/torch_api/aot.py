@@ -1,7 +1,7 @@
 """AOTAutograd, which traces Dynamo's graphs to ATen graphs. It takes seconds to import, so it loads on first use."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -83,6 +83,30 @@ def aot_compile(
     with patch, whole_resampling(), without_collections():
         wrapped: Callable[..., Any] = trace(gm, example_inputs)
     return _unboxed(bare[0]) if bare else wrapped
+
+
+@contextmanager
+def inputs_apart() -> Iterator[set[int]]:
+    """Traces as if no inputs overlapped, and collects the numbers of those that the function changes.
+
+    AOTAutograd would make views of one base of them, at offsets that it then assumes of every later call.
+    """
+    from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
+
+    changed: set[int] = set()
+
+    def merge_nothing(wrapper: Any, fn: Any, inputs: Any, descriptors: Any, _: Any, *, fw_metadata: Any) -> Any:
+        wrapper.needs_post_compile = False
+        about = zip(descriptors, fw_metadata.input_info, strict=True)
+        changed.update(which.idx for which, x in about if x.mutates_data and hasattr(which, "idx"))
+        return fn, inputs, descriptors, fw_metadata
+
+    merging: Any = AOTSyntheticBaseWrapper
+    original, merging.pre_compile = merging.pre_compile, merge_nothing
+    try:
+        yield changed
+    finally:
+        merging.pre_compile = original
 
 
 def _donate_nothing() -> None:

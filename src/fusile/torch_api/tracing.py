@@ -66,6 +66,11 @@ def example_of(node: torch.fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def is_on_another_stream(node: torch.fx.Node) -> bool:
+    """Dynamo only tags such a node, and no op of the graph switches."""
+    return "stream" in node.meta.get("custom", ())
+
+
 def unwrapped(t: torch.Tensor) -> torch.Tensor:
     """Without what `vmap` and `grad` put around it."""
     return torch.func.debug_unwrap(t)

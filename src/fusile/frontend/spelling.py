@@ -1,0 +1,58 @@
+"""Reading Dynamo's graph, whose ops are as the user spelled them: their names, their memory and what they write."""
+
+import inspect
+import re
+from collections.abc import Iterable
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fusile.ir.ops import leaves
+from fusile.torch_api import tracing
+
+_ASSIGNS = re.compile(r"(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?|.*[^_]_")
+_RESHAPES_ITSELF = re.compile(r"((un)?squeeze|t|transpose|swapdims|swapaxes|as_strided|resize|resize_as|set)_")
+_WRITE_NOTHING = {"and_", "or_", "requires_grad_", "detach_"}
+
+
+def all_nodes(gm: GraphModule) -> list[Node]:
+    """With those of the bodies of higher-order ops."""
+    return [node for module in gm.modules() if isinstance(module, GraphModule) for node in module.graph.nodes]
+
+
+def name_of(node: Node) -> str:
+    """Of a function, a method or an ATen overload."""
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    return str(name).partition(".")[0]
+
+
+def memory_of(node: Node) -> set[torch.UntypedStorage]:
+    tensors = (t for t in leaves(tracing.example_of(node)) if isinstance(t, torch.Tensor))
+    return {tracing.unwrapped(t).untyped_storage() for t in tensors if t.layout == torch.strided}
+
+
+def reshapes_itself(node: Node) -> bool:
+    return bool(_RESHAPES_ITSELF.fullmatch(name_of(node)))
+
+
+def writes(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
+    """Each op that changes the elements of an argument, and that argument."""
+    return [(node, x) for node in nodes for x in leaves(_targets(node)) if isinstance(x, Node) and memory_of(x)]
+
+
+def _targets(node: Node) -> object:
+    name, named = name_of(node), dict(node.kwargs)
+    if inspect.isfunction(node.target):
+        named |= zip(inspect.signature(node.target).parameters, node.args, strict=False)
+    in_place = _ASSIGNS.fullmatch(name) and not reshapes_itself(node) and name not in _WRITE_NOTHING
+    return (node.args[:1] or named.get("input")) if in_place or named.get("inplace") else named.get("out")
+
+
+def views_to(targets: Iterable[Node]) -> list[Node]:
+    """The steps to these from the tensors that own their memory."""
+    found: dict[tuple[Node, frozenset[torch.UntypedStorage]], None] = {}
+    for step in targets:
+        memory = frozenset(memory_of(step))
+        while (step, memory) not in found and (sources := [x for x in step.all_input_nodes if memory_of(x) & memory]):
+            found[step, memory], step = None, sources[0]
+    return [step for step, _ in found]
