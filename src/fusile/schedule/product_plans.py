@@ -19,22 +19,24 @@ from fusile.schedule.recompute import cost, passes, varies
 from fusile.schedule.survey import Survey, Transfer, kinds, reductions
 
 # Fitted like those of `model`, to timed plans of benchmarks/quantized.py. First the issue slots that each is worth:
-DECODING_INSTRUCTIONS = 2.26  # one that computes the large factor
-MMA_INSTRUCTIONS = 1.14
-ROW_ACCESS = 1.61
-PREFETCHED_ACCESS = 4.84  # more, for the copy from one turn to the next
-COLUMN_ACCESS = 34.2
-TURN_INSTRUCTIONS = 41.2
+DECODING_INSTRUCTIONS = 2.74  # one that computes the large factor
+MMA_INSTRUCTIONS = 1.36
+ROW_ACCESS = 1.48
+PREFETCHED_ACCESS = 5.63  # more, for the copy from one turn to the next
+COLUMN_ACCESS = 43.2
+TURN_INSTRUCTIONS = 33.1
 # Bytes
-RUN_OVERHEAD = 3.84  # to start what a warp loads of a row
-TURN_OVERHEAD = 21.2  # and what a block loads of it in one turn
-COLUMN_TRAFFIC = 0.254  # what a byte of the small factor costs each block
+RUN_OVERHEAD = 5.09  # to start what a warp loads of a row
+TURN_OVERHEAD = 17.5  # and what a block loads of it in one turn
+COLUMN_TRAFFIC = 0.0938  # what a byte of the small factor costs each block
 # Microseconds in each turn
-TURN_WAIT = 0.248
-CACHE_LATENCY = 0.295  # more, for a small factor that comes after the large one
-# The cost of adding up tiles, over that of a column kernel's
-BLOCK_CLOSING = 2.02
-CLUSTER_CLOSING = 2.37
+TURN_WAIT = 0.218
+CACHE_LATENCY = 0.292  # more, for a small factor that comes after the large one
+SQUEEZED_CACHE = 1.03  # more, where shared memory leaves no room for the L1 cache
+# Over the cost of adding a value in a column kernel
+BLOCK_CLOSING = 2.08  # to add one of another warp
+CLUSTER_JOINING = 53.3  # for each block of an SM, to meet one other of its cluster
+CLUSTER_SENDING = 0.296  # and to send that block a value of each thread of a warp
 
 RAGGED_INSTRUCTIONS = 2  # for each element of a factor, where the sum ends inside an instruction
 MOST_COLUMNS = 32  # for each block
@@ -122,7 +124,7 @@ class ProductWork(Work[ProductPlan]):
                         base, tiles=tiles, warps=warps, lanes=run, batch=batch, cluster=cluster, prefetch=prefetch
                     )
                     resident = model.residents(self.device, warps * WARP, self._registers(plan) + pressure)
-                    room = self.device.shared_per_block // (self._results(plan) * WORD_BYTES * WARP * warps * cluster)
+                    room = self.device.shared_per_block // self._shared_bytes(plan)
                     if resident and room:
                         yield replace(plan, resident=min(resident, room))
 
@@ -132,6 +134,9 @@ class ProductWork(Work[ProductPlan]):
 
     def _results(self, plan: ProductPlan) -> int:
         return self.sums * self._rows(plan) * plan.width * (2 if plan.instruction == MMA.name else 1)
+
+    def _shared_bytes(self, plan: ProductPlan) -> int:
+        return self._results(plan) * WORD_BYTES * WARP * plan.warps * plan.cluster
 
     def _registers(self, plan: ProductPlan) -> int:
         rows = sum(ceil_div(int(plan.lanes * size), WORD_BYTES) for size in self.streams) * self._rows(plan)
@@ -159,6 +164,9 @@ class ProductWork(Work[ProductPlan]):
         )
         added = (lanes // instruction.lanes - 1).bit_length() + plan.warps * plan.cluster
         waves = ceil_div(tiles, model.slots(self.device, plan.resident, plan.cluster))
+        crowd = tiles * plan.cluster / self.device.sms
+        exchange = crowd * (plan.cluster - 1) * (CLUSTER_JOINING + self._results(plan) * plan.warps * CLUSTER_SENDING)
+        squeezed = self._shared_bytes(plan) * min(crowd, plan.resident) / self.device.shared_per_block
         return Run(
             blocks=tiles * plan.cluster,
             threads=plan.warps * WARP,
@@ -166,10 +174,10 @@ class ProductWork(Work[ProductPlan]):
             cluster=plan.cluster,
             bytes=self.terms * (self.rows * matrices * sum(self.streams) * scattering + tiles * columns),
             instructions=each * plan.batch + TURN_INSTRUCTIONS,
-            wait=TURN_WAIT + CACHE_LATENCY * (plan.prefetch == 1),
+            wait=TURN_WAIT + CACHE_LATENCY * (plan.prefetch == 1) + SQUEEZED_CACHE * squeezed**2,
             turns=ceil_div(self.terms, plan.lanes * lanes * plan.batch * plan.warps * plan.cluster),
             overlapped=plan.prefetch > 0,
-            closing=self._results(plan) * added * waves * (CLUSTER_CLOSING if plan.cluster > 1 else BLOCK_CLOSING),
+            closing=self._results(plan) * added * waves * BLOCK_CLOSING + exchange,
         )
 
 
