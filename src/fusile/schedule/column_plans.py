@@ -100,8 +100,10 @@ class ColumnWork(Work[ColumnPlan]):
             parts, partials = self._blocks(plan), self.rows * demand.partials
         else:
             parts, partials = plan.parts, self.columns * demand.accumulators * 4
+        blocks, teams = self._blocks(plan) * plan.cluster * plan.parts, ceil_div(plan.down, max(WARP // plan.across, 1))
+        sent = teams * plan.across * plan.lanes * demand.accumulators * (plan.cluster - 1)  # words, by each block
         return Run(
-            blocks=self._blocks(plan) * plan.cluster * plan.parts,
+            blocks=blocks,
             threads=plan.across * plan.down,
             resident=plan.resident,
             cluster=plan.cluster,
@@ -111,5 +113,6 @@ class ColumnWork(Work[ColumnPlan]):
             instructions=plan.batch * each / passes + once / turns,
             wait=wait / turns,
             turns=turns,
+            closing=blocks / self.device.sms * sent * model.SENT_WORD,
             partials=partials * parts * (parts > 1),
         )

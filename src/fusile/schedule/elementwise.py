@@ -83,10 +83,12 @@ def plan_elementwise(survey: Survey, device: Device, spilled: bool) -> list[Elem
     if vectors.count < batch * capacity or spilled:
         batch = 1
     flat = ElementwisePlan(vectors.lanes, min(THREADS, device.threads_per_sm), batch, vectors.shifted)
+    # Twice the threads measure 2% faster than two vectors for each.
+    first = replace(flat, threads=2 * THREADS, batch=1) if batch == 2 else flat
     widths = {vectors.lanes} if vectors.share == 1 else {max(vectors.lanes >> k, 1) for k in (0, 2)}
     others = (replace(flat, lanes=n, threads=t, batch=b) for t in (128, 256) for n in widths for b in (1, 2, 4, 8))
     may_share = vectors.count >= capacity and not vectors.shifted and not spilled
-    return list(dict.fromkeys([*(_sharing(survey, flat, device) if may_share else ()), flat, *others]))
+    return list(dict.fromkeys([*(_sharing(survey, flat, device) if may_share else ()), first, flat, *others]))
 
 
 def _sharing(survey: Survey, flat: ElementwisePlan, device: Device) -> Iterator[ElementwisePlan]:

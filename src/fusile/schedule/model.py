@@ -46,6 +46,7 @@ THREAD_INSTRUCTIONS = 14.9
 STEP_INSTRUCTIONS = 3.38  # for each word in each step of an all-reduce
 
 PARTIAL_TRAFFIC = 0.987  # what a byte of partial results costs, in bytes of a stream
+SENT_WORD = 0.1  # what a column's word for another block of the cluster costs its SM, in values of CLOSING
 CACHED_TRAFFIC = 0.149  # and a byte that a second pass finds in the L2 cache
 CACHE_BYTES = 187_000  # for each SM, the data at which half of a second pass misses
 LOAD_OVERHEAD = 6.18  # the bytes that starting a run of adjacent loads is worth, in a block
