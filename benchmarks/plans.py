@@ -72,6 +72,8 @@ def compile_plans(runner, sizes, count):
 
 def filled(shape, strides, dtype):
     flat = torch.empty(span(shape, strides), device="cuda")
+    if dtype in (torch.int8, torch.uint8):  # weights; a wider integer may be an index
+        return flat.random_(256).byte().view(dtype).as_strided(shape, strides)
     return (flat.uniform_(0.5, 1.5) if dtype.is_floating_point else flat.fill_(1)).to(dtype).as_strided(shape, strides)
 
 

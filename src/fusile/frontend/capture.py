@@ -1,6 +1,7 @@
 """Dynamo's graph becomes ATen graphs: one for inference, or a forward and a backward one."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.fx import Graph, GraphModule
@@ -8,8 +9,8 @@ from torch.fx import Graph, GraphModule
 from fusile.frontend.changed_inputs import return_views_of_inputs, save_old_values
 from fusile.frontend.class_sums import use_known_class_sums
 from fusile.frontend.decompositions import decompositions
+from fusile.frontend.input_places import Places
 from fusile.frontend.mutations import write_in_place
-from fusile.frontend.overlapping_inputs import unless_overlapping
 from fusile.frontend.randoms import draw_seeds
 from fusile.frontend.reproducer import reported
 from fusile.frontend.rewrites import (
@@ -35,20 +36,24 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
     def fusile(gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         table = decompositions(options)
         mend_passes = reported(options)(save_old_values)
-        with inputs_apart() as changed:
-            run = aot_compile(gm, example_inputs, compile_graph, table, prepare_joint, mend_passes, lazy_backward)
-        return unless_overlapping(run, gm, example_inputs, changed)
+        places = Places()
+        compile_one, prepare = partial(compile_graph, places), partial(prepare_joint, places)
+        with inputs_apart(places.changed):
+            run = aot_compile(gm, example_inputs, compile_one, table, prepare, mend_passes, lazy_backward)
+        return places.guarded(run, gm, example_inputs)
 
     @reported(options)
-    def prepare_joint(graph: Graph) -> None:
+    def prepare_joint(places: Places, graph: Graph) -> None:
+        places.note_offsets(graph)
         ease_recomputation(graph)
         save_less_for_windows(graph, options)
         _rewrite(graph, options)
         share_equal_nodes(graph)
 
     @reported(options)
-    def compile_graph(kind: str, gm: GraphModule) -> Run:
+    def compile_graph(places: Places, kind: str, gm: GraphModule) -> Run:
         if kind == "inference":
+            places.note_offsets(gm.graph)
             _rewrite(gm.graph, options)
         write_in_place(gm.graph, options)
         fill_constant_scalars(gm)

@@ -1,6 +1,8 @@
 """Which tensors share memory with one that is written."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,37 +11,50 @@ from fusile.ir.ops import span
 _STORAGE = Tensor.untyped_storage
 
 
-def overlapping(written: Sequence[Tensor], read: Sequence[Tensor | None]) -> set[int]:
-    """The numbers, in `(*written, *read)`, of the tensors that may share a byte with another which is written."""
-    storages, count = set(map(_STORAGE, written)), len(written)
-    shared = [(k, t) for k, t in enumerate(read, count) if t is not None and _STORAGE(t) in storages]
+class _Place(NamedTuple):
+    storage: int
+    start: int  # in bytes
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    number: int
+
+    def width(self, pitch: int | None = None) -> int:
+        """In bytes: of all of it, or of the columns that it takes when memory is cut into rows of `pitch`."""
+        strides = [0 if pitch and stride * self.itemsize % pitch == 0 else stride for stride in self.strides]
+        return span(self.shape, strides) * self.itemsize
+
+
+def sharing(written: Sequence[Tensor], read: Sequence[Tensor | None]) -> list[tuple[int, Tensor]]:
+    """The tensors in written storages, with their numbers in `(*written, *read)`; none if each has its own."""
+    storages = set(map(_STORAGE, written))
+    shared = [(k, t) for k, t in enumerate(read, len(written)) if t is not None and _STORAGE(t) in storages]
+    return [*enumerate(written), *shared] if shared or len(storages) < len(written) else []
+
+
+def overlapping(written: Sequence[Tensor], read: Sequence[Tensor | None]) -> frozenset[int]:
+    """The numbers of the tensors that may share a byte with another which is written."""
+    places = (
+        _Place(id(_STORAGE(t)), int(t.storage_offset()) * t.itemsize, t.itemsize, t.shape, t.stride(), k)
+        for k, t in sharing(written, read)
+    )
+    return _overlapping(tuple(places), len(written))
+
+
+@lru_cache(64)  # interleaved tensors are compared in pairs
+def _overlapping(places: tuple[_Place, ...], written: int) -> frozenset[int]:
     found: set[int] = set()
-    if not shared and len(storages) == count:
-        return found
-    tensors = dict((*enumerate(written), *shared))
-    reaching: list[tuple[tuple[int, int], int]] = []  # the ends of the tensors that go on past this start
-    for storage, start, k in sorted((id(_STORAGE(t)), _start(t), k) for k, t in tensors.items() if t.numel()):
-        t, reaching = tensors[k], [(end, j) for end, j in reaching if end > (storage, start)]
-        for _, j in reaching:
-            if min(j, k) < count and not _interleave(tensors[j], t):
-                found.update(one for one, other in ((j, k), (k, j)) if other < count)
-        reaching.append(((storage, start + _bytes(t)), k))
-    return found
+    reaching: list[tuple[tuple[int, int], _Place]] = []  # the ends of those that go on past this start
+    for b in sorted(place for place in places if all(place.shape)):
+        reaching = [(end, a) for end, a in reaching if end > (b.storage, b.start)]
+        for _, a in reaching:
+            if min(a.number, b.number) < written and not _interleave(a, b):
+                found.update(one.number for one, other in ((a, b), (b, a)) if other.number < written)
+        reaching.append(((b.storage, b.start + b.width()), b))
+    return frozenset(found)
 
 
-def _start(t: Tensor) -> int:
-    return int(t.storage_offset()) * t.itemsize
-
-
-def _bytes(t: Tensor) -> int:
-    return t.nbytes if t.is_contiguous() else span(t.shape, t.stride()) * t.itemsize
-
-
-def _interleave(a: Tensor, b: Tensor) -> bool:
-    """Whether, with memory cut into rows of some pitch, each keeps to columns of its own, as the chunks of a row do."""
-
-    def width(t: Tensor, pitch: int) -> int:
-        return span(t.shape, [stride if stride * t.itemsize % pitch else 0 for stride in t.stride()]) * t.itemsize
-
-    pitches = (stride * a.itemsize for stride in a.stride() if stride)
-    return any(width(a, pitch) <= (_start(b) - _start(a)) % pitch <= pitch - width(b, pitch) for pitch in pitches)
+def _interleave(a: _Place, b: _Place) -> bool:
+    """Whether each keeps to columns of its own, as the chunks of rows do."""
+    pitches = (stride * a.itemsize for stride in a.strides if stride)
+    return any(a.width(pitch) <= (b.start - a.start) % pitch <= pitch - b.width(pitch) for pitch in pitches)

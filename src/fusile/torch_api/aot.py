@@ -86,25 +86,24 @@ def aot_compile(
 
 
 @contextmanager
-def inputs_apart() -> Iterator[set[int]]:
-    """Traces as if no inputs overlapped, and collects the numbers of those that the function changes.
+def inputs_apart(changed: dict[int, bool]) -> Iterator[None]:
+    """Traces as if no inputs overlapped, where AOTAutograd would assume their present offsets of every later call.
 
-    AOTAutograd would make views of one base of them, at offsets that it then assumes of every later call.
+    `changed` gets the number of each input that the function changes, and whether that is done only after the graph.
     """
     from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
 
-    changed: set[int] = set()
-
     def merge_nothing(wrapper: Any, fn: Any, inputs: Any, descriptors: Any, _: Any, *, fw_metadata: Any) -> Any:
         wrapper.needs_post_compile = False
-        about = zip(descriptors, fw_metadata.input_info, strict=True)
-        changed.update(which.idx for which, x in about if x.mutates_data and hasattr(which, "idx"))
+        for which, x in zip(descriptors, fw_metadata.input_info, strict=True):
+            if x.mutates_data and type(which).__name__ == "PlainAOTInput":  # else the graph's own, and no argument
+                changed[which.idx] = x.mutation_type.name == "MUTATED_OUT_GRAPH"
         return fn, inputs, descriptors, fw_metadata
 
     merging: Any = AOTSyntheticBaseWrapper
     original, merging.pre_compile = merging.pre_compile, merge_nothing
     try:
-        yield changed
+        yield
     finally:
         merging.pre_compile = original
 

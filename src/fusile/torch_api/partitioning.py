@@ -40,6 +40,12 @@ def changed_after(graph: Graph) -> dict[Node, Node]:
     return found
 
 
+def input_numbers(graph: Graph) -> dict[Node, int]:
+    """The inputs that are plain ones of the traced function, and which."""
+    described = ((node, node.meta.get("desc")) for node in graph.find_nodes(op="placeholder"))
+    return {node: which.idx for node, which in described if type(which).__name__ == "PlainAOTInput"}
+
+
 def returned(graph: Graph) -> list[int]:
     """Which of the graph's results are plain ones of the traced function."""
     return [
