@@ -22,8 +22,10 @@ from fusile.schedule import model, product_plans
 # These decide which plans there are.
 FIXED = ("WARP", "VECTOR_BYTES", "FILE_REGISTERS", "BASE_REGISTERS", "LOOP_REGISTERS", "CLUSTERED_SMS")
 FIXED += ("WORD_BYTES", "MOST_COLUMNS", "RAGGED_INSTRUCTIONS", "MOST_REGISTERS", "MAY_SPILL", "ROW_PLAN_BYTES")
+FIXED += ("NEEDED_REGISTERS", "LINE_BYTES")
 PRIOR = 0.0003  # how strongly a constant is held to its present value
 ACCURACY = 0.2  # the weight of the estimates' error
+OUTLIERS = 5  # the weight of the square of the time lost
 TEMPERATURE = 0.004  # plans whose estimates differ by this much count as about equally likely to be chosen
 SHORT = 20  # microseconds; a shorter kernel counts for less
 UNTIMED = 25  # plans of each kernel that join in each round
@@ -69,11 +71,12 @@ class Kernel:
         self.plans = list(dict.fromkeys([*self.plans, *(self.allowed[k] for k in order[:UNTIMED])]))
 
     def losses(self, points):
-        """For each point, the time lost and the error, both as logarithms."""
+        """For each point, the time lost and the error, both as logarithms, and the square of the first."""
         guesses, times = estimates(self.work, self.plans, points), np.array(list(self.timed.values()))
         lost = np.array([self.timed.get(plan, np.median(times)) for plan in self.plans]) - times.min()
         chances = np.exp((guesses.min(0) - guesses) / TEMPERATURE)
-        return np.array([lost @ chances / chances.sum(0), abs(guesses[: len(times)] - times[:, None]).mean(0)])
+        chances /= chances.sum(0)
+        return np.array([lost @ chances, abs(guesses[: len(times)] - times[:, None]).mean(0), lost**2 @ chances])
 
     @property
     def weight(self):
@@ -89,8 +92,9 @@ def improve(kernels, point, start, random):
     spread = np.full(len(point), 0.3)
     for _ in range(GENERATIONS):
         points = random.normal(point, spread, (POPULATION, len(point)))
-        lost, error = losses(kernels, points)
-        elite = points[(lost + ACCURACY * error + PRIOR * ((points - start) ** 2).sum(1)).argsort()[:ELITE]]
+        lost, error, squared = losses(kernels, points)
+        penalty = ACCURACY * error + OUTLIERS * squared + PRIOR * ((points - start) ** 2).sum(1)
+        elite = points[(lost + penalty).argsort()[:ELITE]]
         point, spread = elite.mean(0), (spread + elite.std(0)) / 2
     return point
 
@@ -120,7 +124,7 @@ def main():
             kernel.consider(point)
         for title, group in groups.items():
             if group:
-                lost, error = np.exp(losses(group, point[None])[:, 0])
+                lost, error, _ = np.exp(losses(group, point[None])[:, 0])
                 print(f"{len(group)} kernels {title}: chosen over best {lost:.3f}, error {error - 1:.1%}", flush=True)
     print(*(f"{name} = {value:.3g}" for name, value in zip(names, np.exp(point), strict=True)), sep="\n")
 

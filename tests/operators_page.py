@@ -78,16 +78,24 @@ def unwrapped(function):
 
 
 @cache
-def refusals(function):
+def refusals(rule):
     """The forms that a rule, or a function that it names, raises `Unsupported` for."""
-    found = set()
-    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
-        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Unsupported" and node.args:
-            found.add("".join(_text(part, function) for part in getattr(node.args[0], "values", node.args[:1])))
-        named = function.__globals__.get(getattr(node, "id", None))
-        if inspect.isfunction(named) and named is not function and _family(named) not in ("rules", None):
-            found |= refusals(named)
+    found, reached = set(), [rule]
+    for function in reached:
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Unsupported" and node.args:
+                found.add("".join(_text(part, function) for part in getattr(node.args[0], "values", node.args[:1])))
+            named = (f for f in _meanings(node, function) if inspect.isfunction(f) and f not in reached)
+            reached += [f for f in named if _family(f) not in ("rules", None)]
     return found
+
+
+def _meanings(node, function):
+    """A name is a global, and an attribute may be a method of any class of the module."""
+    if not isinstance(node, ast.Attribute):
+        return [function.__globals__.get(getattr(node, "id", None))]
+    classes = (c for c in function.__globals__.values() if inspect.isclass(c) and c.__module__ == function.__module__)
+    return [vars(c).get(node.attr) for c in classes]
 
 
 def _text(part, function):

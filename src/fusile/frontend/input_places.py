@@ -12,7 +12,7 @@ from fusile.frontend.graphs import storages_of, traced
 from fusile.frontend.origins import origin_of
 from fusile.host.overlap import overlapping, sharing
 from fusile.ir.ops import leaves
-from fusile.torch_api import partitioning, recording, tracing
+from fusile.torch_api import partitioning, tracing
 from fusile.torch_api.untraced import run_untraced
 
 
@@ -65,5 +65,5 @@ class Places:
 
 
 def _has_an_offset(node: Node) -> bool:
-    named = recording.named_arguments(node) if "as_strided" in (tracing.aten_name(node.target) or "") else node.kwargs
+    named = tracing.named_arguments(node) if "as_strided" in (tracing.aten_name(node.target) or "") else node.kwargs
     return any(name.endswith("storage_offset") and value is not None for name, value in named.items())

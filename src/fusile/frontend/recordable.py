@@ -109,7 +109,7 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
     reads_device, reads_host = (any((t.device == device) is wanted for t in given) for wanted in (True, False))
     writes_host = any(t.device != device for t in tensors_of(node))
     built_in = name.startswith(("aten.", "prims."))
-    arguments = recording.named_arguments(node) if built_in else {}
+    arguments = tracing.named_arguments(node) if built_in else {}
     masks = [t for index in arguments.get("indices", ()) if index for t in tensors_of(index)] if "index" in name else []
     if reads_device and (
         writes_host
@@ -150,7 +150,7 @@ def _pinned(node: Node) -> list[Node]:
         return _nodes(node.args[0])
     if not support.mutates(node.target):
         return []
-    return (name and _nodes(recording.aliased_arguments(node, written=True))) or node.all_input_nodes
+    return (name and _nodes(tracing.aliased_arguments(node, written=True))) or node.all_input_nodes
 
 
 def _bases(graph: Graph) -> dict[Node, set[Node]]:
@@ -160,7 +160,7 @@ def _bases(graph: Graph) -> dict[Node, set[Node]]:
         if node.target is operator.getitem:
             sources = _nodes(node.args[0])
         elif tracing.aten_name(node.target) and tracing.may_alias(node.target):
-            sources = _nodes(recording.aliased_arguments(node, written=False) or node.args[0])
+            sources = _nodes(tracing.aliased_arguments(node, written=False) or node.args[0])
         else:
             sources = _pinned(node)
         bases[node] = {node} if node.op == "placeholder" else {base for source in sources for base in bases[source]}

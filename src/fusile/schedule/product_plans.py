@@ -19,26 +19,29 @@ from fusile.schedule.recompute import cost, passes, varies
 from fusile.schedule.survey import Survey, Transfer, kinds, reductions
 
 # Fitted like those of `model`, to timed plans of benchmarks/quantized.py. First the issue slots that each is worth:
-DECODING_INSTRUCTIONS = 2.74  # one that computes the large factor
-MMA_INSTRUCTIONS = 1.36
-ROW_ACCESS = 1.48
-PREFETCHED_ACCESS = 5.63  # more, for the copy from one turn to the next
-COLUMN_ACCESS = 43.2
-TURN_INSTRUCTIONS = 33.1
+DECODING_INSTRUCTIONS = 2.53  # one that computes the large factor
+MMA_INSTRUCTIONS = 5.34
+ROW_ACCESS = 1.3
+PREFETCHED_ACCESS = 2.22  # more, for the copy from one turn to the next
+COLUMN_ACCESS = 17.7
+COLUMN_LINE = 13.6  # more, for each line of the L1 cache that the lanes along the sum touch
+TURN_INSTRUCTIONS = 62.5
 # Bytes
-RUN_OVERHEAD = 5.09  # to start what a warp loads of a row
-TURN_OVERHEAD = 17.5  # and what a block loads of it in one turn
-COLUMN_TRAFFIC = 0.0938  # what a byte of the small factor costs each block
+RUN_OVERHEAD = 5.28  # to start what a warp loads of a row
+TURN_OVERHEAD = 12.9  # and what a block loads of it in one turn
+COLUMN_TRAFFIC = 0.0679  # what a byte of the small factor costs each block
 # Microseconds in each turn
-TURN_WAIT = 0.218
-CACHE_LATENCY = 0.292  # more, for a small factor that comes after the large one
-SQUEEZED_CACHE = 1.03  # more, where shared memory leaves no room for the L1 cache
+TURN_WAIT = 0.098
+CACHE_LATENCY = 0.321  # more, for a small factor that comes after the large one
+SQUEEZED_CACHE = 3.07  # more, where shared memory leaves no room for the L1 cache
 # Over the cost of adding a value in a column kernel
-BLOCK_CLOSING = 2.08  # to add one of another warp
-CLUSTER_JOINING = 53.3  # for each block of an SM, to meet one other of its cluster
-CLUSTER_SENDING = 0.296  # and to send that block a value of each thread of a warp
+BLOCK_CLOSING = 0.988  # to add one of another warp
+CLUSTER_JOINING = 58.7  # for each block of an SM, to meet one other of its cluster
+CLUSTER_SENDING = 0.542  # and to send that block a value of each thread of a warp
 
 RAGGED_INSTRUCTIONS = 2  # for each element of a factor, where the sum ends inside an instruction
+NEEDED_REGISTERS = 0.87  # of those counted, with a decoded factor and several tiles of columns; fewer often spill
+LINE_BYTES = 128
 MOST_COLUMNS = 32  # for each block
 ROW_PLAN_BYTES = 2  # for each term of a sum; with so many and one column, a row plan reads as fast
 RUNS = (4, 8, 16, 32, 64)  # adjacent terms for a thread
@@ -143,7 +146,8 @@ class ProductWork(Work[ProductPlan]):
         columns = int(plan.lanes * self.column_bytes * plan.width) // WORD_BYTES
         columns *= 2 * plan.batch if plan.prefetch > 1 else 1  # the compiler loads them late, if it may
         words = plan.batch * rows * (1 + (plan.prefetch > 0)) + columns
-        return model.registers(words + self._results(plan), loops=True)
+        share = NEEDED_REGISTERS if self.instructions and plan.width > 1 else 1
+        return int(model.registers(words + self._results(plan), loops=True) * share)
 
     def run(self, plan: ProductPlan) -> Run:
         (height, width, lanes), instruction = plan.tile, INSTRUCTIONS[plan.instruction]
@@ -154,13 +158,15 @@ class ProductWork(Work[ProductPlan]):
         columns = min(self.columns, width * plan.width) * self.column_bytes * COLUMN_TRAFFIC
 
         accesses = self._rows(plan) * sum(ceil_div(int(plan.lanes * size), VECTOR_BYTES) for size in self.streams)
+        lines = ceil_div(int(plan.lanes * instruction.lanes * self.column_bytes), LINE_BYTES)
+        column_access = COLUMN_ACCESS + COLUMN_LINE * lines * min(self.columns, width) / width
         ragged = RAGGED_INSTRUCTIONS * bool(self.terms % (plan.lanes * instruction.lanes))
         steps = self.sums * plan.tiles * plan.width * plan.lanes // instruction.terms(self.dtype)
         each = (
             self._rows(plan) * plan.lanes * (self.instructions * DECODING_INSTRUCTIONS + ragged)
             + steps * (MMA_INSTRUCTIONS if instruction is MMA else 1)
             + accesses * (ROW_ACCESS + PREFETCHED_ACCESS * (plan.prefetch > 0))
-            + plan.width * ceil_div(int(plan.lanes * self.column_bytes), VECTOR_BYTES) * COLUMN_ACCESS
+            + plan.width * ceil_div(int(plan.lanes * self.column_bytes), VECTOR_BYTES) * column_access
         )
         added = (lanes // instruction.lanes - 1).bit_length() + plan.warps * plan.cluster
         waves = ceil_div(tiles, model.slots(self.device, plan.resident, plan.cluster))

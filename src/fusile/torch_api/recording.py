@@ -1,7 +1,6 @@
-"""What CUDA graphs need to know of PyTorch: which inputs stay put, and what a schema says of its arguments."""
+"""What CUDA graphs need to know of PyTorch, such as which inputs stay put."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -13,19 +12,6 @@ def static_inputs() -> list[int]:
     """The positions of parameters, buffers and marked tensors in the forward or inference graph being compiled."""
     context = torch._guards.TracingContext.try_get()
     return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
-
-
-def named_arguments(node: Any) -> dict[str, Any]:
-    """What a node passes to its operator."""
-    names = (formal.name for formal in node.target._schema.arguments)
-    return dict(zip(names, node.args, strict=False), **node.kwargs)
-
-
-def aliased_arguments(node: Any, written: bool) -> list[Any]:
-    """The arguments that an operator writes, or else all whose memory its results may share."""
-    given = named_arguments(node)
-    marked = (formal for formal in node.target._schema.arguments if formal.alias_info)
-    return [given.get(formal.name) for formal in marked if formal.alias_info.is_write or not written]
 
 
 def reveals_a_size(node: Node) -> bool:

@@ -38,6 +38,19 @@ def writes_argument(overload: Any) -> bool:
     return bool(overload._schema.is_mutable)
 
 
+def named_arguments(node: Any) -> dict[str, Any]:
+    """What a node passes to its operator."""
+    names = (formal.name for formal in node.target._schema.arguments)
+    return dict(zip(names, node.args, strict=False), **node.kwargs)
+
+
+def aliased_arguments(node: Any, written: bool) -> list[Any]:
+    """The arguments that an operator writes, or else all whose memory its results may share."""
+    given = named_arguments(node)
+    marked = (formal for formal in node.target._schema.arguments if formal.alias_info)
+    return [given.get(formal.name) for formal in marked if formal.alias_info.is_write or not written]
+
+
 def may_alias(target: Any) -> bool:
     """Whether a result may share memory with an argument."""
     if (name := aten_name(target)) is None or name.startswith(("aten._unsafe_view", "aten.unsafe_")):
