@@ -175,3 +175,13 @@ def test_under_compiled_autograd_a_saved_tensor_may_overlap_a_gradient():
     with pytest.warns(UserWarning, match="overlaps another"):
         got = gradients(torch._dynamo.compiled_autograd._enable(torch.compile(backend="fusile")))
     torch.testing.assert_close(got, gradients(torch.enable_grad()))
+
+
+def test_dynamic_sizes_of_an_input_that_is_the_base_of_another():
+    def fn(x, corner):
+        return F.avg_pool1d(x, 3, 2, ceil_mode=True) + corner
+
+    compiled = Compilation(fn, dynamic=None)
+    for rows in 5, 9, 12:
+        x = integers(rows, 2 * rows).clone()
+        torch.testing.assert_close(compiled(x, x[:1, :1]), fn(x, x[:1, :1]))

@@ -118,6 +118,16 @@ def test_a_write_through_windows_that_tile_is_compiled():
     torch.testing.assert_close(Compilation(fn)(x.clone()), fn(x), rtol=0, atol=0)
 
 
+def test_a_counter_in_float64_on_the_cpu():
+    def fn(step, x):
+        step += 1
+        return x * step
+
+    step, x = torch.tensor(1.0, dtype=torch.float64), integers(5)
+    with pytest.warns(UserWarning, match="changes a float64 input"):
+        assert torch.equal(torch.compile(fn, backend="fusile")(step, x), x * 2) and step == 2
+
+
 def test_the_warning_names_the_line():
     with pytest.warns(UserWarning, match=r"test_mistraced.py:\d+: windows = x.unfold\(1, 2, 2\)"):
         torch.compile(scale_windows, backend="fusile")(normal(4, 5), normal(4, 5))

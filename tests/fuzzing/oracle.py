@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from fuzzing.forms import Kind
-from fuzzing.programs import NAME, Grade, Refused, observe, traces
+from fuzzing.programs import HUGE, NAME, Grade, Refused, observe, traces
 from support import DEVICE, Compilation
 
 from fusile.ir.device import TINY
@@ -114,7 +114,8 @@ def _differences(program, call, trace, seen):
         blurred = observe(Blurred(program, trace, seed), **program.arguments(call))
         spreads = {title: spreads[title].maximum(_distance(blurred[title], trace.seen[title])) for title in errors}
     for title, error in errors.items():
-        if (wrong := error > MARGIN * spreads[title]).any():
+        is_at_a_pole = seen[title].isinf() & (spreads[title] > trace.seen[title].double().abs().clamp(min=HUGE))
+        if (wrong := (error > MARGIN * spreads[title]) & ~is_at_a_pole).any():
             yield title, f"{_first(wrong, seen[title], trace.seen[title])} ± {MARGIN * spreads[title][wrong][0]:.2g}"
 
 
@@ -174,7 +175,9 @@ class Blurred:
             if is_new and (grade is Grade.ROUNDED or result.requires_grad):
                 result = self._again(line, operands, grades, grade, result)
             values[line.name] = self._blur_gradient(result, result.dtype)
-        return [values[name] for name in self.program.outputs]
+        results = [values[name] for name in self.program.outputs]
+        is_repeated = len(set(self.program.outputs)) < len(results)  # and so its gradients are added in some order
+        return [self._blur_gradient(y.view_as(y), y.dtype) for y in results] if is_repeated else results
 
     def _again(self, line, operands, grades, grade, plain):
         """The line in fp64, with the type and the layout that it has in eager."""
@@ -189,6 +192,9 @@ class Blurred:
                     terms = max(terms, t.numel() // max(plain.numel(), 1), *t.shape)
                 if grades[name] > Grade.EXACT:
                     x.data.copy_(torch.where(x == 0, 0 * self._noise(x), x))
+
+        if "accumulate=True" in line.text:  # one by one, and so the errors of equal terms all add up
+            terms **= 2
 
         def use(name):  # each has a rounded gradient of its own, and those of x / x cancel
             t = operands[name]

@@ -252,6 +252,8 @@ class Trace:
         target = operands[line.name]
         shared = [t for t in operands.values() if t.untyped_storage() is target.untyped_storage()]
         _require(len(shared) == 1, "it reads what it writes")
+        shown = (t for t in self.values.values() if t.untyped_storage() is target.untyped_storage())
+        _require(target.dtype == torch.bool or all(t.dtype != torch.bool for t in shown), "a bool must be 0 or 1")
         bases = [t for t in self._inputs.values() if t.untyped_storage() is target.untyped_storage()]
         _require(not any(map(_overlaps_itself, [target, *bases])), "it writes to an element twice")
 

@@ -44,6 +44,12 @@ def mistraced(gm: GraphModule) -> Iterator[tuple[Node, str]]:
     for node, target in changes:  # the view would keep its old history
         if name_of(node).startswith("_foreach") and tracing.example_of(target)._is_view() and _is_tracked(node, target):
             yield node, f"applies `{name_of(node)}` to a view, and needs its gradient"
+    scalars = {
+        storage for x in gm.graph.find_nodes(op="placeholder") if _is_like_a_float(x) for storage in memory_of(x)
+    }
+    for node, target in changes if scalars else ():
+        if memory_of(target) & scalars:
+            yield node, "changes a float64 input of no axes on the CPU"
     for view in _resized_views(gm):
         yield view, "has dynamic sizes, and returns an input viewed as a type of another size"
 
@@ -58,6 +64,12 @@ def _resized_views(gm: GraphModule) -> Iterator[Node]:
         if isinstance(view := tracing.example_of(y), torch.Tensor):
             bases = (given[storage] for storage in memory_of(y) & given.keys())
             yield from (y for x in bases if view.itemsize != x.itemsize and view.is_complex() == x.is_complex())
+
+
+def _is_like_a_float(x: Node) -> bool:
+    """Dynamo passes Python's floats as such tensors, and so AOTAutograd takes them to be constant."""
+    t = tracing.example_of(x)
+    return isinstance(t, torch.Tensor) and (t.dim(), t.dtype, t.device.type) == (0, torch.float64, "cpu")
 
 
 def _is_lossy(view: Node) -> bool:

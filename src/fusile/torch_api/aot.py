@@ -8,7 +8,7 @@ import torch
 
 from fusile.collector import without_collections
 from fusile.torch_api.resampling import whole_resampling
-from fusile.torch_api.tracing import may_alias
+from fusile.torch_api.tracing import example_of, may_alias
 
 
 def aot_compile(
@@ -78,6 +78,7 @@ def aot_compile(
     # expects the gradient of an expanded result to overlap too.
     if _results_are_dense(gm):
         settings["guess_tangent_strides_as_outputs"] = True
+    _restore_size_symbols(gm, example_inputs)
     patch: AbstractContextManager[None] = config.patch(settings)
     # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
     with patch, whole_resampling(), without_collections():
@@ -106,6 +107,17 @@ def inputs_apart(changed: dict[int, bool]) -> Iterator[None]:
         yield
     finally:
         merging.pre_compile = original
+
+
+def _restore_size_symbols(gm: torch.fx.GraphModule, inputs: list[Any]) -> None:
+    """An input that is also the base of a later one would get new symbols, for which Dynamo could write no guard."""
+    context: Any = torch._guards.TracingContext.try_get()
+    records = (context and context.fake_mode.shape_env.tracked_fakes) or ()
+    own = {id(record.fake): record.symbolic_context for record in reversed(records)}  # the first of each
+    bases = {id(x._base) for x in inputs if isinstance(x, torch.Tensor) and x._is_view()}
+    for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        if id(x) in bases and (symbols := own.get(id(example_of(node)))):
+            context.tensor_to_context[x] = symbols
 
 
 def _donate_nothing() -> None:
@@ -145,5 +157,5 @@ def _needs_no_wrapper(gm: torch.fx.GraphModule, inputs: int) -> bool:
 def _results_are_dense(gm: torch.fx.GraphModule) -> bool:
     from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 
-    results = (node.meta.get("example_value") for node in gm.graph.output_node().all_input_nodes)
+    results = (example_of(node) for node in gm.graph.output_node().all_input_nodes)
     return all(t.layout == torch.strided and is_dense(t) for t in results if isinstance(t, torch.Tensor))
