@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from support import DEVICE
+from support import DEVICE, Compilation, normal
 
 from fusile.frontend.backend import make_backend
 from fusile.options import Options
@@ -103,3 +103,15 @@ def test_a_result_is_no_view_where_eager_gives_none():
         )
     y += torch.ones(5, device=DEVICE, requires_grad=True)
     assert y.requires_grad and (y == 5).all()
+
+
+@pytest.mark.parametrize("gradient", [lambda y: torch.autograd.grad(y.sgn().sum(), y)[0], torch._neg_view])
+def test_a_gradient_whose_values_are_not_those_in_memory(gradient):
+    def fn(x):
+        return x * x
+
+    x = normal(9).requires_grad_()
+    upstream = gradient(normal(9).requires_grad_())
+    assert upstream._is_zerotensor() or upstream.is_neg()
+    compiled = Compilation(fn)
+    torch.testing.assert_close(*(torch.autograd.grad(f(x), x, upstream)[0].clone() + 0 for f in (compiled, fn)))

@@ -185,3 +185,19 @@ def test_dynamic_sizes_of_an_input_that_is_the_base_of_another():
     for rows in 5, 9, 12:
         x = integers(rows, 2 * rows).clone()
         torch.testing.assert_close(compiled(x, x[:1, :1]), fn(x, x[:1, :1]))
+
+
+def test_a_tensor_at_a_static_address_may_overlap_an_input():
+    memory = integers(2, 4)
+    torch._dynamo.mark_static_address(memory, guard=True)
+    want = (memory[0] + 1) * 2
+    with pytest.warns(UserWarning, match="overlaps another"):
+        assert torch.equal(Compilation(reads_after_writing)(memory, memory[0]), want)
+
+
+def test_offsets_do_not_matter_to_an_input_that_is_written_afterwards():
+    def fn(x, out):
+        return out.copy_((x * 2).fill_diagonal_(0)) + 1
+
+    places = [(k, lambda t, k=k: (t.view(15, 4, 4)[k], t.view(15, 4, 4)[k + 5])) for k in range(3)]
+    assert not eager_calls(Compilation(fn), fn, places)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, Compilation, integers, normal
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 
@@ -118,14 +119,45 @@ def test_a_write_through_windows_that_tile_is_compiled():
     torch.testing.assert_close(Compilation(fn)(x.clone()), fn(x), rtol=0, atol=0)
 
 
-def test_a_counter_in_float64_on_the_cpu():
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_counter_in_float64_on_the_cpu(is_static):
+    def fn(step, x):
+        step.add_(1)
+        return x * step
+
+    step, x = torch.tensor(1.0, dtype=torch.float64), integers(5)
+    if is_static:
+        torch._dynamo.mark_static_address(step, guard=True)
+    with pytest.warns(UserWarning, match="changes a 0-dim float64 input"):
+        assert torch.equal(torch.compile(fn, backend="fusile")(step, x), x * 2) and step == 2
+
+
+def test_a_counter_whose_new_value_is_used_is_compiled():
     def fn(step, x):
         step += 1
         return x * step
 
-    step, x = torch.tensor(1.0, dtype=torch.float64), integers(5)
-    with pytest.warns(UserWarning, match="changes a float64 input"):
-        assert torch.equal(torch.compile(fn, backend="fusile")(step, x), x * 2) and step == 2
+    step, x, compiled = torch.tensor(1.0, dtype=torch.float64), integers(5), Compilation(fn)
+    assert all(torch.equal(compiled(step, x), x * k) and step == k for k in (2, 3))
+    assert compiled.launches
+
+
+def test_forward_mode_on_a_later_call():
+    def fn(x):
+        return x.sin() * 2
+
+    compiled, x = torch.compile(fn, backend="fusile"), normal(7)
+    compiled(x)
+    with forward_ad.dual_level(), pytest.warns(UserWarning, match="forward-mode"):
+        dual = forward_ad.make_dual(x, normal(7))
+        torch.testing.assert_close(*(tuple(forward_ad.unpack_dual(f(dual) + dual)) for f in (compiled, fn)))
+
+
+def test_an_input_of_zeros_without_memory():
+    compiled = torch.compile(lambda x: x.cos() + 1, backend="fusile")
+    compiled(normal(7))
+    with pytest.warns(UserWarning, match="no memory"):
+        assert compiled(torch._efficientzerotensor(7, device=DEVICE)).tolist() == [2] * 7
 
 
 def test_the_warning_names_the_line():

@@ -47,7 +47,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         mend_expansions(gm)
-        if fault := next(mistraced(gm), None):
+        if fault := next(mistraced(gm, example_inputs), None):
             node, what = fault
             reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
             outcome = "It runs in eager, and the functions that it calls are compiled"

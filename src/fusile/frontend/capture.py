@@ -25,7 +25,8 @@ from fusile.frontend.sharing import share_equal_nodes
 from fusile.frontend.window_saving import save_less_for_windows
 from fusile.host.program import Run
 from fusile.options import Options
-from fusile.torch_api.aot import aot_compile, inputs_apart
+from fusile.torch_api.aliased_inputs import inputs_apart, restore_size_symbols
+from fusile.torch_api.aot import aot_compile
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -38,7 +39,8 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
         mend_passes = reported(options)(save_old_values)
         places = Places()
         compile_one, prepare = partial(compile_graph, places), partial(prepare_joint, places)
-        with inputs_apart(places.changed):
+        restore_size_symbols(gm, example_inputs)
+        with inputs_apart(places.changes):
             run = aot_compile(gm, example_inputs, compile_one, table, prepare, mend_passes, lazy_backward)
         return places.guarded(run, gm, example_inputs)
 

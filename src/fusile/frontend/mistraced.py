@@ -4,7 +4,8 @@ Only Dynamo's graph still shows these things, and it shows them as the user spel
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -31,9 +32,14 @@ def mend_expansions(gm: GraphModule) -> None:
                 (view.graph.owning_module or gm).recompile()
 
 
-def mistraced(gm: GraphModule) -> Iterator[tuple[Node, str]]:
+def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Node, str]]:
     """Each such node, and what the function does there."""
     changes = writes(nodes := all_nodes(gm))
+    first = next((node for node in nodes if node.op != "placeholder"), nodes[0])
+    if tracing.is_in_forward_mode():
+        yield first, "is called in forward-mode autograd"
+    if any(isinstance(x, torch.Tensor) and tracing.is_lazy_zero(x) for x in inputs):
+        yield first, "takes zeros that have no memory"
     for node in nodes:
         if tracing.is_on_another_stream(node):
             yield node, "switches streams"
@@ -44,12 +50,9 @@ def mistraced(gm: GraphModule) -> Iterator[tuple[Node, str]]:
     for node, target in changes:  # the view would keep its old history
         if name_of(node).startswith("_foreach") and tracing.example_of(target)._is_view() and _is_tracked(node, target):
             yield node, f"applies `{name_of(node)}` to a view, and needs its gradient"
-    scalars = {
-        storage for x in gm.graph.find_nodes(op="placeholder") if _is_like_a_float(x) for storage in memory_of(x)
-    }
-    for node, target in changes if scalars else ():
-        if memory_of(target) & scalars:
-            yield node, "changes a float64 input of no axes on the CPU"
+    for node, _ in changes:
+        if tracing.is_taken_for_a_float(node):
+            yield node, "changes a 0-dim float64 input on the CPU"
     for view in _resized_views(gm):
         yield view, "has dynamic sizes, and returns an input viewed as a type of another size"
 
@@ -64,12 +67,6 @@ def _resized_views(gm: GraphModule) -> Iterator[Node]:
         if isinstance(view := tracing.example_of(y), torch.Tensor):
             bases = (given[storage] for storage in memory_of(y) & given.keys())
             yield from (y for x in bases if view.itemsize != x.itemsize and view.is_complex() == x.is_complex())
-
-
-def _is_like_a_float(x: Node) -> bool:
-    """Dynamo passes Python's floats as such tensors, and so AOTAutograd takes them to be constant."""
-    t = tracing.example_of(x)
-    return isinstance(t, torch.Tensor) and (t.dim(), t.dtype, t.device.type) == (0, torch.float64, "cpu")
 
 
 def _is_lossy(view: Node) -> bool:

@@ -1,14 +1,14 @@
 """AOTAutograd, which traces Dynamo's graphs to ATen graphs. It takes seconds to import, so it loads on first use."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from fusile.collector import without_collections
 from fusile.torch_api.resampling import whole_resampling
-from fusile.torch_api.tracing import example_of, may_alias
+from fusile.torch_api.tracing import example_of, is_lazy, may_alias
 
 
 def aot_compile(
@@ -39,8 +39,13 @@ def aot_compile(
             results: Any = graph.graph.output_node().args[0]
             seen = results[: {"forward": user_results, "backward": 0}.get(kind)]
             exposed = [i for i, node in enumerate(seen) if isinstance(node, torch.fx.Node) and may_alias(node.target)]
+            inputs = graph.graph.find_nodes(op="placeholder") if kind == "backward" else ()
+            gradients = [i for i, node in enumerate(inputs) if node.name.startswith("tangents")]
 
             def boxed(arguments: list[Any]) -> list[Any]:
+                for i in gradients:  # nothing guards on these
+                    if is_lazy(arguments[i]):
+                        arguments[i] = torch.empty_like(arguments[i]).copy_(arguments[i])
                 results = run(arguments)
                 # Autograd refuses writes to a view made in here, where eager's result may be no view at all.
                 for i in exposed:
@@ -78,46 +83,11 @@ def aot_compile(
     # expects the gradient of an expanded result to overlap too.
     if _results_are_dense(gm):
         settings["guess_tangent_strides_as_outputs"] = True
-    _restore_size_symbols(gm, example_inputs)
     patch: AbstractContextManager[None] = config.patch(settings)
     # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
     with patch, whole_resampling(), without_collections():
         wrapped: Callable[..., Any] = trace(gm, example_inputs)
     return _unboxed(bare[0]) if bare else wrapped
-
-
-@contextmanager
-def inputs_apart(changed: dict[int, bool]) -> Iterator[None]:
-    """Traces as if no inputs overlapped, where AOTAutograd would assume their present offsets of every later call.
-
-    `changed` gets the number of each input that the function changes, and whether that is done only after the graph.
-    """
-    from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
-
-    def merge_nothing(wrapper: Any, fn: Any, inputs: Any, descriptors: Any, _: Any, *, fw_metadata: Any) -> Any:
-        wrapper.needs_post_compile = False
-        for which, x in zip(descriptors, fw_metadata.input_info, strict=True):
-            if x.mutates_data and type(which).__name__ == "PlainAOTInput":  # else the graph's own, and no argument
-                changed[which.idx] = x.mutation_type.name == "MUTATED_OUT_GRAPH"
-        return fn, inputs, descriptors, fw_metadata
-
-    merging: Any = AOTSyntheticBaseWrapper
-    original, merging.pre_compile = merging.pre_compile, merge_nothing
-    try:
-        yield
-    finally:
-        merging.pre_compile = original
-
-
-def _restore_size_symbols(gm: torch.fx.GraphModule, inputs: list[Any]) -> None:
-    """An input that is also the base of a later one would get new symbols, for which Dynamo could write no guard."""
-    context: Any = torch._guards.TracingContext.try_get()
-    records = (context and context.fake_mode.shape_env.tracked_fakes) or ()
-    own = {id(record.fake): record.symbolic_context for record in reversed(records)}  # the first of each
-    bases = {id(x._base) for x in inputs if isinstance(x, torch.Tensor) and x._is_view()}
-    for node, x in zip(gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        if id(x) in bases and (symbols := own.get(id(example_of(node)))):
-            context.tensor_to_context[x] = symbols
 
 
 def _donate_nothing() -> None:

@@ -6,6 +6,9 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+InputKey = int | str  # the number of an argument of the traced function, or the name of a tensor that its module holds
+
+_KEYS = {"PlainAOTInput": "idx", "ParamAOTInput": "target", "BufferAOTInput": "target"}
 _PLACE = ("stack_trace", "partitioner_tag")  # the source line, and whether it is in the forward or the backward pass
 _POLICY = ("recompute", "ac_graph_id", "custom")
 
@@ -40,10 +43,15 @@ def changed_after(graph: Graph) -> dict[Node, Node]:
     return found
 
 
-def input_numbers(graph: Graph) -> dict[Node, int]:
-    """The inputs that are plain ones of the traced function, and which."""
-    described = ((node, node.meta.get("desc")) for node in graph.find_nodes(op="placeholder"))
-    return {node: which.idx for node, which in described if type(which).__name__ == "PlainAOTInput"}
+def input_key(descriptor: Any) -> InputKey | None:
+    """Nothing for a part of a subclass, or for a gradient."""
+    attribute = _KEYS.get(type(descriptor).__name__)
+    return getattr(descriptor, attribute) if attribute else None
+
+
+def input_keys(graph: Graph) -> dict[Node, InputKey]:
+    keys = ((node, input_key(node.meta.get("desc"))) for node in graph.find_nodes(op="placeholder"))
+    return {node: key for node, key in keys if key is not None}
 
 
 def returned(graph: Graph) -> list[int]:

@@ -89,6 +89,31 @@ def unwrapped(t: torch.Tensor) -> torch.Tensor:
     return torch.func.debug_unwrap(t)
 
 
+def is_lazy(t: object) -> bool:
+    """Whether a flag, and not its memory alone, says what a tensor holds. Autograd makes such zeros."""
+    return isinstance(t, torch.Tensor) and (is_lazy_zero(t) or t.is_neg() or t.is_conj())
+
+
+def is_lazy_zero(t: torch.Tensor) -> bool:
+    return bool(t._is_zerotensor())
+
+
+def is_taken_for_a_float(node: torch.fx.Node) -> bool:
+    """Dynamo passes a Python float as a tensor, and may then erase any node that gives one which only `item` uses."""
+    memo = getattr(example_of(node), "item_memo", None)
+    return isinstance(memo, torch.SymFloat) and all(user.target == "item" for user in node.users)
+
+
+def is_in_forward_mode() -> bool:
+    """Of autograd, for the function that is being compiled. This adds a guard."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import GlobalStateSource
+
+    if torch._guards.TracingContext.try_get():
+        install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def is_ragged(value: object) -> bool:
     """Whether it is a size that stands for the many lengths in a nested tensor, and so is no number."""
     return isinstance(value, torch.SymInt) and value.node.is_nested_int()
