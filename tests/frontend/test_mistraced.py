@@ -1,5 +1,6 @@
 """A function that PyTorch would trace wrongly warns, and runs in eager."""
 
+import contextlib
 import warnings
 
 import pytest
@@ -119,6 +120,11 @@ def test_a_write_through_windows_that_tile_is_compiled():
     torch.testing.assert_close(Compilation(fn)(x.clone()), fn(x), rtol=0, atol=0)
 
 
+def warns_before(version, match):
+    """From that version on, PyTorch itself gets it right."""
+    return pytest.warns(UserWarning, match=match) if torch.__version__ < version else contextlib.nullcontext()
+
+
 @pytest.mark.parametrize("is_static", [False, True])
 def test_a_counter_in_float64_on_the_cpu(is_static):
     def fn(step, x):
@@ -128,7 +134,7 @@ def test_a_counter_in_float64_on_the_cpu(is_static):
     step, x = torch.tensor(1.0, dtype=torch.float64), integers(5)
     if is_static:
         torch._dynamo.mark_static_address(step, guard=True)
-    with pytest.warns(UserWarning, match="changes a 0-dim float64 input"):
+    with warns_before("2.14", "changes a 0-dim float64 input"):
         assert torch.equal(torch.compile(fn, backend="fusile")(step, x), x * 2) and step == 2
 
 
@@ -148,7 +154,7 @@ def test_forward_mode_on_a_later_call():
 
     compiled, x = torch.compile(fn, backend="fusile"), normal(7)
     compiled(x)
-    with forward_ad.dual_level(), pytest.warns(UserWarning, match="forward-mode"):
+    with forward_ad.dual_level(), warns_before("2.14", "forward-mode"):
         dual = forward_ad.make_dual(x, normal(7))
         torch.testing.assert_close(*(tuple(forward_ad.unpack_dual(f(dual) + dual)) for f in (compiled, fn)))
 
