@@ -2,7 +2,7 @@
 
 A value that is exact all the way must be equal. For any other, no fixed tolerance is both sound and sharp, so the
 program itself is asked: it runs again *blurred*, with each rounded line computed in fp64 and disturbed by about an ulp
-of its type. Each element must be as near to eager's as three times the furthest of those runs.
+of its type, and last undisturbed. Each element must be as near to eager's as three times the furthest of those runs.
 """
 
 import contextlib
@@ -108,7 +108,7 @@ def _differences(program, call, trace, seen):
             yield title, _first(wrong, got, want)
 
     spreads = {title: torch.zeros_like(error) for title, error in errors.items()}
-    for seed in range(BLURS):
+    for seed in *range(BLURS), None:
         if not (errors := {title: e for title, e in errors.items() if (e > MARGIN * spreads[title]).any()}):
             break
         blurred = observe(Blurred(program, trace, seed), **program.arguments(call))
@@ -156,11 +156,11 @@ def _error(dtype, terms):
 
 
 class Blurred:
-    """The program as another correct implementation might run it, forward and backward."""
+    """The program as another correct implementation might run it, forward and backward. With no seed, the best one."""
 
     def __init__(self, program, trace, seed):
         self.program, self.steps = program, trace.steps
-        self.generator = torch.Generator(DEVICE).manual_seed(seed)
+        self.generator = None if seed is None else torch.Generator(DEVICE).manual_seed(seed)
 
     def __call__(self, *inputs):
         values = {x.name: t for x, t in zip(self.program.inputs, inputs, strict=True)}
@@ -234,4 +234,6 @@ class Blurred:
         return t.detach().double() * (1 + relative * self._noise(t))
 
     def _noise(self, t):
+        if self.generator is None:
+            return torch.zeros(t.shape, dtype=torch.float64, device=t.device)
         return 2 * torch.rand(t.shape, generator=self.generator, dtype=torch.float64, device=t.device) - 1
