@@ -80,10 +80,13 @@ def test_the_oracle_sees_a_small_mistake_in_a_gradient():
     assert found[0] == "the gradient of x0"
 
 
-def test_the_oracle_takes_the_true_value_at_a_pole():
-    lines = ("x0 * 0 - 1", Kind.EXACT), ("v0.logaddexp2(v0)", Kind.CANCELS), ("v1.abs().reciprocal()", Kind.ROUNDED)
+@pytest.mark.parametrize(
+    ("line", "true"), [("v1.abs().reciprocal()", torch.inf), ("torch.special.xlog1py(v1, v0 * 2)", 0.0)]
+)
+def test_the_oracle_takes_the_true_value_where_eager_misses_a_zero(line, true):
+    lines = ("x0 * 0 - 1", Kind.EXACT), ("v0.logaddexp2(v0)", Kind.CANCELS), (line, Kind.ROUNDED)
     program = program_of(*lines, dtype=torch.bfloat16)
-    assert complaint(program, lambda x: [torch.full_like(x, torch.inf)], traces(program, DEVICE)) is None
+    assert complaint(program, lambda x: [torch.full_like(x, true)], traces(program, DEVICE)) is None
 
 
 def test_a_failure_shrinks_to_its_cause():

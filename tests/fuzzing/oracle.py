@@ -215,6 +215,8 @@ class Blurred:
         result = torch.empty_strided(plain.shape, plain.stride(), dtype=dtype, device=plain.device).copy_(exact)
         if grade is Grade.ROUNDED:
             plain = self._round(exact, dtype, terms) + cancels * _error(dtype, terms) * self._noise(exact)
+            if cancels and self.generator is None:  # fp64 leaves noise too, and a later line may jump at zero
+                plain = torch.where(plain.abs() < _error(dtype, terms), 0, plain)
         result.data.copy_(plain.detach())
         return result
 
