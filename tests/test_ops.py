@@ -60,6 +60,13 @@ def test_packed_arithmetic_has_the_bits_of_eager(dtype):
     assert "mul_pair" in next(iter(compiled.runners.values())).describe()[0][1].text
 
 
+def test_log1p_keeps_the_smallest_doubles():
+    x = torch.tensor([5e-324, -5e-324, 1.5e-323, 1e-310], dtype=torch.float64, device=DEVICE)
+    compiled = Compilation(torch.log1p)
+    assert compiled(x).tolist() == x.tolist()  # on the CPU, eager drops their last bit
+    assert not compiled.calls
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("fn", [torch.exp, torch.sigmoid, torch.nn.functional.silu])
 def test_quick_functions_are_within_one_unit_for_every_input(fn, dtype):

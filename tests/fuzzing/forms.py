@@ -208,6 +208,7 @@ ACCIDENTS = {
     (r"\.(sinh|cosh)", torch.bfloat16): (88, 89.5),
     (r"\.(sinh|cosh)", torch.float64): (709, 711),
     (r"pow\(-2", torch.float16): (255, 65504),  # CUDA rounds the square, which overflows, and the CPU does not
+    (r"\.log1p", torch.float64): (5e-324, 5e-324),  # the CPU gives 0 for the smallest subnormal
 }
 
 FUNCTIONS = {
