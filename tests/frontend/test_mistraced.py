@@ -171,6 +171,63 @@ def test_the_warning_names_the_line():
         torch.compile(scale_windows, backend="fusile")(normal(4, 5), normal(4, 5))
 
 
+LIST_WRITES = {
+    "add": lambda base, w: torch._foreach_add_([base], [w]),
+    "mul": lambda base, w: torch._foreach_mul_([base], [w]),
+    "mul, by keywords": lambda base, w: torch._foreach_mul_(self=[base], other=[w]),
+    "addcmul": lambda base, w: torch._foreach_addcmul_([base], [w], [w], value=2),
+    "exp, which saves its result": lambda base, w: torch._foreach_exp_([base]),
+    "zero": lambda base, w: torch._foreach_zero_([base]),
+}
+
+
+@pytest.mark.parametrize("make", [lambda x, w: x, lambda x, w: x * 2, lambda x, w: w * 2], ids=["x", "2x", "2w"])
+@pytest.mark.parametrize("name", LIST_WRITES)
+def test_the_gradient_of_an_earlier_view_passes_through_a_write_to_a_list(name, make):
+    def fn(x, w):
+        base = make(x, w)
+        whole, row = base.t(), base[1]
+        LIST_WRITES[name](base, w)
+        return whole, row * w[0]
+
+    x, w = normal(4, 5), normal(4, 5).requires_grad_()
+
+    def observed(f):
+        results = f(changed := x.clone(), w)
+        return changed, results, torch.autograd.grad(sum(y.square().sum() for y in results), w)
+
+    compiled = Compilation(fn)
+    torch.testing.assert_close(observed(compiled), observed(fn))
+    assert compiled.launches
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_write_to_a_list_that_spoils_a_gradient_is_an_error_as_in_eager(recorded):
+    def fn(w):
+        y = (saved := w * 2).sin()
+        with torch.set_grad_enabled(recorded):
+            torch._foreach_add_([saved], 1.0)
+        return y
+
+    for f in fn, Compilation(fn):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            f(normal(5).requires_grad_()).sum().backward()
+
+
+def test_a_list_of_views_in_a_function_that_switches_gradients_on():
+    def fn(w):
+        with torch.enable_grad():
+            view = (w * 2).t()
+            torch._foreach_mul_([view], [w.t()])
+            return view.sum()
+
+    w = integers(4, 5).requires_grad_()
+    with torch.no_grad(), pytest.warns(UserWarning, match="to a view, and needs its gradient"):
+        y = torch.compile(fn, backend="fusile")(w)
+    assert torch.equal(torch.autograd.grad(y, w)[0], 4 * w)
+
+
 def test_an_optimizers_write_to_views_of_a_parameter_is_compiled():
     def fn(flat, steps):
         with torch.no_grad():

@@ -11,14 +11,41 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fusile.frontend.graphs import same_sizes
-from fusile.frontend.spelling import all_nodes, memory_of, name_of, reshapes_itself, views_to, writes
+from fusile.frontend.spelling import (
+    all_nodes,
+    list_writes,
+    may_record_gradients,
+    memory_of,
+    name_of,
+    reshapes_itself,
+    views_to,
+    writes,
+)
 from fusile.torch_api import tracing
 
 _EXPANSIONS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid"}
 _SCATTERS = {"slice_scatter", "select_scatter", "diagonal_scatter"}
 
 
-def mend_expansions(gm: GraphModule) -> None:
+def mend(gm: GraphModule) -> None:
+    _mend_expansions(gm)
+    _mend_list_writes(gm)
+
+
+def _mend_list_writes(gm: GraphModule) -> None:
+    """A `_foreach` op counts its writes only in its kernel. Uncounted, they leave earlier views their old history.
+
+    The count comes first, since the op may save its result.
+    """
+    changes = list_writes(all_nodes(gm))
+    for node, targets in changes.items():
+        with node.graph.inserting_before(node):
+            node.graph.call_function(torch.autograd.graph.increment_version, (targets,))
+    for module in {node.graph.owning_module or gm for node in changes}:
+        module.recompile()
+
+
+def _mend_expansions(gm: GraphModule) -> None:
     """An expansion that repeats nothing only adds axes, and a write through those is traced well."""
     nodes = all_nodes(gm)
     if any(map(reshapes_itself, nodes)):
@@ -47,8 +74,8 @@ def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Node, st
             yield node, f"applies `{name_of(node)}` to an expanded tensor"
     for view in filter(_is_lossy, views_to(target for _, target in changes)):
         yield view, f"writes through `{name_of(view)}`"
-    for node, target in changes:  # the view would keep its old history
-        if name_of(node).startswith("_foreach") and tracing.example_of(target)._is_view() and _is_tracked(node, target):
+    for node, targets in list_writes(nodes).items():  # the view would keep its old history
+        if any(_is_tracked_view(node, target) for target in targets) and may_record_gradients(nodes):
             yield node, f"applies `{name_of(node)}` to a view, and needs its gradient"
     for node, _ in changes:
         if tracing.is_taken_for_a_float(node):
@@ -80,12 +107,12 @@ def _is_lossy(view: Node) -> bool:
     return not (len(view.args) == 4 and view.args[2] == view.args[3] and tracing.known_equal(*counts))
 
 
-def _is_tracked(node: Node, target: Node) -> bool:
-    """Whether autograd may record a write to a view. It records none to that of a leaf, as an optimizer's."""
-    operands = [t for t in map(tracing.example_of, node.all_input_nodes) if isinstance(t, torch.Tensor)]
+def _is_tracked_view(node: Node, target: Node) -> bool:
+    """Whether autograd would record this write to a view. It records none to that of a leaf, as an optimizer's."""
     base = tracing.example_of(target)._base
-    is_leaf = base.is_leaf and base.requires_grad
-    return torch.is_grad_enabled() and not is_leaf and any(t.requires_grad for t in operands)
+    if base is None or (base.is_leaf and base.requires_grad):
+        return False
+    return any(isinstance(t, torch.Tensor) and t.requires_grad for t in map(tracing.example_of, node.all_input_nodes))
 
 
 def _is_expanded(t: torch.Tensor) -> bool:

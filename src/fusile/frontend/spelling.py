@@ -35,6 +35,19 @@ def reshapes_itself(node: Node) -> bool:
     return bool(_RESHAPES_ITSELF.fullmatch(name_of(node)))
 
 
+def may_record_gradients(nodes: Iterable[Node]) -> bool:
+    """Anywhere in the graph that is being compiled."""
+    return torch.is_grad_enabled() or any(name_of(node) == "_set_grad_enabled" and node.args[0] for node in nodes)
+
+
+def list_writes(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    """Each `_foreach` op in place, and what it changes."""
+    found: dict[Node, list[Node]] = {}
+    for node, target in writes(node for node in nodes if name_of(node).startswith("_foreach")):
+        found.setdefault(node, []).append(target)
+    return found
+
+
 def writes(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:
     """Each op that changes the elements of an argument, and that argument."""
     return [(node, x) for node in nodes for x in leaves(_targets(node)) if isinstance(x, Node) and memory_of(x)]
@@ -45,7 +58,8 @@ def _targets(node: Node) -> object:
     if inspect.isfunction(node.target):
         named |= zip(inspect.signature(node.target).parameters, node.args, strict=False)
     in_place = _ASSIGNS.fullmatch(name) and not reshapes_itself(node) and name not in _WRITE_NOTHING
-    return (node.args[:1] or named.get("input")) if in_place or named.get("inplace") else named.get("out")
+    first = node.args[:1] or named.get("input", named.get("self"))
+    return first if in_place or named.get("inplace") else named.get("out")
 
 
 def views_to(targets: Iterable[Node]) -> list[Node]:
