@@ -207,7 +207,8 @@ class Blurred:
         is_smooth = line.kind in (Kind.MEAN, Kind.ROUNDED) or cancels
         with torch.autograd.graph.saved_tensors_hooks(save, lambda t: t) if is_smooth else contextlib.nullcontext():
             exact = replace(line, text=NAME.sub(r"use('\g<0>')", line.text)).run({"use": use})
-        for x in (x for x in wide.values() if cancels and x.requires_grad):  # so does its derivative
+        tracked = [x for x in wide.values() if x.requires_grad and exact.requires_grad]
+        for x in tracked if cancels else ():  # so does its derivative
             if x.shape == exact.shape:
                 exact = exact + (x - x.detach()) * _eps(dtype) * self._noise(x)
             else:  # among terms of the usual size, as in softmax(x) - 1
