@@ -172,3 +172,33 @@ def test_a_returned_view_lies_in_the_changed_input_as_in_eager(fn, tracked):
             seen.append((x, results, places))
         assert seen[0][2] == seen[1][2]
         torch.testing.assert_close(seen[0][:2], seen[1][:2], rtol=0, atol=0)
+
+
+def keep_a_dense_copy_then_add(x, w):
+    old = x.contiguous()
+    x.add_(w)
+    return old * w
+
+
+def add_then_scale_a_flat_copy(x, w):
+    x.add_(w)
+    return x.reshape(-1).mul_(2) + 1
+
+
+def assign_then_return_a_flat_copy(x, w):
+    x[torch.arange(2, device=x.device)] = w[0]
+    return x.reshape(-1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("fn", [keep_a_dense_copy_then_add, add_then_scale_a_flat_copy, assign_then_return_a_flat_copy])
+def test_a_copy_of_a_changed_input_with_gaps_is_no_view(fn, tracked, dynamic):
+    memory, w = integers(4, 14), integers(4, 6).requires_grad_()
+    compiled, seen = Compilation(fn, dynamic=dynamic), []
+    for f in compiled, fn:
+        whole = memory * (w[0, 0] if tracked else 2)
+        y = f(whole[:, 1:7], w)
+        seen.append((y, whole, torch.autograd.grad(y.square().sum() + whole.square().sum(), w)))
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+    assert compiled.launches

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fusile.collector import without_collections
+from fusile.torch_api.input_copies import copies_with_gaps
 from fusile.torch_api.resampling import whole_resampling
 from fusile.torch_api.tracing import example_of, is_lazy, may_alias
 
@@ -85,7 +86,7 @@ def aot_compile(
         settings["guess_tangent_strides_as_outputs"] = True
     patch: AbstractContextManager[None] = config.patch(settings)
     # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
-    with patch, whole_resampling(), without_collections():
+    with patch, whole_resampling(), copies_with_gaps(), without_collections():
         wrapped: Callable[..., Any] = trace(gm, example_inputs)
     return _unboxed(bare[0]) if bare else wrapped
 
