@@ -75,6 +75,21 @@ def add_a_list_to_a_tracked_view(x, w):
     return view * 3
 
 
+def add_tracked_values_to_a_detached_input(x, w):
+    return x.detach().add_(w)
+
+
+def assign_tracked_values_to_the_data_of_an_input(x, w):
+    data = x.data
+    data[1] = w[0]
+    return data.t()
+
+
+def add_a_tracked_list_to_a_detached_input(x, w):
+    torch._foreach_add_([detached := x.detach()], [w])
+    return detached
+
+
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
@@ -88,6 +103,9 @@ def add_a_list_to_a_tracked_view(x, w):
         (write_through_expand_then_reshape, "writes through `expand`"),
         (add_a_list_to_a_tracked_view, "applies `_foreach_add_` to a view, and needs its gradient"),
         (scale_a_view_by_a_tracked_list, "applies `_foreach_mul_` to a view, and needs its gradient"),
+        (add_tracked_values_to_a_detached_input, "returns a detached tensor"),
+        (assign_tracked_values_to_the_data_of_an_input, "returns a detached tensor"),
+        (add_a_tracked_list_to_a_detached_input, "returns a detached tensor"),
     ],
 )
 def test_it_gives_eagers_results(fn, reason):
@@ -169,6 +187,34 @@ def test_an_input_of_zeros_without_memory():
 def test_the_warning_names_the_line():
     with pytest.warns(UserWarning, match=r"test_mistraced.py:\d+: windows = x.unfold\(1, 2, 2\)"):
         torch.compile(scale_windows, backend="fusile")(normal(4, 5), normal(4, 5))
+
+
+def test_views_of_a_result_and_of_its_detached_twin_keep_their_own_gradients():
+    def fn(w):
+        base = w * 2
+        return base.detach().add_(w).t(), base[0]
+
+    w = normal(4, 5).requires_grad_()
+    with pytest.warns(UserWarning, match="returns a detached tensor"):
+        twin, row = torch.compile(fn, backend="fusile")(w)
+    assert torch.equal(torch.autograd.grad(twin.sum(), w, retain_graph=True)[0], torch.ones_like(w))
+    assert torch.autograd.grad(row.sum(), w)[0][:, 0].tolist() == [2, 0, 0, 0]
+
+
+def test_other_writes_through_detach_are_compiled():
+    def fn(x, average, w):
+        average.detach().lerp_(w.detach(), 0.5)
+        return x.detach().add_(w) * 3, average.detach()
+
+    w, given = normal(4, 5).requires_grad_(), normal(2, 4, 5)
+
+    def observed(f):
+        results = f(*(changed := [t.clone() for t in given]), w)
+        return changed, results, torch.autograd.grad(results[0].sum(), w)
+
+    compiled = Compilation(fn)
+    torch.testing.assert_close(observed(compiled), observed(fn))
+    assert compiled.launches
 
 
 LIST_WRITES = {

@@ -24,6 +24,7 @@ from fusile.frontend.spelling import (
 from fusile.torch_api import tracing
 
 _EXPANSIONS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid"}
+_DETACHES = {"detach", "_get_data_attr"}
 _SCATTERS = {"slice_scatter", "select_scatter", "diagonal_scatter"}
 
 
@@ -77,11 +78,20 @@ def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Node, st
     for node, targets in list_writes(nodes).items():  # the view would keep its old history
         if any(_is_tracked_view(node, target) for target in targets) and may_record_gradients(nodes):
             yield node, f"applies `{name_of(node)}` to a view, and needs its gradient"
+    for node in _attached_again(gm, nodes):
+        yield node, "returns a detached tensor to which a write in place gave a gradient"
     for node, _ in changes:
         if tracing.is_taken_for_a_float(node):
             yield node, "changes a 0-dim float64 input on the CPU"
     for view in _resized_views(gm):
         yield view, "has dynamic sizes, and returns an input viewed as a type of another size"
+
+
+def _attached_again(gm: GraphModule, nodes: Sequence[Node]) -> Iterator[Node]:
+    """AOTAutograd makes returned aliases anew from one tensor of their memory, and so with that tensor's history."""
+    returned = {storage for y in gm.graph.output_node().all_input_nodes for storage in memory_of(y)}
+    detached = (node for node in nodes if name_of(node) in _DETACHES and memory_of(node) & returned)
+    return (node for node in detached if not tracing.unwrapped(tracing.example_of(node)).is_leaf)
 
 
 def _resized_views(gm: GraphModule) -> Iterator[Node]:
