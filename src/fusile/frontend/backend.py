@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from fusile.frontend.capture import Backend, capture
-from fusile.frontend.mistraced import mend, mistraced
+from fusile.frontend.mistraced import mistraced
 from fusile.frontend.origins import origin_of
 from fusile.frontend.recordable import with_replays
 from fusile.frontend.reproducer import GraphReproducer
+from fusile.frontend.respell import respell
 from fusile.frontend.translate import translate
 from fusile.host.program import Run
 from fusile.options import Options
@@ -46,7 +47,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        mend(gm)
+        respell(gm)
         if fault := next(mistraced(gm, example_inputs), None):
             node, what = fault
             reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"

@@ -1,63 +1,28 @@
-"""What PyTorch's tracing turns into a graph with other results than eager's. What cannot be mended is left to eager.
+"""Finds what PyTorch's tracing would turn into a graph with other results than eager's, and so is left to eager.
 
 Only Dynamo's graph still shows these things, and it shows them as the user spelled them.
 """
 
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from fusile.frontend.graphs import same_sizes
 from fusile.frontend.spelling import (
     all_nodes,
-    list_writes,
+    expands,
+    is_list_op,
     may_record_gradients,
     memory_of,
     name_of,
-    reshapes_itself,
     views_to,
     writes,
 )
 from fusile.torch_api import tracing
 
-_EXPANSIONS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid"}
 _DETACHES = {"detach", "_get_data_attr"}
 _SCATTERS = {"slice_scatter", "select_scatter", "diagonal_scatter"}
-
-
-def mend(gm: GraphModule) -> None:
-    _mend_expansions(gm)
-    _mend_list_writes(gm)
-
-
-def _mend_list_writes(gm: GraphModule) -> None:
-    """A `_foreach` op counts its writes only in its kernel. Uncounted, they leave earlier views their old history.
-
-    The count comes first, since the op may save its result.
-    """
-    changes = list_writes(all_nodes(gm))
-    for node, targets in changes.items():
-        with node.graph.inserting_before(node):
-            node.graph.call_function(torch.autograd.graph.increment_version, (targets,))
-    for module in {node.graph.owning_module or gm for node in changes}:
-        module.recompile()
-
-
-def _mend_expansions(gm: GraphModule) -> None:
-    """An expansion that repeats nothing only adds axes, and a write through those is traced well."""
-    nodes = all_nodes(gm)
-    if any(map(reshapes_itself, nodes)):
-        return  # the examples have the shapes that they ended with
-    for view in views_to(target for _, target in writes(nodes)):
-        if name_of(view) in _EXPANSIONS and isinstance(new := tracing.example_of(view), torch.Tensor):
-            old = tracing.example_of(source := view.all_input_nodes[0])
-            if same_sizes(new.shape, (1,) * (added := new.dim() - old.dim()) + old.shape):
-                view.op, view.target = "call_function", operator.getitem
-                view.args, view.kwargs = (source, (None,) * added + (...,)), {}
-                (view.graph.owning_module or gm).recompile()
 
 
 def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Node, str]]:
@@ -75,32 +40,32 @@ def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Node, st
             yield node, f"applies `{name_of(node)}` to an expanded tensor"
     for view in filter(_is_lossy, views_to(target for _, target in changes)):
         yield view, f"writes through `{name_of(view)}`"
-    for node, targets in list_writes(nodes).items():  # the view would keep its old history
-        if any(_is_tracked_view(node, target) for target in targets) and may_record_gradients(nodes):
+    records = may_record_gradients(nodes)
+    for node, target in changes:
+        if records and is_list_op(node) and _is_tracked_view(node, target):  # the view would keep its old history
             yield node, f"applies `{name_of(node)}` to a view, and needs its gradient"
-    for node in _attached_again(gm, nodes):
-        yield node, "returns a detached tensor to which a write in place gave a gradient"
-    for node, _ in changes:
         if tracing.is_taken_for_a_float(node):
             yield node, "changes a 0-dim float64 input on the CPU"
-    for view in _resized_views(gm):
+    results = gm.graph.output_node().all_input_nodes
+    for node in _attached_again(nodes, results):
+        yield node, "returns a detached tensor to which a write in place gave a gradient"
+    for view in _resized_views(gm.graph.find_nodes(op="placeholder"), results):
         yield view, "has dynamic sizes, and returns an input viewed as a type of another size"
 
 
-def _attached_again(gm: GraphModule, nodes: Sequence[Node]) -> Iterator[Node]:
+def _attached_again(nodes: Sequence[Node], results: Sequence[Node]) -> Iterator[Node]:
     """AOTAutograd makes returned aliases anew from one tensor of their memory, and so with that tensor's history."""
-    returned = {storage for y in gm.graph.output_node().all_input_nodes for storage in memory_of(y)}
+    returned = {storage for y in results for storage in memory_of(y)}
     detached = (node for node in nodes if name_of(node) in _DETACHES and memory_of(node) & returned)
     return (node for node in detached if not tracing.unwrapped(tracing.example_of(node)).is_leaf)
 
 
-def _resized_views(gm: GraphModule) -> Iterator[Node]:
+def _resized_views(inputs: Sequence[Node], results: Sequence[Node]) -> Iterator[Node]:
     """With dynamic sizes, AOTAutograd makes the views of inputs anew, from strides and offsets."""
-    inputs = gm.graph.find_nodes(op="placeholder")
     if not any(isinstance(tracing.example_of(x), torch.SymInt) for x in inputs):
         return
     given = {storage: tracing.example_of(x) for x in inputs for storage in memory_of(x)}
-    for y in gm.graph.output_node().all_input_nodes:
+    for y in results:
         if isinstance(view := tracing.example_of(y), torch.Tensor):
             bases = (given[storage] for storage in memory_of(y) & given.keys())
             yield from (y for x in bases if view.itemsize != x.itemsize and view.is_complex() == x.is_complex())
@@ -112,7 +77,7 @@ def _is_lossy(view: Node) -> bool:
     And it adds the change of an expanded view to its base, which rounds, and turns infinities into NaN.
     """
     if name_of(view) != "unfold":
-        return name_of(view) in _EXPANSIONS
+        return expands(view)
     counts = (tracing.example_of(x).numel() for x in (view, view.all_input_nodes[0]))
     return not (len(view.args) == 4 and view.args[2] == view.args[3] and tracing.known_equal(*counts))
 

@@ -12,6 +12,7 @@ from fusile.torch_api import tracing
 
 _ASSIGNS = re.compile(r"(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift))(__)?|.*[^_]_")
 _RESHAPES_ITSELF = re.compile(r"((un)?squeeze|t|transpose|swapdims|swapaxes|as_strided|resize|resize_as|set)_")
+_EXPANSIONS = {"expand", "expand_as", "broadcast_to", "broadcast_tensors", "meshgrid"}
 _WRITE_NOTHING = {"and_", "or_", "requires_grad_", "detach_"}
 
 
@@ -31,6 +32,14 @@ def memory_of(node: Node) -> set[torch.UntypedStorage]:
     return {tracing.unwrapped(t).untyped_storage() for t in tensors if t.layout == torch.strided}
 
 
+def expands(node: Node) -> bool:
+    return name_of(node) in _EXPANSIONS
+
+
+def is_list_op(node: Node) -> bool:
+    return name_of(node).startswith("_foreach")
+
+
 def reshapes_itself(node: Node) -> bool:
     return bool(_RESHAPES_ITSELF.fullmatch(name_of(node)))
 
@@ -38,14 +47,6 @@ def reshapes_itself(node: Node) -> bool:
 def may_record_gradients(nodes: Iterable[Node]) -> bool:
     """Anywhere in the graph that is being compiled."""
     return torch.is_grad_enabled() or any(name_of(node) == "_set_grad_enabled" and node.args[0] for node in nodes)
-
-
-def list_writes(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
-    """Each `_foreach` op in place, and what it changes."""
-    found: dict[Node, list[Node]] = {}
-    for node, target in writes(node for node in nodes if name_of(node).startswith("_foreach")):
-        found.setdefault(node, []).append(target)
-    return found
 
 
 def writes(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:

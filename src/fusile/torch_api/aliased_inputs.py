@@ -1,9 +1,10 @@
 """Sets aside what Dynamo and AOTAutograd do wrongly about inputs that share memory."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -17,8 +18,7 @@ class Changes:
     late: set[InputKey | None] = field(default_factory=set)  # those of them that are written only after the graph
 
 
-@contextmanager
-def inputs_apart(changes: Changes) -> Iterator[None]:
+def inputs_apart(changes: Changes) -> AbstractContextManager[object]:
     """Traces as if no inputs overlapped, where AOTAutograd would assume their present offsets of every later call."""
     from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
 
@@ -31,12 +31,7 @@ def inputs_apart(changes: Changes) -> Iterator[None]:
         changes.late.update(key for key, x in changed if x.mutation_type.name == "MUTATED_OUT_GRAPH")
         return fn, inputs, descriptors, fw_metadata
 
-    merging: Any = AOTSyntheticBaseWrapper
-    original, merging.pre_compile = merging.pre_compile, merge_nothing
-    try:
-        yield
-    finally:
-        merging.pre_compile = original
+    return patch.object(AOTSyntheticBaseWrapper, "pre_compile", merge_nothing)
 
 
 def restore_size_symbols(gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
