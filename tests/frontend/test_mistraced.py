@@ -90,6 +90,14 @@ def add_a_tracked_list_to_a_detached_input(x, w):
     return detached
 
 
+def add_tracked_values_to_a_view_as_the_same_type(x, w):
+    return x.view(torch.float32).add_(w)
+
+
+def add_tracked_values_to_a_view_of_the_bits(x, w):
+    return x.view(dtype=torch.int32).view(dtype=torch.float32).add_(w)
+
+
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
@@ -106,6 +114,8 @@ def add_a_tracked_list_to_a_detached_input(x, w):
         (add_tracked_values_to_a_detached_input, "returns a detached tensor"),
         (assign_tracked_values_to_the_data_of_an_input, "returns a detached tensor"),
         (add_a_tracked_list_to_a_detached_input, "returns a detached tensor"),
+        (add_tracked_values_to_a_view_as_the_same_type, "returns a detached tensor"),
+        (add_tracked_values_to_a_view_of_the_bits, "returns a detached tensor"),
     ],
 )
 def test_it_gives_eagers_results(fn, reason):
@@ -217,6 +227,38 @@ def test_other_writes_through_detach_are_compiled():
     assert compiled.launches
 
 
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.t(), lambda y: y[1]], ids=["itself", "t", "row"])
+def test_a_detached_result_that_shares_its_memory_with_nothing_is_compiled(finish):
+    def fn(w):
+        y = w.round().detach()
+        y += w - w.detach()
+        return finish(y)
+
+    w, compiled = normal(4, 5).requires_grad_(), Compilation(fn)
+    torch.testing.assert_close(*((y := f(w), torch.autograd.grad(y.square().sum(), w)) for f in (compiled, fn)))
+    assert compiled.launches
+
+
+STRIDES_AND_WRITES = {
+    "after": lambda x: x.add_(100).as_strided((2, 2), (6, 1)) * 2,
+    "before": lambda x: (x.as_strided((2, 2), (6, 1)), x.mul_(3))[0] * 2,
+    "diagonal": lambda x: x.add_(100).fill_diagonal_(0) * 2,
+}
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("name", STRIDES_AND_WRITES)
+def test_strides_into_a_changed_input_with_gaps(name, tracked):
+    w, fn = integers(4, 6).requires_grad_(tracked), STRIDES_AND_WRITES[name]
+
+    def observed(f):
+        y = f((whole := w * 1)[:, :4])
+        return whole, y, *(torch.autograd.grad(y.square().sum(), w) if tracked else ())
+
+    with pytest.warns(UserWarning, match="changes an input that has gaps"):
+        torch.testing.assert_close(observed(torch.compile(fn, backend="fusile")), observed(fn), rtol=0, atol=0)
+
+
 LIST_WRITES = {
     "add": lambda base, w: torch._foreach_add_([base], [w]),
     "mul": lambda base, w: torch._foreach_mul_([base], [w]),
@@ -283,6 +325,19 @@ def test_an_optimizers_write_to_views_of_a_parameter_is_compiled():
     want, compiled = flat.detach() + steps.flatten(), Compilation(fn)
     compiled(flat, steps)
     assert torch.equal(flat, want) and compiled.launches
+
+
+def test_an_untracked_write_to_a_list_of_views_beside_tracked_work_is_compiled():
+    def fn(w):
+        y = w * 2
+        with torch.no_grad():
+            torch._foreach_add_([y[0]], [w[1]])
+        return y, y[0] * w[2]
+
+    w, compiled = integers(4, 5).requires_grad_(), Compilation(fn)
+    results = ((ys := f(w), torch.autograd.grad(sum(y.square().sum() for y in ys), w)) for f in (compiled, fn))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert compiled.launches
 
 
 def test_the_bytes_of_an_input_with_dynamic_sizes():

@@ -3,6 +3,7 @@
 Only Dynamo's graph still shows these things, and it shows them as the user spelled them.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,15 +14,16 @@ from fusile.frontend.spelling import (
     all_nodes,
     expands,
     is_list_op,
-    may_record_gradients,
     memory_of,
     name_of,
+    unrecorded,
     views_to,
     writes,
 )
 from fusile.torch_api import tracing
 
 _DETACHES = {"detach", "_get_data_attr"}
+_NAME_STRIDES = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "fill_diagonal_"}
 _SCATTERS = {"slice_scatter", "select_scatter", "diagonal_scatter"}
 
 
@@ -40,27 +42,46 @@ def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Node, st
             yield node, f"applies `{name_of(node)}` to an expanded tensor"
     for view in filter(_is_lossy, views_to(target for _, target in changes)):
         yield view, f"writes through `{name_of(view)}`"
-    records = may_record_gradients(nodes)
+    untracked = unrecorded(gm)
     for node, target in changes:
-        if records and is_list_op(node) and _is_tracked_view(node, target):  # the view would keep its old history
+        if is_list_op(node) and node not in untracked and _is_tracked_view(node, target):  # it keeps its old history
             yield node, f"applies `{name_of(node)}` to a view, and needs its gradient"
         if tracing.is_taken_for_a_float(node):
             yield node, "changes a 0-dim float64 input on the CPU"
-    results = gm.graph.output_node().all_input_nodes
-    for node in _attached_again(nodes, results):
+    given, results = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node().all_input_nodes
+    for node in _strided_into_gaps(nodes, given, changes):
+        yield node, f"changes an input that has gaps, and applies `{name_of(node)}` to it"
+    for node in _attached_again(nodes, given, results):
         yield node, "returns a detached tensor to which a write in place gave a gradient"
-    for view in _resized_views(gm.graph.find_nodes(op="placeholder"), results):
+    for view in _resized_views(given, results):
         yield view, "has dynamic sizes, and returns an input viewed as a type of another size"
 
 
-def _attached_again(nodes: Sequence[Node], results: Sequence[Node]) -> Iterator[Node]:
+def _strided_into_gaps(nodes: list[Node], inputs: list[Node], changes: list[tuple[Node, Node]]) -> Iterator[Node]:
+    """The new value of a changed input is traced without its gaps, so that its strides lead to other elements."""
+    for node in nodes:
+        if name_of(node) in _NAME_STRIDES:
+            memory = memory_of(node.all_input_nodes[0])
+            has_gaps = any(memory_of(x) & memory and not tracing.is_dense(tracing.example_of(x)) for x in inputs)
+            if has_gaps and any(memory_of(target) & memory for _, target in changes):
+                yield node
+
+
+def _attached_again(nodes: list[Node], inputs: list[Node], results: list[Node]) -> Iterator[Node]:
     """AOTAutograd makes returned aliases anew from one tensor of their memory, and so with that tensor's history."""
-    returned = {storage for y in results for storage in memory_of(y)}
-    detached = (node for node in nodes if name_of(node) in _DETACHES and memory_of(node) & returned)
+    holders = Counter(storage for t in (*inputs, *results) for storage in memory_of(t))
+    shared = {storage for y in results for storage in memory_of(y) if holders[storage] > 1}
+    detached = (node for node in nodes if _detaches(node) and memory_of(node) & shared)
     return (node for node in detached if not tracing.unwrapped(tracing.example_of(node)).is_leaf)
 
 
-def _resized_views(inputs: Sequence[Node], results: Sequence[Node]) -> Iterator[Node]:
+def _detaches(node: Node) -> bool:
+    """A view as another type does, even as the same one."""
+    names_a_type = any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
+    return name_of(node) in _DETACHES or (name_of(node) == "view" and names_a_type)
+
+
+def _resized_views(inputs: list[Node], results: list[Node]) -> Iterator[Node]:
     """With dynamic sizes, AOTAutograd makes the views of inputs anew, from strides and offsets."""
     if not any(isinstance(tracing.example_of(x), torch.SymInt) for x in inputs):
         return

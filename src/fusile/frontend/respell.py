@@ -1,38 +1,41 @@
 """Rewrites the ops of Dynamo's graph that PyTorch would trace wrongly, where another spelling is traced well."""
 
 import operator
+import re
+from collections.abc import Iterator
 
 import torch
 from torch.fx import GraphModule, Node
 
 from fusile.frontend.graphs import same_sizes
-from fusile.frontend.spelling import all_nodes, expands, is_list_op, reshapes_itself, views_to, writes
+from fusile.frontend.spelling import (
+    all_nodes,
+    expands,
+    is_list_op,
+    memory_of,
+    name_of,
+    reshapes_itself,
+    views_to,
+    writes,
+)
 from fusile.torch_api import tracing
+
+# The ops in place whose functional twins give contiguous results, whatever the layout of what they change.
+_FORGET_LAYOUTS = re.compile(
+    r"(scatter(_add|_reduce)?|index_(add|copy|reduce)|masked_(fill|scatter)|cum(sum|prod)|tri[lu]"
+    r"|add(mm|bmm)|baddbmm|bernoulli|mvlgamma|renorm)_"
+)
 
 
 def respell(gm: GraphModule) -> None:
-    _index_for_expansions(gm)
-    _count_list_writes(gm)
-
-
-def _count_list_writes(gm: GraphModule) -> None:
-    """A `_foreach` op counts its writes only in its kernel. Uncounted, they leave earlier views their old history.
-
-    The count comes first, since the op may save its result.
-    """
-    changes: dict[Node, list[Node]] = {}
-    for node, target in writes(filter(is_list_op, all_nodes(gm))):
-        changes.setdefault(node, []).append(target)
-    for node, targets in changes.items():
-        with node.graph.inserting_before(node):
-            node.graph.call_function(torch.autograd.graph.increment_version, (targets,))
-    for module in {node.graph.owning_module or gm for node in changes}:
+    """Each rewrite gives the nodes that it has changed."""
+    rewrites = _index_for_expansions, _count_list_writes, _keep_layouts, _lay_out_powers
+    for module in {node.graph.owning_module or gm for rewrite in rewrites for node in rewrite(all_nodes(gm))}:
         module.recompile()
 
 
-def _index_for_expansions(gm: GraphModule) -> None:
+def _index_for_expansions(nodes: list[Node]) -> Iterator[Node]:
     """An expansion that repeats nothing only adds axes, and a write through those is traced well."""
-    nodes = all_nodes(gm)
     if any(map(reshapes_itself, nodes)):
         return  # the examples have the shapes that they ended with
     for view in views_to(target for _, target in writes(nodes)):
@@ -41,4 +44,54 @@ def _index_for_expansions(gm: GraphModule) -> None:
             if same_sizes(new.shape, (1,) * (added := new.dim() - old.dim()) + old.shape):
                 view.op, view.target = "call_function", operator.getitem
                 view.args, view.kwargs = (source, (None,) * added + (...,)), {}
-                (view.graph.owning_module or gm).recompile()
+                yield view
+
+
+def _count_list_writes(nodes: list[Node]) -> Iterator[Node]:
+    """A `_foreach` op counts its writes only in its kernel. Uncounted, they leave earlier views their old history.
+
+    The count comes first, since the op may save its result.
+    """
+    changes: dict[Node, list[Node]] = {}
+    for node, target in writes(filter(is_list_op, nodes)):
+        changes.setdefault(node, []).append(target)
+    for node, targets in changes.items():
+        with node.graph.inserting_before(node):
+            yield node.graph.call_function(torch.autograd.graph.increment_version, (targets,))
+
+
+def _keep_layouts(nodes: list[Node]) -> Iterator[Node]:
+    """Such an op changes a clone, which is copied back. Or else what follows it would have other strides than eager's.
+
+    A part of a tensor is put back in its place anyway.
+    """
+    for node in nodes:
+        if not (_FORGET_LAYOUTS.fullmatch(name_of(node)) and node.args and isinstance(target := node.args[0], Node)):
+            continue
+        if not tracing.is_contiguous(tracing.example_of(target)) and _is_whole(target):
+            with node.graph.inserting_before(node):
+                node.update_arg(0, node.graph.call_method("clone", (target,)))
+            yield _follow(node, "copy_", target, node)
+
+
+def _is_whole(view: Node) -> bool:
+    sources = (x for step in views_to([view]) for x in step.all_input_nodes if memory_of(x) & memory_of(view))
+    tensors = (t for t in map(tracing.example_of, sources) if isinstance(t, torch.Tensor))
+    return all(tracing.known_equal(t.numel(), tracing.example_of(view).numel()) for t in tensors)
+
+
+def _lay_out_powers(nodes: list[Node]) -> Iterator[Node]:
+    """A number to the power of a tensor is contiguous in eager, and traced with the layout of the exponent."""
+    for node in nodes:
+        if name_of(node) in ("pow", "float_power") and node.args and isinstance(node.args[0], int | float):
+            result = tracing.example_of(node)
+            if isinstance(result, torch.Tensor) and not tracing.is_contiguous(result):
+                yield _follow(node, "contiguous", node)
+
+
+def _follow(node: Node, method: str, *args: Node) -> Node:
+    """Calls `method` after `node`, and gives its users that result."""
+    with node.graph.inserting_after(node):
+        new = node.graph.call_method(method, args)
+    node.replace_all_uses_with(new, lambda user: user is not new, propagate_meta=True)
+    return new

@@ -44,9 +44,15 @@ def reshapes_itself(node: Node) -> bool:
     return bool(_RESHAPES_ITSELF.fullmatch(name_of(node)))
 
 
-def may_record_gradients(nodes: Iterable[Node]) -> bool:
-    """Anywhere in the graph that is being compiled."""
-    return torch.is_grad_enabled() or any(name_of(node) == "_set_grad_enabled" and node.args[0] for node in nodes)
+def unrecorded(gm: GraphModule) -> set[Node]:
+    """The nodes at which autograd is known to be off. None are in the bodies of higher-order ops."""
+    is_on, found = torch.is_grad_enabled(), set()
+    for node in gm.graph.nodes:
+        if name_of(node) == "_set_grad_enabled":
+            is_on = node.args[0]
+        elif not is_on:
+            found.add(node)
+    return found
 
 
 def writes(nodes: Iterable[Node]) -> list[tuple[Node, Node]]:

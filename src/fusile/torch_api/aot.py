@@ -9,7 +9,7 @@ import torch
 from fusile.collector import without_collections
 from fusile.torch_api.input_copies import copies_with_gaps
 from fusile.torch_api.resampling import whole_resampling
-from fusile.torch_api.tracing import example_of, is_lazy, may_alias
+from fusile.torch_api.tracing import example_of, is_dense, is_lazy, may_alias
 
 
 def aot_compile(
@@ -126,7 +126,5 @@ def _needs_no_wrapper(gm: torch.fx.GraphModule, inputs: int) -> bool:
 
 
 def _results_are_dense(gm: torch.fx.GraphModule) -> bool:
-    from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
-
     results = (example_of(node) for node in gm.graph.output_node().all_input_nodes)
-    return all(t.layout == torch.strided and is_dense(t) for t in results if isinstance(t, torch.Tensor))
+    return all(is_dense(t) for t in results if isinstance(t, torch.Tensor))

@@ -132,6 +132,20 @@ def known_equal(first: int, second: int) -> bool:
     return statically_known_true(first == second)
 
 
+def is_contiguous(t: torch.Tensor) -> bool:
+    """Of a traced tensor. False if that depends on data."""
+    from torch._prims_common import is_contiguous_or_false
+
+    return t.layout == torch.strided and is_contiguous_or_false(t)
+
+
+def is_dense(t: torch.Tensor) -> bool:
+    """Whether a traced tensor has neither gaps nor repeats. False if that depends on data."""
+    from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+    return t.layout == torch.strided and is_non_overlapping_and_dense_or_false(t)
+
+
 def is_at_most(size: int | torch.SymInt, limit: int) -> bool:
     """Adds a guard, unless it is too late for one. So only speed may depend on the answer."""
     if isinstance(size, torch.SymInt) and size.node.shape_env.frozen:

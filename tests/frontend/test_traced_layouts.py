@@ -1,0 +1,73 @@
+"""Values have eager's strides, which decide whether `contiguous` and `reshape` copy, and what `as_strided` reads."""
+
+import pytest
+import torch
+from support import DEVICE, Compilation, integers
+
+
+def places(x):
+    return torch.arange(x.shape[1], device=DEVICE).flip(0)
+
+
+WRITES = {
+    "scatter": lambda x, w: x.scatter_(1, places(x).expand_as(x), w),
+    "scatter, as an overload": lambda x, w: torch.ops.aten.scatter_.src(x, 1, places(x).expand_as(x), w),
+    "scatter_add": lambda x, w: x.scatter_add_(1, places(x).expand_as(x), w),
+    "scatter_reduce": lambda x, w: x.scatter_reduce_(1, places(x).expand_as(x), w, "sum"),
+    "index_add": lambda x, w: x.index_add_(1, places(x), w),
+    "index_copy": lambda x, w: x.index_copy_(1, places(x), w),
+    "index_fill": lambda x, w: x.index_fill_(1, places(x)[:1], 7),
+    "masked_fill": lambda x, w: x.masked_fill_(w > 0, 7),
+    "masked_scatter": lambda x, w: x.masked_scatter_(w > 0, w),
+    "cumsum": lambda x, w: x.cumsum_(0),
+    "tril": lambda x, w: x.tril_(),
+    "triu, of a view": lambda x, w: x[None].triu_(),
+    "addmm": lambda x, w: x.addmm_(w, w.t() @ w),
+    "assignment": lambda x, w: x.__setitem__(w > 0, 7),
+    "add": lambda x, w: x.add_(w),
+}
+
+
+def depend_on_the_layout(y):
+    """In eager, only one of these writes reaches `y`."""
+    y.contiguous().add_(10)
+    y.t().reshape(-1).add_(100)
+    return y, y.as_strided((4,), (1,)) * 2
+
+
+def assert_as_eager(fn, make, tracked, dynamic=False):
+    given, w = integers(3, 4).requires_grad_(tracked), integers(4, 3).requires_grad_(tracked)
+
+    def observed(f):
+        results = f(x := make(given * 1), w)
+        gradients = torch.autograd.grad(sum(results[1]), (given, w), materialize_grads=True) if tracked else ()
+        return x, results, results[0].stride(), gradients
+
+    compiled = Compilation(fn, dynamic=dynamic)
+    torch.testing.assert_close(observed(compiled), observed(fn), rtol=0, atol=0)
+    assert compiled.launches
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_keeps_the_layout_of_a_transposed_input(name, tracked):
+    def fn(x, w):
+        WRITES[name](x, w)
+        return depend_on_the_layout(x + 3)
+
+    assert_as_eager(fn, torch.t, tracked)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_write_through_a_transposition_keeps_the_layout_of_its_base(dynamic):
+    def fn(x, w):
+        x = x * 2
+        x.t().masked_fill_(w > 0, 7).tril_()
+        return depend_on_the_layout(x)
+
+    assert_as_eager(fn, lambda x: x, tracked=True, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("power", [lambda x: 2**x, lambda x: torch.pow(2.0, x), lambda x: torch.float_power(2, x)])
+def test_a_number_to_the_power_of_a_transposed_tensor(power):
+    assert_as_eager(lambda x, w: depend_on_the_layout(power(x).round()), torch.t, tracked=False)
