@@ -340,6 +340,18 @@ def test_an_untracked_write_to_a_list_of_views_beside_tracked_work_is_compiled()
     assert compiled.launches
 
 
+@torch.no_grad()
+def test_a_list_of_views_in_a_checkpoint_without_gradients_is_compiled():
+    def body(w):
+        y = w * 2
+        torch._foreach_add_([y[0]], [w[1]])
+        return y
+
+    w = integers(4, 5).requires_grad_()
+    compiled = Compilation(lambda w: checkpoint(body, w, use_reentrant=False))
+    assert torch.equal(compiled(w), body(w)) and compiled.launches
+
+
 def test_the_bytes_of_an_input_with_dynamic_sizes():
     def fn(x):
         return x.view(torch.uint8)[1 : x.shape[0] // 2], x + 1

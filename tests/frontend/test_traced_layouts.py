@@ -70,4 +70,40 @@ def test_a_write_through_a_transposition_keeps_the_layout_of_its_base(dynamic):
 
 @pytest.mark.parametrize("power", [lambda x: 2**x, lambda x: torch.pow(2.0, x), lambda x: torch.float_power(2, x)])
 def test_a_number_to_the_power_of_a_transposed_tensor(power):
-    assert_as_eager(lambda x, w: depend_on_the_layout(power(x).round()), torch.t, tracked=False)
+    def fn(x, w):
+        y = power(x).round()
+        y.reshape(-1).add_(10)
+        return y, y * 2
+
+    assert_as_eager(fn, torch.t, tracked=False)
+
+
+def test_a_power_that_is_read_by_its_own_strides():
+    def fn(x):
+        y = 2**x
+        return y.as_strided(y.shape, y.stride()) + 1
+
+    x = integers(3, 4).t()
+    torch.testing.assert_close(Compilation(fn)(x), fn(x))
+
+
+def test_a_power_in_a_branch():
+    def fn(x):
+        return torch.cond(x.sum() < 1000, lambda x: 2**x, lambda x: x * 2, (x,))
+
+    x = integers(3, 4).t()
+    torch.testing.assert_close(Compilation(fn)(x), 2**x)
+
+
+@torch.library.custom_op("fusile_tests::cumsum_", mutates_args=("x",))
+def cumsum_(x: torch.Tensor) -> None:
+    x.cumsum_(0)
+
+
+def test_a_custom_op_with_the_name_of_a_write():
+    def fn(x):
+        cumsum_(x)
+        return x + 1
+
+    x = integers(3, 4).t()
+    torch.testing.assert_close(Compilation(fn)(x.clone()), fn(x), rtol=0, atol=0)

@@ -16,6 +16,7 @@ from fusile.frontend.spelling import (
     is_list_op,
     memory_of,
     name_of,
+    names_strides,
     unrecorded,
     views_to,
     writes,
@@ -23,7 +24,6 @@ from fusile.frontend.spelling import (
 from fusile.torch_api import tracing
 
 _DETACHES = {"detach", "_get_data_attr"}
-_NAME_STRIDES = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "fill_diagonal_"}
 _SCATTERS = {"slice_scatter", "select_scatter", "diagonal_scatter"}
 
 
@@ -60,7 +60,7 @@ def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[tuple[Node, st
 def _strided_into_gaps(nodes: list[Node], inputs: list[Node], changes: list[tuple[Node, Node]]) -> Iterator[Node]:
     """The new value of a changed input is traced without its gaps, so that its strides lead to other elements."""
     for node in nodes:
-        if name_of(node) in _NAME_STRIDES:
+        if names_strides(node):
             memory = memory_of(node.all_input_nodes[0])
             has_gaps = any(memory_of(x) & memory and not tracing.is_dense(tracing.example_of(x)) for x in inputs)
             if has_gaps and any(memory_of(target) & memory for _, target in changes):

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,6 +15,7 @@ from fusile.frontend.spelling import (
     is_list_op,
     memory_of,
     name_of,
+    names_strides,
     reshapes_itself,
     views_to,
     writes,
@@ -61,13 +63,12 @@ def _count_list_writes(nodes: list[Node]) -> Iterator[Node]:
 
 
 def _keep_layouts(nodes: list[Node]) -> Iterator[Node]:
-    """Such an op changes a clone, which is copied back. Or else what follows it would have other strides than eager's.
+    """An op that would forget its target's layout changes a clone instead, which is copied back.
 
-    A part of a tensor is put back in its place anyway.
+    A part of a tensor needs none, since it is put back in its place.
     """
-    for node in nodes:
-        if not (_FORGET_LAYOUTS.fullmatch(name_of(node)) and node.args and isinstance(target := node.args[0], Node)):
-            continue
+    for node in (node for node in nodes if _FORGET_LAYOUTS.fullmatch(name_of(node)) and node.args and memory_of(node)):
+        target: Any = node.args[0]
         if not tracing.is_contiguous(tracing.example_of(target)) and _is_whole(target):
             with node.graph.inserting_before(node):
                 node.update_arg(0, node.graph.call_method("clone", (target,)))
@@ -82,6 +83,8 @@ def _is_whole(view: Node) -> bool:
 
 def _lay_out_powers(nodes: list[Node]) -> Iterator[Node]:
     """A number to the power of a tensor is contiguous in eager, and traced with the layout of the exponent."""
+    if any(names_strides(node) or tracing.is_higher_order(node.target) for node in nodes):
+        return  # Dynamo may have built on the strides that it traced
     for node in nodes:
         if name_of(node) in ("pow", "float_power") and node.args and isinstance(node.args[0], int | float):
             result = tracing.example_of(node)

@@ -40,13 +40,19 @@ def is_list_op(node: Node) -> bool:
     return name_of(node).startswith("_foreach")
 
 
+def names_strides(node: Node) -> bool:
+    return name_of(node).startswith("as_strided") or name_of(node) == "fill_diagonal_"
+
+
 def reshapes_itself(node: Node) -> bool:
     return bool(_RESHAPES_ITSELF.fullmatch(name_of(node)))
 
 
 def unrecorded(gm: GraphModule) -> set[Node]:
-    """The nodes at which autograd is known to be off. None are in the bodies of higher-order ops."""
-    is_on, found = torch.is_grad_enabled(), set()
+    """The nodes at which autograd is known to be off. In the body of a higher-order op, only if it is never on."""
+    nodes, is_on, found = all_nodes(gm), torch.is_grad_enabled(), set()
+    if not (is_on or any(name_of(node) == "_set_grad_enabled" and node.args[0] for node in nodes)):
+        return set(nodes)
     for node in gm.graph.nodes:
         if name_of(node) == "_set_grad_enabled":
             is_on = node.args[0]
