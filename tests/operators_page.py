@@ -60,7 +60,7 @@ device, and counts the entries that are generated. A result passes within `torch
 by the [accuracy rule](architecture.md#numerics). It is meant for a GPU; `ARGS="--reference"` checks the frontend
 alone, and `ARGS="--help"` lists the other options. `make test` runs a seeded part.
 
-On an H100 with PyTorch 2.11 and 16 cores, the whole takes about seven minutes and finds no wrong result. 379 entries run
+On an H100 with PyTorch 2.11 and 16 cores, the whole takes about 7 minutes and finds no wrong result. 379 entries run
 in generated kernels alone, 50 are pure views, and 56 need a call for some of their samples.
 """
 
