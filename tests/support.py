@@ -79,10 +79,10 @@ def compile_traced(fn, *args, device=None, dynamic=False):
 class Compilation:
     """Calls `fn` through Fusile, and tells what ran where. `device` is the description to plan for."""
 
-    def __init__(self, fn, device=None, dynamic=False):
+    def __init__(self, fn, device=None, dynamic=False, fullgraph=True):
         self.graphs = []
         self.backend = make_backend(replace(Options.parse(), device=device), lambda _, graph: self.graphs.append(graph))
-        self.fn = torch.compile(fn, backend=self.backend, dynamic=dynamic, fullgraph=True)
+        self.fn = torch.compile(fn, backend=self.backend, dynamic=dynamic, fullgraph=fullgraph)
 
     def __call__(self, *args, **kwargs):
         return self.fn(*args, **kwargs)

@@ -43,7 +43,8 @@ def eager_switches():
 
 @pytest.mark.parametrize("frontend", ["torch.compile", "definition"])
 def test_threads_compile_and_call_at_once(eager_switches, frontend):
-    fn = Compilation(centred, dynamic=True) if frontend == "torch.compile" else define_centred()
+    # With `fullgraph`, PyTorch 2.13 counts the frames of all threads in one variable, and raises if it finds none.
+    fn = Compilation(centred, dynamic=True, fullgraph=False) if frontend == "torch.compile" else define_centred()
     inputs = [[integers(5 + k + turn, 17 + 40 * (turn % 3)) for turn in range(12)] for k in range(THREADS)]
     start = threading.Barrier(THREADS)
     if frontend == "torch.compile":
