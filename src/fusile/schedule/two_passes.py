@@ -1,6 +1,10 @@
 """Where the data stays in registers, two cheap passes beat one pass of a combiner with tuple state."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
+
+import torch
 
 from fusile.ir.builder import Builder, constant
 from fusile.ir.combiners import MAX, MAX_SUM, SUM, WELFORD, Combiner
@@ -8,6 +12,9 @@ from fusile.ir.expr import ONE, product
 from fusile.ir.functions import COPY
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Constant, Elementwise, IndexMap, Op, Reduce, Tensor
+
+EQUAL_WITHIN = 256  # A row's mean is taken for its maximum if they are this many rounding steps apart, or fewer.
+OVERFLOW_ROOM = 2.0**24  # It is a power of two, so scaling is exact, and over twice the length of any row that is held.
 
 
 def has_two_passes(op: Op, axes: tuple[int, ...]) -> bool:
@@ -42,13 +49,44 @@ def _two_passes(b: Builder, op: Reduce) -> list[Tensor]:
     if op.combiner is MAX_SUM:
         largest = reduced(MAX, x)
         return [largest, reduced(SUM, b.apply("shrink", b.apply("sub", x, largest)))]
+    return _mean_and_squares(b, x, op, reduced)
+
+
+def _mean_and_squares(b: Builder, x: Tensor, op: Reduce, reduced: Callable[[Combiner, Tensor], Tensor]) -> list[Tensor]:
+    """Compute Welford's state from a pivot near the mean, and then from the deviations from that pivot.
+
+    The pivot is usually the plain mean. Two kinds of row take their maximum instead. In a row of equal values, it
+    makes every deviation exactly zero, where one rounding step near 1e38 would overflow when squared. And if the
+    plain sum overflows, as for a row of `finfo.min`, the deviations are also scaled down, so that their sum does not.
+    """
+
+    def number(value: float) -> Constant:
+        return constant(value, x.dtype)
+
     count = b.iota((ONE,) * len(x.shape), lambda *_: product(op.extents[axis] for axis in op.axes), x.dtype)
-    share = b.apply("div", constant(1, x.dtype), count)
-    rough = b.apply("mul", reduced(SUM, x), share)
-    deviation = b.apply("sub", x, rough)
-    # The deviations' own sum corrects the rounding of the mean, which a row of equal large values would magnify.
+    share = b.apply("div", number(1), count)
+    rough, largest = b.apply("mul", reduced(SUM, x), share), reduced(MAX, x)
+    is_finite = b.apply("lt", b.apply("abs", rough), number(math.inf))
+    rounding = b.apply("mul", b.apply("abs", largest), number(EQUAL_WITHIN * torch.finfo(x.dtype).eps))
+    is_spread = b.apply("bitwise_and", is_finite, b.apply("gt", b.apply("sub", largest, rough), rounding))
+    scale = b.apply("where", is_finite, number(1), number(1 / OVERFLOW_ROOM))
+    unscale = b.apply("where", is_finite, number(1), number(OVERFLOW_ROOM))
+    pivot = b.apply("mul", b.apply("where", is_spread, rough, largest), scale)
+
+    deviation = b.apply("fma", x, scale, b.apply("neg", pivot))
+    # The deviations' own sum corrects for the distance between the pivot and the true mean.
     excess, squares = reduced(SUM, deviation), reduced(SUM, b.apply("mul", deviation, deviation))
     correction = b.apply("mul", excess, share)
-    squares = b.apply("maximum", b.apply("sub", squares, b.apply("mul", correction, excess)), constant(0, x.dtype))
-    is_finite = b.apply("eq", correction, correction)
-    return [b.apply("where", is_finite, b.apply("add", rough, correction), rough), squares, count]
+    # Infinite squares must stay infinite, so what is taken from them is capped. NaN passes through.
+    surplus = b.apply("minimum", b.apply("mul", correction, excess), number(torch.finfo(x.dtype).max))
+    squares = b.apply("maximum", b.apply("sub", squares, surplus), number(0))
+    squares = b.apply("mul", b.apply("mul", squares, unscale), unscale)
+    mean = b.apply("mul", b.apply("add", pivot, correction), unscale)
+
+    # With an infinity among the values, the variance is NaN and the mean is the plain one.
+    has_only_numbers = b.apply("lt", b.apply("abs", excess), number(math.inf))
+    return [
+        b.apply("where", has_only_numbers, mean, rough),
+        b.apply("where", has_only_numbers, squares, number(math.nan)),
+        count,
+    ]
