@@ -1,5 +1,6 @@
 """The simplifier is held to plain evaluation."""
 
+import functools
 import itertools
 import operator
 import random
@@ -26,7 +27,7 @@ def random_expression(rng, depth):
         return E.expr(leaf), lambda values: plain(leaf, values)
     x, f = random_expression(rng, depth - 1)
     c, d = rng.choice(FACTORS), rng.choice(FACTORS)
-    kind = rng.choice(["add", "add", "digit", "digit", "sub", "mul", "floordiv", "mod", "less", "max", "split"])
+    kind = rng.choice(["add", "add", "digit", "digit", "sub", "mul", "floordiv", "mod", "less", "max", "min", "split"])
     if kind in ("mul", "floordiv", "mod"):
         op = getattr(operator, kind)
         return op(x, c), lambda v: op(f(v), plain(c, v))
@@ -39,6 +40,7 @@ def random_expression(rng, depth):
         "digit": lambda: (x * c + y, lambda v: f(v) * plain(c, v) + g(v)),
         "less": lambda: (less(x, y), lambda v: int(f(v) < g(v))),
         "max": lambda: (E.maximum(x, y), lambda v: max(f(v), g(v))),
+        "min": lambda: (E.minimum(x, y), lambda v: min(f(v), g(v))),
     }[kind]()
 
 
@@ -133,6 +135,36 @@ def test_a_bound_visits_each_shared_subexpression_once(monkeypatch):
     monkeypatch.setattr(E, "_term_range", lambda *args: visits.append(None) or term_range(*args))
     assert E.magnitude(e, {n: 1000}) >= max(e.evaluate({n: 1000, index("x", n): x}) for x in range(0, 1000, 97))
     assert len(visits) < 200
+
+
+def test_a_maximum_of_many_sizes_names_each_once():
+    sizes = [symbol(f"n{k}", 2) for k in range(20)]
+    longest = functools.reduce(E.maximum, sizes)
+    assert longest.length == 21
+    assert longest is functools.reduce(E.maximum, reversed(sizes))
+    assert all(E.nonnegative(longest - n) and not E.nonnegative(n - longest) for n in sizes)
+
+
+def test_a_clamped_index_is_proven_to_be_in_range():
+    clamped = E.minimum(E.maximum(index("i", N + 5) - 2, ZERO), N - 1)
+    assert E.within(clamped, N) is TRUE
+    assert E.within(clamped, N - 1) is not TRUE
+
+
+def test_proofs_about_many_sizes_multiply_nothing_out(monkeypatch):
+    sizes = [symbol(f"n{k}", 2) for k in range(30)]
+    whole, part = E.product(sizes), E.product(sizes[1:])
+    monkeypatch.setattr(E, "_substitute", None)
+    assert E.nonnegative(whole - 2 * part)
+    assert not E.nonnegative(whole - 3 * part)
+    assert not E.nonnegative(whole - 2 * part - 1)
+
+
+def test_a_product_of_many_sums_stays_factored():
+    sizes = [symbol(f"n{k}") for k in range(30)]
+    padded = E.product(n + 2 for n in sizes)
+    assert padded.length < 1000
+    assert padded.evaluate(dict.fromkeys(sizes, 3)) == eval(padded.text, {n.text: 3 for n in sizes}) == 5**30
 
 
 def test_dividing_by_zero_is_refused():

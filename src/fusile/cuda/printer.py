@@ -1,13 +1,12 @@
 """Kernel IR as CUDA C++ that a person can read."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 
 import torch
 
-from fusile.cuda.scalars import Names, bare, condition, element, integer, scalar, with_lookups
+from fusile.cuda.scalars import Names, bare, condition, element, extremum, integer, scalar, with_lookups
 from fusile.ir.dtypes import C_NAMES
-from fusile.ir.expr import TRUE, Atom, Expr, Quotient, Remainder, Var
+from fusile.ir.expr import TRUE, ZERO, Atom, Expr, Maximum, Minimum, Quotient, Remainder, Var, const
 from fusile.ir.functions import WHERE, Rule
 from fusile.ir.stage import BLOCK_X, CLUSTER, UNROLL, Memory, Parallel
 from fusile.kernel_ir.kernel import Kernel
@@ -37,6 +36,8 @@ from fusile.kernel_ir.nodes import (
     walk,
 )
 from fusile.target import Source
+
+_PREFIXES = {Quotient: "q", Remainder: "r", Minimum: "m", Maximum: "m"}
 
 
 def print_kernel(
@@ -125,12 +126,12 @@ class _Printer:
         self.named = 0
 
     def block(self, block: Block, names: Names, bound: frozenset[Var]) -> Iterator[str]:
-        """Each quotient and remainder gets a name, in the outermost block that knows its variables."""
+        """Each division, minimum and maximum gets a name, in the outermost block that knows its variables."""
         names = dict(names)
-        for atom in _divisions(block):
+        for atom in _worth_naming(block):
             if atom not in names and atom.vars <= bound:
                 text, self.named = bare(integer(atom, names)), self.named + 1
-                names[atom] = f"{'q' if isinstance(atom, Quotient) else 'r'}{self.named}"
+                names[atom] = f"{_PREFIXES[type(atom)]}{self.named}"
                 yield f"const Index {names[atom]} = {text};"
         for previous, s, following in zip((None, *block), block, (*block[1:], None), strict=False):
             if isinstance(s, Assign) and _initializes(previous, s):
@@ -209,9 +210,9 @@ def _initializes(first: Statement | None, second: Statement | None) -> bool:
     return is_scalar and second.target.buffer is first.buffer and second.target.predicate is TRUE
 
 
-def _divisions(block: Block) -> list[Atom]:
+def _worth_naming(block: Block) -> list[Atom]:
     expressions = dict.fromkeys(part for node in walk(block) for part in node.parts if isinstance(part, Expr))
-    return [atom for e in expressions for atom in e.atoms() if isinstance(atom, Quotient | Remainder)]
+    return [atom for e in expressions for atom in e.atoms() if type(atom) in _PREFIXES]
 
 
 def _guarded(predicate: Expr, statement: str, names: Names) -> str:
@@ -240,16 +241,15 @@ def _copy(s: Copy, names: Names) -> str:
     def address(access: Access) -> str:
         return f"&{element(access, names)}"
 
-    def extreme(function: str, bounds: Sequence[Expr], default: int) -> str:
-        texts = [integer(bound, names) for bound in bounds] or [str(default)]
-        return reduce(lambda a, b: f"{function}<Index>({a}, {b})", texts)
-
     arguments = [address(s.target), address(s.source)]
     begins, ends = [e for e in s.begins if e.hi > 0], [e for e in s.ends if e.lo < s.width]
     ragged = bool(begins or ends)
     if ragged or s.predicate is not TRUE:
         arguments.append(condition(s.predicate, names))
     if ragged:
-        arguments += [extreme("maximum", begins, 0), extreme("minimum", ends, s.width)]
+        arguments += [
+            extremum("maximum", begins or [ZERO], names),
+            extremum("minimum", ends or [const(s.width)], names),
+        ]
     function = "load" if s.target.buffer.memory is Memory.REGISTER else "store"
     return f"{function}<{s.width}{', Index' * ragged}>({', '.join(arguments)});"

@@ -2,13 +2,27 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import torch
 
 from fusile.ir.builder import constant
 from fusile.ir.dtypes import C_NAMES, arithmetic_type
-from fusile.ir.expr import FALSE, TRUE, Atom, Expr, Negative, Quotient, Var, conjuncts, nonnegative, render
+from fusile.ir.expr import (
+    FALSE,
+    TRUE,
+    Atom,
+    Expr,
+    Extremum,
+    Factor,
+    Negative,
+    Quotient,
+    Var,
+    conjuncts,
+    nonnegative,
+    render,
+)
 from fusile.ir.functions import COPY, WHERE, Rule
 from fusile.ir.ops import Constant
 from fusile.ir.stage import Memory
@@ -26,6 +40,10 @@ def integer(e: Expr, names: Names) -> str:
             return names.get(a, a.text)
         if isinstance(a, Negative):
             return f"({condition(a, names)})"
+        if isinstance(a, Extremum):
+            return extremum("maximum" if a.sign > 0 else "minimum", a.operands, names)
+        if isinstance(a, Factor):
+            return operand(a.operands[0])
         x, divisor = a.operands
         if nonnegative(x):
             return f"({operand(x)} {'/' if isinstance(a, Quotient) else '%'} {operand(divisor)})"
@@ -33,6 +51,10 @@ def integer(e: Expr, names: Names) -> str:
         return f"{function}<Index>({integer(x, names)}, {integer(divisor, names)})"
 
     return render(e, atom)
+
+
+def extremum(function: str, operands: Sequence[Expr], names: Names) -> str:
+    return reduce(lambda a, b: f"{function}<Index>({a}, {b})", (integer(e, names) for e in operands))
 
 
 def condition(e: Expr, names: Names) -> str:

@@ -19,11 +19,11 @@ def _before(amounts: Amounts) -> list[Expr]:
 
 
 def _reflected(i: Expr, extent: Expr) -> Expr:
-    return i - 2 * i * less(i, 0) - 2 * (i - extent + 1) * less(extent - 1, i)
+    return maximum(-i, minimum(i, 2 * (extent - 1) - i))
 
 
 def _replicated(i: Expr, extent: Expr) -> Expr:
-    return i - i * less(i, 0) - (i - extent + 1) * less(extent - 1, i)
+    return minimum(maximum(i, ZERO), extent - 1)
 
 
 def _pad(source: Callable[[Expr, Expr], Expr], s: Site, x: Tensor, amounts: Amounts) -> Tensor:

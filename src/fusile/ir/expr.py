@@ -1,8 +1,12 @@
-"""Integer expressions: polynomials over variables, quotients, remainders and comparisons.
+"""Integer expressions: polynomials over variables, quotients, remainders, minima, maxima and comparisons.
 
 Expressions are interned, so `is` is equality, and are simplified as they are built. Each knows its range.
 Division rounds down, as in Python, and its divisor must be positive. A condition is 0 or 1, and a
 conjunction is a product of conditions.
+
+Every step that could take exponential work has a budget. Past it, a proof answers "not proven" and a product stays
+unexpanded, so the expression is still right but less simplified. The budgets depend only on the expressions, and
+never on time or on what is cached, so that equal inputs always give the same expression.
 """
 
 from __future__ import annotations
@@ -12,7 +16,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 Monomial = tuple["Atom", ...]
 Terms = dict[Monomial, int]
@@ -21,6 +25,10 @@ _N = TypeVar("_N", "Expr", int)
 
 LARGEST_SIZE = 2**62
 _MEMO = 1 << 16
+
+LONGEST_EXPANSION = 128  # A product of sizes stays factored if it would have more atoms than this, multiplied out.
+MOST_PROOF_TERMS = 256  # A proof multiplies out no more terms than this.
+MOST_PROOF_CASES = 32  # A proof tells apart no more combinations of the operands of minima and maxima than this.
 
 
 class Expr:
@@ -31,6 +39,7 @@ class Expr:
     sizes: frozenset[Var]  # the size symbols among `vars` and in their extents
     value: int | None  # of a constant
     text: str  # valid Python
+    length: int  # how many atoms the text has, counting a shared one each time that it appears
 
     def __add__(self, other: Expr | int) -> Expr:
         return _add(self, expr(other))
@@ -157,6 +166,51 @@ class Negative(Atom):
         return left, _polynomial({m: -k for m, k in self.operands[0].terms.items() if k < 0})
 
 
+class Extremum(Atom):
+    """The largest or the least of two or more operands. `sign` is 1 for a maximum, and -1 for a minimum."""
+
+    sign: ClassVar[int]
+
+    def rebuild(self, *operands: Expr) -> Expr:
+        return _extremum(type(self), operands)
+
+    def compute(self, values: Mapping[Var, Any]) -> Any:
+        best, *others = (operand.evaluate(values) for operand in self.operands)
+        for other in others:  # This form works on tensors too, where Python's `max` does not.
+            best = best + (other - best) * ((other - best) * self.sign > 0)
+        return best
+
+
+class Maximum(Extremum):
+    sign = 1
+
+    @staticmethod
+    def range(*operands: Range) -> Range:
+        return max(lo for lo, _ in operands), max(hi for _, hi in operands)
+
+
+class Minimum(Extremum):
+    sign = -1
+
+    @staticmethod
+    def range(*operands: Range) -> Range:
+        return min(lo for lo, _ in operands), min(hi for _, hi in operands)
+
+
+class Factor(Atom):
+    """A sum of sizes that stays in parentheses. Multiplied out, ten padded sizes would give 1,024 terms."""
+
+    def rebuild(self, *operands: Expr) -> Expr:
+        return _factor(operands[0])
+
+    def compute(self, values: Mapping[Var, Any]) -> Any:
+        return self.operands[0].evaluate(values)
+
+    @staticmethod
+    def range(*operands: Range) -> Range:
+        return operands[0]
+
+
 # Interning
 
 _E = TypeVar("_E", bound=Expr)
@@ -166,8 +220,10 @@ _interning = threading.Lock()
 
 def _intern(key: object, new: _E, text: str, bounds: Range, parts: Iterable[Expr]) -> _E:
     new.text, (new.lo, new.hi), new.value = text, bounds, bounds[0] if bounds[0] == bounds[1] else None
+    new.length = int(isinstance(new, Atom))
     for part in parts:
         new.vars, new.sizes = new.vars | part.vars, new.sizes | part.sizes
+        new.length += part.length
     with _interning:
         return _interned.setdefault(key, new)  # type: ignore[no-any-return]
 
@@ -194,6 +250,10 @@ def _atom(kind: type[Atom], *operands: Expr) -> Expr:
         new.terms, new.operands = {(new,): 1}, operands
         if isinstance(new, Negative):
             text = "({} < {})".format(*new.sides())
+        elif isinstance(new, Extremum):
+            text = f"{'max' if kind is Maximum else 'min'}({', '.join(e.text for e in operands)})"
+        elif isinstance(new, Factor):
+            text = f"({operands[0]})"
         else:
             a, b = (e.text if isinstance(e, Atom) or e.value is not None else f"({e})" for e in operands)
             text = f"({a} {'//' if kind is Quotient else '%'} {b})"
@@ -295,11 +355,11 @@ def ceil_div(a: _N, b: _N | int) -> _N:
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
-    return a if nonnegative(a - b) else b if nonnegative(b - a) else a + (b - a) * less(a, b)
+    return _extremum(Maximum, (a, b))
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
-    return -maximum(-a, -b)
+    return _extremum(Minimum, (a, b))
 
 
 def less(a: Expr | int, b: Expr | int) -> Expr:
@@ -365,10 +425,63 @@ def magnitude(e: Expr, sizes: Mapping[Var, int]) -> int:
 @lru_cache(_MEMO)
 def nonnegative(e: Expr) -> bool:
     """Whether `e >= 0` can be proven, from ranges and from each index being below its extent."""
-    if e.lo >= 0 or e.hi < 0 or not e.sizes:
+    if e.lo >= 0 or e.hi < 0:
         return e.lo >= 0
+    if _holds_by_cases(e):
+        return True
+    if not e.sizes:
+        return False
     least = -_at_most(-e)
+    if least is not e and _holds_by_cases(least):
+        return True
+    if _terms_when_shifted(least) > MOST_PROOF_TERMS:
+        return _positive_terms_dominate(least)
+    # With n >= 2 written as n' + 2, the terms of n * m - 2 * m cancel to n' * m, whose range starts at zero.
     return least.substitute({s: symbol(s.text, 0) + s.lo for s in least.sizes if s.lo > 0}).lo >= 0
+
+
+def _holds_by_cases(e: Expr) -> bool:
+    """Prove `e >= 0` by putting each operand of a minimum or maximum in its place.
+
+    One operand is enough where the extremum helps: `max(a, b) - a` holds since `a - a` does. Where it hurts, as in
+    `c - max(a, b)`, the proof must succeed for all of them.
+    """
+    lone = [(m[0], k) for m, k in e.terms.items() if len(m) == 1 and isinstance(m[0], Extremum)]
+    if not lone or _cases(e) > MOST_PROOF_CASES:
+        return False
+    atom, k = min(lone, key=lambda term: term[0].sign * term[1])  # Those that need all operands go first.
+    rest = _polynomial(e.terms | {(atom,): 0})
+    proofs = (nonnegative(rest + operand * k) for operand in atom.operands)
+    return any(proofs) if atom.sign * k > 0 else all(proofs)
+
+
+def _cases(e: Expr) -> int:
+    """Count the ways in which `_holds_by_cases` could replace all the minima and maxima of `e`."""
+    lone = (m[0] for m in e.terms if len(m) == 1 and isinstance(m[0], Extremum))
+    return math.prod(sum(map(_cases, atom.operands)) for atom in lone)
+
+
+def _terms_when_shifted(e: Expr) -> int:
+    """Bound the number of terms, at any depth, that `e` has once each size `n` is replaced by `n + c`."""
+    sums = {e, *(operand for atom in e.atoms() for operand in atom.operands)}
+    return sum(2 ** len(monomial) for part in sums for monomial in part.terms)
+
+
+def _positive_terms_dominate(e: Expr) -> bool:
+    """Prove `e >= 0` without multiplying anything out, by paying for each negative term with a multiple of it.
+
+    For example, `a * b * c - 2 * a * b` holds if `c` is at least 2.
+    """
+    if any(atom.lo < 0 for monomial in e.terms for atom in monomial):
+        return False
+    terms = dict(e.terms)
+    for owed in sorted((m for m, k in terms.items() if k < 0), key=len, reverse=True):
+        for monomial in sorted((m for m, k in terms.items() if k > 0), key=len):
+            if terms[owed] < 0 and (rest := _without(monomial, owed)) is not None:
+                terms[owed] += terms.pop(monomial) * math.prod(atom.lo for atom in rest)
+        if terms[owed] < 0:
+            return False
+    return True
 
 
 def _at_most(e: Expr) -> Expr:
@@ -381,6 +494,8 @@ def _at_most(e: Expr) -> Expr:
             return atom.operands[1] - 1
         if isinstance(atom, Quotient) and atom.operands[1].is_size:
             return _at_most(atom.operands[0]) // atom.operands[1]
+        if isinstance(atom, Minimum) and (limit := next((x for x in atom.operands if x.is_size), None)) is not None:
+            return limit
         return const(atom.hi)
 
     def bound(monomial: Monomial, k: int) -> Expr:
@@ -436,6 +551,9 @@ def _combine(parts: Iterable[Expr]) -> Expr:
 
 @lru_cache(_MEMO)
 def _multiply(a: Expr, b: Expr) -> Expr:
+    expanded = a.length * len(b.terms) + b.length * len(a.terms)
+    if a.is_size and b.is_size and expanded > max(LONGEST_EXPANSION, a.length + b.length):
+        a, b = _factor(a), _factor(b)
     terms: Terms = {}
     for left, j in a.terms.items():
         for right, k in b.terms.items():
@@ -443,6 +561,21 @@ def _multiply(a: Expr, b: Expr) -> Expr:
             monomial = tuple(sorted(atoms, key=lambda x: (x.is_size, x.text, x.hi)))
             terms[monomial] = terms.get(monomial, 0) + j * k
     return _polynomial(terms)
+
+
+def _factor(e: Expr) -> Expr:
+    return _atom(Factor, e) if len(e.terms) > 1 else e
+
+
+@lru_cache(_MEMO)
+def _extremum(kind: type[Extremum], operands: tuple[Expr, ...]) -> Expr:
+    """Flatten nested extrema of one kind, and drop each operand that another is proven to beat."""
+    kept: list[Expr] = []
+    for new in (x for e in operands for x in (e.operands if isinstance(e, kind) else (e,))):
+        if not any(nonnegative((old - new) * kind.sign) for old in kept):
+            kept = [old for old in kept if not nonnegative((new - old) * kind.sign)]
+            kept.append(new)
+    return kept[0] if len(kept) == 1 else _atom(kind, *sorted(kept, key=lambda e: (e.is_size, e.text)))
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
@@ -507,6 +640,8 @@ def _quotient(a: Expr, b: Expr) -> Expr:
     if isinstance(inner := a - shift, Quotient):
         x, c = inner.operands
         return (x + shift * c) // (c * b)
+    if isinstance(inner, Extremum):  # Division keeps the order, and each operand may simplify on its own.
+        return inner.rebuild(*((operand + shift) // b for operand in inner.operands))
     if isinstance(a, Remainder) and divides(b, a.operands[1]):
         x, c = a.operands
         return x // b % (c // b)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Quotient, Remainder, Var
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import (
     Call,
@@ -31,10 +31,9 @@ COSTLY = 60  # instructions for each element that are worth a trip through memor
 COSTLY_TO_REPEAT = 8  # a division or a transcendental, which a broadcast would repeat for every element
 WIDE_READ = 2.5  # a value with several users is stored if computing it reads this many times its own bytes
 MANY_REPEATS = 4  # a broadcast counts as repeating a value if it grows it by this factor
-# These three bound the work of dissolving one anchor.
+# These two bound the work of inlining into one anchor. `Body` has a third budget, for the index expressions.
 MAX_DEPTH = 48
 MAX_READS = 32
-MAX_TWISTS = 6  # reshapes, each of which may multiply the size of an index expression
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,6 @@ class Cone:
     reads: frozenset[Tensor]
     cost: int = 0
     depth: int = 0
-    twists: int = 0
 
 
 class Anchors:
@@ -131,18 +129,14 @@ class Anchors:
                 cones[t] if self.storage(t) not in self.tensors else Cone(frozenset([self.storage(t)]))
                 for t in op.inputs
             ]
-            divides = isinstance(op, IndexMap) and any(
-                isinstance(a, Quotient | Remainder) for i in op.index for a in i.atoms()
-            )
             steps = 0 if _moves(op) else 1
             cost = max(op.function.cost, 1) if isinstance(op, Elementwise) else steps
             cone = cones[op.out] = Cone(
                 frozenset().union(*(part.reads for part in parts)),
                 sum(part.cost for part in parts) + cost,
                 max((part.depth for part in parts), default=0) + steps,
-                max((part.twists for part in parts), default=0) + (1 if divides else 0),
             )
-            unwieldy = cone.depth > MAX_DEPTH or len(cone.reads) > MAX_READS or cone.twists > MAX_TWISTS
+            unwieldy = cone.depth > MAX_DEPTH or len(cone.reads) > MAX_READS
             if unwieldy or (op.out not in self.views and self._pays(op.out, cone, uses[op.out], op.out in repeated)):
                 self.tensors.add(self.storage(op.out))
 

@@ -10,6 +10,7 @@ from fusile.ir.segments import Segment
 from fusile.segment.anchors import Anchors
 from fusile.segment.dissolve import dissolve
 from fusile.segment.groups import Group
+from fusile.segment.offsets import offsets_as_arguments
 from fusile.segment.order import can_merge, merge
 from fusile.segment.space import Space
 
@@ -29,8 +30,8 @@ def gather_batches(groups: Iterable[Group], stored: set[Tensor], anchors: Anchor
             similar.setdefault((group.epoch, place, work), []).append((group, space))
     for candidates in (c for c in similar.values() if len(c) >= LEAST_BATCH):
         alike: dict[str, list[tuple[Group, Segment]]] = {}
-        for group, space in candidates:
-            segment = dissolve(space.in_memory_order(anchors.hints), stored, any_length=True)
+        segments = [dissolve(space.in_memory_order(anchors.hints), stored, any_length=True) for _, space in candidates]
+        for (group, _), segment in zip(candidates, offsets_as_arguments(segments), strict=True):
             if segment.outputs and len(segment.fusion.output_tensors[0].shape) <= 1:
                 alike.setdefault(segment.structure, []).append((group, segment))
         for members in (m for m in alike.values() if len(m) >= LEAST_BATCH):

@@ -11,6 +11,7 @@ from fusile.ir.builder import constant
 from fusile.ir.expr import FALSE, TRUE, ZERO, Expr, Negative, Var, extent, less, new_axis
 from fusile.ir.functions import COPY, WHERE, Function
 from fusile.ir.ops import (
+    Call,
     Constant,
     Elementwise,
     IndexMap,
@@ -29,6 +30,10 @@ from fusile.ir.ops import (
 from fusile.segment.anchors import Anchors
 
 Position = tuple[Expr, ...]
+
+# Composing index maps can multiply the length of an index at each step: a reflect pad names its position three times.
+# A tensor becomes an anchor where inlining it would make a position longer than this many atoms.
+LONGEST_POSITION = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,9 +99,15 @@ class Body:
         anchors = self._anchors
         while anchors.storage(t) not in anchors.tensors:
             op = anchors.fusion.producers[t]
-            if not isinstance(op, IndexMap) or not op.only_moves:
+            if not isinstance(op, IndexMap):
                 break
-            t, at = op.source, op.source_position(at)
+            inner = op.source_position(at)
+            if _length(inner) > max(LONGEST_POSITION, _length(at), _length(op.index)):
+                anchors.tensors.add(anchors.storage(t))
+            elif op.only_moves:
+                t, at = op.source, inner
+            else:
+                break
         if (t, at, live) not in self._terms:
             if anchors.storage(t) in anchors.tensors:
                 base, start = anchors.views.get(t, (t, ZERO))
@@ -146,6 +157,19 @@ class Body:
             fresh[var] = new = new_axis(f"found{len(self.lookups)}", extent(var))
             self.lookups[new] = term
         return fresh
+
+
+def build_bodies(anchors: Anchors) -> dict[Op, Body]:
+    """Build the body of each anchor. The last goes first, since a body may make an earlier tensor an anchor too."""
+    bodies = {}
+    for op in reversed(anchors.fusion.ops):
+        if not isinstance(op, Call) and op.out in anchors.tensors:
+            bodies[op] = Body(op, anchors)
+    return bodies
+
+
+def _length(position: Position) -> int:
+    return sum(i.length for i in position)
 
 
 def _moved(expressions: Sequence[Expr], op: Op, at: Position, lookups: dict[Var, Expr]) -> Position:

@@ -17,6 +17,7 @@ from fusile.segment.batches import gather_batches
 from fusile.segment.dissolve import dissolve
 from fusile.segment.estimate import microseconds
 from fusile.segment.groups import Group, single_groups
+from fusile.segment.offsets import offsets_as_arguments
 from fusile.segment.order import can_merge, merge
 from fusile.segment.promise import Outline, is_manageable, refusal, writes_safely
 from fusile.segment.space import Space, unite
@@ -46,6 +47,8 @@ def cut(fusion: Fusion, hints: Mapping[Var, int], device: Device, is_invariant: 
             work = None if stored.isdisjoint(space.writes) else dissolve(space, stored)
         if work:
             steps.append(replace(work, cuts=cutter.cuts(group, work)) if isinstance(work, Segment) else work)
+    segments = iter(offsets_as_arguments([step for step in steps if isinstance(step, Segment)]))
+    steps = [next(segments) if isinstance(step, Segment) else step for step in steps]
     return Segmented(fusion, tuple(steps), anchors.views)
 
 

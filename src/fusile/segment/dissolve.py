@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from fusile.ir.builder import Builder
-from fusile.ir.expr import ONE, TRUE, Expr, Quotient, Remainder, Var, coefficient, extent, new_axis, product, symbol
+from fusile.ir.expr import ONE, TRUE, Expr, Quotient, Remainder, Var, coefficient, extent, new_axis, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import (
     Constant,
@@ -29,7 +29,6 @@ from fusile.segment.body import Compute, Integer, Read, Term
 from fusile.segment.space import Member, Space
 
 FEW_PIECES = 8
-MOST_PLACES = 4  # single elements of one tensor whose offsets become arguments
 
 _LENGTH = symbol("length")
 
@@ -44,7 +43,6 @@ def dissolve(space: Space, stored: set[Tensor], any_length: bool = False) -> Seg
     for member in space.members:
         rebuilder.add(member)
     outputs = rebuilder.outputs
-    arguments |= {place: offset for offset, place in rebuilder.places.items()}
     fusion = Fusion(tuple(rebuilder.inputs.values()), tuple(rebuilder.builder.ops), tuple(outputs.values())).pruned()
 
     sizes: dict[Var, None] = {}
@@ -115,7 +113,6 @@ class _Rebuilder:
         self.outputs: dict[Tensor, Tensor] = {}
         self.in_place: list[Tensor] = []
         self.values: dict[Tensor, Operand] = {}  # of the anchors
-        self.places: dict[Expr, Var] = {}  # arguments, so that layers which each read their own seed share a kernel
         self.made: dict[Hashable, Tensor] = {}
         self.lookups: dict[Var, Tensor] = {}
 
@@ -211,9 +208,6 @@ class _Rebuilder:
 
     def _load(self, t: Tensor, offset: Expr, mask: Expr) -> Tensor:
         mask = TRUE if (mask.vars | offset.vars).isdisjoint(self.lookups) and _only_chooses(mask, offset) else mask
-        is_one_of_many = offset.value is not None and mask is TRUE and product(t.shape) is not ONE
-        if is_one_of_many and sum(u is t for u, _ in self.space.accesses) <= MOST_PLACES:
-            offset = self.places.setdefault(offset, symbol(f"place{len(self.places)}", 0))
         flat, (shape, lookups) = self._flat(t), self._indexed(offset, mask)
 
         def make() -> Tensor:

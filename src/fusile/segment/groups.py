@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fusile.ir.ops import Call, Op, Tensor, Uninitialized, Write
 from fusile.ir.segments import Segment
 from fusile.segment.anchors import Anchors, is_fence
-from fusile.segment.body import Body
+from fusile.segment.body import build_bodies
 from fusile.segment.order import Step
 from fusile.segment.space import Space
 
@@ -30,8 +30,9 @@ def single_groups(anchors: Anchors) -> dict[Op, Group]:
     readers: dict[Tensor, list[Group]] = {}  # since then
     epoch: list[Group] = []
     calls: list[Group] = []
+    bodies = build_bodies(anchors)
     for op in anchors.fusion.ops:
-        if not isinstance(op, Call) and op.out not in anchors.tensors:
+        if not isinstance(op, Call) and op not in bodies:
             continue
         group = groups[op] = Group(len(groups), epoch=anchors.epochs[op], calls=len(calls))
         earlier: list[Group] = []
@@ -43,7 +44,7 @@ def single_groups(anchors: Anchors) -> dict[Op, Group]:
             calls.append(group)
             epoch = [] if is_fence(op) else epoch
         else:
-            body = Body(op, anchors)
+            body = bodies[op]
             group.work, needs = Space.of(body), [read.tensor for read in body.reads]
             epoch.append(group)
         for t in needs:
