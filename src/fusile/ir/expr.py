@@ -567,7 +567,6 @@ def _factor(e: Expr) -> Expr:
     return _atom(Factor, e) if len(e.terms) > 1 else e
 
 
-@lru_cache(_MEMO)
 def _extremum(kind: type[Extremum], operands: tuple[Expr, ...]) -> Expr:
     """Flatten nested extrema of one kind, and drop each operand that another is proven to beat."""
     kept: list[Expr] = []
