@@ -67,10 +67,10 @@ def addresses(sizes, columns):
     return torch.cat(parts)
 
 
-def laid_out(scales, sizes):
-    """The storage, with NaN for its padding."""
+def laid_out(scales, sizes, padding=255):
+    """The storage. By default its padding is NaN, which spoils the result of whatever reads it."""
     rows, columns = scales.shape
-    storage = torch.full((rows + 127 * len(sizes), (columns + 3) // 4 * 4), 255, dtype=torch.uint8)
+    storage = torch.full((rows + 127 * len(sizes), (columns + 3) // 4 * 4), padding, dtype=torch.uint8)
     storage.view(-1)[addresses(sizes, columns)] = as_bytes(scales)
     return storage.to(scales.device).view(scales.dtype)
 

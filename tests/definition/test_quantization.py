@@ -57,6 +57,22 @@ def test_grouped_quantization(size, dtype):
     torch.testing.assert_close(found, formats.nvfp4(x, 1) if size == 16 else formats.mxfp8(x))
 
 
+def whole_storage(scales):
+    return as_bytes(scales.as_strided((scales.untyped_storage().nbytes(),), (1,)))
+
+
+def test_padding_is_zeros_and_is_filled_only_where_there_is_some():
+    fd = define(lambda ops, x: ops.nv_block_quantize(x, None, True), [normal(128, 64)])
+    for rows, width, fills in (128, 64, 0), (130, 64, 1), (128, 80, 1), (256, 128, 0):
+        x = normal(rows, width)
+        fd.execute([x])
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            found = whole_storage(fd.execute([x])[1])
+        wanted = formats.laid_out(formats.nvfp4(x.cpu(), 1)[1], [rows], padding=0)
+        torch.testing.assert_close(found, wanted.flatten()[: len(found)])
+        assert sum(event.name == "aten::zero_" for event in profile.events()) == fills
+
+
 def test_casts_to_and_from_fp4():
     x = formats.hard_numbers(9, 32, torch.float32)
 
@@ -96,7 +112,8 @@ def test_the_producers_of_a_layout_are_inlined_into_it(by_hand):
         assert scales.get_compute_at_position() == 2
     (result,) = fd.manual_execute(inputs) if by_hand else fd.execute(inputs)
     assert (result.shape, result.stride()) == (x.shape, (8, 1))
-    torch.testing.assert_close(formats.read_back(result, SIZES, 7), as_bytes((x + 1).to(E4M3)))
+    wanted = formats.laid_out((x + 1).to(E4M3), SIZES, padding=0)
+    torch.testing.assert_close(whole_storage(result), as_bytes(wanted).flatten())
 
 
 @pytest.mark.parametrize("rows", [1, 5, 140])
@@ -209,7 +226,7 @@ def test_the_whole_storage_goes_to_another_definition():
     torch.testing.assert_close(got.cpu(), want.float())
 
 
-def test_validating_compares_codes_and_no_padding():
+def test_validating_compares_codes():
     x = [normal(5, 64)]
     define(lambda ops, x: ops.nv_block_quantize(x, None, True), x).validate(x)
     plain, (codes, steps) = define(lambda ops, x: ops.nv_block_quantize(x), x), formats.nvfp4(x[0].cpu(), 1)

@@ -87,7 +87,14 @@ def test_the_layout_of_ragged_groups(sizes, columns):
     kernels += sum(sizes) < len(sizes) - 1  # and too few rows cannot check the offsets
     for storage in both(nvfp4.lay_out_scales, scales, *formats.offsets(sizes), kernels=kernels):
         assert storage.shape == (sum(sizes) + 127 * len(sizes), (columns + 3) // 4 * 4)
-        torch.testing.assert_close(formats.read_back(storage, sizes, columns), as_bytes(scales))
+        torch.testing.assert_close(as_bytes(storage), as_bytes(formats.laid_out(scales, sizes, padding=0)))
+
+
+def test_eager_padding_does_not_rely_on_fresh_memory(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda t, *shape: t.new_ones(shape))
+    scales = torch.full((5, 3), 7, dtype=torch.uint8)
+    storage = nvfp4.lay_out_scales(scales, *formats.offsets([2, 3]))
+    torch.testing.assert_close(storage, formats.laid_out(scales, [2, 3], padding=0))
 
 
 def scaled(x, weight):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from fusile.frontend.block_scales import CODES
 from fusile.host.tensors import copied
 from fusile.ir.concurrent import Loop
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Call, Reduce, Scan, Uninitialized, Write
+from fusile.ir.ops import Call, Reduce, Scan, Write
 from fusile.ir.reference import Environment, evaluate
 
 ROUNDINGS = 4  # units in the last place that an element may be off, and again for each doubling of a reduction
@@ -26,11 +25,8 @@ def validated(
     prepared = executor.entry(inputs, device).prepared
     fusion, arguments = prepared.fusion, [*inputs, *prepared.positions]
     written = [k for k, t in enumerate(fusion.inputs) if any(_overwrites(op, t) for op in fusion.ops)]
-    others = None  # references that differ in the padding of layouts, and nowhere else
     if references is None:
-        references = _references(fusion, arguments, written, padding=1)
-        if any(isinstance(op, Uninitialized) for op in fusion.ops):
-            others = _references(fusion, arguments, written, padding=2)
+        references = _references(fusion, arguments, written)
     else:
         written = []
     outputs = executor.run(inputs, device)
@@ -40,10 +36,6 @@ def validated(
     tolerance = _tolerance(fusion, arguments)
     for number, (got, wanted) in enumerate(zip(results, references, strict=True)):
         got, wanted = map(_comparable, (got, wanted))
-        if others and wanted.shape == got.shape:
-            got = torch.where(
-                wanted.double().isclose(_comparable(others[number]).double(), equal_nan=True), got, wanted
-            )
         if got.is_floating_point() or got.is_complex():
             got, wanted = (
                 t.to(got.device, torch.complex128 if t.is_complex() else torch.float64) for t in (got, wanted)
@@ -59,15 +51,11 @@ def validated(
     return outputs
 
 
-def _references(fusion: Fusion, arguments: Sequence[Any], written: list[int], padding: int) -> list[torch.Tensor]:
-    def filled(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.empty_strided(*args, **kwargs).fill_(padding)
-
-    ops = tuple(replace(op, target=filled) if isinstance(op, Uninitialized) else op for op in fusion.ops)
+def _references(fusion: Fusion, arguments: Sequence[Any], written: list[int]) -> list[torch.Tensor]:
     copies: list[Any] = [copied(x.detach(), x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments]
     devices = {t.device.index for t in fusion.consumers if t.device.type == "cuda"}
     with torch.random.fork_rng(list(devices)):
-        return [*evaluate(replace(fusion, ops=ops), copies), *(copies[k] for k in written)]
+        return [*evaluate(fusion, copies), *(copies[k] for k in written)]
 
 
 def _comparable(t: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,7 @@ def address(row: Expr, column: Expr, columns: Expr) -> Expr:
 
 
 def lay_out(b: Builder, scales: Tensor) -> Tensor:
-    """The storage of [m, k] scales as one group. Its padding holds anything."""
+    """The storage of [m, k] scales as one group. Its padding holds zeros, as cuBLAS requires."""
     rows = scales.shape[0]
     return _store(b, scales, ceil_div(rows, TILE_ROWS) * TILE_ROWS, coordinates(scales.shape)[0], ())
 

@@ -44,7 +44,7 @@ def evaluator(program: Program, compiler: Compiler) -> Run:
             match node:
                 case Allocate(tensor=t):
                     values[t] = allocator(t.device)(values.read(t.shape), values.read(t.strides), t.dtype)
-                    if node.zeroed:
+                    if values.read(node.zeroed):
                         values[t].zero_()
                 case Deallocate():
                     del values[node.value]

@@ -47,9 +47,9 @@ class Jit:
         match node:
             case Allocate(tensor=t):
                 allocate = self._global(allocator(t.device), "allocate")
-                yield (
-                    f"{t} = {allocate}({text(t.shape)}, {text(t.strides)}, {text(t.dtype)})" + ".zero_()" * node.zeroed
-                )
+                yield f"{t} = {allocate}({text(t.shape)}, {text(t.strides)}, {text(t.dtype)})"
+                if node.zeroed is not False:
+                    yield f"if {text(node.zeroed)}: {t}.zero_()"
             case Deallocate():
                 yield f"del {node.value}"
             case LaunchKernel(segment=segment):

@@ -27,7 +27,8 @@ from fusile.host.program import (
     walk,
 )
 from fusile.ir.concurrent import Chunk, Collective, Loop
-from fusile.ir.ops import Call, Opaque, Tensor, Uninitialized, Value, map_leaves
+from fusile.ir.expr import ZERO
+from fusile.ir.ops import Call, LayoutStorage, Opaque, Tensor, Value, map_leaves
 from fusile.ir.segments import Segmented
 
 
@@ -51,8 +52,8 @@ def _allocate(segmented: Segmented, chunks: Mapping[Tensor, Chunk]) -> Iterator[
             body = _allocate(segmented.bodies[step], {c.tensor: c for c in step.chunks})
             yield from map(Allocate, step.outputs)
             yield ForLoop(step.index, step.count, (*map(ShardByStream, step.chunks), *body), step.lengths)
-        elif isinstance(step, Uninitialized):
-            yield from map(Allocate, (t for t in step.outputs if t not in chunks))
+        elif isinstance(step, LayoutStorage) and step.out not in chunks:
+            yield Allocate(step.out, zeroed=False if step.padding is ZERO else step.padding)
         elif isinstance(step, Call):
             yield from _into_chunks(step, chunks)
         else:

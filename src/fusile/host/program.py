@@ -25,10 +25,12 @@ class Allocate:
     """A fresh tensor each time it runs."""
 
     tensor: Tensor
-    zeroed: bool = False
+    zeroed: bool | Expr = False  # an expression asks for zeros only at the sizes where it is not 0
 
     def __str__(self) -> str:
-        return f"{self.tensor.describe()} = allocate({'zeroed' * self.zeroed})"
+        if isinstance(self.zeroed, Expr):
+            return f"{self.tensor.describe()} = allocate(zeroed if {self.zeroed})"
+        return f"{self.tensor.describe()} = allocate({'zeroed' if self.zeroed else ''})"
 
 
 @dataclass(frozen=True)

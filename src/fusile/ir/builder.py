@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 
 from fusile.ir.combiners import Combiner, Number
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, coefficient, const, new_axis, within
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, coefficient, const, new_axis, product, within
 from fusile.ir.functions import FUNCTIONS, Rule
 from fusile.ir.ops import (
     Call,
@@ -18,6 +18,7 @@ from fusile.ir.ops import (
     Elementwise,
     IndexMap,
     Iota,
+    LayoutStorage,
     Lookup,
     Op,
     Operand,
@@ -26,7 +27,6 @@ from fusile.ir.ops import (
     Scan,
     Shape,
     Tensor,
-    Uninitialized,
     Write,
     coordinates,
     dense_strides,
@@ -267,9 +267,9 @@ class Builder:
         )
 
     def place(self, x: Tensor, size: Expr, offset: Expr, lookups: tuple[Lookup, ...] = ()) -> Tensor:
-        """New storage of `size` elements, with each of `x` at an `offset` of its own. The rest holds anything."""
+        """New storage of `size` elements, with each of `x` at an `offset` of its own. The rest holds zeros."""
         storage = self.tensor((size,), x.dtype)
-        self.add(Uninitialized.of(storage, self.origin))
+        self.add(LayoutStorage.of(storage, size - product(x.shape), self.origin))
         written = (self.tensor(x.shape, x.dtype),)
         self.add(
             Write(

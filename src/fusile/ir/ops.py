@@ -358,15 +358,18 @@ class Call(Op):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Uninitialized(Call):
-    """New memory, for a write to fill."""
+class LayoutStorage(Call):
+    """New memory that a layout's write fills, but for its padding, which holds zeros."""
+
+    padding: Expr  # the number of elements that the write leaves out
 
     @staticmethod
-    def of(t: Tensor, origin: Origin) -> Uninitialized:
-        return Uninitialized(
+    def of(t: Tensor, padding: Expr, origin: Origin) -> LayoutStorage:
+        return LayoutStorage(
+            padding=padding,
             outputs=(t,),
-            target=torch.empty_strided,
-            args=(t.shape, t.strides),
+            target=torch.zeros,
+            args=(t.shape,),
             kwargs={"dtype": t.dtype, "device": t.device},
             result=t,
             reason="only allocates",

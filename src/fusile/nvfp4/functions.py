@@ -50,7 +50,7 @@ def quantize_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def lay_out_scales(scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Tensor:
-    """The storage that a grouped product on Blackwell wants for the scales [m, k]. Its padding holds anything.
+    """The storage that a grouped product on Blackwell wants for the scales [m, k]. Its padding holds zeros.
 
     Group e begins at row `starts[e]` of the scales, and at row `padded_starts[e]`, a multiple of 128, of the storage.
     """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from fusile.ir.ops import Call, Op, Tensor, Uninitialized, Write
+from fusile.ir.ops import Call, LayoutStorage, Op, Tensor, Write
 from fusile.ir.segments import Segment
 from fusile.segment.anchors import Anchors, is_fence
 from fusile.segment.body import build_bodies
@@ -36,7 +36,7 @@ def single_groups(anchors: Anchors) -> dict[Op, Group]:
             continue
         group = groups[op] = Group(len(groups), epoch=anchors.epochs[op], calls=len(calls))
         earlier: list[Group] = []
-        if isinstance(op, Uninitialized):
+        if isinstance(op, LayoutStorage):
             group.work, needs = op, []
         elif isinstance(op, Call):
             group.work, needs = op, list(map(anchors.storage, op.inputs))
