@@ -58,7 +58,7 @@ def linear(n, k, tokens):
         return [filled(nvfp4.Linear(k, n, bias=False, dtype=BF16)), torch.randn(tokens, k, dtype=BF16)]
 
     workload = Workload(f"NVFP4 {n}x{k}, {tokens}", apply, inputs)
-    return Case(workload, "cuBLAS bf16", lambda layer, x: partial(F.linear, x, layer.weight))
+    return Case(workload, "cuBLAS bf16", lambda layer, x: partial(F.linear, x, layer.weight.clone()))
 
 
 def grouped(groups, n, k, tokens, even):
@@ -69,7 +69,9 @@ def grouped(groups, n, k, tokens, even):
 
     workload = Workload(f"NVFP4 {groups} of {n}x{k}, {tokens} {'evenly' if even else 'at random'}", apply, inputs)
     return Case(
-        workload, "_grouped_mm bf16", lambda layer, x, ends: partial(F.grouped_mm, x, layer.weight.mT, offs=ends)
+        workload,
+        "_grouped_mm bf16",
+        lambda layer, x, ends: partial(F.grouped_mm, x, layer.weight.clone().mT, offs=ends),
     )
 
 

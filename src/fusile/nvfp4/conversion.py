@@ -1,19 +1,27 @@
 """Finds the layers of a model that can have NVFP4 weights, and replaces them."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from types import MethodType
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fusile.frontend.block_scales import NVFP4_BLOCK
 from fusile.nvfp4 import checks
 from fusile.nvfp4.experts import Experts, Llama4Moe
-from fusile.nvfp4.modules import Linear
+from fusile.nvfp4.functions import fitting_scale
+from fusile.nvfp4.modules import Conv1D, Linear
+from fusile.torch_api.modules import has_call_hooks, has_state_hooks, take_over
 
 ROUTERS = ("gate", "router", "shared_expert_gate")  # they are small, and a changed choice changes much
 _EXPERTS_WEIGHTS = ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
+# Inference engines run each of these sets of sibling layers as one matmul, which has one global scale.
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("q_a_proj", "kv_a_proj_with_mqa"), ("gate_proj", "up_proj"), ("w1", "w3"))
+_LORA = re.compile(r"lora(_?(a|b|down|up))?", re.IGNORECASE)
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -21,31 +29,50 @@ _M = TypeVar("_M", bound=nn.Module)
 @dataclass(frozen=True)
 class _Kind:
     widths: Callable[[Any], list[int]]  # the input features of each of its products
-    convert: Callable[[Any], nn.Module]
+    convert: Callable[[Any, Tensor | None], nn.Module]  # also given the global scale, if it shares one with others
+    absorbs: tuple[str, ...] = ()  # the children whose work the replacement does itself
 
 
-_LINEAR = _Kind(lambda m: [m.in_features], lambda m: Linear.from_weight(m.weight, m.bias))
-_BY_CLASS_NAME = {
-    "Conv1D": _Kind(lambda m: [m.weight.shape[0]], lambda m: Linear.from_weight(m.weight.T, m.bias)),
-    "Llama4TextMoe": _Kind(Llama4Moe.widths, Llama4Moe),
-}
+def _with_bias(layer: Linear, original: Any) -> Linear:
+    """The bias stays the same parameter, which an optimizer may hold."""
+    layer.bias = original.bias
+    return layer
+
+
+_LINEAR = _Kind(lambda m: [m.in_features], lambda m, scale: _with_bias(Linear.from_weight(m.weight, None, scale), m))
+_CONV1D = _Kind(lambda m: [m.weight.shape[0]], lambda m, _: _with_bias(Conv1D.from_weight(m.weight.T), m))
+_EXPERTS = _Kind(Experts.widths, lambda m, _: Experts(m))
+_LLAMA4 = _Kind(Llama4Moe.widths, lambda m, _: Llama4Moe(m), absorbs=("experts",))
+
+
+def _owns_only(module: nn.Module, names: set[str]) -> bool:
+    """Whether the module holds no tensor but these parameters and their biases.
+
+    Under `weight_norm` or pruning, for example, a layer holds other tensors, from which a hook computes its weight.
+    """
+    own = {name.removesuffix("_bias") for name, _ in module.named_parameters()} - {"bias"}
+    return own == names and not list(module.buffers())
 
 
 def _kind(module: nn.Module) -> _Kind | None:
     """A subclass of a linear layer may compute something else, and is left as it is."""
-    if type(module) is nn.Linear:
-        return _LINEAR
+    name = type(module).__name__ if type(module).__module__.startswith("transformers.") else None
+    if type(module) is nn.Linear or name == "Conv1D":
+        return (_CONV1D if name else _LINEAR) if _owns_only(module, {"weight"}) else None
+    if name == "Llama4TextMoe":
+        return _LLAMA4 if _owns_only(module.get_submodule("experts"), _EXPERTS_WEIGHTS[0]) else None
     if hasattr(module, "is_transposed") and hasattr(module, "_apply_gate"):
-        own = {name.removesuffix("_bias") for name in module.state_dict()} in _EXPERTS_WEIGHTS
-        return _Kind(Experts.widths, Experts) if own and not getattr(module, "has_post_expert_norm", False) else None
-    return _BY_CLASS_NAME.get(type(module).__name__) if type(module).__module__.startswith("transformers.") else None
+        is_plain = any(_owns_only(module, names) for names in _EXPERTS_WEIGHTS)
+        return _EXPERTS if is_plain and not getattr(module, "has_post_expert_norm", False) else None
+    return None
 
 
 def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
     """Give the linear layers and the experts of `model` NVFP4 weights, in place. Returns the model.
 
-    It leaves the output head, the routers, layers that share their weights, and all that is in a module whose name
-    matches one of the patterns `skip`, such as "*.o_proj". The experts of a layer are one module.
+    It leaves the output head, the routers, adapters, layers that share or compute their weights, and all that is in a
+    module whose name matches one of the patterns `skip`, such as "*.o_proj". The experts of a layer are one module.
+    A converted layer keeps its forward and backward hooks.
     """
     patterns = [skip] if isinstance(skip, str) else list(skip)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -58,6 +85,8 @@ def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
 
     for name, kind in found.items():
         advice = f"; leave it out with skip=[{name!r}]"
+        if obstacle := _obstacle(modules[name], kind):
+            raise ValueError(f"the layer {name!r} has {obstacle}, which quantizing it would lose{advice}")
         for width in kind.widths(modules[name]):
             checks.require(
                 width % NVFP4_BLOCK == 0,
@@ -65,22 +94,79 @@ def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
             )
     # Nothing changes until all is converted, so that a failure leaves the model whole.
     converted: dict[nn.Module, nn.Module] = {}
+    scales = _shared_scales({name: modules[name] for name, kind in found.items() if kind is _LINEAR})
     for name, kind in found.items():
-        try:
-            converted[modules[name]] = converted.get(modules[name]) or kind.convert(modules[name])
-        except ValueError as error:
-            raise ValueError(f"cannot quantize {name}: {error}") from None
+        if (module := modules[name]) not in converted:
+            try:
+                converted[module] = kind.convert(module, scales.get(name))
+            except ValueError as error:
+                raise ValueError(f"cannot quantize {name}: {error}") from None
     for name in found:
-        model.set_submodule(name, converted[modules[name]].train(modules[name].training))
+        take_over(converted[modules[name]].train(modules[name].training), modules[name])
+        model.set_submodule(name, converted[modules[name]])
     return model
 
 
-def _left_alone(model: nn.Module, modules: dict[str, nn.Module], patterns: list[str]) -> set[nn.Module]:
-    owners: dict[nn.Parameter, set[nn.Module]] = {}
-    for module in modules.values():
+def _obstacle(module: nn.Module, kind: _Kind) -> str | None:
+    """What the user attached to the module that its replacement could not keep."""
+    absorbed = [module.get_submodule(child) for child in kind.absorbs]
+    if any(has_call_hooks(child) for child in absorbed):
+        return f"hooks on its {' or '.join(kind.absorbs)}"
+    for part in module, *absorbed:
+        if part.forward != MethodType(type(part).forward, part):
+            return "a replaced forward"
+        if has_state_hooks(part):
+            return "hooks on its state_dict"
+    return None
+
+
+def _shared_scales(layers: dict[str, Any]) -> dict[str, Tensor]:
+    """The global scale of each linear layer that shares one with its siblings."""
+    sets: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+    for name in layers:
+        parent, _, own = name.rpartition(".")
+        for siblings in _FUSED:
+            if own in siblings:
+                sets.setdefault((parent, siblings), []).append(name)
+    scales = {}
+    for names in sets.values():
+        sizes = [layers[name].weight.detach().abs().amax().float() for name in names]
+        scale = fitting_scale(torch.stack([size.to(sizes[0].device) for size in sizes]).amax())
+        scales.update({name: scale.to(size.device) for name, size in zip(names, sizes, strict=True)})
+    return scales
+
+
+def _tied(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    """The modules that share a parameter, or the memory of one. A parameter on the meta device has no address."""
+    owners: dict[int, set[nn.Module]] = {}
+    for module in modules:
         for parameter in module.parameters(recurse=False):
-            owners.setdefault(parameter, set()).add(module)
-    left = {module for sharing in owners.values() if len(sharing) > 1 for module in sharing}
+            owners.setdefault(parameter.data_ptr() or id(parameter), set()).add(module)
+    return {module for sharing in owners.values() if len(sharing) > 1 for module in sharing}
+
+
+def _adapters(modules: dict[str, nn.Module], left: set[nn.Module]) -> set[nn.Module]:
+    """The layers that are trained on top of others, and would stop learning if they were quantized.
+
+    They are those that PEFT lists as adapters, those named like `lora_A`, and the trainable ones within a module
+    that wraps a frozen layer. A frozen layer that is `left` anyway, such as a tied head, does not count.
+    """
+    adapters: set[nn.Module] = set()
+    for module in modules.values():
+        for name, child in module.named_children():
+            if name in getattr(module, "adapter_layer_names", ()) or _LORA.fullmatch(name):
+                adapters.update(child.modules())
+        if any(child not in left and _is_linear(child, trainable=False) for child in module.children()):
+            adapters.update(layer for layer in module.modules() if _is_linear(layer, trainable=True))
+    return adapters
+
+
+def _is_linear(module: Any, trainable: bool) -> bool:
+    return _kind(module) in (_LINEAR, _CONV1D) and module.weight.requires_grad == trainable
+
+
+def _left_alone(model: nn.Module, modules: dict[str, nn.Module], patterns: list[str]) -> set[nn.Module]:
+    left = _tied(modules.values())
     if callable(head := getattr(model, "get_output_embeddings", None)):
         left.add(head())
     for name, module in modules.items():
@@ -88,6 +174,7 @@ def _left_alone(model: nn.Module, modules: dict[str, nn.Module], patterns: list[
             name.rpartition(".")[2] in ROUTERS and any("expert" in sibling for sibling in _siblings(name, modules))
         ):
             left.update(module.modules())
+    left |= _adapters(modules, left)
     holders = (m for m in modules.values() if any(c in left for name, c in m.named_children() if name == "experts"))
     return left | set(holders)
 

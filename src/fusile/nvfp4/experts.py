@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusile.nvfp4 import stored
 from fusile.nvfp4.modules import GroupedLinear
 from fusile.torch_api.modules import without_parameters
 
@@ -14,6 +15,16 @@ def _by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     order = (chosen := chosen.flatten()).argsort(stable=True)
     back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
     return order, back, (chosen <= torch.arange(experts, device=chosen.device)[:, None]).sum(1)
+
+
+def _join_experts(experts: nn.Module, state: stored.State, prefix: str, *_: object) -> None:
+    """Before loading, stacks the experts of a checkpoint that stores them one by one."""
+    for names in stored.EXPERT_NAMES:
+        if all(hasattr(experts, layer) for layer in names):
+            for layer, parts in names.items():
+                stored.join_experts(state, prefix + layer, parts, getattr(experts, layer).groups)
+                stored.refuse_unquantized(state, prefix + layer)
+                stored.refuse_unquantized(state, f"{prefix}0.{parts[0]}.weight")
 
 
 class Experts(nn.Module):
@@ -27,6 +38,18 @@ class Experts(nn.Module):
             self.add_module(name, GroupedLinear.from_weight(weight.mT if original.is_transposed else weight, bias))
         # The model's own class knows its activation. A copy without the weights is kept for that.
         self.activation = without_parameters(original)
+        self.is_transposed: bool = original.is_transposed
+        self.register_load_state_dict_pre_hook(Experts._before_loading)  # type: ignore[no-untyped-call]
+
+    def _before_loading(self, state: stored.State, prefix: str, *_: object) -> None:
+        """Accepts each form in which `save_pretrained` writes experts."""
+        layers = prefix + self.first, prefix + "down_proj"
+        for layer in layers:
+            stored.quantize_matrices(state, f"{layer}.", layer, self.is_transposed)
+            stored.rename(state, f"{layer}_bias", f"{layer}.bias")
+        _join_experts(self, state, prefix)
+        for layer in layers:
+            stored.unfold_global_scale(state, layer)
 
     @staticmethod
     def widths(original: Any) -> list[int]:
@@ -50,6 +73,7 @@ class Llama4Moe(nn.Module):
         self.top_k, self.router, self.shared_expert = original.top_k, original.router, original.shared_expert
         self.act_fn, weights = original.experts.act_fn, original.experts.named_parameters()
         self.experts = nn.ModuleDict({name: GroupedLinear.from_weight(weight.mT) for name, weight in weights})
+        self.experts.register_load_state_dict_pre_hook(_join_experts)  # type: ignore[no-untyped-call]
 
     @staticmethod
     def widths(original: Any) -> list[int]:

@@ -1,7 +1,7 @@
 """Linear layers whose weights are stored as NVFP4."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +9,28 @@ from torch import Tensor, nn
 
 from fusile.frontend.block_scales import E4M3, NVFP4_BLOCK
 from fusile.frontend.products import MOST_TOKENS
-from fusile.nvfp4 import checks, ops
+from fusile.nvfp4 import checks, ops, stored
 from fusile.nvfp4.functions import dequantize, fitting_scale, quantize
+from fusile.torch_api.read_only import ReadOnlyTensor
 
-_KEPT_TYPES = {"weight_scale": torch.uint8, "weight_global_scale": torch.int32}  # and the integers that hold their bits
+
+class _DequantizedWeight(ReadOnlyTensor):
+    refusal = (
+        "the weight of an NVFP4 layer is a dequantized copy, so a write to it would be lost; "
+        "make a new layer with from_weight, or work on weight.clone()"
+    )
 
 
-class _Quantized(nn.Module):
+def _prepare_for_saving() -> None:
+    """Any layer may be put into a model of transformers, whose `save_pretrained` must then know of it."""
+    from fusile.nvfp4.pretrained import wrap_save_pretrained  # that module imports this one
+
+    wrap_save_pretrained()
+
+
+class QuantizedLayer(nn.Module):
+    """What the layers share: the stored weights, and the guards that keep them from being changed by accident."""
+
     weight_packed: Tensor
     weight_scale: Tensor
     weight_global_scale: Tensor
@@ -33,10 +48,25 @@ class _Quantized(nn.Module):
         self.register_buffer("weight_packed", torch.zeros(*rows, width // 2, dtype=torch.uint8, device=device))
         self.register_buffer("weight_scale", torch.zeros(*rows, width // NVFP4_BLOCK, dtype=E4M3, device=device))
         self.register_buffer("weight_global_scale", torch.ones(rows[:-1] or [1], dtype=torch.float32, device=device))
-        self._dtype = dtype or torch.get_default_dtype()  # that the weights would have
+        self.weight_dtype = dtype or torch.get_default_dtype()  # that the weights would have
         self.bias = nn.Parameter(torch.zeros(rows, dtype=dtype, device=device)) if bias else None
+        self.register_load_state_dict_pre_hook(type(self)._before_loading)  # type: ignore[no-untyped-call]
+        _prepare_for_saving()
 
-    def _fill(self, weight: Tensor, bias: Tensor | None) -> Self:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _prepare_for_saving()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise RuntimeError("the weight of an NVFP4 layer cannot be assigned; make a new layer with from_weight")
+        super().__setattr__(name, value)
+
+    def _before_loading(self, state: stored.State, prefix: str, *_: object) -> None:
+        stored.refuse_unquantized(state, f"{prefix}weight")
+        stored.restore_types(state, prefix)
+
+    def _fill(self, weight: Tensor, bias: Tensor | None, global_scale: Tensor | float | None = None) -> Self:
         """One matrix at a time, which bounds the memory that it takes."""
         if bias is not None:
             checks.require(bias.shape == weight.shape[:-1], f"the bias must have the shape {list(weight.shape[:-1])}")
@@ -47,28 +77,32 @@ class _Quantized(nn.Module):
         for k, matrix in enumerate(matrices):
             largest = matrix.abs().amax()
             checks.require(largest.is_meta or largest.isfinite(), "the weights must be finite")
-            packed[k], scales[k], self.weight_global_scale[k] = quantize(matrix, fitting_scale(largest))
+            scale = fitting_scale(largest) if global_scale is None else global_scale
+            packed[k], scales[k], self.weight_global_scale[k] = quantize(matrix, scale)
         return self
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized weights, as a new tensor."""
-        return self._dequantized(self._dtype)
+        """The dequantized weights, as a new tensor that is read-only."""
+        if torch.compiler.is_compiling():
+            return self._dequantized(self.weight_dtype)
+        with torch.inference_mode(False):  # tensors made in that mode lack the version counter that shows a write
+            return self._dequantized(self.weight_dtype).as_subclass(_DequantizedWeight)
 
     def _dequantized(self, dtype: torch.dtype) -> Tensor:
         return dequantize(self.weight_packed, self.weight_scale, self.weight_global_scale, dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`model.to(dtype)` converts every floating buffer. The scales are part of the format, and only move."""
-        self._dtype = fn(self.weight_packed.new_empty(0, dtype=self._dtype)).dtype
-        dtypes = {name: getattr(self, name).dtype for name in _KEPT_TYPES}
-        for name, bits in _KEPT_TYPES.items():
-            setattr(self, name, getattr(self, name).view(bits))
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            for name, dtype in dtypes.items():
-                setattr(self, name, getattr(self, name).view(dtype))
+        """`to(dtype)` and `type(dtype)` convert buffers. The format fixes the types of ours, so they only move."""
+        kept = [getattr(self, name) for name in stored.TYPES]
+
+        def keeping_types(t: Tensor) -> Tensor:
+            if any(t is buffer for buffer in kept) and (sample := fn(t.new_empty(0))).dtype != t.dtype:
+                return t.to(sample.device)
+            return fn(t)
+
+        self.weight_dtype = fn(self.weight_packed.new_empty(0, dtype=self.weight_dtype)).dtype
+        super()._apply(keeping_types, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _as_input(self, x: Tensor) -> Tensor:
@@ -90,7 +124,7 @@ class _Quantized(nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
-class Linear(_Quantized):
+class Linear(QuantizedLayer):
     """`nn.Linear` with NVFP4 weights. It starts with zeros, for `load_state_dict` to fill."""
 
     def __init__(
@@ -104,10 +138,14 @@ class Linear(_Quantized):
         super().__init__((out_features, in_features), bias, device, dtype)
 
     @classmethod
-    def from_weight(cls, weight: Tensor, bias: Tensor | None = None) -> Self:
-        """Quantizes `weight`, which is [out_features, in_features]."""
+    def from_weight(
+        cls, weight: Tensor, bias: Tensor | None = None, global_scale: Tensor | float | None = None
+    ) -> Self:
+        """Quantizes `weight`, which is [out_features, in_features]. By default the global scale is fitted to it."""
         checks.require(weight.dim() == 2, f"the weights must be a matrix, but have the shape {list(weight.shape)}")
-        return cls(weight.shape[1], weight.shape[0], False, weight.device, weight.dtype)._fill(weight, bias)
+        return cls(weight.shape[1], weight.shape[0], False, weight.device, weight.dtype)._fill(
+            weight, bias, global_scale
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         rows = self._as_input(x).reshape(-1, self.in_features)
@@ -120,7 +158,15 @@ class Linear(_Quantized):
         return result.view(*x.shape[:-1], self.out_features)
 
 
-class GroupedLinear(_Quantized):
+class Conv1D(Linear):
+    """Takes the place of GPT-2's `Conv1D`, a linear layer whose weights transformers stores transposed."""
+
+    def _before_loading(self, state: stored.State, prefix: str, *_: object) -> None:
+        stored.quantize_matrices(state, prefix, f"{prefix}weight", is_transposed=True)
+        super()._before_loading(state, prefix)
+
+
+class GroupedLinear(QuantizedLayer):
     """One linear layer for each of `groups` runs of rows, such as the tokens of each expert."""
 
     def __init__(

@@ -1,0 +1,157 @@
+"""Makes the `save_pretrained` of transformers write a model with NVFP4 layers as a compressed-tensors checkpoint.
+
+Left to itself, it would save our buffers under a configuration that says nothing of them, and `from_pretrained` would
+start those layers at random. transformers has no hook for saving, and a model cannot know that a part of it was
+quantized. So the method is wrapped once, on the base class, and models without NVFP4 layers pass through unchanged.
+"""
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from fusile.frontend.block_scales import NVFP4_BLOCK
+from fusile.nvfp4 import checks, stored
+from fusile.nvfp4.experts import Experts, Llama4Moe
+from fusile.nvfp4.modules import Conv1D, Linear, QuantizedLayer
+
+_FORMAT = "nvfp4-pack-quantized"
+_WEIGHTS = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False, "group_size": NVFP4_BLOCK}
+
+
+def wrap_save_pretrained() -> None:
+    """Does nothing unless the program has imported the models of transformers, which is no dependency of Fusile."""
+    if library := sys.modules.get("transformers.modeling_utils"):
+        _wrap(library.PreTrainedModel)
+
+
+@functools.cache
+def _wrap(base: Any) -> None:
+    original: Callable[..., Any] = base.save_pretrained
+
+    @functools.wraps(original)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        saves_only_adapters = getattr(model, "_hf_peft_config_loaded", False)
+        if saves_only_adapters or not any(isinstance(module, QuantizedLayer) for module in model.modules()):
+            return original(model, *args, **kwargs)
+        checks.require(
+            getattr(model, "hf_quantizer", None) is None,
+            "a model with both NVFP4 layers and another library's quantization cannot be saved by save_pretrained; "
+            "save its state_dict instead",
+        )
+        call = inspect.signature(original).bind(model, *args, **kwargs)
+        call.apply_defaults()
+        state = dict(call.arguments["state_dict"] or model.state_dict())
+        converters = _converters(model)
+        config = _store(model, state, converters)
+        call.arguments["state_dict"] = state
+        # Renaming tensors for the original format is harmless, but splitting or permuting packed data is not, and the
+        # reader of compressed checkpoints drops unquantized tensors that it has to merge. It also reads its own names.
+        if call.arguments["save_original_format"] and _is_restructured(state, converters):
+            call.arguments["save_original_format"] = False
+        with _configured(model.config, config):
+            return original(*call.args, **call.kwargs)
+
+    base.save_pretrained = save_pretrained
+
+
+def _converters(model: nn.Module) -> list[Any]:
+    """The rules by which transformers merges, splits or permutes the tensors of a checkpoint as it loads this model."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return [rule for rule in get_model_conversion_mapping(model) if hasattr(rule, "operations")]
+
+
+def _is_restructured(state: stored.State, converters: list[Any]) -> bool:
+    reversed_rules = [converter.reverse_transform() for converter in converters]
+    return any(rule.rename_source_key(key)[1] for rule in reversed_rules for key in state)
+
+
+def _store(model: Any, state: stored.State, converters: list[Any]) -> dict[str, Any]:
+    """Rewrites `state` to the forms that transformers reads right, and returns the `quantization_config` for it."""
+    unquantized = []
+    groups = {"linear": _scheme("Linear", strategy="tensor_group", scale_dtype="torch.float8_e4m3fn")}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if isinstance(module, nn.Linear):
+            unquantized.append(name)
+        elif isinstance(module, Conv1D):
+            stored.dequantize_matrices(state, name, f"{name}.weight", module.weight_dtype, is_transposed=True)
+        elif isinstance(module, Llama4Moe):
+            for layer, parts in stored.EXPERT_NAMES[0].items():
+                stored.split_experts(state, f"{name}.experts.{layer}", parts)
+        elif type(module).__name__ == "Llama4TextExperts":
+            unquantized += _split_unquantized_experts(state, name)
+        elif isinstance(module, Experts) and _store_experts(state, name, module, converters):
+            experts = _scheme(r"re:.*experts\.\d+\.\w+$", strategy="group", scale_dtype="torch.float32")
+            groups["experts"] = experts
+
+    if not isinstance(getattr(model, "lm_head", None), Linear):
+        unquantized.append("lm_head")
+    # The same folder can be loaded with and without the model's head, which adds or removes this prefix.
+    prefix = f"{model.base_model_prefix}."
+    ignored = (f"re:({re.escape(prefix)})?{re.escape(name.removeprefix(prefix))}$" for name in unquantized)
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": list(dict.fromkeys(ignored)),
+    }
+
+
+def _scheme(target: str, **scales: str) -> dict[str, Any]:
+    return {"targets": [target], "format": _FORMAT, "weights": _WEIGHTS | scales}
+
+
+def _store_experts(state: stored.State, name: str, experts: Experts, converters: list[Any]) -> bool:
+    """Returns whether the experts stay packed, which they can if transformers loads this model's one by one."""
+
+    def is_merged_into(layer: str, part: str) -> bool:
+        return any(
+            converter.rename_source_key(f"{name}.0.{part}.weight")[0] == f"{name}.{layer}"
+            and {type(step).__name__ for step in converter.operations} <= {"MergeModulelist", "Concatenate"}
+            for converter in converters
+        )
+
+    layers = (experts.first, "down_proj")
+    for names in stored.EXPERT_NAMES:
+        if names.keys() == set(layers) and all(is_merged_into(a, part) for a in layers for part in names[a]):
+            for layer in layers:
+                stored.fold_global_scale(state, f"{name}.{layer}")
+                stored.split_experts(state, f"{name}.{layer}", names[layer])
+            return True
+    for layer in layers:
+        key = f"{name}.{layer}"
+        stored.dequantize_matrices(state, key, key, getattr(experts, layer).weight_dtype, experts.is_transposed)
+        stored.rename(state, f"{key}.bias", f"{key}_bias")
+    return False
+
+
+def _split_unquantized_experts(state: stored.State, name: str) -> list[str]:
+    """In any compressed checkpoint, transformers expects Llama 4's experts as linear layers. Returns their names."""
+    names = []
+    for layer, parts in stored.EXPERT_NAMES[0].items():
+        for expert, matrix in enumerate(state.pop(f"{name}.{layer}")):
+            for part, rows in zip(parts, matrix.T.chunk(len(parts)), strict=True):
+                names.append(f"{name}.{expert}.{part}")
+                state[f"{names[-1]}.weight"] = rows.contiguous()
+    return names
+
+
+@contextmanager
+def _configured(config: Any, quantization: dict[str, Any]) -> Iterator[None]:
+    """The entry describes the files and not the model, whose configuration other models may share."""
+    before = vars(config).get("quantization_config")
+    config.quantization_config = quantization
+    try:
+        yield
+    finally:
+        if before is None:
+            del config.quantization_config
+        else:
+            config.quantization_config = before

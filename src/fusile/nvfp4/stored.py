@@ -1,0 +1,117 @@
+"""The forms that a layer's weights take in a checkpoint, and the way back from each to those of its `state_dict`.
+
+Each function rewrites a dictionary of tensors in place. `layer` is the full name of a quantized layer, such as
+"mlp.experts.down_proj". docs/quantization.md says which models are saved in which form, and why.
+"""
+
+import torch
+from torch import Tensor
+
+from fusile.frontend.block_scales import E4M3
+from fusile.nvfp4.functions import dequantize, quantize
+
+State = dict[str, Tensor]
+
+TYPES = {"weight_packed": torch.uint8, "weight_scale": E4M3, "weight_global_scale": torch.float32}
+# For each grouped layer of the experts, the linear layers of one expert whose rows it stacks. Families differ in these.
+EXPERT_NAMES = (
+    {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
+    {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)},
+    {"up_proj": ("up_proj",), "down_proj": ("down_proj",)},
+)
+
+
+def _original_scale(weight: str) -> str:
+    """The key for the global scale of a weight whose stored tensors already include it. Only Fusile reads it.
+
+    It does not start with the weight's own name, because transformers would then take it for a part of the weight.
+    """
+    holder, dot, name = weight.rpartition(".")
+    return f"{holder}{dot}nvfp4_scale_of_{name}"
+
+
+def rename(state: State, old: str, new: str) -> None:
+    if old in state:
+        state[new] = state.pop(old)
+
+
+def split_experts(state: State, layer: str, parts: tuple[str, ...]) -> None:
+    """For example, `experts.gate_up_proj` [G, 2 N, K] becomes `experts.0.gate_proj` [N, K], `experts.0.up_proj`, ..."""
+    holder = layer.rpartition(".")[0]
+    for field in TYPES:
+        for expert, t in enumerate(state.pop(f"{layer}.{field}")):
+            pieces = t.chunk(len(parts)) if t.dim() else [t[None].clone() for _ in parts]
+            for part, piece in zip(parts, pieces, strict=True):
+                state[f"{holder}.{expert}.{part}.{field}"] = piece
+
+
+def join_experts(state: State, layer: str, parts: tuple[str, ...], groups: int) -> None:
+    """The reverse of `split_experts`, if the state has all of these experts."""
+    holder = layer.rpartition(".")[0]
+    experts = [[f"{holder}.{expert}.{part}" for part in parts] for expert in range(groups)]
+    if not all(f"{name}.{field}" in state for names in experts for name in names for field in TYPES):
+        return
+    for field in TYPES:
+        joined = torch.stack([torch.cat([state.pop(f"{name}.{field}") for name in names]) for names in experts])
+        if field == "weight_global_scale":
+            if (joined != joined[:, :1]).any():
+                raise RuntimeError(f"cannot load {layer}: {' and '.join(parts)} must share an expert's global scale")
+            joined = joined[:, 0]
+        state[f"{layer}.{field}"] = joined
+
+
+def fold_global_scale(state: State, layer: str) -> None:
+    """Divides the block scales of a grouped layer by their global scales, in fp32, and leaves global scales of 1."""
+    overall = state[_original_scale(layer)] = state[f"{layer}.weight_global_scale"].cpu()
+    state[f"{layer}.weight_scale"] = state[f"{layer}.weight_scale"].cpu().float() / overall[:, None, None]
+    state[f"{layer}.weight_global_scale"] = torch.ones_like(overall)
+
+
+def unfold_global_scale(state: State, layer: str) -> None:
+    """The reverse of `fold_global_scale`. Rounding to e4m3 removes the error of the division, so the bits return."""
+    if _original_scale(layer) in state and f"{layer}.weight_scale" in state:
+        overall = state[f"{layer}.weight_global_scale"] = state.pop(_original_scale(layer))
+        state[f"{layer}.weight_scale"] = (state[f"{layer}.weight_scale"] * overall[:, None, None]).to(E4M3)
+
+
+def dequantize_matrices(state: State, layer: str, key: str, dtype: torch.dtype, is_transposed: bool) -> None:
+    """Stores the layer's weights under `key` as plain numbers. They go to the CPU, as the GPU may have no room."""
+    packed, scales, overall = (state.pop(f"{layer}.{field}") for field in TYPES)
+    weight = dequantize(packed, scales, overall, dtype)
+    state[key] = (weight.mT if is_transposed else weight).contiguous().cpu()
+    state[_original_scale(key)] = overall
+
+
+def quantize_matrices(state: State, prefix: str, key: str, is_transposed: bool) -> None:
+    """The reverse of `dequantize_matrices`: with the same global scale, the numbers round to the codes they were.
+
+    `prefix` starts the names of the layer's tensors.
+    """
+    if _original_scale(key) in state and key in state:
+        weight = state.pop(key)
+        tensors = quantize(weight.mT if is_transposed else weight, state.pop(_original_scale(key)))
+        state.update({f"{prefix}{field}": t for field, t in zip(TYPES, tensors, strict=True)})
+
+
+def refuse_unquantized(state: State, key: str) -> None:
+    """With `strict=False`, `load_state_dict` would ignore these weights and keep the old ones."""
+    if key in state:
+        raise RuntimeError(
+            f"cannot load {key} into a layer with NVFP4 weights; load the checkpoint first, and then quantize"
+        )
+
+
+def restore_types(state: State, prefix: str) -> None:
+    """Raises an error where `load_state_dict` would lose data by casting a layer's tensor to its proper type."""
+    for field, dtype in TYPES.items():
+        given = state.get(key := prefix + field)
+        if given is None or given.dtype == dtype:
+            continue
+        # A cast to a wider float can be undone. After a cast to a narrower one, nothing shows what was lost.
+        is_wider = dtype.is_floating_point and given.is_floating_point() and given.itemsize > dtype.itemsize
+        if not (is_wider and torch.equal(given.to(dtype).to(given.dtype), given)):
+            raise RuntimeError(
+                f"{key} must be {dtype}, but the checkpoint has {given.dtype}, which does not convert exactly; "
+                "do not cast the tensors of NVFP4 layers when saving or loading them"
+            )
+        state[key] = given.to(dtype)
