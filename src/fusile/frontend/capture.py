@@ -22,6 +22,7 @@ from fusile.frontend.rewrites import (
 )
 from fusile.frontend.scatters import compare_instead_of_scattering
 from fusile.frontend.sharing import share_equal_nodes
+from fusile.frontend.ties import compares_computed_values, preserve_ties
 from fusile.frontend.window_saving import save_less_for_windows
 from fusile.host.program import Run
 from fusile.options import Options
@@ -51,12 +52,15 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
         save_less_for_windows(graph, options)
         _rewrite(graph, options)
         share_equal_nodes(graph)
+        preserve_ties(graph)
 
     @reported(options)
     def compile_graph(places: Places, kind: str, gm: GraphModule) -> Run:
         if kind == "inference":
             places.note_offsets(gm.graph)
             _rewrite(gm.graph, options)
+            if compares_computed_values(gm.graph):
+                share_equal_nodes(gm.graph)
         write_in_place(gm.graph, options)
         fill_constant_scalars(gm)
         return compiler(kind, gm)

@@ -1,4 +1,6 @@
-"""Computes once what a joint graph computes twice, so that the partitioner may save it or not as a whole.
+"""Computes once what a graph computes twice.
+
+The partitioner can then save such a value or not as a whole, and `f(x) == f(x).amax()` finds its tie.
 
 The partitioner has such a pass too. But it imports much of Inductor, which takes a second, and it merges some nodes
 that differ, such as `x * 0.0` and `x * -0.0`.

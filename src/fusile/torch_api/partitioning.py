@@ -33,6 +33,17 @@ def save_beside(node: Node, model: Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def drop_recompute_policy(node: Node) -> None:
+    """The partitioner alone decides whether to recompute `node`, even inside a checkpoint."""
+    if node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE):
+        del node.meta["recompute"]
+
+
+def is_tangent(node: Node) -> bool:
+    """Whether `node` is the incoming gradient of one of the results."""
+    return node.op == "placeholder" and node.name.startswith("tangents")
+
+
 def changed_after(graph: Graph) -> dict[Node, Node]:
     """The inputs whose new values the graph returns, for AOTAutograd to copy over them, and those values."""
     inputs = {_parts(node.meta.get("desc")): node for node in graph.find_nodes(op="placeholder")}
