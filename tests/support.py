@@ -25,6 +25,11 @@ ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 TARGET = Gpu(0) if ON_GPU else Emulator()
 
+# The terms of `allowed_errors`.
+ARITHMETIC_ULPS = 256
+PEER_FACTOR = 4
+PEER_RANGE = 4
+
 
 class Sketch(Builder):
     """Builds a fusion by hand."""
@@ -129,18 +134,56 @@ def latest_program(fd):
 
 
 def assert_as_accurate(got, eager, exact):
-    """The error against fp64 is within twice eager's, or two units in the last place of the largest value."""
+    """Each element is about as close to `exact`, which was computed in fp64, as eager's elements of its size are."""
     assert (got.dtype, got.shape) == (eager.dtype, eager.shape)
     if not got.is_floating_point():
         torch.testing.assert_close(got, eager, rtol=0, atol=0)
         return
     finite = exact.isfinite() & eager.isfinite()
     torch.testing.assert_close(got[~finite], eager[~finite], rtol=0, atol=0, equal_nan=True)
-    if finite.any():
-        ours, theirs = ((t.double() - exact)[finite].abs().max().item() for t in (got, eager))
-        assert ours <= max(2 * theirs, 2 * torch.finfo(got.dtype).eps * exact[finite].abs().max().item()), (
-            f"an error of {ours:.2e} against eager's {theirs:.2e}, in a result of shape {list(got.shape)}"
+    if not finite.any():
+        return
+    ours, theirs, wanted = (t.detach().double()[finite] for t in (got, eager, exact))
+    allowed = allowed_errors(theirs, wanted, got.dtype)
+    wrong = ~((ours - wanted).abs() <= allowed)  # a NaN is wrong too
+    if wrong.any():
+        k = wrong.nonzero()[0].item()
+        raise AssertionError(
+            f"{wrong.sum().item()} elements of a result of shape {list(got.shape)} are too far from the exact value. "
+            f"The first, at {finite.nonzero()[k].tolist()}, is {ours[k]:.9g} and should be {wanted[k]:.9g} within "
+            f"{allowed[k]:.2e}; eager gives {theirs[k]:.9g}"
         )
+
+
+def allowed_errors(eager, exact, dtype):
+    """The error that each element of a result of type `dtype` may have. The arguments are finite vectors in fp64.
+
+    An element's scale is its own magnitude, but at least the median of the result's nonzero magnitudes: a small
+    element may be the difference of terms of the usual size, and then carries their error. It is allowed the sum of
+
+    - two units in the last place at its scale, for the last roundings;
+    - ARITHMETIC_ULPS units of fp32 at its scale, for the order of sums and for approximate instructions;
+    - PEER_FACTOR times the largest error that eager makes in any element of up to PEER_RANGE times its scale. That
+      measures what the program itself loses, as by rounding an intermediate to 16 bits. Eager's error in the one
+      element would not do, since it is often zero by luck.
+
+    No element is allowed more than twice eager's largest error, or two units in the last place of the largest value.
+
+    For example, a bf16 softmax over 3,000 normal values has a median of 2e-4 and a largest value of 1e-2. An element
+    of 1e-4 may be off by 2e-5, where a bound from the largest value alone would accept a zero in its place.
+    """
+    info, magnitudes, eager_errors = torch.finfo(dtype), exact.abs(), (eager - exact).abs()
+    nonzero = magnitudes[magnitudes > 0]
+    median = nonzero.median().item() if len(nonzero) else 0
+    scales = magnitudes.clamp(min=max(median, info.smallest_normal))
+
+    ascending, order = magnitudes.sort()
+    last_peers = torch.searchsorted(ascending, PEER_RANGE * scales, right=True) - 1
+    peer_errors = eager_errors[order].cummax(0).values[last_peers]
+
+    arithmetic_eps = min(info.eps, torch.finfo(torch.float32).eps)
+    allowed = (2 * info.eps + ARITHMETIC_ULPS * arithmetic_eps) * scales + PEER_FACTOR * peer_errors
+    return allowed.clamp(max=max(2 * eager_errors.max().item(), 2 * info.eps * magnitudes.max().item()))
 
 
 def check_against_eager(compiled, fn, *args):

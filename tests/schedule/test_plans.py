@@ -2,16 +2,19 @@
 
 import random
 from dataclasses import fields
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from schedule.planted import lose_the_last_element
 from support import DEVICE, Compilation, check_against_eager, normal
 
 from fusile.cuda.nvrtc import compile_cubin
 from fusile.ir.device import A100, B200, H100, TINY
 from fusile.kernels import situation
 from fusile.schedule.plans import rank_plans
+from fusile.schedule.row import RowPlan
 
 
 def bf16(*shape):
@@ -23,6 +26,15 @@ def tied(*shape):
     x = bf16(*shape).clamp(-1.5, 1.5)
     x[0], x.view(-1)[-70::9] = torch.inf, torch.nan
     return x
+
+
+def nonzero_integers(*shape):
+    """Their sums are exact in any order, and change if any one term is lost."""
+    return (torch.randint(1, 5, shape) * torch.randn(shape).sign()).to(DEVICE)
+
+
+def tokens_and_weights(tokens, outputs, terms):
+    return [bf16(tokens, terms), nonzero_integers(outputs, terms).to(torch.int8)]
 
 
 def trained(*shapes):
@@ -78,11 +90,21 @@ PROGRAMS = {
     "column_softmax": (lambda x: x.softmax(1), lambda: [bf16(2, 301, 24)], "cluster held"),
     "column_norm_backward": (channel_norm, lambda: trained((3, 21, 88), (21,)), "held"),
     "crossed_columns": (lambda x, y: (x * y.t()).sum(0), lambda: [bf16(520, 40), bf16(40, 520)], "crossed parts"),
+    "row_sums": (lambda x: x.sum(1), lambda: [nonzero_integers(2, 4504)], "cluster looped parts"),
+    "column_sums": (lambda x: x.sum(0), lambda: [nonzero_integers(1003, 40)], "parts"),
+    "row_scan": (lambda x: x.cumsum(1), lambda: [nonzero_integers(5, 1001)], "ScanPlan shifted"),
+    "column_scan": (lambda x: x.cumsum(0), lambda: [nonzero_integers(701, 24)], "ScanPlan prefetch"),
+    "chunked_scan": (lambda x: x.cumsum(0), lambda: [nonzero_integers(2100, 3)], "ScanPlan"),
+    "skinny_product": (lambda x, w: x @ w.to(x.dtype).T, lambda: tokens_and_weights(3, 20, 520), "cluster prefetch"),
 }
 
 
 def features(plan):
-    return frozenset([type(plan).__name__, *(f.name for f in fields(plan) if getattr(plan, f.name) != f.default)])
+    """The plan's family and its fields that are not at their default. A row is held unless it is looped over."""
+    found = {type(plan).__name__, *(f.name for f in fields(plan) if getattr(plan, f.name) != f.default)}
+    if isinstance(plan, RowPlan) and not plan.looped:
+        found.add("held")
+    return frozenset(found)
 
 
 def force(monkeypatch, choice):
@@ -100,20 +122,106 @@ def force(monkeypatch, choice):
     return counts
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_every_variant_is_right(name, monkeypatch):
-    fn, make, expected = PROGRAMS[name]
-    seen, choice, choices = set(), 0, 1
+def variants(monkeypatch, fn):
+    """Yields `fn` compiled with each distinct set of features in turn. Call each before asking for the next."""
+    choice, choices = 0, 1
     while choice < choices:
         torch.compiler.reset()
         counts = force(monkeypatch, choice)
-        compiled = Compilation(fn, TINY)
-        check_against_eager(compiled, fn, *make())
+        yield Compilation(fn, TINY)
+        choice, choices = choice + 1, max(counts)
+
+
+def with_spikes(x, axis):
+    """`x` within [-2, 2], but for one element of ±12 at an end of each line along `axis`.
+
+    One term among thousands changes a 16-bit result by less than its rounding. A spike decides its line's softmax,
+    extreme or variance, so a kernel that loses it is far off. The lines take both ends and both signs in turn.
+    """
+    if -axis > x.dim():
+        return x
+    lines = x.clamp(-2, 2).movedim(axis, -1).contiguous()
+    flat = lines.view(-1, x.shape[axis])
+    flat[0::4, -1], flat[1::4, 0], flat[2::4, -1], flat[3::4, 0] = 12, 12, -12, -12
+    return lines.movedim(-1, axis)
+
+
+def changed(arguments, change):
+    """The arguments with `change` applied to their finite floats. They keep their layouts, so nothing recompiles."""
+
+    def one(x):
+        if not x.is_floating_point():
+            return x
+        plain = x.detach()
+        values = torch.where(plain.isfinite(), change(plain), plain)
+        return torch.empty_like(plain).copy_(values).requires_grad_(x.requires_grad)
+
+    return [one(x) for x in arguments]
+
+
+def check_on_all_inputs(compiled, fn, arguments):
+    """Checks the given values, the same rounded to integers, and the same with spikes along each axis."""
+    check_against_eager(compiled, fn, *arguments)
+    check_against_eager(compiled, fn, *changed(arguments, torch.round))
+    for axis in range(-arguments[0].dim(), 0):
+        check_against_eager(compiled, fn, *changed(arguments, partial(with_spikes, axis=axis)))
+
+
+def unseen(expected, seen):
+    """Those of the `expected` features that none of the `seen` plans has."""
+    return [wanted for wanted in expected.split() if not any(kind >= set(wanted.split("+")) for kind in seen)]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_every_variant_is_right(name, monkeypatch):
+    fn, make, expected = PROGRAMS[name]
+    seen = set()
+    for compiled in variants(monkeypatch, fn):
+        check_on_all_inputs(compiled, fn, make())
         assert not compiled.calls
         seen.update(map(features, compiled.plans))
-        choice, choices = choice + 1, max(counts)
-    for wanted in expected.split():
-        assert any(kind >= set(wanted.split("+")) for kind in seen), wanted
+    assert not unseen(expected, seen)
+
+
+def is_any(op):
+    return True
+
+
+def is_down_columns(op):
+    return len(op.domain) - 1 not in op.axes
+
+
+# A program, the reductions that lose an element, and the features that must be seen with the fault. In the norms'
+# gradients, only the reduction that leaves partial results loses one.
+FAULTS = [
+    ("softmax", is_any, "RowPlan cluster looped online shifted held"),
+    ("logsumexp", is_any, "RowPlan cluster looped parts"),
+    ("row_sums", is_any, "RowPlan cluster looped parts"),
+    ("odd_norm_backward", is_down_columns, "RowPlan+parts"),
+    ("column_sums", is_any, "ColumnPlan+parts"),
+    ("column_moments", is_any, "ColumnPlan+parts"),
+    ("column_softmax", is_any, "ColumnPlan+cluster ColumnPlan+held"),
+    ("column_norm_backward", lambda op: not is_down_columns(op), "ColumnPlan+held"),
+    ("crossed_columns", is_any, "ColumnPlan+crossed"),
+    ("row_scan", is_any, "ScanPlan"),
+    ("column_scan", is_any, "ScanPlan"),
+    ("chunked_scan", is_any, "ScanPlan"),
+    ("skinny_product", is_any, "ProductPlan+cluster ProductPlan+prefetch"),
+]
+
+
+@pytest.mark.parametrize(("name", "is_hit", "expected"), FAULTS, ids=[name for name, *_ in FAULTS])
+def test_a_variant_fails_if_it_loses_its_last_element(name, is_hit, expected, monkeypatch):
+    fn, make, _ = PROGRAMS[name]
+    lose_the_last_element(monkeypatch, is_hit)
+    seen = set()
+    for compiled in variants(monkeypatch, fn):
+        with pytest.raises(AssertionError, match="too far from the exact value"):
+            check_on_all_inputs(compiled, fn, make())
+        seen.update(map(features, compiled.plans))
+        if not unseen(expected, seen):  # the remaining variants only combine the same features in other ways
+            break
+    assert not unseen(expected, seen)
 
 
 @pytest.mark.parametrize("device", [A100, H100, B200], ids=lambda device: device.arch)

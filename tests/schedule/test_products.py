@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from schedule import product_fuzzer
+from schedule.planted import lose_the_last_element
 from support import DEVICE, Compilation, compile_traced, integers
 
 from fusile import DataType, FusionDefinition, ParallelType, ScheduleError
@@ -68,8 +69,8 @@ def test_dequantization_written_as_tensor_code_fuses(fn, m, n, k, dtype):
     assert sum(isinstance(plan, ProductPlan) for plan in compiled.plans) == 1
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_plan_is_exact(seed, monkeypatch):
+def by_a_random_plan(seed, monkeypatch):
+    """An int8 product and its exact value. Even seeds take mma, and odd ones dp4a."""
     rng = random.Random(seed)
     m, n, k = rng.choice([1, 2, 9, 20, 32][: 5 - seed % 2 * 2]), rng.randint(33, 90), rng.choice([72, 77, 256, 1000])
     a, w = whole_range(m, k), whole_range(n, k)
@@ -81,7 +82,18 @@ def test_any_plan_is_exact(seed, monkeypatch):
 
     monkeypatch.setattr(situation, "rank_plans", one_at_random)
     compiled = compile_traced(lambda a, w: torch._int_mm(a, w.T), a, w, device=TINY)
-    assert torch.equal(compiled.run([a, w])[0].double(), exact(a, w))
+    return compiled.run([a, w])[0].double(), exact(a, w)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_plan_is_exact(seed, monkeypatch):
+    assert torch.equal(*by_a_random_plan(seed, monkeypatch))
+
+
+@pytest.mark.parametrize("seed", range(2), ids=["mma", "dp4a"])
+def test_a_plan_that_loses_its_last_element_is_not_exact(seed, monkeypatch):
+    lose_the_last_element(monkeypatch)
+    assert not torch.equal(*by_a_random_plan(seed, monkeypatch))
 
 
 def test_what_lies_past_the_end_of_the_sum_adds_nothing():
