@@ -15,6 +15,7 @@ import torch.distributed as dist
 from fusile.errors import DefinitionError
 
 MESSAGE_BYTES = 2048
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass(frozen=True)
@@ -60,21 +61,41 @@ class Communicator:
         return dist.get_world_size()
 
     def local_rank(self) -> int:
-        return int(os.environ.get("LOCAL_RANK", self.rank()))
+        return _local_rank(self.rank(), self.size())
 
     def local_size(self) -> int:
-        return int(os.environ.get("LOCAL_WORLD_SIZE", self.size()))
+        return _local_size(self.size())
 
     def barrier(self) -> None:
         dist.barrier()
 
 
-def _start() -> None:
-    """NCCL needs a GPU for each process."""
+def _local_size(size: int) -> int:
+    """How many of the job's `size` ranks run on this machine. `torchrun` says so, but other launchers may not.
+
+    Then a job that meets at the loopback address is all on one machine, and any other is taken to have a rank for
+    each GPU.
+    """
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return int(os.environ["LOCAL_WORLD_SIZE"])
     gpus = torch.cuda.device_count()
-    if gpus and "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
-    backend = "cpu:gloo,cuda:nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
+    if not gpus or os.environ.get("MASTER_ADDR") in _LOOPBACK:
+        return size
+    return min(size, gpus)
+
+
+def _local_rank(rank: int, size: int) -> int:
+    """Unless the launcher says otherwise, the ranks of a machine are consecutive: with 8 on each, rank 11 gives 3."""
+    return int(os.environ.get("LOCAL_RANK", rank % _local_size(size)))
+
+
+def _start() -> None:
+    """Gives this process its GPU and starts the default group, with NCCL only if no two ranks share a GPU."""
+    gpus = torch.cuda.device_count()
+    rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if gpus and ("LOCAL_RANK" in os.environ or size > 1):  # a process on its own keeps its current device
+        torch.cuda.set_device(_local_rank(rank, size) % gpus)
+    backend = "cpu:gloo,cuda:nccl" if gpus >= _local_size(size) else "gloo"
     if "RANK" in os.environ:
         dist.init_process_group(backend)
     else:
