@@ -5,6 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusile.frontend.recordable import obstacle, signature
+from fusile.nvfp4.ops import grouped_matmul
 
 aten = torch.ops.aten
 GPU = torch.device("meta")
@@ -71,11 +72,43 @@ def test_recordable(fn):
         (lambda x, s: unsafe(x), "unsafe.default is tagged cudagraph_unsafe"),
         (lambda x, s: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond is a higher-order op"),
         (lambda x, s: attention(x, 0.5), "dropout's seed"),
-        (lambda x, s: torch.ops._c10d_functional.wait_tensor(x) * 2, "waits for a collective"),
+        (lambda x, s: torch.ops._c10d_functional.wait_tensor(x) * 2, "wait_tensor.default is part of a collective"),
+        (lambda x, s: torch.ops._c10d_functional.all_reduce(x, "sum", "0"), "is part of a collective"),
+        (lambda x, s: torch.ops._c10d_functional.all_reduce_(x + 1, "sum", "0"), "is part of a collective"),
     ],
 )
 def test_not_recordable(fn, reason):
     assert reason in reason_for(fn)
+
+
+def library_grouped_mm(x, matrices, ends):
+    return aten._grouped_mm(x, matrices, ends)
+
+
+def grouped_graph(fn, dtype=torch.bfloat16, outputs=16):
+    x, matrices = torch.empty(9, 32, dtype=dtype, device=GPU), torch.empty(3, outputs, 32, dtype=dtype, device=GPU)
+    return make_fx(fn, tracing_mode="fake")(x, matrices.mT, torch.empty(3, dtype=torch.int32, device=GPU)).graph
+
+
+def reason_on(capability, graph, monkeypatch, is_called=True):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    return obstacle(graph, GPU, {node.target for node in graph.nodes} if is_called else set())
+
+
+@pytest.mark.parametrize("fn", [library_grouped_mm, grouped_matmul], ids=["aten", "fusile"])
+def test_a_grouped_matmul_is_recorded_only_where_the_library_has_a_kernel(fn, monkeypatch):
+    graph = grouped_graph(lambda *operands: fn(*operands))
+    for capability in (9, 0), (10, 0), (10, 3):
+        assert reason_on(capability, graph, monkeypatch) is None
+    for capability in (8, 0), (8, 9), (12, 0):
+        assert "reads its offsets on the host" in reason_on(capability, graph, monkeypatch)
+        assert reason_on(capability, graph, monkeypatch, is_called=False) is None  # a generated kernel reads them
+
+
+@pytest.mark.parametrize(("dtype", "outputs"), [(torch.float16, 16), (torch.bfloat16, 12)])
+def test_the_grouped_kernel_takes_only_aligned_bf16(dtype, outputs, monkeypatch):
+    graph = grouped_graph(lambda *operands: grouped_matmul(*operands), dtype, outputs)
+    assert "reads its offsets on the host" in reason_on((9, 0), graph, monkeypatch)
 
 
 def test_several_devices_are_not_recordable():

@@ -454,3 +454,23 @@ def test_attention_trains(spy, dtype):
         got, want = ([y := f(*inputs), *torch.autograd.grad(y, inputs, upstream)] for f in (fast, fn))
         torch.testing.assert_close(got, want)
     assert spy.counts == (2, 6)
+
+
+@pytest.fixture
+def group_of_one():
+    backend = "cpu:gloo,cuda:nccl" if ON_GPU else "gloo"
+    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield torch.distributed.group.WORLD
+    torch.distributed.destroy_process_group()
+
+
+def test_a_graph_with_a_collective_is_never_recorded(spy, group_of_one, monkeypatch):
+    """A rank that recorded would do so at a call of its own choosing, while NCCL needs all ranks to do it at once."""
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda *_: "cpu:gloo,cuda:nccl")
+    collectives, name = torch.ops._c10d_functional, group_of_one.group_name
+    step = compiled(lambda x: collectives.wait_tensor(collectives.all_reduce(x * 2, "sum", name)) + 1)
+    inputs = normal(4, 8)
+    with pytest.warns(UserWarning, match="all_reduce.default is part of a collective"):
+        results = [step(x.clone()) for x in inputs]
+    assert torch.equal(torch.stack(results), inputs * 2 + 1)
+    assert spy.counts == (0, 0)

@@ -12,6 +12,7 @@ from fusile.frontend import support
 from fusile.frontend.graphs import tensors_of
 from fusile.host.program import LaunchKernel, Run
 from fusile.host.replay import Replayer, Signature, warn_unrecorded
+from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.ops import Call, leaves
 from fusile.pipeline import Compiled
 from fusile.torch_api import distributed, recording, tracing
@@ -20,6 +21,8 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRAPPERS = ("auto_functionalized", "triton_kernel_wrapper")  # the higher-order ops that only launch
 _SYNCING = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "_fused_moving_avg_obs_fq_helper")  # but untagged
 _TAKE_SCALARS = ("aten._foreach_", "aten.fill", "aten.masked_fill")  # by value, as pointwise ops do
+_GROUPED_MM, _OUR_GROUPED_MM = "aten._grouped_mm.default", "fusile.grouped_matmul.default"
+_GROUPED_KERNEL_MAJORS = (9, 10)  # the compute capabilities for which PyTorch has a grouped matmul kernel
 
 
 def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) -> Run:
@@ -99,10 +102,12 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
         return "is a higher-order op, which may read data on the host"
     if Tag.cudagraph_unsafe in tags:
         return "is tagged cudagraph_unsafe"
-    if name in distributed.COLLECTIVES and not distributed.has_nccl(node.args[-1]):
-        return "communicates through the host"
-    if name == distributed.WAIT and tracing.aten_name(_producer(node.args[0]).target) not in distributed.COLLECTIVES:
-        return "waits for a collective that a recording would not hold"
+    if any(distributed.communicates(str(op)) for op in operators):
+        # NCCL demands that all ranks capture a collective, or none. But when a rank records depends on its own
+        # addresses, sizes and recompilations, and to agree on that would take a collective in every call.
+        return "is part of a collective, which all ranks would have to record in the same call"
+    if name in (_GROUPED_MM, _OUR_GROUPED_MM) and node.target in called and _reads_offsets_on_host(node, device):
+        return "reads its offsets on the host, except for aligned bf16 matrices on sm_90 and sm_100"
     if not operators:
         return None
     given = [t for argument in node.all_input_nodes for t in tensors_of(argument)]
@@ -131,8 +136,17 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
     return None
 
 
-def _producer(node: Any) -> Any:
-    return node.args[0] if node.target is operator.getitem else node
+def _reads_offsets_on_host(node: Node, device: torch.device) -> bool:
+    """Whether the library runs this grouped matmul as a loop of matmuls, whose bounds it copies from the GPU."""
+    rows, matrices = (tensors_of(operand)[0] for operand in _nodes(node.args[:2]))
+    if rows.dim() == matrices.dim() == 3:  # a batched matmul, which has no offsets
+        return False
+    if any(t.dtype != torch.bfloat16 for t in (rows, matrices, *tensors_of(node))):
+        return True
+    is_misaligned = any(isinstance(n, int) and n * rows.itemsize % VECTOR_BYTES for n in matrices.shape[1:])
+    if is_misaligned and tracing.aten_name(node.target) == _OUR_GROUPED_MM:
+        return True
+    return torch.cuda.get_device_capability(device)[0] not in _GROUPED_KERNEL_MAJORS
 
 
 def _strides(t: Tensor) -> tuple[int, ...]:

@@ -10,13 +10,17 @@ WAIT = "_c10d_functional.wait_tensor.default"
 _STARTING = """all_reduce all_reduce_coalesced all_gather_into_tensor all_gather_into_tensor_coalesced broadcast
     reduce_scatter_tensor reduce_scatter_tensor_coalesced all_to_all_single"""
 COLLECTIVES = {f"_c10d_functional.{name}.default" for name in _STARTING.split()}
+_NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "symm_mem")
 
 
-def has_nccl(group: object = None) -> bool:
-    """Whether the group of that name, or else the default one, moves CUDA tensors with NCCL."""
-    c10d: Any = dist.distributed_c10d
-    named = c10d._resolve_process_group(group) if isinstance(group, str) else None
-    return "cuda:nccl" in dist.get_backend_config(named)
+def communicates(name: str) -> bool:
+    """Whether the op of that name exchanges data with other ranks, or waits for such an exchange."""
+    return name.partition(".")[0] in _NAMESPACES
+
+
+def has_nccl() -> bool:
+    """Whether the default group moves CUDA tensors with NCCL."""
+    return "cuda:nccl" in dist.get_backend_config()
 
 
 def arrived(x: Any) -> Any:
