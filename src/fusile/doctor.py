@@ -14,7 +14,6 @@ from fusile import cache
 from fusile.emulator.build import load_runtime
 from fusile.errors import FusileError, ToolchainError
 from fusile.options import Options
-from fusile.target import Source
 from fusile.version import VERSION
 
 _OLDEST_PYTHON = (3, 11)
@@ -22,7 +21,6 @@ _OLDEST_TORCH = (2, 11)
 _LONGEST_MESSAGE = 600  # characters; a compiler's log may follow the advice
 
 _REINSTALL = "Install Fusile again with pip, into the environment that holds PyTorch."
-_EMPTY_KERNEL = Source("empty", 'extern "C" __global__ void empty() {}', inputs=0, outputs=0)
 
 
 class _Report:
@@ -134,11 +132,12 @@ def _driver() -> str:
 
 
 def _gpu(index: int) -> str:
-    from fusile.cuda.driver import Gpu
+    from fusile.cuda.driver import EMPTY_KERNEL, Gpu
+    from fusile.cuda.nvrtc import architecture
 
     gpu = Gpu(index)
-    gpu.compile(_EMPTY_KERNEL)
-    return f"{gpu.device.name} ({gpu.device.arch}), which NVRTC compiles for"
+    gpu.compile(EMPTY_KERNEL)
+    return f"{gpu.device.name} ({gpu.device.arch}), for which NVRTC compiles {architecture(gpu.device)} code"
 
 
 def _compiler() -> str:

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
@@ -108,6 +109,43 @@ def test_an_old_gpu_is_refused(monkeypatch):
         Gpu(99)
 
 
+class FakeHopper:
+    """Answers the driver's calls for a GPU on which `sms_together` SMs can form a cluster."""
+
+    SHARED = 227 * 1024
+
+    def __init__(self, sms_together):
+        self.sms_together, self.shared_limit = sms_together, 48 * 1024
+
+    def __call__(self, function, *arguments):
+        assert hasattr(driver.driver, function)
+        match function, arguments:
+            case "cuDeviceGetAttribute", (which, _):
+                attributes = {
+                    "COMPUTE_CAPABILITY_MAJOR": 9,
+                    "COMPUTE_CAPABILITY_MINOR": 0,
+                    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": self.SHARED,
+                }
+                return attributes.get(which.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 1)
+            case "cuFuncSetAttribute", (_, which, value) if which.name.endswith("MAX_DYNAMIC_SHARED_SIZE_BYTES"):
+                self.shared_limit = value
+            case "cuOccupancyMaxPotentialClusterSize", (_, config):
+                if config.sharedMemBytes > self.shared_limit:
+                    return 0
+                blocks_per_sm = self.SHARED // max(config.sharedMemBytes, 1)
+                return min(self.sms_together * blocks_per_sm, 8)
+        return {"cuDeviceGetCount": 100, "cuDeviceGetName": b"H100 MIG\0", "cuFuncGetAttribute": 0}.get(function)
+
+
+@pytest.mark.parametrize(("sms_together", "largest"), [(16, 8), (6, 4), (2, 2), (0, 1)])
+def test_the_largest_cluster_is_asked_of_the_driver(sms_together, largest, monkeypatch):
+    monkeypatch.setattr(driver, "_call", FakeHopper(sms_together))
+    monkeypatch.setattr(driver, "_in_context", nullcontext)
+    for cached in "_describe", "_load":  # the fake's answers must not outlive the test
+        monkeypatch.setattr(driver, cached, getattr(driver, cached).__wrapped__)
+    assert Gpu(0).device.max_cluster == largest
+
+
 def test_an_absent_gpu_is_refused(gpu):
     with pytest.raises(ToolchainError, match="no cuda:99"):
         Gpu(99)
@@ -120,6 +158,8 @@ def test_the_description_agrees_with_pytorch(gpu):
     assert ours.threads_per_sm == theirs.max_threads_per_multi_processor
     assert ours.shared_per_block == theirs.shared_memory_per_block_optin
     assert (ours.max_cluster > 1) == (theirs.major >= 9)
+    if theirs.major >= 9 and theirs.multi_processor_count >= 100:  # a whole GPU, and no slice of one
+        assert ours.max_cluster == 8
     assert len({gpu, Gpu(0)}) == 1
 
 

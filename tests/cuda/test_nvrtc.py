@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest.mock import Mock
@@ -103,6 +104,45 @@ def test_the_text_must_define_the_kernel():
 def test_an_unknown_architecture_lists_the_known_ones():
     with pytest.raises(ToolchainError, match=r"sm_990.*sm_90"):
         compile_cubin(kernel(), replace(H100, capability=(99, 0)))
+
+
+ARCHITECTURES_OF_12_8 = [75, 80, 86, 87, 89, 90, 100, 101, 120]
+
+
+@pytest.mark.parametrize(
+    ("capability", "arch"), [((10, 3), "sm_100"), ((12, 1), "sm_120"), ((8, 8), "sm_80"), ((8, 9), "sm_89")]
+)
+def test_a_gpu_that_is_newer_than_nvrtc_gets_the_cubin_of_its_family(capability, arch, compiles, monkeypatch):
+    if capability >= (10, 0) and nvrtc.version() < (12, 8):
+        pytest.skip("needs NVRTC 12.8")
+    answer = nvrtc.nvrtc.nvrtcResult.NVRTC_SUCCESS, ARCHITECTURES_OF_12_8
+    monkeypatch.setattr(nvrtc.nvrtc, "nvrtcGetSupportedArchs", lambda: answer)
+    assert compile_cubin(kernel(), replace(H100, capability=capability)).image.startswith(b"\x7fELF")
+    _, _, options = compiles.call_args.args
+    assert f"--gpu-architecture={arch}".encode() in options
+
+
+@pytest.mark.parametrize("is_old", [False, True], ids=["this_nvrtc", "before_12_8"])
+def test_the_wait_for_other_blocks_acquires_at_the_scope_of_the_cluster(is_old, monkeypatch):
+    """No run can show a missing acquire on today's GPUs, so this reads the PTX."""
+    ptx, read = [], nvrtc._read
+
+    def read_ptx_too(program, getter):
+        if getter == "nvrtcGetCUBIN":
+            ptx.append(read(program, "nvrtcGetPTX").decode())
+        return read(program, getter)
+
+    monkeypatch.setattr(nvrtc, "_read", read_ptx_too)
+    old_version = "#undef __CUDACC_VER_MAJOR__\n#define __CUDACC_VER_MAJOR__ 11\n" if is_old else ""
+    compile_cubin(kernel("receive(shared_memory(), 4, 0);", f'{old_version}#include "ptx.cuh"'), H100)
+    ordering = re.findall(r"mbarrier\.try_wait\S*|fence[^;]*", ptx[0])
+    if is_old or nvrtc.version() < (12, 8):
+        assert set(ordering) == {"mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64"}
+    else:
+        assert ordering[-2:] == [
+            "mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64",
+            "fence.acquire.sync_restrict::shared::cluster.cluster",
+        ]
 
 
 def test_a_missing_nvrtc_says_how_to_get_it(monkeypatch):

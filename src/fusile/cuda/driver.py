@@ -14,7 +14,7 @@ from cuda.bindings import driver
 from fusile.cuda.launch_record import PerThread
 from fusile.cuda.nvrtc import Cubin, compile_cubin
 from fusile.errors import LaunchError, ToolchainError
-from fusile.ir.device import Device
+from fusile.ir.device import MAX_BLOCK_THREADS, Device
 from fusile.target import Geometry, Launch, Source
 from fusile.torch_api.launching import current_device, current_stream
 
@@ -22,8 +22,11 @@ _LIBRARY = "libcuda.so.1"
 _OLDEST = (8, 0)
 _REACHABLE = 0.91  # of the memory's peak rate: an H100 copies 3.05 of its 3.35 TB/s
 _SLOWEST_MEMORY = 100_000  # bytes a microsecond, for a GPU that reports no memory clock
-_PORTABLE_CLUSTER = 8  # the blocks of a cluster that every GPU with clusters can run
+_CLUSTER_SIZES = (1, 2, 4, 8)  # blocks; a larger cluster needs an opt-in for each kernel
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
+_SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+EMPTY_KERNEL = Source("empty", 'extern "C" __global__ void empty() {}', inputs=0, outputs=0)
 
 
 @dataclass(frozen=True)
@@ -76,10 +79,9 @@ class _Function:
     def allow_shared(self, dynamic: int) -> None:
         """Opt in to all the shared memory there is, so that no later launch can lower the limit again."""
         if self.static_shared + dynamic > _SHARED_WITHOUT_OPT_IN:
-            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             most = _describe(self.index).shared_per_block - self.static_shared
             with _in_context(self.index):
-                _call("cuFuncSetAttribute", self.handle, limit, most)
+                _call("cuFuncSetAttribute", self.handle, _SHARED_LIMIT, most)
 
 
 def _launcher(index: int, handle: Any, source: Source, geometry: Geometry, sizes: tuple[int, ...]) -> Launch:
@@ -165,7 +167,7 @@ def _describe(index: int) -> Device:
         threads_per_sm=attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
         registers_per_sm=attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
         shared_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        max_cluster=_PORTABLE_CLUSTER if attribute("CLUSTER_LAUNCH") else 1,
+        max_cluster=1,
         bytes_per_microsecond=max(int(peak * _REACHABLE), _SLOWEST_MEMORY),
         blocks_per_sm=attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
     )
@@ -174,7 +176,26 @@ def _describe(index: int) -> Device:
             f"cuda:{index} is a {device.name} ({device.arch}), but Fusile needs sm_80 or newer, such as an "
             "A100 or an RTX 3060. Use another torch.compile backend on this GPU."
         )
+    if attribute("CLUSTER_LAUNCH"):
+        return replace(device, max_cluster=_largest_cluster(index, device))
     return device
+
+
+def _largest_cluster(index: int, device: Device) -> int:
+    """The most blocks that a cluster of any kernel may have: 8 on a whole H100, but maybe fewer on a MIG slice.
+
+    The driver answers only for a given kernel and launch. So it is asked about an empty kernel whose block takes all
+    the shared memory of an SM. Each such block needs an SM to itself, and no kernel's block needs more.
+    """
+    function = _load(index, EMPTY_KERNEL.name, compile_cubin(EMPTY_KERNEL, device).image)
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = max(_CLUSTER_SIZES), 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = MAX_BLOCK_THREADS, 1, 1
+    config.sharedMemBytes = device.shared_per_block - function.static_shared
+    with _in_context(index):
+        _call("cuFuncSetAttribute", function.handle, _SHARED_LIMIT, config.sharedMemBytes)
+        most = _call("cuOccupancyMaxPotentialClusterSize", function.handle, config)
+    return max((size for size in _CLUSTER_SIZES if size <= most), default=1)
 
 
 def _open(index: int) -> Any:

@@ -51,16 +51,27 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def architecture(device: Device) -> str:
+    """What to compile for: the device's own architecture, or the first of its family if NVRTC is older than the GPU.
+
+    A cubin for sm_X0 runs on every later GPU of the same major version. So NVRTC 12.8 serves an sm_103 with sm_100,
+    and an sm_121 with sm_120. The nearest older architecture would not do: sm_101 is a Tegra, a family of its own.
+    """
+    major, minor = version()
+    supported = [f"sm_{number}" for number in _call("nvrtcGetSupportedArchs")]
+    for arch in device.arch, f"sm_{device.capability[0]}0":
+        if arch in supported:
+            return arch
+    raise ToolchainError(
+        f"NVRTC {major}.{minor} cannot compile for the {device.name} ({device.arch}), only for "
+        f"{', '.join(supported)}. Install a build of PyTorch for a CUDA release that knows this GPU."
+    )
+
+
 def _options(device: Device) -> list[str]:
     release = version()
-    supported = [f"sm_{number}" for number in _call("nvrtcGetSupportedArchs")]
-    if device.arch not in supported:
-        raise ToolchainError(
-            f"NVRTC {release[0]}.{release[1]} cannot compile for the {device.name} ({device.arch}), only for "
-            f"{', '.join(supported)}. Install a build of PyTorch for a CUDA release that knows this GPU."
-        )
     return [
-        f"--gpu-architecture={device.arch}",
+        f"--gpu-architecture={architecture(device)}",
         "--std=c++17",
         "--fmad=false",  # eager rounds between a multiply and an add
         "--minimal",  # skips declarations of textures and the device runtime

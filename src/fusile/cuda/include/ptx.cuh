@@ -200,14 +200,23 @@ FUSILE_DEVICE void open_inboxes(void* inboxes, int count) {
 }
 
 // Waits for this many bytes. `phase` is the parity of how often the inbox has filled before.
-// It acquires at the block's scope: the bytes are in our own shared memory, which no cache stands before.
+//
+// Other blocks write the bytes, so the wait must acquire at the cluster's scope. An acquire of all memory would also
+// invalidate the L1 cache. PTX 8.6, which NVRTC has from 12.8 on, can restrict it to shared memory.
 FUSILE_DEVICE void receive(void* inbox, int bytes, int phase) {
   const unsigned address = SHARED_ADDRESS(inbox);
   if (!(threadIdx.x | threadIdx.y | threadIdx.z))
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   for (unsigned full = 0; !full;)
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(full) : "r"(address), "r"(phase) : "memory");
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%1], %2;"
+                 "  selp.u32 %0, 1, 0, p; }" : "=r"(full) : "r"(address), "r"(phase) : "memory");
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  for (unsigned full = 0; !full;)
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2;"
+                 "  selp.u32 %0, 1, 0, p; }" : "=r"(full) : "r"(address), "r"(phase) : "memory");
+#endif
 }
 
 // Both addresses come from in_block, for the same block.
