@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DEVICE, normal
+from support import DEVICE, ON_GPU, normal
 
 import fusile
 from fusile import DataType, DefinitionError, FusionDefinition, FusionExecutorCache
@@ -167,6 +167,43 @@ def test_an_aliased_input_is_returned_with_its_new_values(method):
     results = getattr(fd, method)([x])
     torch.testing.assert_close(results, [before + 1, before + 1, -before])
     assert results[0].data_ptr() == results[1].data_ptr() == x.data_ptr()
+
+
+@pytest.mark.parametrize("method", ["execute", "manual_execute"])
+def test_autograd_notices_that_a_saved_tensor_was_overwritten(method):
+    with FusionDefinition() as fd:
+        a, b = fd.define_tensor(**MATRIX), fd.define_tensor(**MATRIX)
+        fd.add_output(fd.ops.add(a, b), alias_input=b)
+    w, read, written = normal(3, 5).requires_grad_(), normal(3, 5), normal(3, 5)
+    for _ in range(2):  # the second call takes the quick path
+        unharmed, spoiled = (w * read).sum(), (w * written).sum()
+        getattr(fd, method)([read, written])
+        unharmed.backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            spoiled.backward()
+    with torch.inference_mode():  # such tensors have no version counter
+        getattr(fd, method)([read, zeros := torch.zeros_like(read)])
+    assert torch.equal(zeros, read)
+
+
+@pytest.mark.parametrize("kind", ["mask", "bias"])
+def test_attention_gives_zeros_for_a_fully_masked_row(kind):
+    q, k, v, grad = (normal(1, 2, 8, 16, dtype=torch.float16) for _ in range(4))
+    keep = torch.ones(1, 2, 8, 8, dtype=torch.bool, device=DEVICE)
+    keep[:, :, 3] = False
+    given = keep if kind == "mask" else keep.to(q.dtype).log()
+    with FusionDefinition() as fd:
+        *operands, extra, upstream = map(fd.from_pytorch, (q, k, v, given, grad))
+        out, logsumexp, *state = fd.ops.sdpfa_fwd(*operands, **{kind: extra})
+        gradients = fd.ops.sdpfa_bwd(upstream, *operands, out, logsumexp, 0.0, False, *state, None) if ON_GPU else ()
+        for result in logsumexp, out, *gradients:  # the backward is flash attention's, which needs a GPU
+            fd.add_output(result)
+    logsumexp, *results = fd.execute([q, k, v, given, grad])
+    exact = [t.double().requires_grad_() for t in (q, k, v)]
+    wanted = torch.nn.functional.scaled_dot_product_attention(*exact, keep)
+    for got, want in zip(results, [wanted, *torch.autograd.grad(wanted, exact, grad.double())], strict=ON_GPU):
+        torch.testing.assert_close(got.double(), want, rtol=1e-2, atol=1e-2)
+    assert not results[0][:, :, 3].any() and torch.equal(logsumexp.isneginf(), ~keep.any(-1))
 
 
 def test_neither_autograd_nor_autocast_sees_a_definition():

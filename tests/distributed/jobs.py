@@ -201,6 +201,18 @@ def dtensors_go_in_and_out():
         fusile.execute_with_dtensors(fd, [DTensor.from_local(x, mesh, [Partial()]), w])
 
 
+def an_aliased_output_bumps_the_version_counter():
+    x, mesh = integers(2 * SIZE, 4), init_device_mesh(DEVICE.type, (SIZE,))
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.neg(a := sharded(fd.from_pytorch(x), 0)), alias_input=a)
+    shard, whole = MESH.shard_tensor(x, 0).clone(), distribute_tensor(x.clone(), mesh, [Shard(0)], src_data_rank=None)
+    before = shard._version, whole._version
+    fd.execute([shard])
+    fusile.execute_with_dtensors(fd, [whole])
+    assert torch.equal(shard, -MESH.shard_tensor(x, 0)) and torch.equal(whole.to_local(), shard)
+    assert shard._version > before[0] and whole._version > before[1]
+
+
 def mistakes_are_errors_on_every_rank():
     """No collective has started, so the job can go on."""
     x = integers(2 * SIZE, 4)

@@ -47,9 +47,12 @@ def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Iterable[Any]) -> l
         fd._by_placements[key] = _executor(fd, actual), meshes
     executor, meshes = fd._by_placements[key]
     inputs = [arrived(x.to_local() if isinstance(x, DTensor) else x) for x in given]
-    shardings = executor.entry(inputs).prepared.shardings
+    prepared = executor.entry(inputs).prepared
+    shardings = prepared.shardings
     if stranger := next((s.mesh for s in shardings if s.mesh not in meshes), None):
         raise DefinitionError(f"an output lies on {stranger}, which no input DTensor has; use execute")
+    # A DTensor has a version counter of its own. The executor bumps only that of its shard.
+    torch.autograd.graph.increment_version([found[number] for number in prepared.aliased if number in found])
     results = []
     for local, sharding in zip(executor.run(inputs), shardings, strict=True):
         axes = map(dict(sharding._axes).get, MESH_AXES[-len(sharding.mesh.shape) :])

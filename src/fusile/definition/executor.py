@@ -41,6 +41,7 @@ class Prepared:
     compiled: Compiled
     positions: tuple[int, ...] = ()  # in meshes; they follow the user's inputs
     shardings: tuple[Sharding, ...] = ()  # of the outputs
+    aliased: tuple[int, ...] = ()  # the numbers of the inputs that outputs are written over
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ class Executor:
         with self._lock, without_collections():
             self._given[:] = map(input_text, inputs)
             run = self._runner(prepared := self._compile(inputs, place))
+            if prepared.aliased:
+                run = _counting_writes(run, prepared.aliased)
             tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
             fits = same_kinds(inputs) if self._placed and self._listed is list else lambda *_: False
             entry = Entry(prepared, _detaching(run) if tracked else run, device, fits)
@@ -143,7 +146,7 @@ class Executor:
         written = writing.fusion()
         if (key := (self._identity(written, inputs), device)) not in self._compiled:
             with reported(self.options):
-                self._compiled[key] = self._prepare(writing, written, inputs)
+                self._compiled[key] = replace(self._prepare(writing, written, inputs), aliased=tuple(writing.aliased))
         return self._compiled[key]
 
     def _whole(self, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -218,6 +221,16 @@ class Executor:
         if device.type != "cuda" or not torch.cuda.is_available():
             raise DefinitionError(f"a definition cannot run on the device {device}; it needs a GPU or the emulator")
         return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _counting_writes(run: Run, aliased: Sequence[int]) -> Run:
+    """Bumps the version counters of the inputs that are overwritten, so that autograd notices if it saved one."""
+
+    def counted(inputs: list[Any]) -> list[Any]:
+        torch.autograd.graph.increment_version([inputs[number] for number in aliased])
+        return run(inputs)
+
+    return counted
 
 
 def _detaching(run: Run) -> Run:

@@ -95,12 +95,18 @@ def _attend(
     if causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
     state = torch.zeros(3, dtype=torch.uint64, device=q.device)
-    return (F.dropout(scores.softmax(-1), p) @ v.float()).to(q.dtype), scores.logsumexp(-1), state[:2], state[2]
+    logsumexp = scores.logsumexp(-1)
+    weights = scores.softmax(-1).masked_fill(logsumexp.isneginf().unsqueeze(-1), 0)  # a fully masked row gives zeros
+    return (F.dropout(weights, p) @ v.float()).to(q.dtype), logsumexp, state[:2], state[2]
 
 
 def _attend_backward(
     operands: list[torch.Tensor], p: float, causal: bool, seed: torch.Tensor, offset: torch.Tensor, scale: float | None
 ) -> tuple[torch.Tensor, ...]:
     batch = operands[1].shape[:-3]  # of the query
+    # The weights are computed again as exp(score - logsumexp). For those of a fully masked row to be zeros, its
+    # logsumexp must be plus infinity, which is also how flash attention marks such a row.
+    *others, logsumexp = operands
+    operands = [*others, logsumexp.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)]
     gradients = flash_backward([t.flatten(0, len(batch) - 1) for t in operands], p, causal, seed, offset, scale)
     return tuple(torch.unflatten(t, 0, batch) for t in gradients)
