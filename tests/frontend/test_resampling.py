@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from cases.reference_backend import Reference
 from cases.window_cases import by_reference, in_kernels, with_gradient
-from support import DEVICE, Compilation, check_against_eager, normal
+from support import DEVICE, Compilation, check_against_eager, compile_traced, normal
 
 from fusile.torch_api.resampling import whole_resampling
 
@@ -66,6 +66,14 @@ def test_nearest_positions_are_rounded_in_fp32():
     with whole_resampling():
         (got,) = in_kernels(resampler("nearest", None, size=22), x)
     assert got[0, 0, 11] == 12  # 11 * 26 / 22 is 13
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear"])
+def test_a_fractional_factor_that_leaves_one_axis_as_long(mode):
+    fn = with_gradient(resampler(mode, None, scale_factor=(1.2, 1.5)))
+    x = normal(1, 2, 4, 6)
+    with whole_resampling():
+        torch.testing.assert_close(compile_traced(fn, x).run([x]), list(fn(x)))
 
 
 def test_dynamic_sizes():

@@ -171,8 +171,10 @@ def _axes(mode: str, rank: int, s: Site, small: Sequence[Expr], large: Sequence[
     ]
     if any(a.factor and a.factor % 1 and not (a.extent.value and a.count.value) for a in axes):
         raise Unsupported("for a fractional factor with symbolic sizes")
-    if small[2:] == large[2:] and any(a.factor not in (None, 1) for a in axes):
-        raise Unsupported("for a factor that leaves the size as it is")
+    # With a factor of 1.2, an axis of 4 elements stays as long. Some of eager's kernels then copy along that axis and
+    # others resample it. On CUDA, nearest in 2d copies, but its gradient and nearest in 1d and 3d use the factor.
+    if any(a.extent is a.count and a.factor not in (None, 1) for a in axes):
+        raise Unsupported("for a factor that leaves the size of an axis as it is")
     return [] if small[2:] == large[2:] else axes
 
 
