@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fusile.frontend import support
 from fusile.frontend.rules import Unsupported
-from fusile.frontend.sizes import Size, Sizes
+from fusile.frontend.sizes import Size, Sizes, is_too_large
 from fusile.ir.builder import Builder
 from fusile.ir.expr import LARGEST_SIZE
 from fusile.ir.ops import Measure, Opaque, Shape, Tensor, leaves
@@ -27,7 +27,7 @@ def layout(sizes: Sizes, traced: Any) -> Shape:
 
 def receive(traced: Any, b: Builder, sizes: Sizes) -> tuple[Any, Any, tuple[Measure, ...]]:
     """For objects that arrive at run time: their values, the pattern that binds them, and measures."""
-    arrivals: list[Any] = [UNKNOWN if tracing.is_ragged(x) else x for x in leaves(traced)]
+    arrivals: list[Any] = [UNKNOWN if tracing.is_ragged(x) or is_too_large(x) else x for x in leaves(traced)]
     # Every place that reveals a size: (which arrival, its axis, whether a stride, the size).
     places: list[tuple[int, int | None, bool, Size]] = [
         (k, None, False, x) for k, x in enumerate(arrivals) if isinstance(x, torch.SymInt)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusile.frontend.argument_checks import overflows
+from fusile.frontend.assertions import as_probabilities
 from fusile.frontend.rules import MEAN, decomposes
 from fusile.ir.dtypes import arithmetic_type
 from fusile.ir.ops import leaves
@@ -17,7 +19,7 @@ aten = torch.ops.aten
 _FOR_FLOATS = """celu elu elu_backward glu glu_backward hardsigmoid hardsigmoid_backward hardswish hardswish_backward
     log_sigmoid_forward log_sigmoid_backward mish mish_backward softplus softplus_backward
     _prelu_kernel _prelu_kernel_backward logaddexp logaddexp2 dot vdot renorm
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
+    binary_cross_entropy_backward binary_cross_entropy_with_logits
     huber_loss mse_loss smooth_l1_loss soft_margin_loss"""
 _FOR_ALL = """deg2rad rad2deg heaviside logit mvlgamma nan_to_num sinc special_entr special_log_ndtr
     addr linalg_cross count_nonzero count_nonzero.dim_IntList nansum trace
@@ -25,6 +27,10 @@ _FOR_ALL = """deg2rad rad2deg heaviside logit mvlgamma nan_to_num sinc special_e
 
 
 def _borrow(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    given = list(leaves((args, kwargs)))
+    dtype = next(x.dtype for x in given if isinstance(x, Tensor))
+    if any(overflows(x, dtype) for x in given):  # the parts could refuse a scalar that the op takes, as nan_to_num does
+        return NotImplemented
     results = borrowing.decomposition(overload)(*args, **kwargs)
     return _as_traced(results, overload, *args, **kwargs)
 
@@ -59,6 +65,12 @@ for _names, _integers in (_FOR_FLOATS, False), (_FOR_ALL, True):
         _op, _, _form = _name.partition(".")
         _overload = getattr(getattr(aten, _op), _form or "default")
         decomposes(_overload, integers=_integers)(functools.partial(_borrow, _overload))
+
+
+@decomposes(aten.binary_cross_entropy.default)
+def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's decomposition leaves out the checks of its kernels."""
+    return _borrow(aten.binary_cross_entropy.default, as_probabilities(x), as_probabilities(target), *args, **kwargs)
 
 
 # PyTorch's forms of these turn a dynamic size into a float that no kernel can take, or lose a NaN or small values.

@@ -10,6 +10,7 @@ from fusile.frontend.changed_inputs import return_views_of_inputs, save_old_valu
 from fusile.frontend.class_sums import use_known_class_sums
 from fusile.frontend.decompositions import decompositions
 from fusile.frontend.input_places import Places
+from fusile.frontend.integer_guards import guard_integers
 from fusile.frontend.mutations import write_in_place
 from fusile.frontend.randoms import draw_seeds
 from fusile.frontend.reproducer import reported
@@ -70,6 +71,7 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
 
 def _rewrite(graph: Graph, options: Options) -> None:
     """Turn ops that would run as calls into ones that fuse. This needs more than one op in view."""
+    guard_integers(graph)
     return_views_of_inputs(graph)
     make_ranges_on_the_device(graph)
     draw_seeds(graph, options)

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
     """The table for tracing."""
-    return {op: functools.partial(entry.attempt, options) for op, entry in DECOMPOSITIONS.items()}
+    return {op: functools.partial(entry.attempt, options, op) for op, entry in DECOMPOSITIONS.items()}
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -188,6 +188,15 @@ def _statistics_type(x: Tensor, parameter: Tensor | None, on_gpu: torch.dtype) -
     return on_gpu if x.device.type != "cpu" else x.dtype if parameter is None else parameter.dtype
 
 
+def _takes_parameters(x: Tensor, count: int, *parameters: Tensor | None) -> bool:
+    """Whether eager's layer norm and group norm take this weight and bias. Their meta functions do not check."""
+    given = [t for t in parameters if t is not None]
+    mixes = x.device.type == "cpu"  # only there may a 16-bit input have fp32 parameters
+    types = {t.dtype for t in given}
+    has_type = types <= {x.dtype} or (mixes and types == {arithmetic_type(x.dtype)})
+    return has_type and all(t.numel() == count for t in given)
+
+
 def _last_axes(x: Tensor, shape: Sequence[int]) -> list[int]:
     return list(range(x.dim() - len(shape), x.dim()))
 
@@ -201,6 +210,8 @@ def _sum_rows(x: Tensor, parameter: Tensor | None, wanted: bool) -> Tensor | Non
 
 @decomposes(aten.native_layer_norm.default)
 def _layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    if not _takes_parameters(x, math.prod(shape), weight, bias):
+        return NotImplemented
     wide = _wide(x.contiguous())
     variance, mean = torch.var_mean(wide, _last_axes(x, shape), correction=0, keepdim=True)
     centered, rstd = wide - mean, (variance + eps).rsqrt()
@@ -254,6 +265,8 @@ def _rms_norm_backward(
 def _group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, n: int, c: int, area: int, groups: int, eps: float
 ) -> Any:
+    if not _takes_parameters(x, c, weight, bias):
+        return NotImplemented
     grouped = _wide(x).reshape(n, groups, c // groups, area)
     variance, mean = torch.var_mean(grouped, (2, 3), correction=0)
     rstd = (variance + eps).rsqrt()

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from fusile.frontend.argument_checks import overflows
+from fusile.frontend.assertions import as_probabilities
 from fusile.frontend.graphs import calls_of, traced
 from fusile.frontend.rules import Site, decomposes, rule
 from fusile.frontend.support import obstacle
@@ -94,12 +96,16 @@ def _bernoulli(x: Tensor, p: float, generator: object = None) -> Any:
 
 @decomposes(aten.bernoulli.default)
 def _bernoulli_of(p: Tensor, generator: object = None) -> Any:
-    return (_fraction(p, arithmetic_type(p.dtype)) < p).to(p.dtype) if generator is None else NotImplemented
+    if generator is not None:
+        return NotImplemented
+    return (_fraction(p, arithmetic_type(p.dtype)) < as_probabilities(p)).to(p.dtype)
 
 
 @decomposes(aten.uniform.default)
 def _uniform(x: Tensor, low: float = 0, high: float = 1, generator: object = None) -> Any:
     if generator is not None or not low <= high or not math.isfinite(high - low) or x.dtype.itemsize == 1:
+        return NotImplemented
+    if any(overflows(bound, x.dtype) for bound in (low, high, high - low)):  # eager refuses these
         return NotImplemented
     if (low, high) == (0, 1) and x.dtype.itemsize > 2:
         return _fraction(x, x.dtype)

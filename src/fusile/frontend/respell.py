@@ -31,7 +31,7 @@ _FORGET_LAYOUTS = re.compile(
 
 def respell(gm: GraphModule) -> None:
     """Each rewrite gives the nodes that it has changed."""
-    rewrites = _index_for_expansions, _count_list_writes, _keep_layouts, _lay_out_powers
+    rewrites = _index_for_expansions, _count_list_writes, _keep_layouts, _lay_out_powers, _check_classes
     for module in {node.graph.owning_module or gm for rewrite in rewrites for node in rewrite(all_nodes(gm))}:
         module.recompile()
 
@@ -90,6 +90,26 @@ def _lay_out_powers(nodes: list[Node]) -> Iterator[Node]:
             result = tracing.example_of(node)
             if isinstance(result, torch.Tensor) and not tracing.is_contiguous(result):
                 yield _follow(node, "contiguous", node)
+
+
+def _check_classes(nodes: list[Node]) -> Iterator[Node]:
+    """`one_hot` compares with classes that a gather has checked, inside the kernel that uses its result.
+
+    PyTorch 2.11 traces it with no check of the classes, and 2.13 with two reductions and two assertions of their own.
+    """
+    for node in (node for node in nodes if node.target is torch.nn.functional.one_hot and node.args):
+        labels: Any = node.args[0]
+        count, example = (*node.args, node.kwargs.get("num_classes", -1))[1], tracing.example_of(labels)
+        is_counted = isinstance(count, int) and count > 0
+        is_counted |= isinstance(count, Node) and tracing.is_positive(tracing.example_of(count))
+        if is_counted and tracing.is_plain_example(example) and example.dtype == torch.int64:
+            with node.graph.inserting_before(node):
+                classes = node.graph.call_function(torch.arange, (count,), {"device": example.device})
+                checked = node.graph.call_method("gather", (classes, 0, node.graph.call_method("flatten", (labels,))))
+                column = node.graph.call_method("unsqueeze", (node.graph.call_method("view_as", (checked, labels)), -1))
+                hits = node.graph.call_function(operator.eq, (column, classes))
+            node.op, node.target, node.args, node.kwargs = "call_method", "long", (hits,), {}
+            yield node
 
 
 def _follow(node: Node, method: str, *args: Node) -> Node:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from fusile.frontend.argument_checks import fails_dry_run
 from fusile.frontend.sizes import Sizes
 from fusile.frontend.support import NO_FORM, obstacle
 from fusile.ir.builder import Builder, constant
@@ -60,12 +61,14 @@ class Decomposition:
     parts: Callable[..., Any]  # takes and gives traced tensors, or gives NotImplemented to keep the op whole
     integers: bool  # also for integers and bool
 
-    def attempt(self, options: Options, *args: Any, **kwargs: Any) -> Any:
+    def attempt(self, options: Options, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An op stays whole where its parts would not be generated. Its first tensor decides, or else its device."""
         first = next((x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)), None)
         if first is None:
             first = torch.empty((), dtype=kwargs.get("dtype"), device=kwargs.get("device"))
         if obstacle([first], options) or not (self.integers or first.is_floating_point()):
+            return NotImplemented
+        if fails_dry_run(overload, args, kwargs):
             return NotImplemented
         return self.parts(*args, **kwargs)
 

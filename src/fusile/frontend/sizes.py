@@ -14,6 +14,11 @@ Size = int | torch.SymInt
 _STAND_IN = 1024  # the example value of a size that depends on data
 
 
+def is_too_large(value: object) -> bool:
+    """Whether it is a symbolic integer that only Python can hold. integer_guards.py sees that the others stay small."""
+    return isinstance(value, torch.SymInt) and abs(tracing.example_value(value) or 0) > LARGEST_SIZE
+
+
 class Sizes:
     """The size symbols of one graph."""
 
@@ -64,11 +69,13 @@ class Sizes:
 
     def _convert(self, formula: Any) -> Expr | None:
         if formula.is_Integer:
-            return const(int(formula))
+            return const(int(formula)) if -(2**63) <= formula < 2**63 else None
         if formula not in self._known:
             found = [self._convert(part) for part in formula.args]
             parts = [e for e in found if e is not None]
             if len(parts) < len(found) or (result := _combine(type(formula).__name__, parts)) is None:
+                return None
+            if abs(self.example(result)) > LARGEST_SIZE:  # a kernel's arithmetic would wrap
                 return None
             self._known[formula] = result
         return self._known[formula]

@@ -17,6 +17,7 @@ from torch.fx.node import map_arg
 
 from fusile.frontend import (  # noqa: F401
     activations,
+    argument_checks,
     bit_casts,
     elementwise,
     factories,
@@ -135,6 +136,8 @@ class _Translator:
         if arithmetic and isinstance(traced, torch.SymInt) and (size := self.sizes.find(traced)) is not None:
             return size if size.value is None else size.value
         reason = self._obstacle(node, (args, kwargs))
+        if name in RULES and reason is None and argument_checks.is_suspect(node):
+            reason = argument_checks.REFUSED
         if name in RULES and reason is None:
             start = len(self.b.ops)
             try:

@@ -114,11 +114,14 @@ def _ldexp(x: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
     return torch.ldexp(x, power.clamp(-9999, 9999).int())
 
 
+NOT_A_PROBABILITY = "a probability is not between 0 and 1"
+
 _ATEN = torch.ops.aten
 _TABLE = [
     Function("copy", Rule.MOVE, "{0}", torch.clone, 0),
     Function("where", Rule.MOVE, "({0} ? {1} : {2})", torch.where, packed=True),
     _check("checked_index", "index out of range"),
+    _check("checked_probability", NOT_A_PROBABILITY),
     _check("checked_offset", "the offsets of the groups do not ascend, are not aligned, or leave their rows"),
     Function("round_e2m1", Rule.BITS, "round_e2m1({0})", e2m1.encode, 8),  # from fp32 to a uint8 code
     # The low or the high code of a byte. Its bits are only moved, so the value is times the least normal number.

@@ -9,7 +9,7 @@ import torch
 
 from fusile.ir.builder import constant
 from fusile.ir.expr import FALSE, TRUE, ZERO, Expr, Negative, Var, extent, less, new_axis
-from fusile.ir.functions import COPY, WHERE, Function
+from fusile.ir.functions import COPY, FUNCTIONS, WHERE, Function
 from fusile.ir.ops import (
     Call,
     Constant,
@@ -79,8 +79,9 @@ class Body:
         elif isinstance(anchor, Write):
             self.results = [self._operand(anchor.value, at, TRUE)]
             self.target, start = anchors.views.get(anchor.target, (anchor.target, ZERO))
-            position = _moved(anchor.index, anchor, at, self._look_up(anchor.lookups, at, TRUE))
-            self.offsets = [start + anchor.target.offset(position)]
+            found = self._look_up(anchor.lookups, at, TRUE)
+            self.offsets = [start + anchor.target.offset(_moved(anchor.index, anchor, at, found))]
+            self.results = [self._with_checks(self.results[0], found)]
         else:
             self.results = [self._compute(anchor, at, TRUE)]
         self.origins[anchor.origin] = None
@@ -135,9 +136,10 @@ class Body:
             case Iota():
                 return self._integer(_moved([op.value], op, at, self._look_up(op.lookups, at, live))[0], dtype)
             case IndexMap():
-                mask, *inner = _moved([op.mask, *op.index], op, at, self._look_up(op.lookups, at, live))
+                found = self._look_up(op.lookups, at, live)
+                mask, *inner = _moved([op.mask, *op.index], op, at, found)
                 if mask & live is live:
-                    return self._element(op.source, tuple(inner), live)
+                    return self._with_checks(self._element(op.source, tuple(inner), live), found)
                 rest = live & less(-1, mask.operands[0]) if isinstance(mask, Negative) else live
                 otherwise = self._operand(op.otherwise or constant(0, dtype), at, rest)
                 if mask is FALSE:
@@ -145,6 +147,22 @@ class Body:
                 value = self._element(op.source, tuple(inner), live & mask)
                 return Compute(WHERE, (self._integer(mask, torch.bool), value, otherwise), dtype)
         raise TypeError(f"cannot dissolve {op}")
+
+    def _with_checks(self, value: Term, found: dict[Var, Expr]) -> Term:
+        """Makes `value` depend on each looked-up index that no address uses, so that its range check still runs.
+
+        The rows of an expanded table, for example, all lie at one address. A checked index is never negative, so the
+        C++ compiler removes the select and keeps the assertion.
+        """
+        if not found:
+            return value
+        dtype = value.tensor.dtype if isinstance(value, Read) else value.dtype
+        expressions = (*self.offsets, *self.integers, *(read.offset for read in self.reads))
+        for var in found.values():
+            if isinstance(var, Var) and not any(var in e.vars for e in expressions):
+                is_valid = Compute(FUNCTIONS["ge"], (self.lookups[var], constant(0, torch.int64)), torch.bool)
+                value = Compute(WHERE, (is_valid, value, constant(0, dtype)), dtype)
+        return value
 
     def _integer(self, value: Expr, dtype: torch.dtype) -> Integer:
         self.integers.append(value)

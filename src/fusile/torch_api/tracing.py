@@ -44,6 +44,13 @@ def named_arguments(node: Any) -> dict[str, Any]:
     return dict(zip(names, node.args, strict=False), **node.kwargs)
 
 
+def scalar_arguments(node: Any) -> dict[str, Any]:
+    """What a node passes for those parameters of its operator whose type is `Scalar`."""
+    given = named_arguments(node)
+    scalars = (formal.name for formal in node.target._schema.arguments if "number" in str(formal.type))
+    return {name: given[name] for name in scalars if name in given}
+
+
 def aliased_arguments(node: Any, written: bool) -> list[Any]:
     """The arguments that an operator writes, or else all whose memory its results may share."""
     given = named_arguments(node)
@@ -77,6 +84,13 @@ def example_value(size: torch.SymInt) -> int | None:
 def example_of(node: torch.fx.Node) -> Any:
     """The fake tensor or the size that a node of Dynamo's graph was traced with."""
     return node.meta.get("example_value")
+
+
+def is_plain_example(value: object) -> bool:
+    """Whether an example of Dynamo's graph stands for a tensor, and not for one of a subclass such as DTensor."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return isinstance(value, FakeTensor)
 
 
 def is_on_another_stream(node: torch.fx.Node) -> bool:
@@ -123,6 +137,11 @@ def least_value(size: torch.SymInt) -> int | None:
     """The lower bound that the guards ensure, if any."""
     bound = size.node.shape_env.bound_sympy(size.node.expr).lower
     return int(bound) if bound.is_Integer else None
+
+
+def is_positive(value: object) -> bool:
+    """Whether it is a symbolic integer that the existing guards make at least 1."""
+    return isinstance(value, torch.SymInt) and (least_value(value) or 0) > 0
 
 
 def known_equal(first: int, second: int) -> bool:
