@@ -5,9 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import TARGET, normal
 
 import fusile
+from fusile import pipeline
+from fusile.frontend import backend, capture
 from fusile.kernel_ir.kernel import Kernel
 
 LENIENT = {"strict": False}
@@ -54,6 +57,67 @@ def test_gradients_are_right_through_aten(fault, dynamic):
     with pytest.warns(UserWarning, match="planted"):
         got = torch.autograd.grad(compiled(*inputs), inputs, upstream)
     torch.testing.assert_close(got, torch.autograd.grad(normalize(*inputs), inputs, upstream), rtol=1e-4, atol=1e-4)
+
+
+def vandal(graph, *args, **kwargs):
+    """A pass that fails half way, and leaves a graph that computes something else."""
+    graph = getattr(graph, "graph", graph)
+    for node in graph.nodes if isinstance(graph, torch.fx.Graph) else ():
+        if node.op == "call_function" and "mul" in str(node.target):
+            node.target = torch.ops.aten.add.Tensor
+    raise KeyError("planted")
+
+
+def fusile_warnings(caught):
+    return [str(warning.message) for warning in caught if "Fusile" in str(warning.message)]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (backend, "respell"),
+        (capture, "share_equal_nodes"),
+        (capture, "save_old_values"),
+        (backend, "translate"),
+        (pipeline, "cut"),
+    ],
+)
+def test_a_failed_graph_pass_warns_once_and_runs_in_eager(monkeypatch, module, name):
+    monkeypatch.setattr(module, name, vandal)
+    compiled = torch.compile(normalize, backend="fusile", options=LENIENT, fullgraph=True)
+    inputs = normal(6, 9).requires_grad_(), normal(8).requires_grad_()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            got, expected = ((y := fn(*inputs), *torch.autograd.grad(y.sum(), inputs)) for fn in (compiled, normalize))
+            torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    (message,) = fusile_warnings(caught)
+    assert "planted" in message and "runs in eager" in message and "reproduce.py" in message
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_backward_pass_that_fails_after_its_forward_pass_ran(monkeypatch, strict):
+    compiled = torch.compile(lambda x: F.dropout(x.T, 0.5) * 3, backend="fusile", options={"strict": strict})
+    x = normal(6, 9).requires_grad_()
+    results = compiled(x), compiled(x)
+    monkeypatch.setattr(capture, "write_in_place", vandal)
+    if strict:
+        with pytest.raises(fusile.CompileError, match="planted"):
+            results[0].sum().backward()
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for y in results:
+            torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (y.T != 0) * 6.0)
+    (message,) = fusile_warnings(caught)
+    assert "planted" in message and "backward pass" in message
+
+
+@pytest.mark.filterwarnings("ignore:Fusile could not compile")
+def test_a_users_error_is_not_hidden_by_a_fallback():
+    compiled = torch.compile(lambda x: x.exp().add_(1), backend="fusile", options=LENIENT)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        compiled(normal(4).requires_grad_()).sum().backward()
 
 
 def test_explain_shows_the_failure(fault):

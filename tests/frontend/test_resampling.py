@@ -9,7 +9,8 @@ from cases.reference_backend import Reference
 from cases.window_cases import by_reference, in_kernels, with_gradient
 from support import DEVICE, Compilation, check_against_eager, compile_traced, normal
 
-from fusile.torch_api.resampling import whole_resampling
+from fusile.torch_api.patches import resampling
+from fusile.torch_api.patches.mechanism import applied
 
 MODES = [("nearest", None), ("nearest-exact", None), *((m, a) for m in ("bilinear", "bicubic") for a in (False, True))]
 SIZES = [
@@ -20,6 +21,10 @@ SIZES = [
     {"size": (1, 97)},
     {"size": (7, 9)},
 ]
+
+
+def whole_resampling():
+    return applied(*resampling.whole_resampling(lambda: True))
 
 
 def resampler(mode, align_corners, **size):

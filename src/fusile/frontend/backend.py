@@ -9,15 +9,17 @@ from typing import Any
 import torch
 
 from fusile.frontend.capture import Backend, capture
+from fusile.frontend.fallback import compile_or_run_in_eager
 from fusile.frontend.mistraced import mistraced
 from fusile.frontend.origins import origin_of
 from fusile.frontend.recordable import with_replays
-from fusile.frontend.reproducer import GraphReproducer
+from fusile.frontend.reproducer import GraphReproducer, reported
 from fusile.frontend.respell import respell
 from fusile.frontend.translate import translate
 from fusile.host.program import Run
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion
+from fusile.torch_api.patches.mechanism import warn_of_untested_pytorch
 from fusile.torch_api.tracing import skip_frame
 
 
@@ -46,17 +48,23 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
             observe(kind, compiled)
         return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run
 
-    def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        respell(gm)
-        if fault := next(mistraced(gm, example_inputs), None):
+    def compile_function(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        reproducer = GraphReproducer.of(gm, options)
+        ours = replace(options, reproduce=cache(reproducer.write))
+        with reported(ours):
+            respell(gm)
+            fault = next(mistraced(gm, example_inputs), None)
+        if fault:
             node, what = fault
             reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
             outcome = "It runs in eager, and the functions that it calls are compiled"
             warnings.warn(f"{reason}. {outcome}.\n  {origin_of(node).line}", stacklevel=1)
             skip_frame(reason)
-        reproducer = GraphReproducer.of(gm, options)
-        ours = replace(options, reproduce=cache(reproducer.write))
         run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
         return reproducer.watches(run) if options.check else run
+
+    def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        warn_of_untested_pytorch()
+        return compile_or_run_in_eager(partial(compile_function, gm, example_inputs), gm, options)
 
     return fusile

@@ -9,10 +9,12 @@ from torch.fx import Graph, GraphModule
 from fusile.frontend.changed_inputs import return_views_of_inputs, save_old_values
 from fusile.frontend.class_sums import use_known_class_sums
 from fusile.frontend.decompositions import decompositions
+from fusile.frontend.fallback import compile_or_run_through_aten
 from fusile.frontend.input_places import Places
 from fusile.frontend.integer_guards import guard_integers
 from fusile.frontend.mutations import write_in_place
 from fusile.frontend.randoms import draw_seeds
+from fusile.frontend.regions import inline_regions
 from fusile.frontend.reproducer import reported
 from fusile.frontend.rewrites import (
     drop_empty_parts,
@@ -27,8 +29,8 @@ from fusile.frontend.ties import compares_computed_values, preserve_ties
 from fusile.frontend.window_saving import save_less_for_windows
 from fusile.host.program import Run
 from fusile.options import Options
-from fusile.torch_api.aliased_inputs import inputs_apart, restore_size_symbols
 from fusile.torch_api.aot import aot_compile
+from fusile.torch_api.patches.aliased_inputs import restore_size_symbols
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -40,11 +42,18 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
         table = decompositions(options)
         mend_passes = reported(options)(save_old_values)
         places = Places()
-        compile_one, prepare = partial(compile_graph, places), partial(prepare_joint, places)
-        restore_size_symbols(gm, example_inputs)
-        with inputs_apart(places.changes):
-            run = aot_compile(gm, example_inputs, compile_one, table, prepare, mend_passes, lazy_backward)
-        return places.guarded(run, gm, example_inputs)
+        compile_one, prepare = partial(compile_or_fall_back, places), partial(prepare_joint, places)
+        with reported(options):
+            inline_regions(gm)
+            restore_size_symbols(gm, example_inputs)
+        run = aot_compile(gm, example_inputs, compile_one, table, prepare, mend_passes, lazy_backward, places.changes)
+        with reported(options):
+            return places.guarded(run, gm, example_inputs)
+
+    def compile_or_fall_back(places: Places, kind: str, gm: GraphModule) -> Run:
+        """A backward graph needs a safety net of its own, since it may be compiled after the backend has returned."""
+        build = partial(compile_graph, places, kind, gm)
+        return compile_or_run_through_aten(build, gm, options) if kind == "backward" else build()
 
     @reported(options)
     def prepare_joint(places: Places, graph: Graph) -> None:

@@ -13,8 +13,8 @@ from fusile.frontend.origins import origin_of
 from fusile.host.overlap import overlapping, sharing
 from fusile.ir.ops import leaves
 from fusile.torch_api import tracing
-from fusile.torch_api.aliased_inputs import Changes
 from fusile.torch_api.partitioning import InputKey, input_keys
+from fusile.torch_api.patches.aliased_inputs import Changes
 from fusile.torch_api.untraced import run_untraced
 
 

@@ -12,7 +12,7 @@ from fusile.frontend.rules import Site, Unsupported, rule
 from fusile.frontend.windows import ITSELF, Tap, Window, like_result, require_floats, value_over, window_sum
 from fusile.ir.expr import ONE, ZERO, Expr, ceil_div, const, maximum, minimum, within
 from fusile.ir.ops import Operand, Tensor, coordinates, replaced
-from fusile.torch_api.resampling import RESAMPLINGS
+from fusile.torch_api.patches.resampling import RESAMPLINGS
 
 _NEIGHBOURS = {"nearest": [0], "nearest-exact": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
 _SHARPNESS = -0.75  # of the cubic

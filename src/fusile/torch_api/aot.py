@@ -1,14 +1,20 @@
 """AOTAutograd, which traces Dynamo's graphs to ATen graphs. It takes seconds to import, so it loads on first use."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 
 from fusile.collector import without_collections
-from fusile.torch_api.input_copies import copies_with_gaps
-from fusile.torch_api.resampling import whole_resampling
+from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
+from fusile.torch_api.patches.backward_autocast import BackwardAutocast
+from fusile.torch_api.patches.double_backward import refused_double_backward
+from fusile.torch_api.patches.input_copies import copies_with_gaps
+from fusile.torch_api.patches.mechanism import Patch, applied, setting
+from fusile.torch_api.patches.nested_compiles import only_the_outermost_compile
+from fusile.torch_api.patches.resampling import resamples, whole_resampling
+from fusile.torch_api.patches.saved_randoms import saved_randoms
 from fusile.torch_api.tracing import example_of, is_dense, is_lazy, may_alias
 
 
@@ -20,14 +26,19 @@ def aot_compile(
     prepare_joint: Callable[[torch.fx.Graph], None],
     mend_passes: Callable[[torch.fx.Graph, torch.fx.Graph, int], None],
     lazy_backward: bool,
+    changes: Changes,
 ) -> Callable[..., Any]:
-    """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode."""
+    """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode.
+
+    The inputs that the function changes are noted in `changes`.
+    """
     from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._subclasses.fake_tensor import unset_fake_temporarily
 
     user_results = 0  # these come first among a forward graph's results; the rest are saved for the backward
+    has_gradients = False
+    backward_autocast = BackwardAutocast()
     is_plain, count = _is_plain_call(example_inputs), len(example_inputs)  # the closures must not keep those alive
     bare: list[Callable[[list[Any]], list[Any]]] = []
 
@@ -35,6 +46,8 @@ def aot_compile(
         def compile_graph(graph: torch.fx.GraphModule, _: Any) -> Callable[[list[Any]], list[Any]]:
             with unset_fake_temporarily(), without_collections():
                 run = compiler(kind, graph)
+            if kind == "backward":
+                run = _without_autocast(run)
             _donate_nothing()
 
             results: Any = graph.graph.output_node().args[0]
@@ -62,8 +75,11 @@ def aot_compile(
         return compile_graph
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        nonlocal user_results
+        nonlocal user_results, has_gradients
         user_results = kwargs["num_fwd_outputs"]
+        results: Any = joint.graph.output_node().args[0]
+        has_gradients = any(gradient is not None for gradient in results[user_results:])
+        backward_autocast.check(joint.graph)
         prepare_joint(joint.graph)
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         mend_passes(forward.graph, backward.graph, user_results)
@@ -77,18 +93,59 @@ def aot_compile(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    # AOTAutogradCache's key ignores the backend. It skips plain functions like ours unless it is forced.
-    settings = {"force_autograd_cache": False, "force_non_lazy_backward_lowering": not lazy_backward}
-    settings["cse"] = False  # `prepare_joint` sees to that
-    # Without this, the gradient of a transposed result is copied to make it contiguous. With it, PyTorch 2.11
-    # expects the gradient of an expanded result to overlap too.
-    if _results_are_dense(gm):
-        settings["guess_tangent_strides_as_outputs"] = True
-    patch: AbstractContextManager[None] = config.patch(settings)
-    # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
-    with patch, whole_resampling(), copies_with_gaps(), without_collections():
-        wrapped: Callable[..., Any] = trace(gm, example_inputs)
+
+    def trace_with_patches() -> Callable[..., Any]:
+        patches = _patches(gm, changes, lazy_backward, backward_autocast, lambda: has_gradients)
+        # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
+        with applied(*patches) as scope, without_collections():
+            traced: Callable[..., Any] = trace(gm, example_inputs)
+        scope.require_use()
+        return traced
+
+    wrapped = backward_autocast.trace(trace_with_patches)
     return _unboxed(bare[0]) if bare else wrapped
+
+
+def _patches(
+    gm: torch.fx.GraphModule,
+    changes: Changes,
+    lazy_backward: bool,
+    backward_autocast: BackwardAutocast,
+    has_backward: Callable[[], bool],
+) -> list[Patch]:
+    """Lists all that is changed in PyTorch while it traces `gm`. `has_backward` can be asked only afterwards."""
+    from torch._functorch import config
+
+    patches = [
+        only_the_outermost_compile(),
+        inputs_apart(changes),
+        copies_with_gaps(has_backward),
+        refused_double_backward(),
+        backward_autocast.patch(has_backward),
+        *saved_randoms(has_backward),
+        *whole_resampling(partial(resamples, gm)),
+        # AOTAutogradCache's key ignores the backend. It skips plain functions like ours unless it is forced.
+        setting(config, "force_autograd_cache", False),
+        setting(config, "force_non_lazy_backward_lowering", not lazy_backward),
+        setting(config, "cse", False, has_backward),  # `prepare_joint` sees to that
+    ]
+    # Without this, the gradient of a transposed result is copied to make it contiguous. With it, PyTorch 2.11
+    # expects the gradient of an expanded result to overlap too. Only speed depends on whether PyTorch reads it.
+    if _results_are_dense(gm):
+        patches.append(setting(config, "guess_tangent_strides_as_outputs", True, is_needed=lambda: False))
+    return patches
+
+
+def _without_autocast(run: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
+    """Keeps the traced types in a backward pass that is called inside autocast, though its forward pass was not."""
+
+    def call(arguments: list[Any]) -> list[Any]:
+        if not torch._C._is_any_autocast_enabled():
+            return run(arguments)
+        with torch._C._DisableAutocast():
+            return run(arguments)
+
+    return call
 
 
 def _donate_nothing() -> None:

@@ -16,6 +16,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.external_utils import wrap_inline
 
 from fusile.errors import FusileError
+from fusile.torch_api.patches.mechanism import Hook, applied, setting
 
 # Before PyTorch 2.13, a function that has a graph break and is already compiled loses one of its recompiles.
 _OWN_LIMIT: dict[str, Any] = (
@@ -32,16 +33,28 @@ def call_in_isolation(
     entry.__code__ = entry.__code__.replace()
     before = _compiled_code()
     # Dynamo remembers the sizes that it has seen, and would make the user's next compilation dynamic.
-    sizes_seen, pgo._CODE_STATE = pgo._CODE_STATE, defaultdict(pgo.CodeState)
+    sizes_seen: defaultdict[Any, Any] = defaultdict(pgo.CodeState)
+    graph_inputs: set[int] = set()
+
+    def noting_backend(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Any:
+        graph_inputs.update(map(id, example_inputs))
+        return backend(gm, example_inputs)
+
+    def has_compiled_an_argument() -> bool:
+        return any(type(x) is torch.Tensor and id(x) in graph_inputs for x in args)
+
     try:
-        with config.patch(recompile_limit=config.accumulated_recompile_limit):
-            torch.compile(entry, backend=backend, dynamic=False, **_OWN_LIMIT)(*args, **kwargs)
+        with applied(
+            Hook(pgo, "get_code_state", lambda _original: sizes_seen, has_compiled_an_argument),
+            setting(config, "recompile_limit", config.accumulated_recompile_limit, has_compiled_an_argument),
+        ) as scope:
+            torch.compile(entry, backend=noting_backend, dynamic=False, **_OWN_LIMIT)(*args, **kwargs)
+        scope.require_use()
     except BackendCompilerFailed as error:
         if isinstance(error.inner_exception, FusileError):
             raise error.inner_exception from error.inner_exception.__cause__
         raise
     finally:
-        pgo._CODE_STATE = sizes_seen
         with convert_frame.compile_lock:
             for identity, code in _compiled_code().items():
                 if identity not in before:

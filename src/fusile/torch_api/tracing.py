@@ -25,6 +25,19 @@ def skip_frame(reason: str) -> NoReturn:
     raise SkipFrame(reason)
 
 
+def is_signal_to_dynamo(error: Exception) -> bool:
+    """Whether an exception asks Dynamo to skip the function, or to trace it again, and so is no failure."""
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+
+    return isinstance(error, RestartAnalysis | SkipFrame)
+
+
+def forget_real_inputs(graph: torch.fx.Graph) -> None:
+    """Drops the references to the first call's arguments from a copy of Dynamo's graph, as Dynamo does for its own."""
+    for node in graph.nodes:
+        node.meta.pop("grapharg", None)
+
+
 def aten_name(target: object) -> str | None:
     """Such as "aten.add.Tensor"; None if the target of a graph's node is not an operator's overload."""
     return str(target) if isinstance(target, torch._ops.OpOverload) else None

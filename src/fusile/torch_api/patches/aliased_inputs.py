@@ -1,14 +1,13 @@
 """Sets aside what Dynamo and AOTAutograd do wrongly about inputs that share memory."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from fusile.torch_api.partitioning import InputKey, input_key
+from fusile.torch_api.patches.mechanism import Hook, Patch
 from fusile.torch_api.tracing import example_of
 
 
@@ -18,11 +17,13 @@ class Changes:
     late: set[InputKey | None] = field(default_factory=set)  # those of them that are written only after the graph
 
 
-def inputs_apart(changes: Changes) -> AbstractContextManager[object]:
+def inputs_apart(changes: Changes) -> Patch:
     """Traces as if no inputs overlapped, where AOTAutograd would assume their present offsets of every later call."""
     from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
 
-    def merge_nothing(wrapper: Any, fn: Any, inputs: Any, descriptors: Any, _: Any, *, fw_metadata: Any) -> Any:
+    def merge_nothing(
+        _original: Any, wrapper: Any, fn: Any, inputs: Any, descriptors: Any, _: Any, *, fw_metadata: Any
+    ) -> Any:
         wrapper.needs_post_compile = False
         changed = [
             (input_key(d), x) for d, x in zip(descriptors, fw_metadata.input_info, strict=True) if x.mutates_data
@@ -31,7 +32,7 @@ def inputs_apart(changes: Changes) -> AbstractContextManager[object]:
         changes.late.update(key for key, x in changed if x.mutation_type.name == "MUTATED_OUT_GRAPH")
         return fn, inputs, descriptors, fw_metadata
 
-    return patch.object(AOTSyntheticBaseWrapper, "pre_compile", merge_nothing)
+    return Hook(AOTSyntheticBaseWrapper, "pre_compile", merge_nothing)
 
 
 def restore_size_symbols(gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -4,12 +4,13 @@ PyTorch takes it apart before autograd, whatever the backend asks for. Its gradi
 positions are not rounded as eager's.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+
+from fusile.torch_api.patches.mechanism import Attribute, Patch
 
 # Each op's name, with its mode and the number of axes that it resamples.
 RESAMPLINGS = {
@@ -20,8 +21,14 @@ RESAMPLINGS = {
 }
 
 
-@contextmanager
-def whole_resampling() -> Iterator[None]:
+def resamples(gm: torch.fx.GraphModule) -> bool:
+    """Whether Dynamo's graph calls an op that may be one of these."""
+    names = (getattr(node.target, "__name__", "") for node in gm.graph.nodes)
+    return any(name == "interpolate" or name.startswith("upsample") for name in names)
+
+
+def whole_resampling(is_needed: Callable[[], bool]) -> list[Patch]:
+    """Gives these ops other tables of Python kernels, and so other caches of the dispatcher's choices among them."""
     import torch._decomp.decompositions  # registers what is set aside here
 
     keys = torch._C.DispatchKey
@@ -32,20 +39,18 @@ def whole_resampling() -> Iterator[None]:
         changes[op.vec] = {keys.CompositeImplicitAutograd: partial(_with_sizes, op.default)}
         changes[backward.default] = {keys.Meta: _gradient_like}
         changes[op.default] = {}
-    before = {op: dict(op.py_kernels) for op in changes}
     early = keys.Autograd, keys.CompositeImplicitAutograd
-    try:
-        for op, kernels in changes.items():
-            _install(op, kernels | {key: kernel for key, kernel in before[op].items() if key not in early})
-        yield
-    finally:
-        for op, kernels in before.items():
-            _install(op, kernels)
+    for op, kernels in changes.items():
+        kernels.update({key: kernel for key, kernel in op.py_kernels.items() if key not in early})
 
-
-def _install(op: Any, kernels: dict[Any, Callable[..., Any]]) -> None:
-    op.py_kernels = kernels
-    op._dispatch_cache.clear()
+    # The tables go by identity, because hashing an op runs Python code, and every dispatch looks here.
+    tables = {id(op): kernels for op, kernels in changes.items()}
+    caches: dict[int, dict[Any, Any]] = {id(op): {} for op in changes}
+    overload = torch._ops.OpOverload
+    return [
+        Attribute(overload, "py_kernels", lambda op, usual: tables.get(id(op), usual), is_needed),
+        Attribute(overload, "_dispatch_cache", lambda op, usual: caches.get(id(op), usual), is_needed),
+    ]
 
 
 def _with_sizes(op: Any, x: torch.Tensor, size: list[int] | None, *others: Any) -> Any:
