@@ -83,6 +83,13 @@ def test_both_passes_see_the_same_random_numbers(kind, budget, wrap):
     assert compiled.launches
 
 
+def test_a_value_that_must_be_saved_is_saved_under_any_budget():
+    x, w = normal(4, 8).requires_grad_(), normal(8, 6)
+    with config.patch(activation_memory_budget=0.0):
+        y = Compilation(lambda x: (x @ w).amax(0))(x)
+    assert any(t.shape == (4, 6) and torch.allclose(t, x @ w) for t in y.grad_fn.saved_tensors)
+
+
 def island(x, w):
     with torch.autocast(DEVICE.type, enabled=False):
         return (x @ w) * 1e6

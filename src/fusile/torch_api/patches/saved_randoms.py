@@ -5,6 +5,7 @@ marked to be saved. Inside a checkpoint it replays the op from a saved state of 
 for an op with its own generator, and keeps the graph out of CUDA graphs.
 
 For a generated op such as dropout, the random result is only the seed. For a library's op it is the op's output.
+The same hook saves every other value that is marked to be saved, such as one whose exact bits a comparison needs.
 """
 
 import operator
@@ -56,9 +57,10 @@ def _choose_saved_values(original: Any, joint: Graph, nodes: Any, *args: Any, **
 
 def _is_unrepeatable(node: Node) -> bool:
     """A custom op may be random without saying so. It is run again only where a checkpoint asks for that."""
+    policy = node.meta.get("recompute")
     names = (tracing.aten_name(op) for op in (node.target, *node.args))  # a wrapper has its op among its arguments
     is_custom = any(name and not name.startswith(_KNOWN_NAMESPACES) for name in names)
-    return _is_random(node) or (is_custom and node.meta.get("recompute") not in _RECOMPUTED)
+    return policy == CheckpointPolicy.MUST_SAVE or _is_random(node) or (is_custom and policy not in _RECOMPUTED)
 
 
 def _is_random(node: Any) -> bool:
