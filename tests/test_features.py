@@ -187,7 +187,7 @@ def attended(x):
     [
         (lambda x: torch.view_as_real(torch.fft.fft(x).conj() * (1 + 2j)), "aten._fft_r2c", True),
         (cube, "features.cube", True),
-        (doubled_in_place, "auto_functionalized_v2", False),
+        (doubled_in_place, "features.double_", False),
         (StraightThrough.apply, None, True),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]), "cond", True),
         (halved_until_small, "while_loop", False),

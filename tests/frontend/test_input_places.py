@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, Compilation, integers
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 
@@ -201,3 +202,59 @@ def test_offsets_do_not_matter_to_an_input_that_is_written_afterwards():
 
     places = [(k, lambda t, k=k: (t.view(15, 4, 4)[k], t.view(15, 4, 4)[k + 5])) for k in range(3)]
     assert not eager_calls(Compilation(fn), fn, places)
+
+
+@pytest.mark.parametrize("fn", [reads_after_writing, writes_both])
+def test_memory_that_is_shared_without_a_storage(fn):
+    places = [(name, lambda t, place=place: [*map(torch.from_dlpack, place(t))]) for name, place in STRETCHES.items()]
+    places.append(("one is foreign", lambda t: (t[:40], torch.from_dlpack(t[8:48]))))
+    assert eager_calls(Compilation(fn), fn, places) == ["shifted", "shifted back", "one is foreign"]
+
+
+@pytest.mark.parametrize("writes_the_part", [False, True])
+def test_a_subclass_and_its_part(writes_the_part):
+    def fn(pair, part):
+        return reads_after_writing(part, pair) if writes_the_part else reads_after_writing(pair, part)
+
+    def observed(f, is_shared):
+        pair = TwoTensor(torch.ones(8, device=DEVICE), torch.zeros(8, device=DEVICE))
+        y = f(pair, pair.b if is_shared else pair.b.clone())
+        return y.b if writes_the_part else y
+
+    compiled = Compilation(fn)
+    assert observed(compiled, False).tolist() == [0] * 8
+    with pytest.warns(UserWarning, match="overlaps another"):
+        assert observed(compiled, True).tolist() == [2] * 8
+
+
+def test_strides_that_reach_from_one_input_into_another():
+    def fn(x, z):
+        x.add_(100)
+        return z.as_strided((8,), (1,)) * 2
+
+    places = [("apart", lambda t: (t[4:8].clone(), t[:4])), ("adjacent", lambda t: (t[4:8], t[:4]))]
+    assert eager_calls(Compilation(fn), fn, places) == ["adjacent"]
+
+
+class CountsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, w, count, seen):
+        ctx.count, ctx.seen = count, seen
+        return w * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.count.add_(1)
+        return grad * ctx.seen, None, None
+
+
+def test_a_write_in_the_backward_pass_is_seen_through_another_input():
+    def gradient(offset):
+        w, memory = torch.ones(4, device=DEVICE, requires_grad=True), torch.zeros(8, device=DEVICE)
+        y = compiled(w, memory[:4], memory.data[offset : offset + 4])
+        return torch.autograd.grad(y.sum(), w)[0].tolist()
+
+    compiled = Compilation(lambda *given: CountsInBackward.apply(*given))
+    assert gradient(4) == [0, 0, 0, 0]
+    with pytest.warns(UserWarning, match="overlaps another"):
+        assert gradient(2) == [1, 1, 0, 0]

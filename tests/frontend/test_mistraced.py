@@ -1,7 +1,7 @@
 """A function that PyTorch would trace wrongly warns, and runs in eager."""
 
 import contextlib
-import warnings
+import cProfile
 
 import pytest
 import torch
@@ -9,6 +9,11 @@ import torch.nn.functional as F
 from support import DEVICE, Compilation, integers, normal
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
+
+from fusile.frontend.aliases import Aliases
+from fusile.frontend.eager_strides import stride_dependent
+from fusile.frontend.mistraced import mistraced
+from fusile.frontend.respell import respell
 
 
 def add_through_expand(x, w):
@@ -368,9 +373,20 @@ def test_a_scatter_into_an_expanded_tensor(name):
         return getattr(x, name)(part, *where) + 1
 
     x, y = normal(3).expand(3, 3), normal(3)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # whether it is compiled depends on the version of PyTorch
-        torch.testing.assert_close(torch.compile(fn, backend="fusile")(x, y), fn(x, y), rtol=0, atol=0)
+    compiled = Compilation(fn)
+    torch.testing.assert_close(compiled(x, y), fn(x, y), rtol=0, atol=0)
+    assert compiled.launches and not compiled.calls
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_scatter_into_the_expanded_gradient_of_a_sum(dtype):
+    def fn(x, v):
+        y = x.clone()
+        y[:, 1] += x[:, 3] * 2
+        return (torch.diagonal_scatter(x, v, 1).sum() + y.sum()).real
+
+    given = integers(5, 5, dtype=dtype).requires_grad_(), integers(4, dtype=dtype).requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(*given), given) for f in (Compilation(fn), fn)), rtol=0, atol=0)
 
 
 def test_reading_an_expansion_of_changed_memory_is_compiled():
@@ -384,3 +400,150 @@ def test_reading_an_expansion_of_changed_memory_is_compiled():
     compiled = Compilation(fn)
     torch.testing.assert_close(compiled(cache.clone(), new), fn(cache.clone(), new))
     assert compiled.launches and not compiled.calls
+
+
+DEPENDENT_PLACES = {
+    "repeated": lambda a, b: torch._foreach_add_([a, a], [b, b * 2]),
+    "crossed": lambda a, b: torch._foreach_add_([a, b], [b, a]),
+    "with numbers": lambda a, b: torch._foreach_mul_([a, b, a], [2.0, 3.0, 4.0]),
+    "views": lambda a, b: torch._foreach_sub_(self=[a[:3], a[1:]], other=[b[:3], b[1:]], alpha=2),
+    "one operand for all": lambda a, b: torch._foreach_mul_([(first := a[0].clone().add_(9)), b], first),
+    "returned": lambda a, b: torch._foreach_addcmul_([a, a], [b, b], [b, a], value=2),
+}
+
+
+@pytest.mark.parametrize("name", DEPENDENT_PLACES)
+def test_the_places_of_a_list_are_written_in_turn(name):
+    fn, compiled = DEPENDENT_PLACES[name], Compilation(DEPENDENT_PLACES[name])
+    ours = [integers(4) + 5, integers(4) + 5]
+    theirs = [t.cpu().clone() for t in ours]  # on a GPU, eager's places race
+    torch.testing.assert_close((compiled(*ours), ours), (fn(*theirs), theirs), rtol=0, atol=0, check_device=False)
+    assert compiled.launches
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x: (y := x * 2, y[:2].as_strided((4,), (1,)).add_(1))[0], "may reach past its operand"),
+        (lambda x: x.add_(1).as_strided((6,), (1,)) * 2, "reaches past it"),
+    ],
+)
+def test_strides_that_reach_past_what_is_written(fn, reason):
+    ours = integers(8)
+    theirs = ours.clone()
+    with pytest.warns(UserWarning, match=reason):
+        torch.testing.assert_close((torch.compile(fn, backend="fusile")(ours[:4]), ours), (fn(theirs[:4]), theirs))
+
+
+def test_the_gradient_of_a_returned_view_of_an_expanded_input():
+    def gradient(f):
+        x = w.expand(3, 4)
+        return torch.autograd.grad(f(x)[0].sum(), x)
+
+    def fn(x):
+        return x[1 : x.shape[0]], x * 2
+
+    w = normal(4).requires_grad_()
+    with pytest.warns(UserWarning, match="returns a view of an expanded input"):
+        torch.testing.assert_close(gradient(torch.compile(fn, backend="fusile", dynamic=True)), gradient(fn))
+
+
+@torch.compiler.allow_in_graph
+def hidden_windows(x):
+    return x.unfold(0, 1, 2)
+
+
+@torch.compiler.allow_in_graph
+def hidden_write(x):
+    x += 1
+
+
+@torch.compiler.allow_in_graph
+def hidden_write_to_own_windows(x):
+    y = x * 2
+    y.unfold(0, 1, 2).add_(1)
+    return y
+
+
+@torch.compiler.allow_in_graph
+def hidden_windows_of_a_result(x):
+    y = x * 2
+    return y, y.unfold(0, 1, 2)
+
+
+@torch.compiler.allow_in_graph
+def hidden_reshape(x):
+    return x.reshape(-1)
+
+
+@torch.compiler.allow_in_graph
+def hidden_list_write(x):
+    torch._foreach_add_([x, x], 1.0)
+
+
+@torch._dynamo.nonstrict_trace
+def nonstrict_write(x):
+    return x.add_(1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x: hidden_windows(x).add_(1), "writes through `unfold`"),
+        (lambda x: hidden_write(x.unfold(0, 1, 2)), "writes through `unfold`"),
+        (lambda x: nonstrict_write(x.unfold(0, 1, 2)), "writes through `unfold`"),
+        (lambda x: hidden_write_to_own_windows(x), "writes through `unfold`"),
+        (lambda x: (pair := hidden_windows_of_a_result(x), pair[1].add_(1))[0], "writes through `unfold`"),
+        (lambda x: (z := x.t() // x.new_ones(5, 4), hidden_reshape(z).add_(1))[0], "strides that `reshape` meets"),
+        (lambda x: hidden_list_write(x), "applies `_foreach_add_` inside"),
+    ],
+)
+def test_writes_and_views_inside_a_function_that_is_allowed_in_the_graph(fn, reason):
+    ours = integers(4, 5)
+    theirs = ours.clone()
+    with pytest.warns(UserWarning, match=reason):
+        torch.testing.assert_close((torch.compile(fn, backend="fusile")(ours), ours), (fn(theirs), theirs))
+
+
+def test_ordinary_functions_that_are_allowed_in_the_graph_are_compiled():
+    @torch.compiler.allow_in_graph
+    def project(h, w):
+        return (h @ w).relu_()
+
+    def fn(x, w):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            h = project(x @ w, w)
+        hidden_write(h)
+        return hidden_reshape(h.t()).mul_(2)
+
+    x, w, compiled = integers(4, 4), integers(4, 4), Compilation(fn, dynamic=True)
+    torch.testing.assert_close(compiled(x, w), fn(x, w))
+    assert compiled.launches
+
+
+def test_the_checks_of_an_optimizers_step_take_linear_work():
+    def step(flat, means, grads):
+        torch._foreach_lerp_(means, grads, 0.5)
+        updates = torch._foreach_sqrt(means)
+        torch._foreach_div_(updates, 2.0)
+        torch._foreach_sub_([*flat.chunk(len(means))], updates)
+
+    def count_calls(gm, inputs):
+        with cProfile.Profile() as profile:
+            respell(gm)
+            assert not list(mistraced(gm, inputs)) and not stride_dependent(Aliases(gm))
+        calls.append(sum(entry.callcount for entry in profile.getstats()))
+        return gm
+
+    calls = []
+    for n in 2, 16, 64:  # the first only loads modules
+        lists = ([torch.ones(2) for _ in range(n)] for _ in range(2))
+        torch.compile(step, backend=count_calls, dynamic=False)(torch.ones(2 * n), *lists)
+    assert calls[2] < 4.2 * calls[1]
+
+
+def test_the_sign_of_a_varying_float_that_is_zero():
+    compiled, x = torch.compile(lambda x, value: torch.full_like(x, value), backend="fusile", dynamic=True), integers(3)
+    assert not compiled(x, 0.0).signbit().any()
+    with pytest.warns(UserWarning, match="is given -0.0"):
+        assert compiled(x, -0.0).signbit().all()

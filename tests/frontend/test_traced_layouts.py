@@ -3,6 +3,9 @@
 import pytest
 import torch
 from support import DEVICE, Compilation, integers
+from torch.utils.checkpoint import checkpoint
+
+from fusile.frontend import eager_strides
 
 
 def places(x):
@@ -84,7 +87,8 @@ def test_a_power_that_is_read_by_its_own_strides():
         return y.as_strided(y.shape, y.stride()) + 1
 
     x = integers(3, 4).t()
-    torch.testing.assert_close(Compilation(fn)(x), fn(x))
+    with pytest.warns(UserWarning, match="depends on the strides that `as_strided` meets"):
+        torch.testing.assert_close(Compilation(fn, fullgraph=False)(x), fn(x))
 
 
 def test_a_power_in_a_branch():
@@ -107,3 +111,84 @@ def test_a_custom_op_with_the_name_of_a_write():
 
     x = integers(3, 4).t()
     torch.testing.assert_close(Compilation(fn)(x.clone()), fn(x), rtol=0, atol=0)
+
+
+def write_through_reshape(z):
+    z.reshape(-1)[0] = -1
+    return z
+
+
+def write_under_contiguous(z):
+    copy = z.contiguous()
+    z.add_(100)
+    return copy * 2
+
+
+def write_through_two_choices(z):
+    z.to(memory_format=torch.contiguous_format).flatten().add_(100)
+    return z + 1
+
+
+def read_by_strides(z):
+    return z.as_strided((4,), (1,)) * 2
+
+
+def write_through_a_checkpoints_result(z):
+    checkpoint(torch.ravel, z, use_reentrant=False)[0] = -1
+    return z
+
+
+def increment_through_reshape(z):
+    cumsum_(z.reshape(-1))
+    return z
+
+
+@pytest.mark.filterwarnings("ignore:Fusile does not compile a function that depends on the strides")
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (torch.floor_divide, write_through_reshape),
+        (torch.floor_divide, write_under_contiguous),
+        (torch.floor_divide, write_through_a_checkpoints_result),
+        (torch.xlogy, write_through_two_choices),
+        (torch.xlogy, read_by_strides),
+        (torch.xlogy, increment_through_reshape),
+    ],
+)
+def test_a_result_that_is_traced_with_other_strides(make, use):
+    def fn(x, y):
+        return use(make(x.t(), y))
+
+    x, y = torch.arange(10.0, 16, device=DEVICE).view(2, 3), torch.full((3, 2), 2.0, device=DEVICE)
+    torch.testing.assert_close(torch.compile(fn, backend="fusile")(x, y), fn(x, y))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_trial_in_eager_leaves_no_trace(dynamic):
+    def fn(x):
+        count.add_(1)
+        x.add_(1)
+        return write_through_reshape(x.t() * 2), torch.rand_like(x)
+
+    x, count = integers(3, 4), torch.zeros(1, device=DEVICE)
+    torch._dynamo.mark_static_address(count, guard=True)
+    want, compiled = x + 1, Compilation(fn, dynamic=dynamic)
+    torch.manual_seed(1)
+    y, first = compiled(x)
+    assert torch.equal(x, want) and torch.equal(y, want.t() * 2) and count == 1 and compiled.launches
+    torch.manual_seed(1)
+    assert torch.equal(compiled(x)[1], first)
+
+
+def test_ordinary_writes_after_a_reshape_need_no_trial(monkeypatch):
+    def fn(x, w):
+        x.reshape(-1).mul_(2)
+        h = (x @ w).t().contiguous()
+        h += 1
+        return h.flatten().relu_().reshape(3, 3)
+
+    trials = []
+    monkeypatch.setattr(eager_strides, "run_on_copies", lambda *given: trials.append(given))
+    x, w = integers(3, 4), integers(4, 3)
+    torch.testing.assert_close(Compilation(fn)(x.clone(), w), fn(x, w), rtol=0, atol=0)
+    assert not trials

@@ -109,7 +109,7 @@ OUTSIDE = "no generated form for memory that may lie outside the tensor"
         (lambda x: x.to(torch.float8_e5m2fnuz).float(), "aten._to_copy", "float8_e5m2fnuz is not a kernel type"),
         (lambda x: x + torch.tensor([1.0, 2, 3, 4, 5]), "_tensor_constant0", "constant"),
         (lambda x: halves(x)[1] * 2, "fusile_tests.halves", "custom op"),
-        (doubled, "auto_functionalized_v2", "higher-order op"),
+        (doubled, "fusile_tests.double_", "custom op"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]) + 1, "cond", "higher-order op"),
         (asserted, "aten._assert_async", "runtime assertion"),
     ],

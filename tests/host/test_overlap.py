@@ -24,7 +24,7 @@ def test_no_overlap_is_missed_and_few_are_imagined():
         views = [random_view(memory, rng) for _ in range(4)]
         places = [*map(bytes_of, views)]
         want = {k for k in range(4) for j in range(2) if j != k and places[j] & places[k]}
-        got = overlapping(views[:2], [*views[2:], None, memory.clone()])
+        got = overlapping(views[:2], [*views[2:], memory.clone()])
         assert want <= got <= {0, 1, 2, 3}
         real, reported = real + len(want), reported + len(got)
     assert 100 < real <= reported < 1.5 * real

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusile.frontend.capture import Backend, capture
+from fusile.frontend.eager_strides import checked_strides
 from fusile.frontend.fallback import compile_or_run_in_eager
 from fusile.frontend.mistraced import mistraced
 from fusile.frontend.origins import origin_of
@@ -55,12 +56,9 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
             respell(gm)
             fault = next(mistraced(gm, example_inputs), None)
         if fault:
-            node, what = fault
-            reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
-            outcome = "It runs in eager, and the functions that it calls are compiled"
-            warnings.warn(f"{reason}. {outcome}.\n  {origin_of(node).line}", stacklevel=1)
-            skip_frame(reason)
-        run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
+            _leave_to_eager(*fault)
+        with checked_strides(gm, example_inputs, _leave_to_eager):
+            run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
         return reproducer.watches(run) if options.check else run
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -68,3 +66,10 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         return compile_or_run_in_eager(partial(compile_function, gm, example_inputs), gm, options)
 
     return fusile
+
+
+def _leave_to_eager(node: torch.fx.Node, what: str) -> None:
+    reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
+    outcome = "It runs in eager, and the functions that it calls are compiled"
+    warnings.warn(f"{reason}. {outcome}.\n  {origin_of(node).line}", stacklevel=1)
+    skip_frame(reason)

@@ -57,7 +57,7 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
 
     @reported(options)
     def prepare_joint(places: Places, graph: Graph) -> None:
-        places.note_offsets(graph)
+        places.note(graph)
         ease_recomputation(graph)
         save_less_for_windows(graph, options)
         _rewrite(graph, options)
@@ -67,7 +67,7 @@ def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_
     @reported(options)
     def compile_graph(places: Places, kind: str, gm: GraphModule) -> Run:
         if kind == "inference":
-            places.note_offsets(gm.graph)
+            places.note(gm.graph)
             _rewrite(gm.graph, options)
             if compares_computed_values(gm.graph):
                 share_equal_nodes(gm.graph)

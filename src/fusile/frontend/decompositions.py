@@ -20,10 +20,29 @@ from fusile.torch_api import tracing
 
 aten = torch.ops.aten
 
+_VIEW_SCATTERS = (
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+)
+
 
 def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
     """The table for tracing."""
-    return {op: functools.partial(entry.attempt, options, op) for op, entry in DECOMPOSITIONS.items()}
+    table = {op: functools.partial(entry.attempt, options, op) for op, entry in DECOMPOSITIONS.items()}
+    return table | {op: functools.partial(_scatter_into_a_copy, op) for op in _VIEW_SCATTERS}
+
+
+def _scatter_into_a_copy(op: Any, base: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager gives each element of an expanded base its own address before it writes some of them.
+
+    PyTorch 2.11 traces the result as still expanded, so a write to one element would reach all its repeats. Such a
+    base is common in a backward pass, since the gradient of a sum is expanded. This applies on any device and type.
+    """
+    axes = zip(base.shape, base.stride(), strict=True)
+    is_expanded = any(tracing.known_equal(stride, 0) and not tracing.known_equal(n, 1) for n, stride in axes)
+    return op(base.clone(), *args, **kwargs) if is_expanded else NotImplemented
 
 
 def _wide(x: Tensor) -> Tensor:

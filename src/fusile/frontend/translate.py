@@ -122,6 +122,10 @@ class _Translator:
     def _operation(self, node: Node) -> Any:
         if node.op != "call_function":
             raise ValueError(f"expected a graph of ATen ops, but found the {node.op} node {node.name}")
+        if node.target is operator.getitem and self.mistraced.isdisjoint(node.all_input_nodes):
+            source, position = node.args  # `_read` would walk all of a long list for each of its items
+            if isinstance(source, Node) and isinstance(self.values[source], tuple) and isinstance(position, int):
+                return self.values[source][position]
         args, kwargs, traced = self._read(node.args), self._read(node.kwargs), node.meta.get("val")
         name = tracing.aten_name(node.target)
         if name == distributed.WAIT and args[0] in self.started:  # the host program waits where it must

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from fusile.ir.ops import span
 
@@ -12,8 +12,7 @@ _STORAGE = Tensor.untyped_storage
 
 
 class _Place(NamedTuple):
-    storage: int
-    start: int  # in bytes
+    start: int  # an address
     itemsize: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -25,32 +24,55 @@ class _Place(NamedTuple):
         return span(self.shape, strides) * self.itemsize
 
 
-def sharing(written: Sequence[Tensor], read: Sequence[Tensor | None]) -> list[tuple[int, Tensor]]:
-    """The tensors in written storages, with their numbers in `(*written, *read)`; none if each has its own."""
-    storages = set(map(_STORAGE, written))
-    shared = [(k, t) for k, t in enumerate(read, len(written)) if t is not None and _STORAGE(t) in storages]
-    return [*enumerate(written), *shared] if shared or len(storages) < len(written) else []
+def sharing(written: Sequence[Tensor], read: Sequence[Tensor]) -> list[int]:
+    """The numbers in `(*written, *read)` of the tensors whose storages may share memory with a written one's.
+
+    This runs on every call, for the thousands of tensors of an optimizer's step, and mostly finds nothing.
+    """
+    storages = [*map(_STORAGE, written), *map(_STORAGE, read)]
+    # A storage that can be resized owns its memory. One from NumPy or DLPack cannot, and may lie inside any other.
+    if all(map(UntypedStorage.resizable, storages)):
+        changed = set(storages[: len(written)])
+        if len(changed) == len(written) and changed.isdisjoint(storages[len(written) :]):
+            return []
+    starts, lengths = tuple(map(UntypedStorage.data_ptr, storages)), tuple(map(UntypedStorage.nbytes, storages))
+    return _sharing(starts, lengths, len(written))
 
 
-def overlapping(written: Sequence[Tensor], read: Sequence[Tensor | None]) -> frozenset[int]:
-    """The numbers of the tensors that may share a byte with another which is written."""
-    places = (
-        _Place(id(_STORAGE(t)), int(t.storage_offset()) * t.itemsize, t.itemsize, t.shape, t.stride(), k)
-        for k, t in sharing(written, read)
-    )
-    return _overlapping(tuple(places), len(written))
+@lru_cache(64)
+def _sharing(starts: tuple[int, ...], lengths: tuple[int, ...], written: int) -> list[int]:
+    runs: list[list[int]] = []  # each holds storages whose addresses overlap one another's
+    end = 0
+    for start, length, number in sorted(zip(starts, lengths, range(len(starts)), strict=True)):
+        if start == 0:  # it has no memory
+            continue
+        if start >= end:
+            runs.append([])
+        runs[-1].append(number)
+        end = max(end, start + length)
+    return [number for run in runs if len(run) > 1 and min(run) < written for number in run]
+
+
+def overlapping(written: Sequence[Tensor], read: Sequence[Tensor]) -> frozenset[int]:
+    """The numbers in `(*written, *read)` of the tensors that may share a byte with another which is written."""
+    if not (numbers := sharing(written, read)):
+        return frozenset()
+    tensors = (*written, *read)
+    suspects = ((number, tensors[number]) for number in numbers)
+    places = tuple(_Place(t.data_ptr(), t.itemsize, t.shape, t.stride(), number) for number, t in suspects)
+    return _overlapping(places, len(written))
 
 
 @lru_cache(64)  # interleaved tensors are compared in pairs
 def _overlapping(places: tuple[_Place, ...], written: int) -> frozenset[int]:
     found: set[int] = set()
-    reaching: list[tuple[tuple[int, int], _Place]] = []  # the ends of those that go on past this start
+    reaching: list[tuple[int, _Place]] = []  # the ends of those that go on past this start
     for b in sorted(place for place in places if all(place.shape)):
-        reaching = [(end, a) for end, a in reaching if end > (b.storage, b.start)]
+        reaching = [(end, a) for end, a in reaching if end > b.start]
         for _, a in reaching:
             if min(a.number, b.number) < written and not _interleave(a, b):
                 found.update(one.number for one, other in ((a, b), (b, a)) if other.number < written)
-        reaching.append(((b.storage, b.start + b.width()), b))
+        reaching.append((b.start + b.width(), b))
     return frozenset(found)
 
 

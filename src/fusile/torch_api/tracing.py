@@ -1,5 +1,6 @@
 """ATen graphs, their operators and their symbolic sizes. SymPy takes seconds to import, so it loads on first use."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -71,6 +72,18 @@ def aliased_arguments(node: Any, written: bool) -> list[Any]:
     return [given.get(formal.name) for formal in marked if formal.alias_info.is_write or not written]
 
 
+def written_by_custom_op(node: Any) -> list[Any] | None:
+    """The arguments that a custom op in Dynamo's graph declares to write. None if the node is no custom op."""
+    target = node.target
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        target = getattr(target, next(iter(target)))
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace == "aten":
+        return None
+    formals = target._schema.arguments
+    given = dict(zip((formal.name for formal in formals), node.args, strict=False), **node.kwargs)
+    return [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
+
+
 def may_alias(target: Any) -> bool:
     """Whether a result may share memory with an argument."""
     if (name := aten_name(target)) is None or name.startswith(("aten._unsafe_view", "aten.unsafe_")):
@@ -94,6 +107,11 @@ def example_value(size: torch.SymInt) -> int | None:
     return None if unknown else int(size.node.hint)
 
 
+def example_size(size: Any) -> Any:
+    """A static size as it is, and the example value of a dynamic one."""
+    return example_value(size) if isinstance(size, torch.SymInt) else size
+
+
 def example_of(node: torch.fx.Node) -> Any:
     """The fake tensor or the size that a node of Dynamo's graph was traced with."""
     return node.meta.get("example_value")
@@ -114,6 +132,29 @@ def is_on_another_stream(node: torch.fx.Node) -> bool:
 def unwrapped(t: torch.Tensor) -> torch.Tensor:
     """Without what `vmap` and `grad` put around it."""
     return torch.func.debug_unwrap(t)
+
+
+def traced_strides(t: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The strides that a tensor shows the function, and those of the value that functionalization holds for it.
+
+    The two can differ after a write in place, whose functional twin may lay out its result in another way.
+    """
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    shown = unwrapped(t)
+    held = shown.from_functional() if isinstance(shown, FunctionalTensor) else shown
+    return shown.stride(), held.stride()
+
+
+def parts_of(t: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold the elements of a tensor subclass, or else the tensor itself."""
+    from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+    if not is_traceable_wrapper_subclass(t):
+        return [t] if t.layout == torch.strided else []
+    names = ["_values"] if t.is_nested else t.__tensor_flatten__()[0]  # nested tensors share offsets that none writes
+    inner = (getattr(t, name) for name in names)
+    return [part for x in inner if isinstance(x, torch.Tensor) for part in parts_of(x)]
 
 
 def is_lazy(t: object) -> bool:
@@ -139,6 +180,27 @@ def is_in_forward_mode() -> bool:
     if torch._guards.TracingContext.try_get():
         install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def has_lost_the_sign_of_a_zero() -> bool:
+    """Whether a float argument that varies is `-0.0`, and has been made the constant `0.0`. This adds guards.
+
+    AOTAutograd has Dynamo make such a float a constant if an op cannot take it as a tensor. That goes through SymPy,
+    which has only one zero, and its guard takes the two zeros for equal.
+    """
+    from torch._dynamo.guards import install_guard
+
+    context: Any = torch._guards.TracingContext.try_get()
+    records = (context and context.fake_mode.shape_env.tracked_fakes) or ()
+    zeros = [record for record in records if isinstance(record.fake, torch.SymFloat) and record.fake.node.expr.is_zero]
+    for record in zeros:
+        install_guard(record.source.make_guard(_is_not_the_other_zero))
+    return any(math.copysign(1, record.fake.node.hint) < 0 for record in zeros)
+
+
+def _is_not_the_other_zero(builder: Any, guard: Any) -> None:
+    code = [f"float({builder.arg_ref(guard)}).hex() != {(-float(builder.get(guard))).hex()!r}"]
+    builder.add_python_lambda_leaf_guard_to_root(code, code)
 
 
 def is_ragged(value: object) -> bool:

@@ -1,12 +1,16 @@
 """Runs Dynamo's graph as eager would run the function."""
 
+import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint
+
+from fusile.torch_api.tracing import example_size
 
 _editing = threading.Lock()
 
@@ -25,12 +29,38 @@ def _restore_checkpoints(gm: GraphModule) -> None:
 def run_untraced(gm: GraphModule, inputs: Sequence[Any]) -> Any:
     with _editing:
         _restore_checkpoints(gm)
+    return _run(gm, inputs)
+
+
+def _run(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     is_recording = torch.is_grad_enabled()
     autocasts = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
     try:
-        return gm(*inputs)
+        return function(*inputs)
     except BaseException:  # the graph leaves a `with` block by a call, which an error skips
         torch.set_grad_enabled(is_recording)
         for kind, was_enabled in autocasts.items():
             torch.set_autocast_enabled(kind, was_enabled)
         raise
+
+
+def acts_beyond_its_tensors(nodes: Sequence[Node], inputs: Sequence[Any]) -> bool:
+    """Whether one more run of a graph could be noticed, even on copies: it may communicate, print, or call hooks."""
+    if not all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs if isinstance(x, torch.Tensor | list)):
+        return True
+    modules = (str(getattr(node.target, "__module__", "")) for node in nodes)
+    talks = any(word in module for module in modules for word in ("c10d", "distributed", "external_utils"))
+    return talks or any(getattr(node.target, "__name__", "") == "print" for node in nodes)
+
+
+def run_on_copies(gm: GraphModule, inputs: Sequence[Any]) -> None:
+    """Runs a graph as far as it gets, and leaves its tensors, the random generators and the grad mode as they were."""
+    held = dict((*gm.named_parameters(), *gm.named_buffers()))
+    given = [x.detach() if isinstance(x, torch.Tensor) else example_size(x) for x in inputs]
+    gpus = {t.device for t in (*given, *held.values()) if isinstance(t, torch.Tensor) and t.is_cuda}
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        gpus.add(torch.device("cuda", torch.cuda.current_device()))
+    # An error is either the function's own, which its real call will raise, or a lack of memory for the copies.
+    with suppress(Exception), torch.random.fork_rng(gpus), torch.set_grad_enabled(torch.is_grad_enabled()):
+        given, held = copy.deepcopy((given, {name: t.detach() for name, t in held.items()}))
+        _run(lambda *copies: torch.func.functional_call(gm, held, copies), given)
