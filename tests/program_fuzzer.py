@@ -17,11 +17,13 @@ from collections import Counter
 from dataclasses import replace
 
 import torch
+from fuzzing.limits import Limits, Runaway, receive
 from fuzzing.oracle import FAILED, PASSED, REFUSED, SHARED, Verdict, device_works, judge
 from fuzzing.programs import Input, Refused, generate, traces
-from support import ON_GPU
+from support import DEVICE, ON_GPU, Compilation
 
-HANG, SHRINKING = 300, 90  # seconds, for one program
+SHRINKING = 90  # seconds, for one program
+STARTING = Limits(cpu_seconds=300, gigabytes=16)  # for a new process to load PyTorch and CUDA
 GRACE = 10  # seconds, for a process to end
 LIFETIME = 1000  # programs; a process never unloads its kernels
 PROGRESS = 30  # seconds between reports
@@ -96,6 +98,10 @@ def _with_inputs(program, change):
 
 def _fewer_features(program):
     yield replace(program, tiny=False)
+    yield replace(program, autocast=None)
+    for region in dict.fromkeys(region for line in program.lines for region in line.regions):
+        lines = (replace(line, regions=tuple(r for r in line.regions if r != region)) for line in program.lines)
+        yield replace(program, lines=tuple(lines))
     yield _with_inputs(program, lambda x: replace(x, tracked=False))
     for call in range(program.calls):
         yield _with_inputs(replace(program, calls=1), lambda x, call=call: replace(x, shapes=(x.shapes[call],)))
@@ -128,6 +134,8 @@ def work(pipe):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     gc.set_threshold(100_000)  # collections took a tenth of the time
+    # The first compile imports and loads much, which must not count against the first program.
+    Compilation(lambda x: (x @ x).sin())(torch.ones(4, 4, device=DEVICE, requires_grad=True)).sum().backward()
     for seed in iter(pipe.recv, None):
         pipe.send(program := generate(seed))
         pipe.send(verdict := judge(program))
@@ -141,35 +149,37 @@ def work(pipe):
 class Worker:
     """A process that is replaced when an error may have harmed it, or when it has grown old."""
 
-    def __init__(self):
-        self.process = None
+    def __init__(self, limits, target=work):
+        self.limits, self.target, self.process = limits, target, None
 
     def run(self, seed):
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.pipe, theirs = context.Pipe()
-            self.process, self.age = context.Process(target=work, args=(theirs,), daemon=True), 0
+            self.process, self.age = context.Process(target=self.target, args=(theirs,), daemon=True), 0
             self.process.start()
             theirs.close()
         program = verdict = None
         try:
             self.pipe.send(seed)
-            program = self._receive()
-            verdict = self._receive()
+            program = self._receive(STARTING)
+            verdict = self._receive(self.limits)
             if verdict.outcome == FAILED:
-                program, shrunk = self._receive()
+                seconds = SHRINKING + 2 * self.limits.cpu_seconds  # its last try may start late, and one more follows
+                program, shrunk = self._receive(replace(self.limits, cpu_seconds=seconds))
                 verdict = shrunk if shrunk.outcome == FAILED else verdict
-        except (EOFError, OSError) as error:
-            verdict = verdict or Verdict(FAILED, "its process", "hung" if isinstance(error, TimeoutError) else "died")
+        except Runaway as error:
+            self.process.kill()
+            verdict = verdict or Verdict(FAILED, "its process", str(error))
+        except (EOFError, OSError):
+            verdict = verdict or Verdict(FAILED, "its process", "died")
         self.age += 1
         if verdict.outcome in (FAILED, REFUSED) or self.age == LIFETIME:
             self.stop()
         return program, verdict
 
-    def _receive(self):
-        if not self.pipe.poll(HANG):
-            raise TimeoutError
-        return self.pipe.recv()
+    def _receive(self, limits):
+        return receive(self.pipe, self.process.pid, limits)
 
     def stop(self):
         if self.process:
@@ -204,11 +214,11 @@ class Tally:
         return f"{count} programs, {count / minutes:.0f} a minute, {self.launches} kernels launched: {outcomes}"
 
 
-def sweep(seeds, seconds, jobs, verbose=False):
+def sweep(seeds, seconds, jobs, limits, verbose=False):
     seeds, tally, lock = iter(seeds), Tally(), threading.Lock()
 
     def feed():
-        worker = Worker()
+        worker = Worker(limits)
         while time.time() < tally.start + seconds and (seed := next(seeds, None)) is not None:
             program, verdict = worker.run(seed)
             with lock:
@@ -235,13 +245,16 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--cpu-seconds", type=float, default=Limits.cpu_seconds, help="that one program may take")
+    parser.add_argument("--gigabytes", type=float, default=Limits.gigabytes, help="of memory that one program may take")
     parser.add_argument("--verbose", action="store_true", help="also say why eager refused a program")
     arguments = parser.parse_args()
     os.environ.update(FUSILE_STRICT="1", FUSILE_TARGET="cuda" if ON_GPU else "emulator", TORCH_CPP_LOG_LEVEL="ERROR")
     with tempfile.TemporaryDirectory() as cache:  # these kernels are many, and of no further use
         os.environ.setdefault("FUSILE_CACHE_DIR", cache)
         seeds = range(arguments.seed, arguments.seed + arguments.programs)
-        tally = sweep(seeds, arguments.seconds, arguments.jobs, arguments.verbose)
+        limits = Limits(arguments.cpu_seconds, arguments.gigabytes)
+        tally = sweep(seeds, arguments.seconds, arguments.jobs, limits, arguments.verbose)
     print(tally)
     print("plans:", ", ".join(f"{n} {plan}" for plan, n in tally.plans.most_common()))
     if tally.failed:

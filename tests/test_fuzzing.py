@@ -1,11 +1,15 @@
+import re
 from dataclasses import replace
 
 import pytest
 import torch
+from cases.runaways import work_with_a_runaway
 from fuzzing.forms import Kind
+from fuzzing.limits import Limits
 from fuzzing.oracle import FAILED, PASSED, complaint, judge
-from fuzzing.programs import Input, Line, Program, Refused, generate, traces
-from program_fuzzer import Tally, shrink
+from fuzzing.programs import Input, Line, Program, Refused, generate, themes_of, traces
+from fuzzing.regions import Autocast, Checkpoint
+from program_fuzzer import Tally, Worker, shrink
 from support import DEVICE, ON_GPU
 
 from fusile.cuda import scalars
@@ -33,6 +37,40 @@ def test_random_programs_run_as_in_eager():
         assert verdict.outcome != FAILED, f"{verdict}\n{program}"
         tally.add(seed, verdict)
     assert tally.passed, str(tally)
+
+
+@pytest.mark.parametrize(
+    ("theme", "patterns"),
+    [
+        ("checkpoints", [r"\n        \[.*\] = checkpoint"]),
+        ("autocast", [r"\n        with torch.autocast", "enabled=False", "F.linear"]),
+        ("chains", [r"(v\d+) = F.pad.*\s+v\d+ = F.pad\(\1,", r"(v\d+) = F.interp.*\s+v\d+ = F.interpolate\(\1,"]),
+        ("sizes", [r"min\(.*shape", r"max\(.*shape", r"\] // x", r"\] \* x\d+\.shape"]),
+    ],
+)
+def test_each_theme_is_drawn(theme, patterns):
+    sources = (generate(seed).source for seed in range(300) if theme in themes_of(seed))
+    while patterns:
+        source = next(sources, None)
+        assert source, f"no program has {patterns}"
+        patterns = [pattern for pattern in patterns if not re.search(pattern, source)]
+
+
+def with_regions(program, *regions):
+    lines = (replace(line, regions=its) for line, its in zip(program.lines, regions, strict=True))
+    return replace(program, lines=tuple(lines))
+
+
+def test_regions_mean_the_same_line_by_line_and_in_the_function():
+    lines = [("x0 @ x0.mT", Kind.COMPOSED), ("x0.mT @ x0", Kind.COMPOSED), ("x0 @ x0[0]", Kind.COMPOSED)]
+    off, half = Autocast(None), Autocast(torch.bfloat16)
+    program = with_regions(program_of(*lines, tracked=True), (), (Checkpoint(), off), (Checkpoint(), off, half))
+    program = replace(program, outputs=("v0", "v1", "v2"), autocast=half)
+    eager = traces(program, DEVICE)
+    assert [eager[0].values[name].dtype for name in program.outputs] == [torch.bfloat16, torch.float32, torch.bfloat16]
+    assert complaint(program, program.function(), eager) is None
+    without_regions = with_regions(program, (), (), ()).function()
+    assert complaint(program, without_regions, eager)[0] == "result 1"
 
 
 def test_a_program_prints_as_a_script(capsys):
@@ -101,6 +139,20 @@ def test_a_failure_shrinks_to_its_cause():
     assert (x.shapes, x.layout, x.values, x.tracked, small.tiny) == (((1, 32),), "contiguous", "whole", False, False)
 
 
+@pytest.mark.parametrize(("seed", "detail"), [(1, "over 2 s of CPU time"), (2, "over 0.5 GB of memory")])
+def test_a_planted_runaway_is_stopped(seed, detail):
+    worker = Worker(Limits(), work_with_a_runaway)
+    try:
+        assert worker.run(0)[1].outcome == PASSED
+        process = worker.process
+        worker.limits = Limits(cpu_seconds=2) if seed == 1 else Limits(gigabytes=0.5)
+        program, verdict = worker.run(seed)
+        assert verdict.outcome == FAILED and detail in verdict.detail
+        assert "x0 * 3" in program.source and not process.is_alive()
+    finally:
+        worker.stop()
+
+
 # Each bug takes the function that it replaces, and then that function's arguments.
 
 
@@ -130,8 +182,8 @@ def truncates_to_16_bits(call, function, text):
 BUGS = {
     "indexing": (scalars, "render", masks_for_a_remainder, 23),
     "predicates": (Negative, "sides", admits_one_more, 44),
-    "barriers": (cross_thread, "_all_reduce", does_not_wait, 20),
-    "aliasing": (writes, "_new", scatters_into_its_operand, 20),
+    "barriers": (cross_thread, "_all_reduce", does_not_wait, 1964),
+    "aliasing": (writes, "_new", scatters_into_its_operand, 291),
     "rounding": (scalars, "_call", truncates_to_16_bits, 743),
 }
 

@@ -10,6 +10,9 @@ A line has one subject, and the other blanks are filled to suit it.
 | `r`, `c` | a vector of its type: as long as its last axis, as its second |
 | `j`, `L` | of int64: a vector, and a tensor of its shape without the second axis |
 | `d`, `e`, `p` | one of its axes, another, and a permutation of all |
+| `M` | a matrix of its type or of fp32, whose rows are as long as its last axis |
+| `I` | a mode of interpolation that suits its rank |
+| `z`, `Z` | integers that are computed from the sizes of the inputs, and are never negative |
 
 Every other blank is one of its `CHOICES`.
 """
@@ -50,6 +53,7 @@ CHOICES = {
     "R": ("'none'", "'mean'", "'sum'"),
     "S": (0.5, 1.5, 2, 3),
 }
+INTERPOLATIONS = {3: ("'linear'",), 4: ("'bilinear'", "'bilinear'", "'bicubic'"), 5: ("'trilinear'",)}  # by rank
 
 # Each row is a line, or several that differ in what stands between < and >.
 VIEWS = {
@@ -323,6 +327,56 @@ WRITES = {
     """,
 }
 
+# The tables below are drawn only in programs with a theme. Each line of a chain is applied to the one before it.
+PADS = {
+    Kind.EXACT: """
+        F.pad({f}, <({k}, {o})|(1, {k}, {o}, 2)|(1, 1, 1, 1)|(1, 0, {o}, 1, 1, {k})>, 'reflect')
+        F.pad({f}, <({k}, {o})|(1, {k}, {o}, 2)|(1, 1, 1, 1)|(1, 0, {o}, 1, 1, {k})>, <'replicate'|'circular'>)
+        F.pad({f}, <({n}, {k})|({k}, -1, {n}, {k})>, value={s})
+    """,
+}
+
+RESAMPLINGS = {
+    Kind.EXACT: "F.interpolate({f}, <scale_factor={S}|size={k} + 4>, mode=<'nearest'|'nearest-exact'>)",
+    Kind.COMPOSED: """
+        F.interpolate({f}, scale_factor=2, mode={I}, align_corners={B})
+        F.interpolate({f}, <scale_factor=0.5|size=5>, mode={I})
+        F.avg_pool<1|2|3>d({f}, {k} + 1, {k}, {o})
+    """,
+}
+
+SIZES = {
+    Kind.EXACT: """
+        {i} <+|*> ({z} % 100)
+        {i}.long() <+|-> {z}
+        {f} <+|*> min({z}, 64)
+        {a}[..., <: {z}|{z} % 5 :|{z} % 3 : {Z}>]
+        {a}.narrow({d}, 0, min({z}, {a}.shape[{d}]))
+        {x}.flatten()[{z} % {x}.numel()]
+        {x}.roll({z}, {d})
+        {x}.new_ones(<{z} % 50 + 1|min({z}, 40), {Z} % 7 + 1>)
+        torch.arange({z} % 9, min({Z}, 300) + 9, device={x}.device)
+        F.pad({x}, <(0, -{x}.shape[-1] % 8)|({z} % 4, min({Z}, 3))>)
+    """,
+    Kind.ROUNDED: "{f} / max(min({z}, 1000), 1)",
+}
+
+# Autocast changes the types of products, and a checkpoint computes the operands of a tie again.
+PRODUCTS = {
+    Kind.COMPOSED: """
+        F.linear({f}, {M})
+        {f} @ <{M}.mT|{r}>
+    """,
+}
+
+TIES = {
+    Kind.SIGNED: """
+        {f}.<amax|amin>({d}, {B})
+        {f}.<max|min>()
+        torch.linalg.vector_norm({f}, torch.inf, {d})
+    """,
+}
+
 
 def _rows(table):
     return [(kind, row.strip()) for kind, text in table.items() for row in text.strip().splitlines()]
@@ -330,3 +384,5 @@ def _rows(table):
 
 FAMILIES = [_rows(table) for table in (VIEWS, COPIES, ARITHMETIC, ELEMENTWISE, FUNCTIONS, REDUCTIONS, WRITES)]
 SHARES = 17, 17, 15, 15, 9, 17, 10  # of all lines, in percent
+CHAINS = [_rows(PADS), _rows(RESAMPLINGS), _rows(PADS) + _rows(RESAMPLINGS)]
+SIZE_ROWS, PRODUCT_ROWS, TIE_ROWS = _rows(SIZES), _rows(PRODUCTS), _rows(TIES)

@@ -22,7 +22,7 @@ MARGIN = 3
 BLURS = 64  # at most; they stop as soon as they explain every difference
 
 PASSED, FAILED = "passed", "FAILED"
-SHARED, REFUSED, SKIPPED = "fail in aot_eager too", "refused by eager on this device", "left to eager, with a warning"
+SHARED, REFUSED, SKIPPED = "fail without Fusile too", "refused by eager on this device", "left to eager, with a warning"
 LEFT_TO_EAGER = "Fusile does not compile"
 
 
@@ -59,7 +59,10 @@ def judge(program):
     if not device_works():
         return Verdict(FAILED, *ours)
     torch.compiler.reset()
-    traced = torch.compile(program.function(), backend="aot_eager", dynamic=dynamic, fullgraph=True)
+    # An error is excused if AOTAutograd alone raises it too, but a wrong result only if Dynamo alone gives it.
+    is_wrong_result = ours[0] in eager[0].seen
+    backend = "eager" if is_wrong_result else "aot_eager"
+    traced = torch.compile(program.function(), backend=backend, dynamic=dynamic, fullgraph=True)
     theirs = complaint(program, traced, eager)
     return Verdict(SHARED if theirs and theirs[0] == ours[0] else FAILED, *ours)
 
@@ -76,7 +79,7 @@ def complaint(program, fn, eager):
     """The subject and the detail of the first thing that `fn` gets wrong."""
     for call, trace in enumerate(eager):
         try:
-            seen = observe(fn, **program.arguments(call))
+            seen = observe(program.called(fn), **program.arguments(call))
             torch.ones(1, device=DEVICE).item()  # a GPU reports its errors late
         except Exception as error:
             cause = getattr(error, "inner_exception", error)
@@ -168,7 +171,8 @@ class Blurred:
             self._blur_gradient(t, t.dtype)
         for line, (grades, grade) in zip(self.program.lines, self.steps, strict=True):
             operands = {name: values[name] for name in line.operands}
-            result = line.run(operands)
+            with self.program.autocast_of(line):
+                result = line.run(operands)
             if line.kind.writes and grade is Grade.ROUNDED:
                 result.data.copy_(self._round(result, result.dtype))
             is_new = all(result.untyped_storage() is not t.untyped_storage() for t in operands.values())

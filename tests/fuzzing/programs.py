@@ -4,22 +4,37 @@ A program grows a line at a time, on the CPU. A line stays if eager runs it and 
 out of range never reaches a GPU, and a seed means the same program there.
 """
 
+import contextlib
 import math
 import random
 import re
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
-from fuzzing.forms import ACCIDENTS, CHOICES, COARSE_IN_FP64, FAMILIES, SHARES, Kind
+from fuzzing.forms import (
+    ACCIDENTS,
+    CHAINS,
+    CHOICES,
+    COARSE_IN_FP64,
+    FAMILIES,
+    INTERPOLATIONS,
+    PRODUCT_ROWS,
+    SHARES,
+    SIZE_ROWS,
+    TIE_ROWS,
+    Kind,
+)
+from fuzzing.regions import Autocast, Checkpoint, next_regions, statements
 from support import DEVICE
+from torch.utils.checkpoint import checkpoint
 
 from fusile import nvfp4
 
 NAME = re.compile(r"\b[xv]\d+\b")
-SCOPE = {"torch": torch, "F": F, "nvfp4": nvfp4}
+SCOPE = {"torch": torch, "F": F, "nvfp4": nvfp4, "checkpoint": checkpoint}
 HALVES = torch.float16, torch.bfloat16
 FLOATS = *HALVES, torch.float32, torch.float32, torch.float32, torch.float64
 INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
@@ -35,6 +50,9 @@ ELEMENTS = 20_000  # of an input; a computed value may have three times as many
 HUGE = 1e9  # the cubes of larger terms could overflow a sum in one order and not in another
 ALIASING = 5  # one input in so many lies in the memory of another, if there is one of its type
 ATTEMPTS = 4  # to apply a form to a known value
+THEMES = "checkpoints", "autocast", "chains", "sizes"
+THEMED = 0.16  # the share of programs that have each theme; about half have none
+LONGEST_CHAIN = 6
 
 
 def given(seed, shape, dtype, layout="contiguous", values="normal", tracked=False, device=DEVICE, owner=None):
@@ -101,6 +119,7 @@ class Line:
     name: str  # of its result, or of what it changes
     text: str
     kind: Kind
+    regions: tuple = ()  # the checkpoints and autocast regions around it, the outermost first
 
     @property
     def operands(self):
@@ -123,6 +142,7 @@ class Program:
     outputs: tuple = ()
     calls: int = 1  # with two, sizes are dynamic
     tiny: bool = False
+    autocast: Autocast | None = None  # around the call, and so not around the backward pass
 
     @property
     def trained(self):
@@ -130,13 +150,22 @@ class Program:
 
     @property
     def source(self):
-        body = [*map(str, self.lines), f"return [{', '.join(self.outputs)}]"]
+        body = [*statements(self.lines, self.outputs), f"return [{', '.join(self.outputs)}]"]
         return "\n    ".join([f"def fn({', '.join(x.name for x in self.inputs)}):", *body])
 
     def function(self):
         scope = SCOPE | {"__name__": __name__}
         exec(self.source, scope)
         return scope["fn"]
+
+    def autocast_of(self, line, device=DEVICE):
+        """The context in which a line runs on its own. A checkpoint needs none, since it changes no value."""
+        regions = [region for region in (self.autocast, *line.regions) if isinstance(region, Autocast)]
+        return regions[-1].context(device) if regions else contextlib.nullcontext()
+
+    def called(self, fn):
+        """`fn` under the autocast that is around the program's call."""
+        return self.autocast.context(DEVICE)(fn) if self.autocast else fn
 
     def arguments(self, call, device=DEVICE):
         made = {}
@@ -151,11 +180,14 @@ class Program:
             "from fusile import nvfp4",
             "from fusile.ir.device import TINY",
             "from fuzzing.programs import given, observe",
-            "from support import Compilation",
+            "from support import DEVICE, Compilation",
+            "from torch.utils.checkpoint import checkpoint",
             self.source,
             f"compiled = Compilation(fn, {'TINY' if self.tiny else None}, dynamic={self.calls > 1})",
             "for f in fn, compiled:",
         ]
+        if self.autocast:
+            script.append(f"    f = torch.autocast(DEVICE.type, {self.autocast.dtype})(f)")
         for call in range(self.calls):
             script += [f"    {x.name} = given(*{x.arguments(call)}, owner={x.owner or None})" for x in self.inputs]
             script.append(f"    print(observe(f, {', '.join(f'{x.name}={x.name}' for x in self.inputs)}))")
@@ -199,8 +231,10 @@ class Trace:
         try:
             self._inputs = program.arguments(call, device)
             self.values = dict(self._inputs)
+            _check_checkpoints(program.lines)
             for line in program.lines:
-                self._step(line)
+                with program.autocast_of(line, device):
+                    self._step(line)
             self.seen = observe(lambda *_: [self.values[name] for name in program.outputs], **self._inputs)
             for t in (t for title, t in self.seen.items() if "gradient" in title):
                 _require(_is_moderate(t) and t.isfinite().all(), "0 times infinity depends on a gradient's formula")
@@ -263,6 +297,13 @@ def _require(condition, reason):
         raise Refused(reason)
 
 
+def _check_checkpoints(lines):
+    has_begun = False
+    for line in lines:
+        has_begun |= any(isinstance(region, Checkpoint) for region in line.regions)
+        _require(not (has_begun and line.kind.writes), "a write may change what a checkpoint computes again")
+
+
 def _check_operands(kind, operands, worst):
     floats = [t.detach().double() for t in operands if t.is_floating_point()]
     for half in {t.dtype for t in operands} & set(HALVES):
@@ -310,16 +351,37 @@ def traces(program, device="cpu"):
 # Growing
 
 
+def themes_of(seed):
+    return {theme for theme in THEMES if random.Random(f"{theme} {seed}").random() < THEMED}
+
+
 def generate(seed):
     rng = random.Random(seed)
-    grower = Grower(rng, Program(calls=1 + (rng.random() < 0.25), tiny=rng.random() < 0.4), rng.random() < 0.3)
+    program, trained = Program(calls=1 + (rng.random() < 0.25), tiny=rng.random() < 0.4), rng.random() < 0.3
     length = rng.randint(2, 12)
-    while len(grower.program.lines) < length:
-        kind, row = rng.choice(*rng.choices(FAMILIES, SHARES))
-        form = re.sub(r"<([^<>]*)>", lambda match: rng.choice(match[1].split("|")), row)
-        # Forms for rare types and ranks need a new input now and then. More of those, and little would fuse.
-        starts_anew = not grower.values or rng.random() < 0.25
-        any(grower.add(kind, form, attempt) for attempt in range(ATTEMPTS * (1 + starts_anew)))
+
+    # A theme makes common what would be too rare among all forms. It also turns on what it needs to show a fault.
+    themes = themes_of(seed)
+    trained |= "checkpoints" in themes or ("autocast" in themes and rng.random() < 0.5)
+    if "sizes" in themes and rng.random() < 0.7:
+        program = replace(program, calls=2)
+    region_choices = [Checkpoint(), Checkpoint()] if "checkpoints" in themes else []
+    if "autocast" in themes:
+        on = Autocast(rng.choice(HALVES))  # one type for all regions, since eager's cache of casts ignores the type
+        region_choices += [on, Autocast(None)]
+        program = replace(program, autocast=rng.choice((on, None)))
+    favoured = {"checkpoints": TIE_ROWS + PRODUCT_ROWS, "autocast": PRODUCT_ROWS, "sizes": SIZE_ROWS}
+    favoured_rows = [favoured[theme] for theme in THEMES if theme in themes and theme in favoured]
+
+    grower = Grower(rng, program, trained)
+    while len(lines := grower.program.lines) < length:
+        grower.regions = next_regions(rng, lines[-1].regions if lines else (), region_choices, len(lines))
+        if "chains" in themes and rng.random() < 0.3:
+            grower.add_chain(rng.choice(CHAINS))
+        elif favoured_rows and rng.random() < 0.35:
+            grower.add_one_of(rng.choice(favoured_rows))
+        else:
+            grower.add_one_of(*rng.choices(FAMILIES, SHARES))
     more = rng.choices(list(grower.values), k=rng.choice((0, 0, 1, 2)))
     grower.adopt(replace(grower.program, outputs=(*grower.program.outputs, *more)))
     return grower.program
@@ -330,6 +392,26 @@ class Grower:
         self.rng, self.program, self.trained = rng, program, trained
         self.values = {}  # the type of each, and its shapes
         self.fresh = []  # the inputs that the line being tried would add
+        self.regions = ()  # of the line being tried
+
+    def add_one_of(self, rows):
+        kind, form = self._form(rows)
+        # Forms for rare types and ranks need a new input now and then. More of those, and little would fuse.
+        starts_anew = not self.values or self.rng.random() < 0.25
+        attempts = range(ATTEMPTS * (1 + starts_anew))
+        any(self.add(kind, form, partial(self._subject, attempt=attempt)) for attempt in attempts)
+
+    def add_chain(self, rows):
+        """Add several lines, each of which is applied to the one before it. Most forms suit only one rank."""
+        subject = self._image
+        for _ in range(self.rng.randint(2, LONGEST_CHAIN)):
+            if not any(self.add(*self._form(rows), subject) for _ in range(4 * ATTEMPTS)):
+                return
+            subject = self._latest
+
+    def _form(self, rows):
+        kind, row = self.rng.choice(rows)
+        return kind, re.sub(r"<([^<>]*)>", lambda match: self.rng.choice(match[1].split("|")), row)
 
     def adopt(self, program):
         try:
@@ -340,11 +422,11 @@ class Grower:
         self.values = {name: (t.dtype, tuple(tuple(run[name].shape) for run in runs)) for name, t in runs[0].items()}
         return True
 
-    def add(self, kind, form, attempt):
+    def add(self, kind, form, find_subject):
         self.fresh, program = [], self.program
         blanks = list(dict.fromkeys(re.findall(r"{(\w)}", form)))
         (letter,) = SUBJECTS.keys() & blanks
-        if (found := self._subject(SUBJECTS[letter], attempt)) is None:
+        if (found := find_subject(SUBJECTS[letter])) is None:
             return False
         subject, dtype, shapes = found
         rank, target = len(shapes[0]), subject if kind.writes else None
@@ -352,10 +434,14 @@ class Grower:
         d, e, *_ = *(axis - rank * self.rng.randrange(2) for axis in axes), 0, 0
         filled = {letter: subject, "d": d, "e": e, "p": axes}
         for blank in blanks:
-            if blank not in filled:
+            if blank in "zZ":
+                filled[blank] = self._size(depth=2)
+            elif blank == "I":
+                filled[blank] = self.rng.choice(INTERPOLATIONS.get(rank, ("'linear'",)))
+            elif blank not in filled:
                 choices = CHOICES.get(blank)
                 filled[blank] = self.rng.choice(choices) if choices else self._operand(blank, dtype, shapes, target)
-        line = Line(f"v{len(program.lines)}", form.format(**filled), kind)
+        line = Line(f"v{len(program.lines)}", form.format(**filled), kind, self.regions)
         if line.kind.writes:
             line, outputs = replace(line, name=subject), program.outputs
         else:
@@ -370,6 +456,32 @@ class Grower:
             return self.rng.choice(known[-1:] if self.rng.random() < 0.5 else known) if known else None
         dtype, shapes = self.rng.choice(dtypes), self._shapes()
         return self._input(dtype, shapes), dtype, shapes
+
+    def _latest(self, _):
+        name = self.program.lines[-1].name
+        return name, *self.values[name]
+
+    def _image(self, dtypes):
+        """A known value of a rank that can be resampled, or else a new input that is small enough to grow."""
+        known = [(name, dtype, shapes) for name, (dtype, shapes) in self.values.items() if dtype in dtypes]
+        images = [(name, dtype, shapes) for name, dtype, shapes in known if 3 <= len(shapes[0]) <= 5]
+        if images and self.rng.random() < 0.5:
+            return images[-1]
+        dtype, channels, axes = self.rng.choice(dtypes), self.rng.randint(1, 3), self.rng.choice((1, 2, 2, 3))
+        shapes = tuple((2, channels, *self.rng.choices(range(4, 10), k=axes)) for _ in range(self.program.calls))
+        return self._input(dtype, shapes), dtype, shapes
+
+    def _size(self, depth):
+        """An expression such as `max(x0.shape[1] // 2, (x1.shape[0] * x0.shape[0]), 7)`."""
+        rng, inputs = self.rng, (*self.program.inputs, *self.fresh)
+        sizes = [f"{x.name}.shape[{axis}]" for x in inputs for axis in range(len(x.shapes[0]))]
+        if depth == 0 or rng.random() < 0.2:
+            return rng.choice(sizes) if sizes and rng.random() < 0.85 else str(rng.choice(SHORT))
+        if rng.random() < 0.4:
+            operands = [self._size(rng.randrange(depth)) for _ in range(rng.randint(2, 6))]
+            return f"{rng.choice(('min', 'max'))}({', '.join(operands)})"
+        operator = rng.choice(("+", "*", "*", "//", "//", "%"))
+        return f"({self._size(depth - 1)} {operator} {self._size(depth - 1)})"
 
     def _shapes(self):
         rng = self.rng
@@ -391,9 +503,13 @@ class Grower:
         elif blank == "j":
             length = rng.choice(SHORT + LONG)
             wanted = [(min(length, 2 + ELEMENTS * min(s, default=1) // (math.prod(s) or ELEMENTS)),) for s in shapes]
+        elif blank == "M":
+            rows = rng.choice(SHORT)
+            wanted = [(rows, *s[-1:]) for s in shapes]
         else:
             wanted = [{"r": s[-1:], "c": s[1:2], "L": s[:1] + s[2:]}.get(blank, s) for s in shapes]
-        dtypes = {"y": ORDINARY, "m": [torch.bool], **dict.fromkeys("jJL", (torch.int64,))}.get(blank, [dtype])
+        other_types = {"y": ORDINARY, "m": [torch.bool], "M": [dtype, torch.float32]}
+        dtypes = [torch.int64] if blank in "jJL" else other_types.get(blank, [dtype])
 
         def suits(others):
             return all(map(_broadcasts, shapes, others)) if blank in "yum" else others == tuple(wanted)
