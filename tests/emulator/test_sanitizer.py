@@ -199,7 +199,9 @@ def test_blocks_of_a_cluster_exchange_through_shared_memory(left_out):
     assert_gives(X.roll(64), EXCHANGE, left_out, cluster=2)
 
 
-@pytest.mark.parametrize(("n", "fault"), [(1, "256 bytes in phase 0, not 260 in"), (2, "not 256 in phase 1")])
+@pytest.mark.parametrize(
+    ("n", "fault"), [(1, "(?s)deadlock.* 0 of 1 arrivals and 4 bytes"), (2, "race|may have exited")]
+)
 def test_a_wait_for_other_bytes_than_were_sent_is_caught(n, fault):
     body = """
     char* inbox = shared_memory() + 256;
@@ -208,7 +210,7 @@ def test_a_wait_for_other_bytes_than_were_sent_is_caught(n, fault):
     receive(inbox, n == 1 ? 260 : 256, n == 2);
     y[i] = s[t];
     """
-    assert_caught(f"unfilled inbox: .*{fault}", body, n, cluster=2, shared=264)
+    assert_caught(fault, body, n, cluster=2, shared=264)
     assert_gives(X.roll(64), body, cluster=2, shared=264)
 
 

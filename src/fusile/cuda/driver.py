@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,7 +15,7 @@ from fusile.cuda.launch_record import PerThread
 from fusile.cuda.nvrtc import Cubin, compile_cubin
 from fusile.errors import LaunchError, ToolchainError
 from fusile.ir.device import MAX_BLOCK_THREADS, Device
-from fusile.target import Geometry, Launch, Source
+from fusile.target import Geometry, Launch, Source, TensorMap
 from fusile.torch_api.launching import current_device, current_stream
 
 _LIBRARY = "libcuda.so.1"
@@ -58,8 +58,9 @@ class GpuBinary:
     def spill_bytes(self) -> int:
         return self.cubin.spill_bytes
 
-    def bind(self, geometry: Geometry, sizes: Sequence[int]) -> Launch:
+    def bind(self, geometry: Geometry, sizes: Sequence[int], maps: Sequence[TensorMap] = ()) -> Launch:
         self.source.check_sizes(sizes)
+        self.source.check_maps(maps, self.gpu.device)
         if not self.gpu.device.has_dependent_launch:
             geometry = replace(geometry, dependent=False)
         try:
@@ -67,7 +68,7 @@ class GpuBinary:
             function.allow_shared(geometry.shared)
         except LaunchError as error:
             raise LaunchError(f"Could not load {self.source.name} on cuda:{self.gpu.index}: {error}") from None
-        return _launcher(self.gpu.index, function.handle, self.source, geometry, tuple(sizes))
+        return _launcher(self.gpu.index, function.handle, self.source, geometry, tuple(sizes), tuple(maps))
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,18 @@ class _Function:
                 _call("cuFuncSetAttribute", self.handle, _SHARED_LIMIT, most)
 
 
-def _launcher(index: int, handle: Any, source: Source, geometry: Geometry, sizes: tuple[int, ...]) -> Launch:
+def _launcher(
+    index: int, handle: Any, source: Source, geometry: Geometry, sizes: tuple[int, ...], maps: tuple[TensorMap, ...]
+) -> Launch:
     """The hot path. It calls the driver through ctypes, which takes less time than cuda.bindings."""
     pointers = source.inputs + source.outputs
-    local = PerThread(geometry, pointers, sizes)
+    local = PerThread(geometry, pointers, sizes, maps)
     store_pointers = struct.Struct(f"{pointers}Q").pack_into
     data_ptr = torch.Tensor.data_ptr
     function, context = ctypes.c_void_p(int(handle)), int(_context(index))
     get_context, launch_kernel = _entry_points()
+    if maps:
+        launch_kernel = _updating_maps(launch_kernel, local, source.name)
 
     def launch(*tensors: torch.Tensor) -> None:
         record = local.record
@@ -111,6 +116,20 @@ def _launcher(index: int, handle: Any, source: Source, geometry: Geometry, sizes
                 f"Could not launch {source.name} on cuda:{index} with {geometry}: {_explain(status)}. If an "
                 "earlier kernel may be at fault, run with CUDA_LAUNCH_BLOCKING=1 to find it."
             )
+
+    return launch
+
+
+def _updating_maps(launch_kernel: Callable[..., int], local: PerThread, name: str) -> Callable[..., int]:
+    """`launch_kernel`, which first points each tensor map whose tensor has moved at the new address."""
+
+    def launch(config: object, function: object, parameters: object, extra: object) -> int:
+        record = local.record
+        for encoded in record.maps:
+            pointer = record.values[encoded.slot]
+            if pointer != encoded.pointer and (status := encoded.point_at(pointer)):
+                raise LaunchError(f"Could not encode {encoded.description} for {name}: {_explain(status)}")
+        return launch_kernel(config, function, parameters, extra)
 
     return launch
 

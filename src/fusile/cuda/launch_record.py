@@ -5,7 +5,8 @@ import threading
 from collections.abc import Sequence
 from ctypes import c_int, c_int64, c_uint, c_void_p
 
-from fusile.target import Geometry
+from fusile.cuda.tensor_maps import EncodedMap
+from fusile.target import Geometry, TensorMap
 
 # From cuda.h. The driver's ABI fixes these numbers and the two structures below.
 _CLUSTER_DIMENSION = 4
@@ -28,9 +29,9 @@ class _Config(ctypes.Structure):
 
 
 class LaunchRecord:
-    """A launch, complete but for `config.stream` and the first `pointers` of its `values`."""
+    """A launch, complete but for `config.stream`, the first `pointers` of its `values`, and its `maps`."""
 
-    def __init__(self, geometry: Geometry, pointers: int, sizes: Sequence[int]) -> None:
+    def __init__(self, geometry: Geometry, pointers: int, sizes: Sequence[int], maps: Sequence[TensorMap] = ()) -> None:
         attributes = _attributes(geometry)
         array = (_Attribute * len(attributes))(*attributes) if attributes else None
         self.config = _Config(geometry.grid, geometry.block, geometry.shared, None, array, len(attributes))
@@ -41,7 +42,9 @@ class LaunchRecord:
         count = pointers + len(sizes)
         self.values = (c_int64 * count)(*[0] * pointers, *sizes)
         first = ctypes.addressof(self.values)
-        self.parameters = (c_void_p * count)(*(first + 8 * slot for slot in range(count)))
+        self.maps = [EncodedMap(description) for description in maps]
+        addresses = [*(first + 8 * slot for slot in range(count)), *(encoded.address for encoded in self.maps)]
+        self.parameters = (c_void_p * len(addresses))(*addresses)
 
         self.context = c_void_p()  # receives the calling thread's current context
         self.context_address = ctypes.byref(self.context)
@@ -50,8 +53,8 @@ class LaunchRecord:
 class PerThread(threading.local):
     """Gives each thread a record of its own, because the driver reads it with the GIL released."""
 
-    def __init__(self, geometry: Geometry, pointers: int, sizes: Sequence[int]) -> None:
-        self.record = LaunchRecord(geometry, pointers, sizes)
+    def __init__(self, geometry: Geometry, pointers: int, sizes: Sequence[int], maps: Sequence[TensorMap] = ()) -> None:
+        self.record = LaunchRecord(geometry, pointers, sizes, maps)
 
 
 def _attributes(geometry: Geometry) -> list[_Attribute]:

@@ -16,6 +16,8 @@ from fusile.ir.device import Device
 from fusile.target import Source
 
 _USAGE = struct.Struct("<III")  # precedes the image in a cache entry: registers, local bytes, spill bytes
+# ptxas only notes that it runs each wgmma to its end before the next, or that it leaves a setmaxnreg out.
+_SLOWDOWNS = re.compile(r"^.*(?:wgmma.*serialized|setmaxnreg.*ignored).*$", re.MULTILINE)
 _LOADING = threading.Lock()  # older bindings load the library on first use, with no lock of their own
 
 
@@ -31,7 +33,8 @@ class Cubin:
 
 def compile_cubin(source: Source, device: Device) -> Cubin:
     """Compile `source` for `device`, or find it in the disk cache. Threads compile in parallel."""
-    options = _options(device)
+    source.check_device(device)
+    options = _options(device, source.architecture_specific)
     key = [str(version()), *options, source.name, source.text, *itertools.chain(*headers().items())]
     entry = cached_bytes("cubin", key, lambda: _make_entry(source, options))
     return Cubin(entry[_USAGE.size :], *_USAGE.unpack_from(entry))
@@ -68,10 +71,10 @@ def architecture(device: Device) -> str:
     )
 
 
-def _options(device: Device) -> list[str]:
+def _options(device: Device, architecture_specific: bool) -> list[str]:
     release = version()
     return [
-        f"--gpu-architecture={architecture(device)}",
+        f"--gpu-architecture={architecture(device)}{'a' if architecture_specific else ''}",
         "--std=c++17",
         "--fmad=false",  # eager rounds between a multiply and an add
         "--minimal",  # skips declarations of textures and the device runtime
@@ -92,6 +95,8 @@ def _make_entry(source: Source, options: list[str]) -> bytes:
             raise CompileError(f"NVRTC could not compile {source.name}:\n{log}")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise ToolchainError(f"NVRTC failed with {status.name}; reinstall nvidia-cuda-nvrtc.\n{log}")
+        if source.architecture_specific and (notes := _SLOWDOWNS.findall(log)):
+            raise CompileError("\n".join([f"ptxas could not compile {source.name} as it is written:", *notes]))
         return _USAGE.pack(*_usage(source.name, log)) + _read(program, "nvrtcGetCUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)

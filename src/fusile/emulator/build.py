@@ -82,12 +82,15 @@ def load_kernel(runtime: Runtime, source: Source, device: Device) -> ctypes.CDLL
     major, minor = device.capability
     dialect = _CLANG_FLAGS if "clang version" in runtime.compiler.identity else _GCC_FLAGS
     flags = [*_KERNEL_FLAGS, *dialect, f"-D__CUDA_ARCH__={major}{minor}0"]
+    if source.architecture_specific:
+        flags.append("-D__CUDA_ARCH_FEAT_SM90_ALL")
     text = f"{source.text}\n{_entry(source)}\n"
     key = [runtime.digest, *flags, text]
     return _load(key, lambda: runtime.compiler.build(text, flags, runtime.content), _open)
 
 
 def parameter_bytes(source: Source) -> list[int]:
+    """The size of each pointer and integer parameter."""
     return [8] * (source.inputs + source.outputs) + [8 if source.wide or source.is_batch else 4] * source.sizes
 
 
@@ -95,7 +98,8 @@ def _entry(source: Source) -> str:
     if source.is_batch:
         fits = f"static_assert(sizeof(Batch) == {sum(parameter_bytes(source))});"
         return f"{fits} FUSILE_ENTRY(::{source.name}(*(const Batch*)arguments))"
-    arguments = (f"FusileArgument<{size}>{{arguments[{i}]}}" for i, size in enumerate(parameter_bytes(source)))
+    arguments = [f"FusileArgument<{size}>{{arguments[{i}]}}" for i, size in enumerate(parameter_bytes(source))]
+    arguments += [f"fusile_tensor_map(arguments[{len(arguments) + i}])" for i in range(source.maps)]
     return f"FUSILE_ENTRY(::{source.name}({', '.join(arguments)}))"
 
 
@@ -127,7 +131,7 @@ def _find_compiler(cxx: str) -> Compiler:
 
 @functools.cache
 def _includes() -> dict[str, str]:
-    """The headers that NVRTC gets and the emulator's own files, whose `ptx.cuh` replaces the real one."""
+    """The headers that NVRTC gets and the emulator's own files, whose twins replace the headers of inline PTX."""
     own = Path(__file__).with_name("include").iterdir()
     return headers() | {path.name: path.read_text(encoding="utf-8") for path in own}
 

@@ -9,6 +9,12 @@ from fusile.ir.device import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, MAX_PARAMET
 from fusile.target import Geometry, Source
 
 MAX_CLUSTER = 16  # on any GPU; the runtime has room for no more
+_MAP_BYTES = 128  # the size of a tensor map, and its alignment
+
+
+def _all_parameter_bytes(source: Source) -> int:
+    scalars = sum(parameter_bytes(source))
+    return (math.ceil(scalars / _MAP_BYTES) + source.maps) * _MAP_BYTES if source.maps else scalars
 
 
 def broken_limits(source: Source, geometry: Geometry, device: Device) -> Iterator[str]:
@@ -27,7 +33,7 @@ def broken_limits(source: Source, geometry: Geometry, device: Device) -> Iterato
         ("threads under __launch_bounds__", math.prod(block), int(bounds[1]) if bounds else math.inf),
         ("blocks in a cluster", math.prod(cluster), min(device.max_cluster, MAX_CLUSTER)),
         ("bytes of shared memory", geometry.shared, device.shared_per_block),
-        ("bytes of parameters", sum(parameter_bytes(source)), MAX_PARAMETER_BYTES),
+        ("bytes of parameters", _all_parameter_bytes(source), MAX_PARAMETER_BYTES),
     ):
         if not 0 <= amount <= limit:
             yield f"{amount} {what}, where the limit is {limit}"

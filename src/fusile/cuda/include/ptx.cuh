@@ -1,4 +1,4 @@
-// Every line of inline PTX in Fusile. The emulator has a plain C++ twin of each function.
+// The inline PTX that all kernels may use; tile_ptx.cuh has the rest. The emulator has a plain C++ twin of each function.
 #pragma once
 
 #define FUSILE_DEVICE static __device__ __forceinline__

@@ -116,6 +116,13 @@ struct FusileArgument {
   }
 };
 
+// A copy of the tensor map at an address, which need not be aligned.
+__attribute__((no_sanitize("thread"))) static inline TensorMap fusile_tensor_map(long long address) {
+  TensorMap map;
+  for (int i = 0; i < 16; ++i) ((long long*)&map)[i] = ((const long long*)address)[i];
+  return map;
+}
+
 // The linker's names for the two ends of this library, between which the kernel's constants lie.
 extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[], _end[];
 extern "C" __attribute__((visibility("default"))) const char* const fusile_image[2] = {__ehdr_start, _end};

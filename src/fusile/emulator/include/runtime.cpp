@@ -4,9 +4,14 @@
 #include <numeric>
 
 #include "barriers.h"
+#include "cp_async.h"
+#include "deadlocks.h"
 #include "floats.h"
-#include "memory.h"
+#include "hooks.h"
+#include "mbarriers.h"
 #include "products.h"
+#include "tma.h"
+#include "wgmma.h"
 
 static std::vector<char*> free_stacks;
 static unsigned long random_state;
@@ -24,8 +29,14 @@ static uint3 unflatten(unsigned long n, uint3 size) {
 
 static void run_thread() {
   launch->entry(launch->arguments);
+  if (self->busy_registers && !self->busy_registers->empty()) abandon(format("exit before wgmma_wait()"));
   self->blocked_at = nullptr;
-  if (--self->block->running == 0) check_exit(*self->block);
+  join(self->block->known_at_exit, self->known);
+  if (--self->block->running) {
+    leave_cluster_barrier();
+  } else {
+    check_exit(*self->block);
+  }
   switch_fiber(&self->context, &scheduler);
 }
 
@@ -50,35 +61,66 @@ static void resume(Thread& thread) {
   if (!thread.blocked_at) release_stack(thread);
 }
 
+static void start_block(Block& block, uint3 index, unsigned rank) {
+  block.index = index;
+  block.rank = rank;
+  block.running = block_threads;
+  block.sync = {};
+  block.copies_in_flight = 0;
+  block.visits.clear();
+  block.known_at_exit = nullptr;
+  for (unsigned warp = 0; warp < block_ids / WARP; ++warp) {
+    block.warps[warp].sync = {};
+    block.warps[warp].exchange = {};
+  }
+  for (unsigned n = 0; n < block_threads; ++n) {
+    Thread& thread = threads[rank * block_threads + n];
+    thread = {{rank * block_ids + n, rank * block_ids}, unflatten(n, blockDim), &block};
+    thread.inputs_time = launch->dependent ? 0 : now;
+    ready.push_back(&thread);
+  }
+}
+
 static void start_cluster(uint3 position) {
-  cluster_barrier = {};
-  reset_shared_memory();
+  now = 1;
+  agents = thread_ids;
+  poison_shared_memory();
+  reset_histories();
+  reset_barriers();
+  reset_mbarriers();
+  reset_wgmma();
+  copy_queues.clear();
+  store_queues.clear();
   ready.clear();
   for (unsigned rank = 0; rank < cluster_blocks; ++rank) {
     uint3 size = launch->cluster, at = unflatten(rank, size);
     uint3 index = {position.x * size.x + at.x, position.y * size.y + at.y, position.z * size.z + at.z};
-    blocks[rank] = {index, rank, block_threads};
-    for (unsigned n = 0; n < block_threads; ++n) {
-      Thread& thread = threads[rank * block_threads + n];
-      thread = {{(1 + rank) * MAX_BLOCK_THREADS + n}, unflatten(n, blockDim), &blocks[rank]};
-      thread.has_inputs = !launch->dependent;
-      ready.push_back(&thread);
-    }
+    start_block(blocks[rank], index, rank);
   }
 }
 
+template <class T> static T take_any(std::vector<T>& items) {
+  std::swap(items[random_below(items.size())], items.back());
+  T item = std::move(items.back());
+  items.pop_back();
+  return item;
+}
+
+// Most copies complete as late as they can, when no thread is able to run. A few overtake the threads.
 static void run_cluster() {
-  while (status == FINISHED && !ready.empty()) {
-    std::swap(ready[random_below(ready.size())], ready.back());
-    Thread* next = ready.back();
-    ready.pop_back();
-    resume(*next);
+  constexpr unsigned RESUMES_FOR_EACH_EARLY_COPY = 256;
+  while (status == FINISHED && !(ready.empty() && deliveries.empty())) {
+    if (!deliveries.empty() && (ready.empty() || !random_below(RESUMES_FOR_EACH_EARLY_COPY))) {
+      deliver(take_any(deliveries));
+    } else {
+      resume(*take_any(ready));
+    }
   }
   for (Thread& thread : threads) {
-    if (status == FINISHED && thread.blocked_at)
-      report(FAULTED, thread, format("divergent barrier: not all threads reach %s", thread.blocked_at));
+    if (status == FINISHED && thread.blocked_at) report_deadlock();
     release_stack(thread);
   }
+  if (status == FINISHED) finish_stores();
 }
 
 static void run_grid() {
@@ -100,6 +142,8 @@ extern "C" __attribute__((visibility("default"))) Status fusile_launch(Launch* r
   blockDim = launch->block;
   block_threads = volume(blockDim);
   cluster_blocks = volume(launch->cluster);
+  block_ids = (block_threads + WARP - 1) / WARP * WARP;
+  thread_ids = cluster_blocks * block_ids;
   threads.resize(cluster_blocks * block_threads);
 
   // A division that is merely undefined on a GPU traps on x86, and would end the process.

@@ -3,13 +3,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include <algorithm>
-#include <vector>
-
+#include "clocks.h"
 #include "fiber.h"
 #include "runtime.h"
-
-constexpr unsigned WARP = 32, MAX_BLOCK_THREADS = 1024, MAX_CLUSTER = 16;
 
 enum Status { FINISHED, FAILED, FAULTED };
 
@@ -22,21 +18,18 @@ struct Launch {
   unsigned long seed;
   unsigned inputs, outputs, shared_bytes, dependent;
   uint3 grid, block, cluster;
-  char message[512];
+  char message[2048];
 };
 
-// A thread, and how many barriers of each kind it has passed.
-struct Stamp {
-  unsigned id;  // 0 for nobody; else MAX_BLOCK_THREADS * (1 + its block's rank) + its number in the block
-  unsigned warp_syncs, block_syncs, cluster_arrivals;
-};
-
-struct Thread : Stamp {
+struct Thread : View {
   uint3 index;
   struct Block* block;
-  unsigned cluster_waits, shuffles;
-  bool has_inputs;
-  const char* blocked_at;  // the kind of barrier; null once the thread has exited
+  unsigned cluster_arrivals, cluster_waits, exchanges;
+  unsigned inputs_time;  // when it learnt that the stream's earlier kernels have ended; 0 before that
+  unsigned fence_time;   // of its latest fence_async_proxy()
+  const std::vector<struct BusyRegisters>* busy_registers;  // null until its first wgmma
+  const char* blocked_at;                                   // the kind of barrier; null once the thread has exited
+  const struct Mbarrier* mbarrier;                          // the one that it waits for, if any
   Thread* next_blocked;
   char* stack;  // null until the thread starts
   Context context;
@@ -44,30 +37,38 @@ struct Thread : Stamp {
 
 struct Barrier {
   unsigned arrived, completed;
+  unsigned time;  // of its latest completion
   Thread* blocked;
+};
+
+// A barrier that orders memory among a whole warp or block, whose threads pool what they know of other agents.
+struct GroupBarrier : Barrier {
+  SharedClock gathering, known;
 };
 
 typedef unsigned Offers[WARP][6];  // what each lane gives to a shuffle or an mma
 
 struct Warp {
-  Barrier sync, shuffle;
+  GroupBarrier sync;
+  Barrier exchange;
+  const char* exchange_kind;
   Offers offers[2];  // two sets, since a lane may offer its next words before all have taken these
 };
 
 struct Block {
   uint3 index;
   unsigned rank, running;
-  Barrier sync;
+  GroupBarrier sync;
   int sync_line;
+  unsigned copies_in_flight;  // towards its shared memory and mbarriers
+  std::vector<Stamp> visits;  // to its shared memory by other blocks and by TMA, all of which it must outlive
+  SharedClock known_at_exit;  // by those of its threads that have exited
   Warp warps[MAX_BLOCK_THREADS / WARP];
-  unsigned cluster_waits;  // the most that any of its threads has passed
-  Stamp last_visitor;      // the latest access from another block to its shared memory
 };
 
 static Launch* launch;
 static Status status;
 static unsigned block_threads, cluster_blocks;
-static Barrier cluster_barrier;
 static Block blocks[MAX_CLUSTER];
 static std::vector<Thread> threads;
 static std::vector<Thread*> ready;
@@ -78,12 +79,25 @@ static Context scheduler;
 uint3 threadIdx, blockIdx, blockDim, gridDim;
 #pragma GCC visibility pop
 
-static Thread& thread_of(Stamp stamp) {
-  return threads[(stamp.id / MAX_BLOCK_THREADS - 1) * block_threads + stamp.id % MAX_BLOCK_THREADS];
-}
+static Thread& thread_of(unsigned id) { return threads[id / block_ids * block_threads + id % block_ids]; }
+static unsigned own_number() { return self->id - self->first_id; }
+static unsigned own_lane() { return self->id % WARP; }
+
+// State that few kernels need, for each thread, warpgroup or block. It is made on first use, and cleared for each cluster.
+template <class T> struct OnDemand : std::vector<T> {
+  T& get(unsigned index) {
+    if (this->empty()) this->resize(count());
+    return (*this)[index];
+  }
+  explicit OnDemand(unsigned (*count)()) : count(count) {}
+  unsigned (*count)();
+};
+
+static unsigned for_each_thread() { return thread_ids; }
+static unsigned for_each_block() { return cluster_blocks; }
 
 struct Text {
-  char chars[384];
+  char chars[512];
 };
 
 [[gnu::format(printf, 1, 2)]] static Text format(const char* pattern, ...) {
@@ -114,3 +128,8 @@ static void report(Status outcome, const Thread& culprit, const Text& what) {
 
 void fusile_fail(const char* message) { abandon(format("device-side assertion: %s", message), FAILED); }
 void fusile_false_assumption(const char* condition) { abandon(format("false assumption `%s`", condition)); }
+
+static unsigned short new_agent() {
+  if (agents == 0xffff) abandon(format("more mbarriers are initialized than the emulator can tell apart"), FAILED);
+  return agents++;
+}
