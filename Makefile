@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # The demo takes the version that the `dev` extra pins, so that the tests need no second PyTorch.
 TORCH := $(shell grep -om1 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: demo test lint opinfo operators
+.PHONY: demo test lint opinfo operators cuda-diff
 
 demo: .venv/.demo-ready
 	$(BIN)/fusile demo
@@ -27,6 +27,10 @@ opinfo: .venv/.test-ready
 
 operators: .venv/.test-ready
 	$(BIN)/python tests/operators_page.py
+
+# How the generated CUDA differs between HEAD and the working tree. For example: make cuda-diff ARGS="main~3 main --diff"
+cuda-diff: .venv/.test-ready
+	$(BIN)/python -m tools.cuda_diff $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
