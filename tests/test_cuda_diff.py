@@ -36,7 +36,7 @@ def after(*replacements, renamed=None):
 
 
 def test_names_and_comments_do_not_count():
-    names = ("t0", "loaded"), ("t1", "t7"), ("t2", "t1"), ("in0", "source"), ("out0", "y"), ("fusile_exp", "kernel")
+    names = ("in0", "source"), ("out0", "y"), ("t0", "loaded"), ("t1", "t7"), ("t2", "t1"), ("fusile_exp", "kernel")
     assert after(*names, ("lanes=8", "vector_width=8"), ("_arguments", "given")) == []
 
 
@@ -76,12 +76,21 @@ def test_a_planted_change_is_found_in_a_tree_whose_kernels_are_renamed(tmp_path)
         text = path.read_text()
         path.write_text(text.replace('["fusile", *', '["renamed", *').replace("__syncthreads()", "__syncwarp()"))
 
-    command = [sys.executable, "-m", "tools.cuda_diff", ROOT, tree, "--diff", "--only", "scheduled transpose,defined gelu"]
+    command = [
+        sys.executable,
+        "-m",
+        "tools.cuda_diff",
+        ROOT,
+        tree,
+        "--diff",
+        "--only",
+        "scheduled transpose,defined silu",
+    ]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 1, result.stderr
     verdicts = {line[:52].strip(): line[58:] for line in result.stdout.splitlines()}
-    assert verdicts["defined gelu"] == "same"
+    assert verdicts["defined silu"] == "same"
     assert verdicts["hand-scheduled transpose"] == "DIFFERS: kernel 0"
     assert "\n+__syncwarp();" in result.stdout.replace("+  ", "+")
     assert any("renamed_" in path.read_text() for path in tmp_path.glob("fusile-cuda-diff/*/*.json"))

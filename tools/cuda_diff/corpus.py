@@ -155,8 +155,8 @@ def define_softmax(fd: FusionDefinition) -> tuple[Any, Any]:
     return x, y
 
 
-def define_gelu(fd: FusionDefinition) -> None:
-    fd.add_output(fd.ops.cast(fd.ops.gelu(fd.ops.cast(matrix(fd), DataType.Float)), DataType.BFloat16))
+def define_silu(fd: FusionDefinition) -> None:
+    fd.add_output(fd.ops.cast(fd.ops.silu(fd.ops.cast(matrix(fd), DataType.Float)), DataType.BFloat16))
 
 
 def define_column_statistics(fd: FusionDefinition) -> None:
@@ -209,7 +209,7 @@ def schedule_transpose(fd: FusionDefinition) -> None:
 
 def definitions() -> Iterator[Case]:
     yield Definition("defined softmax", define_softmax, [*on((16384, 4096)), *on((20000, 3000))])
-    yield Definition("defined gelu", define_gelu, on((1024, 4096)))
+    yield Definition("defined silu", define_silu, on((1024, 4096)))
     yield Definition("defined column statistics", define_column_statistics, on((65536, 1024)))
     yield Definition("hand-scheduled softmax", schedule_softmax, on((16384, 4096)), by_hand=True)
     yield Definition("hand-scheduled grid sum", schedule_grid_sum, [lambda: [torch.empty(4096, 4096)]], by_hand=True)

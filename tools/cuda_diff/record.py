@@ -29,7 +29,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch._functorch.config
+from torch._guards import TracingContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -67,7 +67,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.is_view or op.overloadpacket in ALLOCATIONS:
+        is_compiling = TracingContext.try_get() is not None  # a backward graph is compiled in its first call
+        if is_compiling or op.is_view or op.overloadpacket in ALLOCATIONS:
             return op(*args, **kwargs)
         if op._schema.is_mutable and isinstance(args[0], torch.Tensor) and args[0].numel() == 0:
             return args[0]  # the emulator poisons new memory through a tensor that starts out empty
@@ -173,7 +174,6 @@ def main(tree: Path, folder: Path, only: str) -> None:
     project = tomllib.loads((tree / "pyproject.toml").read_text())["project"]
     backend = pkgutil.resolve_name(project["entry-points"]["torch_dynamo_backends"]["fusile"])
     warnings.simplefilter("ignore")
-    torch._functorch.config.force_non_lazy_backward_lowering = True  # or it would compile while the recorder is active
     save(folder / "cases.json", [case.name for case in CORPUS])
 
     with tempfile.TemporaryDirectory(prefix="fusile-cuda-diff-") as scratch:
