@@ -62,7 +62,7 @@ gemm(const bf16*, const bf16*, bf16*, int m, int n, int k, int fault, const __gr
     mbarrier_arrive(memory + EMPTY + use % STAGES * 8);
     mbarrier_arrive_at(memory + EMPTY + use % STAGES * 8, rank ^ 1);
   };
-  float sums[64];
+  float sums[64] = {};  // left undefined, they make the ptxas of CUDA 12.6 serialize the wgmma instructions
   for (int turn = consumer, tile; (tile = first_tile + turn * clusters) < tiles; turn += 2) {
     if (turn > 0 && fault != NO_TURN) named_barrier_sync(1 + consumer, 256);
     for (int step = 0; step < steps; ++step) {

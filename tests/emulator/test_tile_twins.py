@@ -5,6 +5,7 @@ The data are small integers, so both must be exact. Without such a GPU, NVRTC co
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -447,3 +448,67 @@ def test_a_warp_reloads_its_own_buffer_once_all_lanes_have_read_it():
     assert_gives(*arguments, sizes=[1], maps=maps)
     with pytest.raises(SanitizerError, match="write-after-read race"):
         assert_gives(*arguments, sizes=[0], maps=maps)
+
+
+WRITTEN_OPERANDS = kernel(
+    "float* y, int fault",
+    """
+    // The second warpgroup writes B, all ones, and leaves the proxy fence to the first.
+    if (t == 0) mbarrier_init(memory + 512, 128), fence_mbarrier_init();
+    __syncthreads();
+    if (warp >= 4) {
+      store_shared(memory + 4 * (t - 128), pack_bf16(1, 1));
+      return mbarrier_arrive(memory + 512);
+    }
+    mbarrier_wait(memory + 512, 0);
+    if (FAULT != 1) fence_async_proxy();
+    unsigned a[4];
+    float sums[8];
+    for (int j = 0; j < 4; ++j) a[j] = pack_bf16(2, 3);
+    wgmma_fence();
+    wgmma<bf16, bf16, 16, false, false>(sums, a, matrix_descriptor(memory, 256, 128, 0), false);
+    wgmma_commit();
+    if (FAULT == 2) a[3] = 0;
+    if (FAULT == 3) y[t] = sums[7];
+    if (FAULT == 4) return;
+    wgmma_wait<0>();
+    pin_registers<8>(sums);
+    y[t] = sums[7];
+    """,
+    inputs=0,
+    outputs=1,
+    sizes=1,
+    architecture_specific=True,
+)
+
+
+def test_the_reader_may_be_the_one_that_fences():
+    source = replace(WRITTEN_OPERANDS, text=WRITTEN_OPERANDS.text.replace("FAULT", "0"))
+    assert_gives(source, one_block(256, 520), [], [torch.full((128,), 40.0)], sizes=[0])
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (1, "missing fence_async_proxy"),
+        (2, "write to a fragment of A"),
+        (3, "access to accumulators"),
+        (4, "exit before"),
+    ],
+)
+def test_a_misuse_of_wgmma_is_caught(fault, message):
+    source = replace(WRITTEN_OPERANDS, text=WRITTEN_OPERANDS.text.replace("FAULT", "fault"))
+    with pytest.raises(SanitizerError, match=message):
+        Emulator().compile(source).bind(one_block(256, 520), [fault])(torch.zeros(128))
+
+
+def test_the_clusters_barrier_does_not_wait_for_threads_that_have_exited():
+    body = """
+    if (warp == 1) return;
+    store_shared(memory + 4 * t, blockIdx.x);
+    cluster_sync();
+    y[32 * blockIdx.x + t] = *(int*)in_block(shared_memory() + 4 * t, cluster_rank() ^ 1);
+    cluster_sync();
+    """
+    expected = torch.tensor([1] * 32 + [0] * 32, dtype=torch.int32)
+    assert_gives(kernel("int* y", body, inputs=0, outputs=1), TWO_BLOCKS, [], [expected])

@@ -15,8 +15,8 @@ FUSILE_DEVICE unsigned tile_memory();  // in tile_ptx.cuh
 // The address is in the lowest bits, in units of 16 bytes, so adding n to a descriptor steps it by 16 n bytes.
 FUSILE_DEVICE uint64 matrix_descriptor(unsigned address, int leading_bytes, int stride_bytes, int swizzle_bytes) {
   const unsigned mode = swizzle_bytes == 128 ? 1 : swizzle_bytes == 64 ? 2 : swizzle_bytes == 32 ? 3 : 0;
-  // In a cluster, an address has its block's rank in its high bits. Taking those off the start of the memory, and not
-  // off `address`, lets the compiler fold a constant step of the address into one addition.
+  // In a cluster, an address has its block's rank in its high bits. They are masked off the start of the memory, once
+  // for all descriptors, so that each further one costs a single shift-and-add.
   const unsigned start = tile_memory(), offset = address - start;
   const unsigned low = offset / 16 + (start % (1 << 18) / 16 + (unsigned(leading_bytes) / 16 << 16));
   return uint64(unsigned(stride_bytes) / 16 | mode << 30) << 32 | low;

@@ -1,4 +1,4 @@
-// The instructions that sum several products, and that gather their factors.
+// The instructions that sum several products, and that gather their factors or store their sums.
 #pragma once
 #include "barriers.h"
 #include "floats.h"

@@ -83,14 +83,17 @@ static Thread& thread_of(unsigned id) { return threads[id / block_ids * block_th
 static unsigned own_number() { return self->id - self->first_id; }
 static unsigned own_lane() { return self->id % WARP; }
 
-// State that few kernels need, for each thread, warpgroup or block. It is made on first use, and cleared for each cluster.
-template <class T> struct OnDemand : std::vector<T> {
+// State of each thread or block that few kernels need. It is made on first use, and cleared for each cluster.
+template <class T> class OnDemand : public std::vector<T> {
+  unsigned (*count)();
+
+ public:
+  explicit OnDemand(unsigned (*count)()) : count(count) {}
+
   T& get(unsigned index) {
     if (this->empty()) this->resize(count());
     return (*this)[index];
   }
-  explicit OnDemand(unsigned (*count)()) : count(count) {}
-  unsigned (*count)();
 };
 
 static unsigned for_each_thread() { return thread_ids; }
