@@ -1,6 +1,6 @@
-"""The figures that suite.py saved, as a chart of time over copy for each case and peer.
+"""The figures that `benchmarks.run` saved, as a chart of time over copy for each case and peer.
 
-python benchmarks/chart.py results.json chart.svg
+python -m benchmarks.chart results.json chart.svg
 """
 
 import argparse
@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 
-from report import TITLES, Row, is_right, peers_in, ratios
+from benchmarks.harness.bench import Row
+from benchmarks.report import TITLES, is_right, peers_in, ratios
 
 PLOT_WIDTH, LINE_HEIGHT, TOP, LETTER_WIDTH = 520, 18, 84, 7.2
 TICKS = (0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 12, 16, 24)  # a ratio beyond these is drawn at the edge

@@ -1,6 +1,6 @@
-"""The figures that suite.py saved, as a Markdown table.
+"""The figures that `benchmarks.run` saved for sets of workloads, as a Markdown table.
 
-python benchmarks/report.py results.json
+python -m benchmarks.report results.json
 """
 
 import argparse
@@ -10,12 +10,10 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-TOLERANCE = 2e-2  # relative to eager in fp32; one rounding to bf16 costs about 2e-3
+from benchmarks.harness.bench import Row
+
 SLACK, SLACK_MICROSECONDS = 1.05, 0.5  # within both together, two times count as a tie
 TITLES = {"inductor": "Inductor", "inductor-tuned": "Inductor, tuned", "nvfuser": "nvFuser", "fusile": "Fusile"}
-
-# One pass of one workload: "name", "bytes", "copy" and, for each peer that ran, PEER and "PEER error".
-Row = dict[str, str | float]
 
 
 def peers_in(rows: Sequence[Row]) -> list[str]:
@@ -23,7 +21,7 @@ def peers_in(rows: Sequence[Row]) -> list[str]:
 
 
 def is_right(row: Row, peer: str) -> bool:
-    return peer in row and row[f"{peer} error"] < TOLERANCE
+    return peer in row and row[f"{peer} error"] < row["tolerance"]
 
 
 def ratios(rows: Sequence[Row], peer: str) -> list[float]:
@@ -31,7 +29,7 @@ def ratios(rows: Sequence[Row], peer: str) -> list[float]:
 
 
 def heading(peers: Sequence[str]) -> str:
-    return f"{'copy':>62}" + "".join(f"{peer:>10}{'error':>8} " for peer in peers)
+    return f"{'copy':>62}{'matmuls':>9}" + "".join(f"{peer:>10}{'error':>8} " for peer in peers)
 
 
 def line(row: Row, peers: Sequence[str]) -> str:
@@ -40,7 +38,8 @@ def line(row: Row, peers: Sequence[str]) -> str:
             return f"{'failed':>10}{'':9}"
         return f"{row[peer]:10.1f}{row[f'{peer} error']:8.0e}{' ' if is_right(row, peer) else '!'}"
 
-    return f"{row['name']:54}{row.get('copy', math.nan):8.1f}" + "".join(map(cell, peers))
+    bare = f"{row['bare']:.1f}" if "bare" in row else ""
+    return f"{row['name']:54}{row.get('copy', math.nan):8.1f}{bare:>9}" + "".join(map(cell, peers))
 
 
 def summary(rows: Sequence[Row], peer: str) -> str:
@@ -48,8 +47,9 @@ def summary(rows: Sequence[Row], peer: str) -> str:
         return f"{peer}: nothing ran"
     first_calls = [row[key] for row in rows if (key := f"{peer} first call s") in row]
     return (
-        f"{peer}: {sum(is_right(row, peer) for row in rows)} of {len(rows)} right; time over copy "
-        f"{statistics.geometric_mean(over_copy):.2f} (geometric mean), {max(over_copy):.2f} (worst); "
+        f"{peer}: {sum(is_right(row, peer) for row in rows)} of {len(rows)} right; "
+        f"{statistics.geometric_mean(row[peer] for row in rows if peer in row):.1f} us and time over copy "
+        f"{statistics.geometric_mean(over_copy):.2f} (geometric means), {max(over_copy):.2f} (worst); "
         f"first call {statistics.median(first_calls):.2f} s (median)"
     )
 
@@ -76,8 +76,8 @@ def markdown(rows: Sequence[Row]) -> str:
 
     table = [["Case", "MB", "Copy", *(TITLES.get(peer, peer) for peer in peers)], ["---"] + ["--:"] * (2 + len(peers))]
     for row in rows:
-        copy = f"{row['copy']:.1f}" if "copy" in row else "failed"
-        table.append([row["name"], f"{row['bytes'] / 1e6:.1f}", copy, *(cell(row, peer) for peer in peers)])
+        size_and_copy = [f"{row['bytes'] / 1e6:.1f}", f"{row['copy']:.1f}"] if "copy" in row else ["", "failed"]
+        table.append([row["name"], *size_and_copy, *(cell(row, peer) for peer in peers)])
     means = [f"{statistics.geometric_mean(ratios(rows, peer)):.2f}" for peer in peers]
     table.append(["Time over copy, geometric mean", "", "1.00", *means])
     return "\n".join(f"| {' | '.join(cells)} |" for cells in table)

@@ -13,7 +13,7 @@ from fusile import ScheduleError, multidevice
 
 ROOT = Path(__file__).parents[2]
 JOBS = ROOT / "tests" / "distributed" / "jobs.py"
-PATHS = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+PATHS = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
 SECONDS = 600
 
 DEFINITIONS = """each_resharding_takes_its_collective tensors_move_between_meshes products_overlap_with_collectives
@@ -58,7 +58,7 @@ def test_the_example_matches_one_process(ranks):
 
 
 def test_the_benchmark_for_several_gpus_runs():
-    printed = torchrun(2, ROOT / "benchmarks" / "overlap.py", "--tokens=16", "--width=16", "--calls=1")
+    printed = torchrun(2, "-m", "benchmarks.studies.overlap", "--tokens=16", "--width=16", "--calls=1")
     assert all(name in printed for name in ("all-gather", "reduce-scatter", "all-reduce"))
 
 

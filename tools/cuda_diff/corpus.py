@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from benchmarks.cases.suite import WORKLOADS, bias_gelu, cross_entropy, labelled, layer_norm, rms_norm, rotate
+from benchmarks.harness.workload import normal
 from fusile import DataType, FusionDefinition, MemoryType, ParallelType, nvfp4
-from workloads import WORKLOADS, bias_gelu, cross_entropy, labelled, layer_norm, normal, rms_norm, rotate
 
 MakeInputs = Callable[[], list[Any]]
 

@@ -15,7 +15,12 @@ from tools.cuda_diff.compare import Listing
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # These decide what is recorded. They come from the working tree for both versions.
-RECORDER = ("tools/cuda_diff/corpus.py", "tools/cuda_diff/record.py", "benchmarks/workloads.py")
+RECORDER = (
+    "tools/cuda_diff/corpus.py",
+    "tools/cuda_diff/record.py",
+    "benchmarks/cases/suite.py",
+    "benchmarks/harness/workload.py",
+)
 
 
 def listings_of(version: str, only: str) -> dict[str, Listing]:
@@ -68,7 +73,7 @@ def _cache_folder(tree: Path) -> Path:
 
 def _record(tree: Path, folder: Path, only: str) -> None:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("FUSILE_")}
-    paths = tree / "src", REPOSITORY, REPOSITORY / "benchmarks"
+    paths = tree / "src", REPOSITORY
     environment |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "tools.cuda_diff.record", str(tree), str(folder), only]
     if subprocess.run(command, cwd=REPOSITORY, env=environment).returncode:

@@ -1,6 +1,6 @@
 """A model of a reduction kernel's time, by which plans are ranked.
 
-benchmarks/plans.py timed plans on an H100, and benchmarks/fit.py fitted the constants so that the fast ones come
+benchmarks/fitting/plans.py timed plans on an H100, and fit.py there fitted the constants so that the fast ones come
 first. They serve that order, and are no measurements of the hardware.
 """
 

@@ -18,7 +18,7 @@ from fusile.schedule.product import ProductPlan, sources
 from fusile.schedule.recompute import cost, passes, varies
 from fusile.schedule.survey import Survey, Transfer, kinds, reductions
 
-# Fitted like those of `model`, to timed plans of benchmarks/quantized.py. First the issue slots that each is worth:
+# Fitted like those of `model`, to timed plans of the `quantized` benchmarks. First the issue slots that each is worth:
 DECODING_INSTRUCTIONS = 2.53  # one that computes the large factor
 MMA_INSTRUCTIONS = 5.34
 ROW_ACCESS = 1.3

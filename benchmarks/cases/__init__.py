@@ -1,0 +1,1 @@
+"""The workloads and models that `benchmarks.run` times. `sets.py` lists them."""

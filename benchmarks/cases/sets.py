@@ -1,0 +1,38 @@
+"""The sets that `benchmarks.run` knows. A new set is a file of cases and a line here."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from benchmarks.cases import attention, drawn, long_tail, models, products, quantized, suite
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.kernels import KernelBench
+from benchmarks.harness.models import ModelBench
+from benchmarks.harness.rivals import RivalBench
+
+COMPILERS = ("inductor", "fusile")
+WITH_EAGER = ("eager", *COMPILERS)
+
+
+@dataclass(frozen=True)
+class CaseSet:
+    about: str
+    bench: type[Bench]
+    peers: tuple[str, ...]
+    cases: Callable[[int], Iterable[Any]]  # takes a seed, which only the drawn set uses
+
+
+DYNAMIC = [replace(workload, dynamic=True) for workload in suite.WORKLOADS]
+QUANTIZED = [*quantized.CASES, *quantized.HELD_OUT]
+
+SETS = {
+    "suite": CaseSet("memory-bound pieces of real models", KernelBench, COMPILERS, lambda _: suite.WORKLOADS),
+    "dynamic": CaseSet("the suite, compiled for dynamic sizes", KernelBench, COMPILERS, lambda _: DYNAMIC),
+    "drawn": CaseSet("memory-bound pieces at sizes that a seed draws", KernelBench, COMPILERS, drawn.draw),
+    "products": CaseSet("matmuls with the work around them", KernelBench, COMPILERS, lambda _: products.WORKLOADS),
+    "attention": CaseSet("attention as people write it", KernelBench, WITH_EAGER, lambda _: attention.WORKLOADS),
+    "long_tail": CaseSet("work beyond dense transformers", KernelBench, WITH_EAGER, lambda _: long_tail.WORKLOADS),
+    "quantized": CaseSet("narrow weights, and block quantization", RivalBench, ("fusile",), lambda _: QUANTIZED),
+    "training": CaseSet("training steps of three models", ModelBench, WITH_EAGER, lambda _: models.TRAINING),
+    "fleet": CaseSet("steps of eleven architectures; needs timm", ModelBench, WITH_EAGER, lambda _: models.FLEET),
+}

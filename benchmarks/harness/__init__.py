@@ -1,0 +1,1 @@
+"""How the benchmarks compile, time and check their cases."""
