@@ -378,6 +378,14 @@ def test_a_scatter_into_an_expanded_tensor(name):
     assert compiled.launches and not compiled.calls
 
 
+def test_a_write_to_an_empty_tensor_with_a_stride_of_zero():
+    def fn(x):
+        x[0] = x[1] * 2
+        return x + 1
+
+    assert Compilation(fn)(torch.empty(1, 0, 0, device=DEVICE).expand(2, 0, 0)).shape == (2, 0, 0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
 def test_a_scatter_into_the_expanded_gradient_of_a_sum(dtype):
     def fn(x, v):

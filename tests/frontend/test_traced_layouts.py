@@ -81,6 +81,17 @@ def test_a_number_to_the_power_of_a_transposed_tensor(power):
     assert_as_eager(fn, torch.t, tracked=False)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_returned_results_have_eagers_strides(dynamic):
+    def fn(x, y):
+        return x // y, y // x, x.xlogy(y), torch.copysign(y, x), torch.special.xlog1py(x, y), 2**x, x * y[0]
+
+    x, y = integers(4, 2, 3).permute(1, 2, 0) + 5, integers(2, 3, 4) + 5
+    compiled = Compilation(fn, dynamic=dynamic)
+    torch.testing.assert_close(compiled(x, y), fn(x, y), check_stride=True)
+    assert compiled.launches
+
+
 def test_a_power_that_is_read_by_its_own_strides():
     def fn(x):
         y = 2**x

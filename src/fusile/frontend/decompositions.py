@@ -42,7 +42,9 @@ def _scatter_into_a_copy(op: Any, base: Tensor, *args: Any, **kwargs: Any) -> An
     """
     axes = zip(base.shape, base.stride(), strict=True)
     is_expanded = any(tracing.known_equal(stride, 0) and not tracing.known_equal(n, 1) for n, stride in axes)
-    return op(base.clone(), *args, **kwargs) if is_expanded else NotImplemented
+    if not is_expanded or tracing.known_equal(base.numel(), 0):  # an empty clone may have a stride of 0
+        return NotImplemented
+    return op(base.clone(), *args, **kwargs)
 
 
 def _wide(x: Tensor) -> Tensor:

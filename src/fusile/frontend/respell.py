@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fusile.frontend.aliases import Aliases
+from fusile.frontend.elementwise_layouts import misplaced_axes
 from fusile.frontend.graphs import replace, same_sizes
 from fusile.frontend.spelling import expands, is_list_op, name_of, names_strides, reshapes_itself, targets_of
 from fusile.torch_api import tracing
@@ -27,7 +28,7 @@ def respell(gm: GraphModule) -> None:
         _take_places_in_turn,
         _count_list_writes,
         _keep_layouts,
-        _lay_out_powers,
+        _lay_out_as_eager,
         _check_classes,
     )
     for rewrite in rewrites:
@@ -109,15 +110,19 @@ def _is_whole(aliases: Aliases, view: Node) -> bool:
     return all(tracing.known_equal(t.numel(), count) for t in owners if isinstance(t, torch.Tensor))
 
 
-def _lay_out_powers(aliases: Aliases) -> Iterator[Node]:
-    """A number to the power of a tensor is contiguous in eager, and traced with the layout of the exponent."""
+def _lay_out_as_eager(aliases: Aliases) -> Iterator[Node]:
+    """An elementwise result that is traced in another layout than eager's, as `x.t() // y` is, is given eager's."""
     if any(names_strides(node) or tracing.is_higher_order(node.target) for node in aliases.nodes):
         return  # Dynamo may have built on the strides that it traced
     for node in aliases.nodes:
-        if name_of(node) in ("pow", "float_power") and node.args and isinstance(node.args[0], int | float):
-            result = tracing.example_of(node)
-            if isinstance(result, torch.Tensor) and not tracing.is_contiguous(result):
-                yield _follow(node, "contiguous", node)
+        if (order := misplaced_axes(node)) is None:
+            continue
+        if order == sorted(order):
+            yield _follow(node, "contiguous", node)
+            continue
+        ordered = _follow(node, "permute", node, order)
+        dense = _follow(ordered, "contiguous", ordered)
+        yield _follow(dense, "permute", dense, [order.index(axis) for axis in range(len(order))])
 
 
 def _check_classes(aliases: Aliases) -> Iterator[Node]:
@@ -140,7 +145,7 @@ def _check_classes(aliases: Aliases) -> Iterator[Node]:
             yield node
 
 
-def _follow(node: Node, method: str, *args: Node) -> Node:
+def _follow(node: Node, method: str, *args: Any) -> Node:
     """Calls `method` after `node`, and gives its users that result."""
     with node.graph.inserting_after(node):
         new = node.graph.call_method(method, args)

@@ -19,6 +19,15 @@ def trace(function: Callable[..., torch.Tensor], tensors: list[torch.Tensor]) ->
     return graph
 
 
+def on_fake_tensors(function: Callable[[], Any]) -> Any:
+    """The traced result of a function that makes its own tensors."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with FakeTensorMode(), enable_python_dispatcher():
+        return function()
+
+
 def skip_frame(reason: str) -> NoReturn:
     """From a backend: Dynamo runs the function as it is, and compiles those that it calls."""
     from torch._dynamo.exc import SkipFrame
@@ -42,6 +51,19 @@ def forget_real_inputs(graph: torch.fx.Graph) -> None:
 def aten_name(target: object) -> str | None:
     """Such as "aten.add.Tensor"; None if the target of a graph's node is not an operator's overload."""
     return str(target) if isinstance(target, torch._ops.OpOverload) else None
+
+
+def is_aten(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and str(target).startswith("aten.")
+
+
+def is_pointwise(name: str) -> bool:
+    """Whether ATen has an elementwise op of this name, and that draws no random numbers."""
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    tags = {tag for overload in packet for tag in getattr(packet, overload).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
 
 
 def is_higher_order(target: object) -> bool:
