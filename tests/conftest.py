@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from fusile.kernels import variant
+from fusile.runtime import variant
 
 # An internal error fails the test, and is never answered by a fallback.
 os.environ["FUSILE_STRICT"] = "1"

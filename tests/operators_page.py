@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-import fusile.frontend.backend  # noqa: F401  (fills the tables)
-from fusile.frontend.rules import DECOMPOSITIONS, RULES
+import fusile.frontends.torch.backend  # noqa: F401  (fills the tables)
+from fusile.aten.registry import DECOMPOSITIONS, RULES
 
 PATH = Path(__file__).parents[1] / "docs" / "operators.md"
 
@@ -106,7 +106,7 @@ def _text(part, function):
 
 def _family(function):
     package, _, module = function.__module__.rpartition(".")
-    return module if package == "fusile.frontend" else None
+    return module if package.startswith(("fusile.aten.rules", "fusile.frontends.torch")) else None
 
 
 def called_elementwise():

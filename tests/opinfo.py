@@ -27,11 +27,11 @@ import torch
 from support import DEVICE, ON_GPU, assert_as_accurate
 from torch.utils import _pytree as pytree
 
-from fusile.frontend.capture import capture
-from fusile.frontend.support import EMPTY, LIBRARY_OP
-from fusile.frontend.translate import translate
+from fusile.aten.support import EMPTY, LIBRARY_OP
+from fusile.frontends.torch.capture import capture
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.interpret.reference import evaluate
 from fusile.ir.ops import Call, IndexMap
-from fusile.ir.reference import evaluate
 from fusile.options import Options
 from fusile.pipeline import compile_fusion
 

@@ -5,21 +5,21 @@ from dataclasses import replace
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.cuda.driver import Gpu
-from fusile.cuda.printer import print_kernel
-from fusile.emulator.target import Emulator
-from fusile.frontend.backend import make_backend
-from fusile.frontend.translate import translate
+from fusile.codegen.printer import print_kernel
+from fusile.frontends.torch.backend import make_backend
+from fusile.frontends.torch.translate.graph import translate
 from fusile.host.program import Allocate, LaunchKernel
 from fusile.ir.builder import Builder
 from fusile.ir.expr import const
 from fusile.ir.fusion import Fusion
+from fusile.ir.interpret.reference import evaluate
 from fusile.ir.ops import Call, leaves
-from fusile.ir.reference import evaluate
 from fusile.lower.passes import lower
 from fusile.options import Options
 from fusile.pipeline import compile_fusion
 from fusile.target import Geometry
+from fusile.targets.cuda.driver import Gpu
+from fusile.targets.emulator.target import Emulator
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import fusile
-from fusile.definition import public
+from fusile.frontends.nvfuser.api import public
 
 
 def python(*arguments):

@@ -19,9 +19,9 @@ import torch
 
 from fusile import ToolchainError, cache
 from fusile.cache import MIB, cached_bytes, cached_file
-from fusile.emulator import build
-from fusile.emulator.target import Emulator
 from fusile.target import Geometry, Source
+from fusile.targets.emulator import build
+from fusile.targets.emulator.target import Emulator
 
 
 @pytest.fixture(autouse=True)
@@ -368,8 +368,8 @@ def test_short_processes_do_not_defeat_the_bound(root, monkeypatch):
 
 TRAINING_STEP = """
 import torch
-from fusile.cuda import nvrtc
-from fusile.emulator.build import Compiler
+from fusile.targets.cuda import nvrtc
+from fusile.targets.emulator.build import Compiler
 
 builds = []
 

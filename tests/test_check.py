@@ -18,8 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import fusile
 from fusile import pipeline
 from fusile.errors import VerifyError
-from fusile.ir.interval import Bounds
-from fusile.kernels import variant
+from fusile.ir.interpret.interval import Bounds
+from fusile.runtime import variant
 
 CHECK = {"check": True}
 

@@ -14,12 +14,12 @@ import pytest
 import torch
 from support import ON_GPU
 
-from fusile import doctor
 from fusile.cache import cached_bytes, cached_file
-from fusile.cli import main
-from fusile.cuda import driver, nvrtc
 from fusile.ir.device import A100, H100
-from fusile.kernels.runner import SegmentRunner
+from fusile.runtime.runner import SegmentRunner
+from fusile.targets.cuda import driver, nvrtc
+from fusile.tools import doctor
+from fusile.tools.cli import main
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def root(tmp_path, monkeypatch):
 
 def without(module, *arguments):
     """Runs the command in a process that cannot import `module`."""
-    script = f"import sys; sys.modules[{module!r}] = None; from fusile.cli import main; sys.exit(main())"
+    script = f"import sys; sys.modules[{module!r}] = None; from fusile.tools.cli import main; sys.exit(main())"
     return subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
 
 

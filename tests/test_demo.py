@@ -8,12 +8,12 @@ import torch
 from support import DEVICE, ON_GPU
 
 from fusile import FusileError
-from fusile.cli import main
-from fusile.cuda import nvrtc
-from fusile.demo import run
-from fusile.demo.model import TINY, Transformer, counting_batch
-from fusile.demo.training import train
-from fusile.kernels.runner import SegmentRunner
+from fusile.runtime.runner import SegmentRunner
+from fusile.targets.cuda import nvrtc
+from fusile.tools.cli import main
+from fusile.tools.demo import run
+from fusile.tools.demo.model import TINY, Transformer, counting_batch
+from fusile.tools.demo.training import train
 
 
 def test_the_demo_trains_checks_and_shows_what_was_fused(capsys):

@@ -10,7 +10,7 @@ from support import TARGET, normal
 
 import fusile
 from fusile import pipeline
-from fusile.frontend import backend, capture
+from fusile.frontends.torch import backend, capture
 from fusile.kernel_ir.kernel import Kernel
 
 LENIENT = {"strict": False}

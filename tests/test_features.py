@@ -10,7 +10,7 @@ from torch._higher_order_ops.while_loop import while_loop
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fusile.frontend.backend import make_backend
+from fusile.frontends.torch.backend import make_backend
 from fusile.host.program import LaunchKernel
 from fusile.ir.ops import Call
 from fusile.options import Options

@@ -12,13 +12,13 @@ from fuzzing.regions import Autocast, Checkpoint
 from program_fuzzer import Tally, Worker, shrink
 from support import DEVICE, ON_GPU
 
-from fusile.cuda import scalars
-from fusile.frontend import writes
+from fusile.aten.rules import writes
+from fusile.codegen import scalars
 from fusile.ir.expr import Negative
 from fusile.ir.ops import Tensor
 from fusile.kernel_ir.nodes import Barrier
-from fusile.kernels import variant
 from fusile.lower import cross_thread
+from fusile.runtime import variant
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # eager's, about the lines that are tried
 

@@ -8,7 +8,7 @@ import opinfo
 import pytest
 import torch
 
-from fusile.frontend.rules import RULES
+from fusile.aten.registry import RULES
 
 # Where each family of rules and decompositions is at its most irregular. All of these must be generated.
 CHOSEN = """argmax diagonal_scatter div.floor_rounding linalg.vector_norm nn.functional.binary_cross_entropy_with_logits

@@ -14,14 +14,14 @@ from support import DEVICE, ON_GPU, TARGET, compile_traced, normal
 from torch.nn import functional as F
 
 import fusile
-from fusile.cuda import nvrtc
-from fusile.explanation import measure
-from fusile.explanation.flow import Edge, Step
-from fusile.explanation.layout import Fold, lay_out
-from fusile.explanation.record import summarize
-from fusile.explanation.scratch import scratch
-from fusile.kernels.by_hand import HandRunner
-from fusile.kernels.runner import SegmentRunner
+from fusile.runtime.by_hand import HandRunner
+from fusile.runtime.runner import SegmentRunner
+from fusile.targets.cuda import nvrtc
+from fusile.tools.explanation import measure
+from fusile.tools.explanation.flow import Edge, Step
+from fusile.tools.explanation.layout import Fold, lay_out
+from fusile.tools.explanation.record import summarize
+from fusile.tools.explanation.scratch import scratch
 
 HOSTILE = """</pre></title></style><script>alert("1")</script><img src=x onerror='y'>&amp;"""
 MEASURED = r"\d+% of the memory limit"

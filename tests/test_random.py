@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import DEVICE, Compilation, normal
 from torch.utils.checkpoint import checkpoint
 
-from fusile.frontend import randoms
+from fusile.frontends.torch.passes import randoms
 from fusile.ir.philox import philox
 
 COUNT = 40_000

@@ -6,7 +6,7 @@ from support import DEVICE, Compilation, check_against_eager, compile_traced, no
 
 from fusile.ir.device import TINY
 from fusile.ir.ops import leaves
-from fusile.schedule.scan import ScanPlan
+from fusile.schedulers.scan import ScanPlan
 
 
 def check(fn, *args, **options):

@@ -5,9 +5,9 @@ import torch
 from emulator.twins import FLOATS
 from support import DEVICE, ON_GPU, TARGET, Compilation, compile_traced, many, normal
 
-from fusile.cuda.nvrtc import compile_cubin
 from fusile.host.program import Call
 from fusile.ir.device import A100, H100
+from fusile.targets.cuda.nvrtc import compile_cubin
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]

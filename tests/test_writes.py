@@ -9,7 +9,7 @@ from support import DEVICE, ON_GPU, Compilation, check_against_eager, compile_tr
 
 from fusile.errors import LaunchError
 from fusile.ir.device import TINY
-from fusile.kernels.variant import Variant
+from fusile.runtime.variant import Variant
 
 
 def positions(high, *shape):

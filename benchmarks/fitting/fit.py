@@ -1,4 +1,4 @@
-"""Fits the constants of fusile.schedule.model, or of product_plans, to the times that `plans` saved, and prints them.
+"""Fits the constants of a cost model to the times that `plans` saved, and prints them.
 
     python -m benchmarks.fitting.fit plans.pickle
 
@@ -16,8 +16,9 @@ from unittest import mock
 
 import numpy as np
 
-from fusile.kernels.runner import HARMLESS_SPILL
-from fusile.schedule import model, product_plans
+from fusile.runtime.runner import HARMLESS_SPILL
+from fusile.schedulers.common import cost_model
+from fusile.schedulers.skinny_matmul import scheduler
 
 # These decide which plans there are.
 FIXED = ("WARP", "VECTOR_BYTES", "FILE_REGISTERS", "BASE_REGISTERS", "LOOP_REGISTERS", "CLUSTERED_SMS")
@@ -34,7 +35,7 @@ POPULATION, ELITE, GENERATIONS = 192, 24, 25
 
 def constants_of(work):
     """The module whose constants rank this work's plans, and their names."""
-    module = product_plans if isinstance(work, product_plans.ProductWork) else model
+    module = scheduler if isinstance(work, scheduler.ProductWork) else cost_model
     return module, [k for k, v in vars(module).items() if k.isupper() and isinstance(v, int | float) and k not in FIXED]
 
 
@@ -46,14 +47,14 @@ def estimates(work, plans, points):
 
     module, names = constants_of(work)
     constants = dict(zip(names, np.exp(points.T), strict=True))
-    with mock.patch.dict(vars(model), max=largest, float=np.asarray), mock.patch.dict(vars(module), constants):
+    with mock.patch.dict(vars(cost_model), max=largest, float=np.asarray), mock.patch.dict(vars(module), constants):
         return np.log([work.run(plan).microseconds(work.device) for plan in plans])
 
 
 @dataclass
 class Kernel:
     name: str
-    work: model.Work
+    work: cost_model.Work
     timed: dict  # the logarithm of each plan's microseconds
     allowed: list
     plans: list  # the timed ones first
@@ -102,12 +103,12 @@ def improve(kernels, point, start, random):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("saved", type=Path, nargs="+")
-    parser.add_argument("--products", action="store_true", help="fit those of product_plans")
+    parser.add_argument("--products", action="store_true", help="fit those of skinny matmuls")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--hold-out", action="store_true", help="keep a third of the workloads out of the fit")
     arguments = parser.parse_args()
     rows = [row for path in arguments.saved for row in pickle.loads(path.read_bytes()) if row["work"]]
-    module = product_plans if arguments.products else model
+    module = scheduler if arguments.products else cost_model
     rows = [row for row in rows if constants_of(row["work"])[0] is module]
     names = constants_of(rows[0]["work"])[1]
     kernels = [kernel for kernel in map(Kernel.of, rows) if len(kernel.timed) > 1]

@@ -28,10 +28,10 @@ from benchmarks.harness.timing import DEVICE
 from benchmarks.harness.workers import measure_in_turn
 from benchmarks.harness.workload import as_tuple
 from fusile.ir.ops import span
-from fusile.kernels.runner import SegmentRunner
-from fusile.kernels.tuning import microseconds
-from fusile.schedule.plans import rank_plans, reduction_work
-from fusile.schedule.survey import reductions
+from fusile.runtime.runner import SegmentRunner
+from fusile.runtime.tuning import microseconds
+from fusile.schedulers.analysis import reductions
+from fusile.schedulers.registry import rank_plans, reduction_work
 
 KIND = "lanes", "apart", "cluster", "prefetch", "looped", "online", "held"  # the fields in which plans differ most
 
@@ -56,21 +56,21 @@ def launches_of(workload):
         outputs = as_tuple(compile_with("fusile", workload.function)(*inputs))
         if leaves:
             torch.autograd.grad(outputs, leaves, [torch.randn_like(y) for y in outputs])
-    return sorted(seen, key=lambda launch: launch[0].situations.is_finish)
+    return sorted(seen, key=lambda launch: launch[0].specializer.is_finish)
 
 
 def compile_plans(runner, sizes, count):
     """The default, the plans that the model likes best, the best of each kind, and a sample of the rest."""
-    situation = runner.situations.at(sizes)
-    ranked = rank_plans(situation.survey, runner.context.device)
+    specialization = runner.specializer.at(sizes)
+    ranked = rank_plans(specialization.analysis, runner.context.device)
     kinds = {}
     for plan in ranked:
         kinds.setdefault(tuple(getattr(plan, name, None) for name in KIND), plan)
     count //= 3
     sample = random.Random(len(ranked)).sample(ranked[: count * 25], min(count, len(ranked)))
     plans = [*(v.plan for v in runner.chosen), *ranked[:count], *list(kinds.values())[: count * 2], *sample]
-    variants = [variant for plan in dict.fromkeys(plans) if (variant := runner.variant(situation, plan))]
-    return [(variant, variant.compile(situation.sizes).result().cubin) for variant in variants]
+    variants = [variant for plan in dict.fromkeys(plans) if (variant := runner.variant(specialization, plan))]
+    return [(variant, variant.compile(specialization.sizes).result().cubin) for variant in variants]
 
 
 def filled(shape, strides, dtype):
@@ -104,15 +104,22 @@ class Sweep:
 
 def time_plans(name, number, runner, sizes, layouts, plans):
     tensors = [layout if isinstance(layout, torch.Tensor) else filled(*layout) for layout in layouts]
-    situation = runner.situations.at(sizes)
+    specialization = runner.specializer.at(sizes)
     timed = [
-        (variant.plan, microseconds(runner.bind(situation, variant), tensors), cubin.registers, cubin.spill_bytes)
+        (variant.plan, microseconds(runner.bind(specialization, variant), tensors), cubin.registers, cubin.spill_bytes)
         for variant, cubin in plans
     ]
-    survey = situation.survey
-    work = reduction_work(survey, runner.context.device) if reductions(survey.fusion) else None
+    analysis = specialization.analysis
+    work = reduction_work(analysis, runner.context.device) if reductions(analysis.fusion) else None
     moved = sum(t.nbytes for t in tensors)
-    return {"name": name, "segment": number, "bytes": moved, "work": work, "finishes": survey.is_finish, "plans": timed}
+    return {
+        "name": name,
+        "segment": number,
+        "bytes": moved,
+        "work": work,
+        "finishes": analysis.is_finish,
+        "plans": timed,
+    }
 
 
 def chosen_workloads(arguments):

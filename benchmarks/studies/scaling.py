@@ -20,7 +20,7 @@ import transformers
 from benchmarks.harness.peers import compile_with, prepare_process
 from benchmarks.harness.timing import DEVICE, seconds
 from benchmarks.harness.workers import in_new_process
-from fusile.frontend.capture import capture
+from fusile.frontends.torch.capture import capture
 
 SHAPE = {"hidden_size": 1024, "intermediate_size": 2816, "vocab_size": 32000}
 TINY_SHAPE = {"hidden_size": 64, "intermediate_size": 176, "vocab_size": 211}

@@ -17,12 +17,12 @@ from fusile.errors import (
     ScheduleError,
     ToolchainError,
 )
-from fusile.explanation.report import Explanation, Graph, Kernel, LibraryCall, Segment
+from fusile.tools.explanation.report import Explanation, Graph, Kernel, LibraryCall, Segment
 from fusile.version import VERSION
 
 if TYPE_CHECKING:
     from fusile import nvfp4
-    from fusile.definition.public import *  # noqa: F403
+    from fusile.frontends.nvfuser.api.public import *  # noqa: F403
 
 _NVFUSER_NAMES = """CacheOp DataType Fusion FusionDefinition FusionExecutorCache IdMappingMode IterDomain LRUCache
     LoadStoreOpType LruFusionCache MemoryType Merge ParallelType Split TensorView Val compute_tensor_descriptor
@@ -56,14 +56,14 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("fusile.nvfp4")
     if name not in _NVFUSER_NAMES.split():
         raise AttributeError(f"module 'fusile' has no attribute {name!r}")
-    from fusile.definition import public
+    from fusile.frontends.nvfuser.api import public
 
     return globals().setdefault(name, getattr(public, name))
 
 
 def install_as_nvfuser() -> None:
     """Make `import nvfuser_direct` give Fusile in this process. Call it before anything imports nvFuser."""
-    from fusile.definition.standing_in import install
+    from fusile.frontends.nvfuser.api.import_alias import install
 
     install()
 
@@ -76,6 +76,6 @@ def explain(
     `options` are those of `torch.compile(..., backend="fusile", options=...)`. Sizes are static unless they are
     marked dynamic. A backward graph is compiled but not run, so no gradient changes.
     """
-    from fusile.explanation.record import record, summarize
+    from fusile.tools.explanation.record import record, summarize
 
     return summarize(record(fn, args, kwargs, options))

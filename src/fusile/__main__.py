@@ -1,5 +1,5 @@
 """`python -m fusile`."""
 
-from fusile.cli import main
+from fusile.tools.cli import main
 
 raise SystemExit(main())

@@ -10,8 +10,6 @@ from functools import cache
 
 import torch
 
-from fusile.cuda.driver import Gpu
-from fusile.emulator.target import Emulator
 from fusile.host.jit import Jit
 from fusile.host.ordering import check_ordering
 from fusile.host.passes import build_program
@@ -22,15 +20,17 @@ from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call
 from fusile.ir.segments import Segment, Segmented
-from fusile.kernels.by_hand import HandRunner
-from fusile.kernels.check import Checked
-from fusile.kernels.runner import SegmentRunner
-from fusile.kernels.variant import Context
 from fusile.options import Options
+from fusile.rewrite.simplify import simplify
+from fusile.runtime.by_hand import HandRunner
+from fusile.runtime.check import Checked
+from fusile.runtime.runner import SegmentRunner
+from fusile.runtime.variant import Context
 from fusile.schedule.by_hand import HandSchedule
 from fusile.segment.cut import cut
-from fusile.segment.simplify import simplify
 from fusile.target import Target
+from fusile.targets.cuda.driver import Gpu
+from fusile.targets.emulator.target import Emulator
 
 
 @dataclass(frozen=True)

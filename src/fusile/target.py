@@ -81,7 +81,7 @@ class Source:
 
     Its parameters are `inputs` pointers that it only reads, then `outputs` pointers that it writes, then
     `sizes` integers: `long long` if `wide`, else `int`, and then `maps` of `const __grid_constant__ TensorMap`.
-    The text may include the headers in `cuda/include`. A batch has no maps, and takes the other parameters as one
+    The text may include the headers in `codegen/include`. A batch has no maps, and takes the other parameters as one
     structure, `Batch`, in which each has 8 bytes.
     """
 

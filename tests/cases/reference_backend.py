@@ -2,10 +2,10 @@
 
 import torch
 
-from fusile.frontend.capture import capture
-from fusile.frontend.translate import translate
+from fusile.frontends.torch.capture import capture
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.interpret.reference import evaluate
 from fusile.ir.ops import Call
-from fusile.ir.reference import evaluate
 from fusile.options import Options
 
 EMULATOR = Options(target="emulator", strict=True)

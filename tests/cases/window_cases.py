@@ -5,9 +5,9 @@ from cases.reference_backend import EMULATOR, calls
 from support import DEVICE, compile_traced, many
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.frontend.translate import translate
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.interpret.reference import evaluate
 from fusile.ir.ops import Call
-from fusile.ir.reference import evaluate
 
 
 def ties(*shape, device=DEVICE):

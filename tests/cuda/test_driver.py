@@ -5,12 +5,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from fusile.cuda import driver
-from fusile.cuda.driver import Gpu
-from fusile.cuda.nvrtc import compile_cubin
 from fusile.errors import LaunchError, ToolchainError
 from fusile.ir.device import H100
 from fusile.target import Geometry, Source
+from fusile.targets.cuda import driver
+from fusile.targets.cuda.driver import Gpu
+from fusile.targets.cuda.nvrtc import compile_cubin
 from fusile.torch_api.launching import allocator
 
 

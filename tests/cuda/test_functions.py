@@ -4,11 +4,11 @@ import pytest
 import torch
 from support import DEVICE, compile_traced
 
-from fusile.cuda.nvrtc import compile_cubin
 from fusile.ir.device import H100
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.functions import FUNCTIONS, Rule
 from fusile.target import Source
+from fusile.targets.cuda.nvrtc import compile_cubin
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.uint8], ids=str)

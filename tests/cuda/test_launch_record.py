@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cuda.bindings import driver
 
-from fusile.cuda.launch_record import LaunchRecord, PerThread
 from fusile.target import Geometry
+from fusile.targets.cuda.launch_record import LaunchRecord, PerThread
 
 
 def test_the_layout_is_the_drivers():

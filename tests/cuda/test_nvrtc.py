@@ -5,12 +5,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from fusile.cuda import nvrtc
-from fusile.cuda.headers import headers
-from fusile.cuda.nvrtc import compile_cubin
+from fusile.codegen.headers import headers
 from fusile.errors import CompileError, ToolchainError
 from fusile.ir.device import A100, B200, H100
 from fusile.target import Source
+from fusile.targets.cuda import nvrtc
+from fusile.targets.cuda.nvrtc import compile_cubin
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,9 @@ import pytest
 import torch
 from support import compile_traced, normal
 
-from fusile.cuda.printer import print_kernel
+from fusile.codegen.printer import print_kernel
 from fusile.lower.passes import lower
-from fusile.schedule.row import RowPlan
+from fusile.schedulers.row.plan import RowPlan
 
 expecttest = pytest.importorskip("expecttest")
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from cuda.bindings import driver as cuda
 
-from fusile.cuda import driver, tensor_maps
-from fusile.cuda.launch_record import PerThread
 from fusile.errors import LaunchError
 from fusile.target import Geometry, TensorMap
+from fusile.targets.cuda import driver, tensor_maps
+from fusile.targets.cuda.launch_record import PerThread
 
 SMALL = TensorMap(1, 32, torch.bfloat16, (100, 7), (208,), (32, 4), 64)
 LARGE = replace(SMALL, pointer=0, shape=(100, 700))

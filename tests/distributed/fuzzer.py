@@ -17,7 +17,7 @@ import torch
 from fusile import DataType, FusionDefinition, ParallelType, multidevice
 from fusile.host.program import ForLoop, walk
 from fusile.ir.concurrent import Collective
-from fusile.kernels.runner import SegmentRunner
+from fusile.runtime.runner import SegmentRunner
 
 EXTENTS = (1, 4, 4, 8, 8, 12)
 

@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import fusile
 from fusile import DataType, DefinitionError, FusionDefinition, ParallelType, ScheduleError, multidevice
-from fusile.frontend.backend import make_backend
+from fusile.frontends.torch.backend import make_backend
 from fusile.host.program import Deallocate, ForLoop, LaunchKernel, Wait
 from fusile.ir.concurrent import Collective
 from fusile.options import Options

@@ -7,7 +7,7 @@ import pytest
 import torch
 from emulator.twins import FLOATS, apply, bits, pairs
 
-from fusile.emulator.target import Emulator
+from fusile.targets.emulator.target import Emulator
 
 SAME_NAME = """
 exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan
@@ -34,7 +34,7 @@ def emulate(expression, *operands, dtype=torch.int32):
 def test_both_headers_define_the_same_functions():
     real, twins = (
         sorted(re.findall(r"^FUSILE_DEVICE .*?(\w+)\(", (files(package) / "include/ptx.cuh").read_text(), re.M))
-        for package in ("fusile.cuda", "fusile.emulator")
+        for package in ("fusile.codegen", "fusile.targets.emulator")
     )
     assert "pack_bf16" in real
     assert real == twins

@@ -8,11 +8,11 @@ import pytest
 import torch
 from support import DEVICE, TARGET
 
-from fusile.cuda.nvrtc import compile_cubin
-from fusile.emulator.target import Emulator
 from fusile.errors import CompileError, SanitizerError
 from fusile.ir.device import H100
 from fusile.target import Geometry, Source, TensorMap
+from fusile.targets.cuda.nvrtc import compile_cubin
+from fusile.targets.emulator.target import Emulator
 
 TEXT = Path(__file__).with_name("gemm.cu").read_text()
 FAULTS = re.findall(r"\w+", re.search(r"enum Fault \{(.*?)\}", TEXT, re.DOTALL)[1])

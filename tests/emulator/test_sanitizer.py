@@ -5,10 +5,10 @@ import platform
 import pytest
 import torch
 
-from fusile.emulator.target import Emulator
 from fusile.errors import LaunchError, SanitizerError
 from fusile.ir.device import A100, TINY
 from fusile.target import Geometry, Source
+from fusile.targets.emulator.target import Emulator
 
 X = torch.arange(128, dtype=torch.int32)
 SEEDS = range(4)

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fusile.emulator.build import Compiler
-from fusile.emulator.target import Emulator
 from fusile.errors import CompileError, LaunchError, ToolchainError
 from fusile.ir.device import A100, B200, H100, TINY
 from fusile.target import Geometry, Source
+from fusile.targets.emulator.build import Compiler
+from fusile.targets.emulator.target import Emulator
 
 ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1))
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 from support import ON_GPU, TARGET
 
-from fusile.cuda.nvrtc import compile_cubin
-from fusile.emulator.target import Emulator
 from fusile.errors import CompileError, LaunchError, SanitizerError
 from fusile.ir.device import A100, H100
 from fusile.target import Geometry, Source, TensorMap
+from fusile.targets.cuda.nvrtc import compile_cubin
+from fusile.targets.emulator.target import Emulator
 
 DTYPES = {
     "bf16": torch.bfloat16,

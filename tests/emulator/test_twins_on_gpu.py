@@ -7,9 +7,9 @@ import pytest
 import torch
 from emulator.twins import FLOATS, apply, bits, pairs
 
-from fusile.cuda.driver import Gpu
-from fusile.emulator.target import Emulator
 from fusile.target import Geometry, Source
+from fusile.targets.cuda.driver import Gpu
+from fusile.targets.emulator.target import Emulator
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -174,8 +174,8 @@ def test_clusters_and_dependent_launch():
 
 FAILING = """
 import torch
-from fusile.cuda.driver import Gpu
-from fusile.emulator.target import Emulator
+from fusile.targets.cuda.driver import Gpu
+from fusile.targets.emulator.target import Emulator
 from fusile.target import Geometry, Source
 
 text = '#include <ptx.cuh>\\nextern "C" __global__ void k(int*) {{ fail("planted " "failure"); }}'

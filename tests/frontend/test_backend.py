@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import DEVICE, Compilation, normal
 
-from fusile.frontend.backend import make_backend
+from fusile.frontends.torch.backend import make_backend
 from fusile.options import Options
 
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from cases.op_cases import SPECIAL
 from cases.reference_backend import Reference
 
-from fusile.frontend.borrowed import _borrow
-from fusile.frontend.rules import DECOMPOSITIONS, RULES
-from fusile.torch_api.borrowing import decomposition
+from fusile.aten.registry import DECOMPOSITIONS, RULES
+from fusile.frontends.torch.decompose.upstream import _borrow
+from fusile.torch_api.decompositions import decomposition
 
 ACTIVATIONS = F.elu, F.celu, F.selu, F.softplus, F.hardsigmoid, F.hardswish, F.logsigmoid, F.mish
 LOSSES = F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss, F.binary_cross_entropy_with_logits

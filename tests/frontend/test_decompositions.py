@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from cases.reference_backend import EMULATOR, Reference
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.frontend.decompositions import decompositions
+from fusile.frontends.torch.decompose.decompositions import decompositions
 from fusile.ir.ops import leaves
 
 aten = torch.ops.aten

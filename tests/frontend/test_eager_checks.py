@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from cases.reference_backend import Reference
 from support import DEVICE, ON_GPU, Compilation, normal
 
+from fusile.aten.argument_checks import REFUSED
 from fusile.errors import LaunchError
-from fusile.frontend.argument_checks import REFUSED
 
 no_gpu = pytest.mark.skipif(ON_GPU, reason="a GPU is unusable after a device-side assertion")
 

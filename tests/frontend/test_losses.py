@@ -11,7 +11,7 @@ from support import DEVICE, Compilation, check_against_eager, normal
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.frontend.rewrites import make_ranges_on_the_device
+from fusile.frontends.torch.passes.rewrites import make_ranges_on_the_device
 from fusile.host.program import Allocate
 from fusile.ir.ops import Reduce, Write
 

@@ -8,10 +8,10 @@ from cases.reference_backend import EMULATOR
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.frontend import matmul
-from fusile.frontend.translate import translate
+from fusile.aten.rules import matmul
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.interpret.reference import evaluate
 from fusile.ir.ops import Call, IndexMap
-from fusile.ir.reference import evaluate
 
 
 def products(fusion):

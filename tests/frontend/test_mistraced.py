@@ -10,10 +10,10 @@ from support import DEVICE, Compilation, integers, normal
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from fusile.frontend.aliases import Aliases
-from fusile.frontend.eager_strides import stride_dependent
-from fusile.frontend.mistraced import mistraced
-from fusile.frontend.respell import respell
+from fusile.frontends.torch.workarounds.aliases import Aliases
+from fusile.frontends.torch.workarounds.dynamo_rewrites import respell
+from fusile.frontends.torch.workarounds.eager_strides import stride_dependent
+from fusile.frontends.torch.workarounds.unsupported_patterns import mistraced
 
 
 def add_through_expand(x, w):

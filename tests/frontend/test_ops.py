@@ -8,10 +8,10 @@ from cases.op_cases import CASES
 from cases.reference_backend import EMULATOR, calls
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.frontend.rules import RULES
-from fusile.frontend.translate import translate
+from fusile.aten.registry import RULES
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.interpret.reference import evaluate
 from fusile.ir.ops import Constant, Elementwise, IndexMap, leaves
-from fusile.ir.reference import evaluate
 
 aten = torch.ops.aten
 

@@ -11,9 +11,9 @@ from cases.window_cases import by_reference, in_kernels, ties, with_gradient
 from support import DEVICE, Compilation, check_against_eager, compile_traced, normal
 from torch.utils.checkpoint import checkpoint
 
-from fusile.cuda.nvrtc import compile_cubin
 from fusile.ir.device import H100
-from fusile.kernels.runner import HARMLESS_SPILL
+from fusile.runtime.runner import HARMLESS_SPILL
+from fusile.targets.cuda.nvrtc import compile_cubin
 
 aten = torch.ops.aten
 

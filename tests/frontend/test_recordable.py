@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.frontend.recordable import obstacle, signature
+from fusile.frontends.torch.recordable import obstacle, signature
 from fusile.nvfp4.ops import grouped_matmul
 
 aten = torch.ops.aten

@@ -11,7 +11,8 @@ from support import DEVICE, Compilation, normal
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fusile.frontend import capture, ties
+from fusile.frontends.torch import capture
+from fusile.frontends.torch.passes import ties
 
 aten = torch.ops.aten
 

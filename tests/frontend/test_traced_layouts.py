@@ -5,7 +5,7 @@ import torch
 from support import DEVICE, Compilation, integers
 from torch.utils.checkpoint import checkpoint
 
-from fusile.frontend import eager_strides
+from fusile.frontends.torch.workarounds import eager_strides
 
 
 def places(x):

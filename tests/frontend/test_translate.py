@@ -13,12 +13,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from fusile.frontend import translate as translator
-from fusile.frontend.rules import RULES, Rule
-from fusile.frontend.support import ON_THE_CPU
-from fusile.frontend.translate import translate
+from fusile.aten.registry import RULES, Rule
+from fusile.aten.support import ON_THE_CPU
+from fusile.frontends.torch.translate import graph as translator
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.interpret.reference import evaluate
 from fusile.ir.ops import Call, Write
-from fusile.ir.reference import evaluate
 from fusile.options import Options
 
 aten = torch.ops.aten

@@ -12,12 +12,12 @@ import torch
 from support import DEVICE, ON_GPU, many, normal
 from torch import nn
 
-from fusile.cuda.graphs import recorder_for
-from fusile.frontend import recordable
-from fusile.frontend.backend import make_backend
-from fusile.host import replay
-from fusile.host.replay import Replayer, Signature
+from fusile.frontends.torch import recordable
+from fusile.frontends.torch.backend import make_backend
 from fusile.options import Options
+from fusile.runtime import cuda_graphs
+from fusile.runtime.cuda_graphs import Replayer, Signature
+from fusile.targets.cuda.graphs import recorder_for
 
 pytestmark = pytest.mark.filterwarnings("error:Fusile runs a graph without", "ignore:.*as ATen calls")
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
@@ -87,7 +87,7 @@ def thrifty_spy(monkeypatch):
 @pytest.fixture
 def spy(thrifty_spy, monkeypatch):
     """Even one launch is worth recording."""
-    monkeypatch.setattr(replay, "LAUNCH_MICROSECONDS", 1e6)
+    monkeypatch.setattr(cuda_graphs, "LAUNCH_MICROSECONDS", 1e6)
     return thrifty_spy
 
 
@@ -293,8 +293,8 @@ def test_random_numbers_are_fresh_and_follow_the_seed(spy):
 
 
 def test_recordings_and_keys_are_bounded(spy, monkeypatch):
-    monkeypatch.setattr(replay, "MOST_RECORDINGS", 2)
-    monkeypatch.setattr(replay, "REMEMBERED_KEYS", 8)
+    monkeypatch.setattr(cuda_graphs, "MOST_RECORDINGS", 2)
+    monkeypatch.setattr(cuda_graphs, "REMEMBERED_KEYS", 8)
     fast, x = replayer(spy, torch.mul, copied=[0], numbers=[1], fresh=[0]), normal(4)
     for n in [*range(100, 140), *[1, 2, 3] * 3]:
         assert torch.equal(fast([x, n])[0], x * n)
@@ -303,7 +303,7 @@ def test_recordings_and_keys_are_bounded(spy, monkeypatch):
 
 
 def test_the_memory_that_recordings_hold_is_bounded(spy, monkeypatch):
-    monkeypatch.setattr(replay, "MOST_BYTES", 1000)
+    monkeypatch.setattr(cuda_graphs, "MOST_BYTES", 1000)
     fast, x = replayer(spy, torch.mul, copied=[0], numbers=[1], fresh=[0]), normal(100)
     for n in [2, 3] * 3:
         assert torch.equal(fast([x, n])[0], x * n)

@@ -2,9 +2,9 @@ import pytest
 from support import Sketch, check_schedule
 
 from fusile.errors import ScheduleError
-from fusile.id_model.model import IdModel
-from fusile.ir.domain import IterDomain, Pad, Split, transform
 from fusile.ir.expr import const
+from fusile.schedule.domain import IterDomain, Pad, Split, transform
+from fusile.schedule.id_model.model import IdModel
 from fusile.schedule.primitives import Schedule
 
 M, N = 6, 10

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import DEVICE, ON_GPU, Compilation, check_against_eager, normal
 
 from fusile.ir.device import TINY
-from fusile.kernels.reuse import MOST_KERNELS
+from fusile.runtime.reuse import MOST_KERNELS
 
 HEADS = 2
 

@@ -11,8 +11,8 @@ from support import DEVICE, ON_GPU, TARGET, Compilation, check_against_eager, co
 
 from fusile.errors import LaunchError
 from fusile.ir.device import TINY
-from fusile.kernels import tuning
-from fusile.kernels.variant import Variant
+from fusile.runtime import tuning
+from fusile.runtime.variant import Variant
 
 
 def scaled_softmax(x, weight):

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from support import DEVICE, Compilation, check_against_eager, normal
 
 from fusile.ir.device import TINY
-from fusile.ir.stage import Memory
 from fusile.kernel_ir.nodes import Access, Apply, Copy, If, statements, walk
-from fusile.kernels import situation
-from fusile.schedule.row import RowPlan
+from fusile.runtime import specialization
+from fusile.schedule.stage import Memory
+from fusile.schedulers.row.plan import RowPlan
 
 
 def bf16(*shape):
@@ -33,7 +33,7 @@ def text_of(variant):
 
 
 def force(monkeypatch, plan):
-    monkeypatch.setattr(situation, "rank_plans", lambda *_: [plan])
+    monkeypatch.setattr(specialization, "rank_plans", lambda *_: [plan])
 
 
 SHIFTED = RowPlan(lanes=8, team=8, rows=4, batch=5, shifted=True)

@@ -4,15 +4,15 @@ import pytest
 import torch
 from support import Sketch, check_schedule, run_schedule, whole_numbers
 
-from fusile.cuda.printer import print_kernel
+from fusile.codegen.printer import print_kernel
 from fusile.errors import ScheduleError
 from fusile.ir.combiners import SUM
-from fusile.ir.domain import Pad, transform
 from fusile.ir.expr import const
-from fusile.ir.stage import BLOCK_X, CLUSTER, THREAD_X, THREAD_Y, THREAD_Z, VECTOR, Memory
 from fusile.kernel_ir.nodes import Barrier, Copy, statements
 from fusile.lower.passes import lower
+from fusile.schedule.domain import Pad, transform
 from fusile.schedule.primitives import Schedule
+from fusile.schedule.stage import BLOCK_X, CLUSTER, THREAD_X, THREAD_Y, THREAD_Z, VECTOR, Memory
 
 
 def summed(*shape, axes, dtype=torch.float32):

@@ -12,7 +12,7 @@ from torch import nn
 
 from fusile import LaunchError, nvfp4
 from fusile.ir.device import TINY
-from fusile.schedule.product import ProductPlan
+from fusile.schedulers.skinny_matmul.plan import ProductPlan
 
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -14,8 +14,8 @@ from support import DEVICE, Compilation, integers
 
 from fusile import nvfp4
 from fusile.ir.device import H100, TINY
-from fusile.kernels import situation
-from fusile.schedule.product import ProductPlan
+from fusile.runtime import specialization
+from fusile.schedulers.skinny_matmul.plan import ProductPlan
 
 MOST_TILES = 12  # larger kernels take long to compile
 
@@ -86,7 +86,7 @@ def draw(rng):
 @torch.no_grad()
 def check(seed):
     """Whether a product plan ran."""
-    rng, ranked = random.Random(seed), situation.rank_plans
+    rng, ranked = random.Random(seed), specialization.rank_plans
     torch.manual_seed(seed)
     torch.compiler.reset()
 
@@ -99,7 +99,7 @@ def check(seed):
 
     kind, function, reference, arguments = draw(rng)
     compiled = Compilation(function, device=rng.choice([H100, TINY]), dynamic=None)
-    with mock.patch.object(situation, "rank_plans", shuffled):
+    with mock.patch.object(specialization, "rank_plans", shuffled):
         for m in rng.sample([1, 2, 3, 8, 9, 17, 24, 32], rng.choice([1, 3])):
             given = arguments(m)
             assert torch.equal(compiled(*given), (reference or function)(*given)), (seed, kind, m, compiled.plans)

@@ -2,11 +2,11 @@ import pytest
 from support import Sketch, check_schedule
 
 from fusile.errors import ScheduleError
-from fusile.id_model.model import IdModel
 from fusile.ir.builder import constant
 from fusile.ir.combiners import SUM
-from fusile.ir.stage import UNROLL, VECTOR
+from fusile.schedule.id_model.model import IdModel
 from fusile.schedule.primitives import Schedule
+from fusile.schedule.stage import UNROLL, VECTOR
 
 
 def cloned_loop_case():

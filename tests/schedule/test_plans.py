@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from schedule.planted import lose_the_last_element
 from support import DEVICE, Compilation, check_against_eager, normal
 
-from fusile.cuda.nvrtc import compile_cubin
 from fusile.ir.device import A100, B200, H100, TINY
-from fusile.kernels import situation
-from fusile.schedule.plans import rank_plans
-from fusile.schedule.row import RowPlan
+from fusile.runtime import specialization
+from fusile.schedulers.registry import rank_plans
+from fusile.schedulers.row.plan import RowPlan
+from fusile.targets.cuda.nvrtc import compile_cubin
 
 
 def bf16(*shape):
@@ -111,14 +111,14 @@ def force(monkeypatch, choice):
     """Make each kernel take a plan with its `choice`-th distinct set of features. Returns how many there are."""
     counts = []
 
-    def ranked(survey, device, pressure=0):
-        plans = rank_plans(survey, device, pressure)
+    def ranked(analysis, device, pressure=0):
+        plans = rank_plans(analysis, device, pressure)
         random.Random(choice).shuffle(plans)
         kinds = sorted({features(plan) for plan in plans}, key=sorted)
         counts.append(len(kinds))
         return sorted(plans, key=lambda plan: features(plan) != kinds[choice % len(kinds)])
 
-    monkeypatch.setattr(situation, "rank_plans", ranked)
+    monkeypatch.setattr(specialization, "rank_plans", ranked)
     return counts
 
 

@@ -10,10 +10,10 @@ from schedule.planted import lose_the_last_element
 from support import DEVICE, Compilation, compile_traced, integers
 
 from fusile import DataType, FusionDefinition, ParallelType, ScheduleError
-from fusile.cuda.nvrtc import compile_cubin
 from fusile.ir.device import A100, B200, TINY
-from fusile.kernels import situation
-from fusile.schedule.product import ProductPlan
+from fusile.runtime import specialization
+from fusile.schedulers.skinny_matmul.plan import ProductPlan
+from fusile.targets.cuda.nvrtc import compile_cubin
 
 BF16, INT8 = torch.bfloat16, torch.int8
 
@@ -74,13 +74,13 @@ def by_a_random_plan(seed, monkeypatch):
     rng = random.Random(seed)
     m, n, k = rng.choice([1, 2, 9, 20, 32][: 5 - seed % 2 * 2]), rng.randint(33, 90), rng.choice([72, 77, 256, 1000])
     a, w = whole_range(m, k), whole_range(n, k)
-    instruction, ranked = ["mma", "dp4a"][seed % 2], situation.rank_plans
+    instruction, ranked = ["mma", "dp4a"][seed % 2], specialization.rank_plans
 
     def one_at_random(*given):
         plans = [p for p in ranked(*given) if p.instruction == instruction and p.tiles * p.width <= 20]
         return [rng.choice(plans)]
 
-    monkeypatch.setattr(situation, "rank_plans", one_at_random)
+    monkeypatch.setattr(specialization, "rank_plans", one_at_random)
     compiled = compile_traced(lambda a, w: torch._int_mm(a, w.T), a, w, device=TINY)
     return compiled.run([a, w])[0].double(), exact(a, w)
 

@@ -12,9 +12,9 @@ from fusile.errors import ScheduleError
 from fusile.ir.builder import constant
 from fusile.ir.combiners import MAX, SUM
 from fusile.ir.expr import const
-from fusile.ir.stage import BLOCK_X, BLOCK_Y, THREAD_X, THREAD_Y, THREAD_Z, UNROLL, VECTOR, Memory
 from fusile.schedule.inlining import MaxPosCalculator
 from fusile.schedule.primitives import Schedule
+from fusile.schedule.stage import BLOCK_X, BLOCK_Y, THREAD_X, THREAD_Y, THREAD_Z, UNROLL, VECTOR, Memory
 
 SEEDS = int(os.environ.get("FUSILE_TEST_SEEDS", 150))
 

@@ -11,7 +11,7 @@ from support import Compilation, normal
 from torch._functorch import aot_autograd, config
 
 import fusile
-from fusile.frontend import capture
+from fusile.frontends.torch import capture
 from fusile.torch_api.patches import mechanism
 
 

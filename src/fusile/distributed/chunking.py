@@ -16,8 +16,8 @@ from fusile.ir.builder import Builder
 from fusile.ir.concurrent import Chunk, Collective, Loop
 from fusile.ir.expr import Var, ceil_div, const, minimum, symbol
 from fusile.ir.fusion import Fusion
+from fusile.ir.interpret.reference import Environment, evaluate
 from fusile.ir.ops import Call, IndexMap, Op, Origin, Tensor, Value, leaves
-from fusile.ir.reference import Environment, evaluate
 
 MOST_CHUNKS = 32  # the streams in PyTorch's pool
 

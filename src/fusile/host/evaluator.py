@@ -25,8 +25,8 @@ from fusile.host.program import (
 )
 from fusile.host.streams import guarded, streams_of
 from fusile.host.tensors import allocator, conformed, separated
+from fusile.ir.interpret.reference import Environment
 from fusile.ir.ops import Call
-from fusile.ir.reference import Environment
 
 
 def evaluator(program: Program, compiler: Compiler) -> Run:

@@ -32,8 +32,8 @@ from fusile.host.program import (
     values_in,
 )
 from fusile.ir.concurrent import Chunk, Collective
+from fusile.ir.interpret.reference import Environment
 from fusile.ir.ops import Call, Opaque, Tensor, Value
-from fusile.ir.reference import Environment
 
 Part = tuple[Tensor, int, int, int] | None  # a run along one axis of a tensor, with its start and end; or everything
 

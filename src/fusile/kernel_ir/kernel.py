@@ -13,8 +13,8 @@ from fusile.errors import VerifyError
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import TRUE, Expr, Var, ceil_div, index, magnitude, nonnegative, total
 from fusile.ir.ops import binding
-from fusile.ir.stage import CLUSTER, CONCURRENT, GRID, THREADS, Memory, Parallel
 from fusile.kernel_ir.nodes import Access, Apply, Block, Buffer, Copy, Declare, For, If, Index, Node, statements, walk
+from fusile.schedule.stage import CLUSTER, CONCURRENT, GRID, THREADS, Memory, Parallel
 
 
 def place(parallel: Parallel, extent: Expr) -> Expr:

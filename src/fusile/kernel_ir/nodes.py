@@ -15,7 +15,7 @@ from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import TRUE, ZERO, Expr, Var, extent
 from fusile.ir.functions import Function
 from fusile.ir.ops import Constant
-from fusile.ir.stage import SERIAL, Memory, Parallel
+from fusile.schedule.stage import SERIAL, Memory, Parallel
 
 
 @dataclass(frozen=True, eq=False, repr=False)

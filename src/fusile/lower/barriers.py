@@ -5,9 +5,9 @@ Predicates sit on single accesses and no loop's extent depends on the thread, so
 
 from dataclasses import dataclass, replace
 
-from fusile.ir.stage import CONCURRENT, Memory
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import Barrier, Block, Buffer, Declare, For, Statement, read, statements, written
+from fusile.schedule.stage import CONCURRENT, Memory
 
 
 @dataclass(frozen=True)

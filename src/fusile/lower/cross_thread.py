@@ -16,7 +16,6 @@ from fusile.ir.builder import constant
 from fusile.ir.device import VECTOR_BYTES, WARP
 from fusile.ir.expr import ZERO, Expr, ceil_div, index, less
 from fusile.ir.functions import COPY
-from fusile.ir.stage import CLUSTER, CONCURRENT, GRID, THREADS, UNROLL, Memory
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
     Access,
@@ -40,6 +39,7 @@ from fusile.kernel_ir.nodes import (
     statements,
     written,
 )
+from fusile.schedule.stage import CLUSTER, CONCURRENT, GRID, THREADS, UNROLL, Memory
 
 
 @dataclass(frozen=True)

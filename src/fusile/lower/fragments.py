@@ -15,13 +15,13 @@ from fusile.ir.builder import constant
 from fusile.ir.device import WARP
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, conjuncts, const, index, product, within
 from fusile.ir.functions import WHERE
+from fusile.ir.mma import DP4A, MMA, QUADS
 from fusile.ir.ops import Reduce, Tensor, binding
-from fusile.ir.products import DP4A, MMA, QUADS
-from fusile.ir.stage import Parallel
 from fusile.kernel_ir.kernel import ThreadBlock
 from fusile.kernel_ir.nodes import Access, Apply, Index, Multiply, Scalar
 from fusile.lower.indexer import Indexer
 from fusile.lower.loops import Nest, variables
+from fusile.schedule.stage import Parallel
 
 Move = Mapping[Var, Expr]
 Read = Callable[[Tensor, Sequence[Expr], Nest, Expr], Access]

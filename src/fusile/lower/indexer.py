@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from fusile.errors import ScheduleError
-from fusile.ir.domain import Flip, IterDomain, Merge, Transform
 from fusile.ir.expr import ONE, ZERO, Expr, within
+from fusile.schedule.domain import Flip, IterDomain, Merge, Transform
 
 
 class Indexer:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property, reduce
 
 from fusile.errors import ScheduleError
-from fusile.id_model.model import IdModel
-from fusile.ir.domain import IterDomain
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, conjuncts, index, less, maximum, product, within
 from fusile.ir.ops import Reduce
-from fusile.ir.stage import CONCURRENT, GRID, SERIAL, Parallel, Stage
 from fusile.kernel_ir.kernel import place
 from fusile.lower.indexer import Indexer
+from fusile.schedule.domain import IterDomain
+from fusile.schedule.id_model.model import IdModel
+from fusile.schedule.stage import CONCURRENT, GRID, SERIAL, Parallel, Stage
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,6 @@ from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import TRUE, index
 from fusile.ir.functions import COPY, WHERE, Rule
 from fusile.ir.ops import Constant
-from fusile.ir.stage import UNROLL, Memory
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
     Accumulate,
@@ -27,6 +26,7 @@ from fusile.kernel_ir.nodes import (
     rewrite,
     written,
 )
+from fusile.schedule.stage import UNROLL, Memory
 
 
 def pair_up(kernel: Kernel) -> Kernel:

@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 
 from fusile.errors import ScheduleError
-from fusile.id_model.model import IdModel
 from fusile.ir.device import VECTOR_BYTES
-from fusile.ir.domain import Pad, history
 from fusile.ir.expr import less, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
-from fusile.ir.stage import CONCURRENT, Memory, ScheduleState
 from fusile.kernel_ir.kernel import Kernel, place
 from fusile.kernel_ir.nodes import Buffer
 from fusile.lower.barriers import insert_barriers
@@ -24,6 +21,9 @@ from fusile.lower.sink import sink_scalars
 from fusile.lower.statements import Emitter
 from fusile.lower.unswitch import unswitch
 from fusile.lower.vectorize import vectorize
+from fusile.schedule.domain import Pad, history
+from fusile.schedule.id_model.model import IdModel
+from fusile.schedule.stage import CONCURRENT, Memory, ScheduleState
 
 
 def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, *, verify: bool = True) -> Kernel:

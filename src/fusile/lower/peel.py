@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from fusile.ir.expr import TRUE, Expr, Var, conjuncts, const, index, less
-from fusile.ir.stage import UNROLL
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import Access, Accumulate, Block, Copy, Declare, For, Statement, loop, rewrite, walk
+from fusile.schedule.stage import UNROLL
 
 
 def peel(kernel: Kernel) -> Kernel:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from fusile.errors import ScheduleError
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ZERO, Expr, index, less
-from fusile.ir.stage import SERIAL, UNROLL, Memory
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
     Access,
@@ -23,6 +22,7 @@ from fusile.kernel_ir.nodes import (
     statements,
     written,
 )
+from fusile.schedule.stage import SERIAL, UNROLL, Memory
 
 
 def prefetch(kernel: Kernel, loads: Collection[str]) -> Kernel:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusile.ir.stage import SERIAL, UNROLL, Memory
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
     Access,
@@ -18,6 +17,7 @@ from fusile.kernel_ir.nodes import (
     statements,
     walk,
 )
+from fusile.schedule.stage import SERIAL, UNROLL, Memory
 
 # An array that a longer loop indexes cannot stay in a thread's 255 registers anyway.
 LONGEST_UNROLLED = 256

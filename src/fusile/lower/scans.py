@@ -11,13 +11,13 @@ from fusile.ir.combiners import Combiner
 from fusile.ir.expr import TRUE, Expr, Var, index, less
 from fusile.ir.functions import Function, Rule
 from fusile.ir.ops import Scan
-from fusile.ir.stage import CONCURRENT, THREADS, UNROLL, Memory, Parallel
 from fusile.kernel_ir.kernel import ThreadBlock
 from fusile.kernel_ir.nodes import Access, Accumulate, Apply, Assign, Block, Buffer, Declare, Scalar, Statement, loop
 from fusile.lower.cross_thread import Team
 from fusile.lower.loops import Nest, variables
 from fusile.lower.nesting import Item
 from fusile.lower.storage import accumulator, dense_offset
+from fusile.schedule.stage import CONCURRENT, THREADS, UNROLL, Memory, Parallel
 
 State = Sequence[Buffer]  # a tile for each value of a combiner's state
 

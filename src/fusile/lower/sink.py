@@ -7,9 +7,9 @@ that scale has come from memory.
 from collections import Counter
 from dataclasses import replace
 
-from fusile.ir.stage import CONCURRENT, Memory
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import Access, Apply, Assign, Block, Buffer, Declare, For, Statement, statements, written
+from fusile.schedule.stage import CONCURRENT, Memory
 
 
 def sink_scalars(kernel: Kernel) -> Kernel:

@@ -8,7 +8,6 @@ from dataclasses import replace
 import torch
 
 from fusile.errors import ScheduleError
-from fusile.id_model.model import IdModel
 from fusile.ir.builder import constant
 from fusile.ir.expr import TRUE, ZERO, Expr, Var
 from fusile.ir.functions import COPY, WHERE
@@ -26,7 +25,6 @@ from fusile.ir.ops import (
     binding,
     coordinates,
 )
-from fusile.ir.stage import CONCURRENT, FRAGMENT, UNROLL, VECTOR, Memory, Parallel, Stage
 from fusile.kernel_ir.nodes import (
     Access,
     Accumulate,
@@ -44,6 +42,8 @@ from fusile.lower.loops import Nest, variables
 from fusile.lower.nesting import Item
 from fusile.lower.scans import scan
 from fusile.lower.storage import ChipStorage, accumulator, write_global
+from fusile.schedule.id_model.model import IdModel
+from fusile.schedule.stage import CONCURRENT, FRAGMENT, UNROLL, VECTOR, Memory, Parallel, Stage
 
 
 class Emitter:

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from fusile.errors import ScheduleError
-from fusile.id_model.model import IdModel
 from fusile.ir.builder import constant
-from fusile.ir.domain import IterDomain, history
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, index, less, product, within
 from fusile.ir.ops import Reduce, Scan, Tensor, binding, flat
-from fusile.ir.stage import BLOCKS, CONCURRENT, THREADS, UNROLL, Memory, Parallel
 from fusile.kernel_ir.nodes import Access, Assign, Block, Buffer, Declare
 from fusile.kernel_ir.nodes import loop as repeat
 from fusile.lower.indexer import Indexer
 from fusile.lower.loops import Loop, Nest
+from fusile.schedule.domain import IterDomain, history
+from fusile.schedule.id_model.model import IdModel
+from fusile.schedule.stage import BLOCKS, CONCURRENT, THREADS, UNROLL, Memory, Parallel
 
 
 def dense_offset(axes: Sequence[IterDomain], at: Sequence[Expr]) -> Expr:

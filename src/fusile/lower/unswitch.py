@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from fusile.ir.expr import FALSE, TRUE, ZERO, Expr, Negative, Var, coefficient, conjuncts, product
-from fusile.ir.stage import SERIAL, UNROLL
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
     Accumulate,
@@ -23,6 +22,7 @@ from fusile.kernel_ir.nodes import (
     walk,
     written,
 )
+from fusile.schedule.stage import SERIAL, UNROLL
 
 WORTH_A_BRANCH = 20  # instructions in a turn
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Negative, Var, coefficient, conjuncts, divides, index, new_axis
-from fusile.ir.stage import UNROLL, VECTOR, Memory
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import Access, Assign, Block, Copy, For, Statement, loop, rewrite
+from fusile.schedule.stage import UNROLL, VECTOR, Memory
 
 
 def vectorize(kernel: Kernel) -> Kernel:

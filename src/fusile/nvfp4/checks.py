@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusile.frontend.block_scales import E4M3, FLOATS, NVFP4_BLOCK, OFFSETS
+from fusile.compose.block_scales import E4M3, FLOATS, NVFP4_BLOCK, OFFSETS
 
 
 def require(condition: object, message: str) -> None:

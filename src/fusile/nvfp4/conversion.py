@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fusile.frontend.block_scales import NVFP4_BLOCK
+from fusile.compose.block_scales import NVFP4_BLOCK
 from fusile.nvfp4 import checks
 from fusile.nvfp4.experts import Experts, Llama4Moe
 from fusile.nvfp4.functions import fitting_scale

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusile.frontend.block_scales import LARGEST_E4M3, NVFP4_BLOCK
+from fusile.compose.block_scales import LARGEST_E4M3, NVFP4_BLOCK
 from fusile.ir import e2m1
 from fusile.nvfp4 import checks, ops
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusile.frontend.block_scales import E4M3, NVFP4_BLOCK
-from fusile.frontend.products import MOST_TOKENS
+from fusile.compose.block_scales import E4M3, NVFP4_BLOCK
+from fusile.compose.skinny_matmul import MOST_TOKENS
 from fusile.nvfp4 import checks, ops, stored
 from fusile.nvfp4.functions import dequantize, fitting_scale, quantize
 from fusile.torch_api.read_only import ReadOnlyTensor

@@ -1,4 +1,4 @@
-"""The ops `torch.ops.fusile.*`, as eager PyTorch runs them. frontend/quantized.py has the rules that generate them."""
+"""The ops `torch.ops.fusile.*`, as eager PyTorch runs them. aten/rules/quantized.py generates them."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.library import custom_op
 
-from fusile.frontend.block_scales import E4M3, FLOATS, LARGEST_E4M3, MXFP8_BLOCK, NVFP4_BLOCK
-from fusile.frontend.scale_layout import TILE_COLUMNS, TILE_ROWS, address
+from fusile.compose.block_scales import E4M3, FLOATS, LARGEST_E4M3, MXFP8_BLOCK, NVFP4_BLOCK
+from fusile.compose.scale_layout import TILE_COLUMNS, TILE_ROWS, address
 from fusile.ir import e2m1
 from fusile.ir.expr import const, symbol
 from fusile.nvfp4 import checks

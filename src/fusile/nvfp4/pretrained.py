@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from fusile.frontend.block_scales import NVFP4_BLOCK
+from fusile.compose.block_scales import NVFP4_BLOCK
 from fusile.nvfp4 import checks, stored
 from fusile.nvfp4.experts import Experts, Llama4Moe
 from fusile.nvfp4.modules import Conv1D, Linear, QuantizedLayer

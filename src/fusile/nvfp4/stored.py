@@ -7,7 +7,7 @@ Each function rewrites a dictionary of tensors in place. `layer` is the full nam
 import torch
 from torch import Tensor
 
-from fusile.frontend.block_scales import E4M3
+from fusile.compose.block_scales import E4M3
 from fusile.nvfp4.functions import dequantize, quantize
 
 State = dict[str, Tensor]

@@ -1,1 +1,1 @@
-"""The scheduling primitives, and one scheduler for each family of kernels."""
+"""The scheduling language: iteration domains, stages, and the primitives that transform them."""

@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 
 from fusile.errors import ScheduleError
-from fusile.id_model.model import IdModel
 from fusile.ir.builder import constant
 from fusile.ir.combiners import SUM
 from fusile.ir.device import WARP
@@ -16,8 +15,19 @@ from fusile.ir.functions import COPY
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Elementwise, IndexMap, Op, Reduce, Scan, Tensor, Write
 from fusile.ir.segments import Segment, Segmented
-from fusile.ir.stage import CONCURRENT, GRID, OUTSIDE_KERNELS, THREAD_X, THREADS, VECTOR, Memory, ScheduleState, Stage
+from fusile.schedule.id_model.model import IdModel
 from fusile.schedule.primitives import Schedule
+from fusile.schedule.stage import (
+    CONCURRENT,
+    GRID,
+    OUTSIDE_KERNELS,
+    THREAD_X,
+    THREADS,
+    VECTOR,
+    Memory,
+    ScheduleState,
+    Stage,
+)
 
 
 class HandSchedule(Schedule):

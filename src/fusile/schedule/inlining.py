@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from fusile.id_model.model import IdModel
-from fusile.ir.stage import FRAGMENT, SERIAL, THREADS, UNROLL, VECTOR, ScheduleState, Stage
+from fusile.schedule.id_model.model import IdModel
+from fusile.schedule.stage import FRAGMENT, SERIAL, THREADS, UNROLL, VECTOR, ScheduleState, Stage
 
 
 class MaxPosCalculator:

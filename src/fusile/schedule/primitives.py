@@ -5,16 +5,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fusile.errors import ScheduleError
-from fusile.id_model.model import IdModel
-from fusile.ir.domain import IterDomain
 from fusile.ir.dtypes import short_name
 from fusile.ir.functions import COPY
 from fusile.ir.fusion import Fusion
+from fusile.ir.mma import Instruction, factors
 from fusile.ir.ops import Call, Elementwise, Reduce, Shape, Tensor, dense_strides
-from fusile.ir.products import Instruction, factors
-from fusile.ir.stage import FRAGMENT, Memory, Parallel, ScheduleState, Stage
+from fusile.schedule.domain import IterDomain
+from fusile.schedule.id_model.model import IdModel
 from fusile.schedule.inlining import MaxPosCalculator
 from fusile.schedule.propagation import Twins, bind_like, cross, crossings, replay, replay_with_places
+from fusile.schedule.stage import FRAGMENT, Memory, Parallel, ScheduleState, Stage
 
 
 class Schedule(ScheduleState):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from fusile.ir.domain import IterDomain, Merge, Split, Transform, history
-from fusile.ir.stage import CONCURRENT, ScheduleState, Stage
+from fusile.schedule.domain import IterDomain, Merge, Split, Transform, history
+from fusile.schedule.stage import CONCURRENT, ScheduleState, Stage
 
 Twins = dict[IterDomain, IterDomain]  # for axes of a reference, the axes of another stage that follow them
 Find = Callable[[IterDomain], IterDomain]

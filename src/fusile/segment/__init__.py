@@ -1,1 +1,1 @@
-"""Cuts a fusion into kernels and library calls, and dissolves the views inside each kernel."""
+"""Decides which ops share a kernel, by cutting a fusion into segments."""

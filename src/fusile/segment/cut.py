@@ -12,15 +12,15 @@ from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Op, Reduce, Tensor
 from fusile.ir.segments import Segment, Segmented
-from fusile.segment.anchors import Anchors
-from fusile.segment.batches import gather_batches
-from fusile.segment.dissolve import dissolve
 from fusile.segment.estimate import microseconds
 from fusile.segment.groups import Group, single_groups
+from fusile.segment.multi_tensor import gather_batches
 from fusile.segment.offsets import offsets_as_arguments
 from fusile.segment.order import can_merge, merge
-from fusile.segment.promise import Outline, is_manageable, refusal, writes_safely
-from fusile.segment.space import Space, unite
+from fusile.space.anchors import Anchors
+from fusile.space.dissolve import dissolve
+from fusile.space.outline import Outline, is_manageable, refusal, writes_safely
+from fusile.space.space import Space, unite
 
 NEIGHBOURS = 3  # each reader of a tensor is tried with this many later readers
 SMALL = 1 << 20  # elements, beside which a launch takes long

@@ -2,9 +2,9 @@
 
 from fusile.ir.device import Device
 from fusile.ir.ops import Tensor
-from fusile.segment.promise import Outline, capacity
+from fusile.space.outline import Outline, capacity
 
-# The microseconds that a merge saves by itself. The LAUNCH of schedule/model.py is another number: it is fitted
+# The microseconds that a merge saves by itself. The LAUNCH of the cost model is another number: it is fitted
 # together with that model's other terms, to rank the plans of one kernel, and a new fit must not move the cuts.
 LAUNCH = 2.0
 LOOPED_PASSES = 2.5  # how often the loads are counted where a row or a column is too long to hold

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from fusile.ir.ops import Call, LayoutStorage, Op, Tensor, Write
 from fusile.ir.segments import Segment
-from fusile.segment.anchors import Anchors, is_fence
-from fusile.segment.body import build_bodies
 from fusile.segment.order import Step
-from fusile.segment.space import Space
+from fusile.space.anchors import Anchors, is_fence
+from fusile.space.body import build_bodies
+from fusile.space.space import Space
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusile.collector import without_collections
+from fusile.gc_pause import without_collections
 from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
 from fusile.torch_api.patches.backward_autocast import BackwardAutocast
 from fusile.torch_api.patches.double_backward import refused_double_backward

@@ -1,0 +1,1 @@
+"""The rules that write ATen ops in the tensor IR, with one file for each kind of op."""

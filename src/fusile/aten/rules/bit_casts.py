@@ -1,0 +1,35 @@
+"""The rule for viewing a tensor as another type of the same size."""
+
+import torch
+from torch.fx import Node
+
+from fusile.aten.registry import RULES, Site, Unsupported, rule
+from fusile.ir.functions import BIT_CASTS
+from fusile.ir.ops import Tensor
+from fusile.torch_api.tracing import may_alias
+
+
+@rule("view_copy.dtype")
+def _bit_cast(s: Site, x: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype != x.dtype and (x.dtype, dtype) not in BIT_CASTS:
+        raise Unsupported("for a type of another size, or to bool")
+    return x if dtype == x.dtype else s.b.apply(BIT_CASTS[x.dtype, dtype].name, x, dtype=dtype)
+
+
+@rule("view.dtype")
+def _view(s: Site, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy serves where only kernels read it, or where nothing else sees the memory."""
+    source = s.node.all_input_nodes[0]
+    is_private = len(source.users) == 1 and str(source.target) in RULES and not may_alias(source.target)
+    if not is_private and _leaves_kernels(s.node):
+        raise Unsupported(reason="only makes a view")
+    return _bit_cast(s, x, dtype)
+
+
+def _leaves_kernels(node: Node) -> bool:
+    return any(
+        str(user.target) not in RULES
+        or "as_strided" in str(user.target)
+        or (may_alias(user.target) and _leaves_kernels(user))
+        for user in node.users
+    )

@@ -1,0 +1,151 @@
+"""Rules for matrix products. An outer or a skinny one is generated, and a misaligned one is padded for cuBLAS."""
+
+from typing import Any
+
+import torch
+
+from fusile.aten.graphs import traced
+from fusile.aten.registry import Site, Unsupported, rule
+from fusile.aten.support import LIBRARY_OP
+from fusile.compose.skinny_matmul import MOST_TOKENS, Groups, beats_library, multiply
+from fusile.ir.expr import ONE, ZERO, Expr, const, product
+from fusile.ir.ops import Call, Shape, Tensor, dense_strides
+from fusile.torch_api import tracing
+
+aten = torch.ops.aten
+
+# cuBLAS's fast kernels need rows of a multiple of 16 bytes, and do best with 128.
+ALIGNED, WELL_ALIGNED = 8, 64
+MOST_GROWTH = 1.01  # of an axis, to make it well aligned and not just aligned
+# From an H100's peak rates: below this many multiply-adds, the extra launches cost more than they save ...
+LEAST_WORK = 2**31
+# ... and copying one element takes about as long as a misaligned kernel loses on this many.
+WORK_PER_COPY = 256
+
+
+@rule("bmm")
+def _outer_product(s: Site, a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] is not ONE or not s.dtype.is_floating_point:
+        raise Unsupported(reason=LIBRARY_OP)
+    return s.apply("fma", s.operand(a), s.operand(b), s.operand(0))
+
+
+@rule("mm")
+def _mm(s: Site, a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] is ONE:
+        return _outer_product(s, a, b)
+    weights = _streamed(s, s.node.args[0], b)
+    return multiply(s.b, a, weights) if weights else _padded_product(s, None, a, b, {})
+
+
+@rule("addmm")
+def _addmm(s: Site, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    if weights := not scales and _streamed(s, s.node.args[1], b):
+        return s.b.apply("add", s.fit(multiply(s.b, a, weights), s.shape), s.fit(bias, s.shape))
+    return _padded_product(s, bias, a, b, scales)
+
+
+@rule("_int_mm")
+def _int_mm(s: Site, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype != b.dtype or not (weights := _streamed(s, s.node.args[0], b)):
+        raise Unsupported(reason=LIBRARY_OP)
+    return multiply(s.b, a, weights)
+
+
+@rule("_grouped_mm")
+def _grouped_mm(
+    s: Site, a: Tensor, b: Tensor, offs: Tensor | None = None, bias: object = None, *_: object, **__: object
+) -> Tensor:
+    is_by_rows = (len(a.shape), len(b.shape)) == (2, 3) and bias is None
+    if not (offs and is_by_rows and (weights := _streamed(s, s.node.args[0], b))):
+        raise Unsupported(reason=LIBRARY_OP)
+    groups = groups_of(s, offs, a.shape[0])
+    return groups.zero_the_rest(groups.multiply(a, weights, s.sizes.example))
+
+
+def groups_of(s: Site, ends: Tensor, rows: Expr) -> Groups:
+    """The products of one layer share theirs."""
+    if (ends, rows) not in s.shared:
+        s.shared[ends, rows] = Groups.of(s.b, ends, rows)
+    groups: Groups = s.shared[ends, rows]
+    return groups
+
+
+def _streamed(s: Site, tokens: Any, b: Tensor) -> Tensor | None:
+    """The second matrix as [..., N, K], if a generated kernel is the faster. A guard keeps the `tokens` few."""
+    *groups, k, n = range(len(b.shape))
+    if b.strides[k] is not ONE or not beats_library(s.b, b, s.sizes.example):
+        return None
+    most = MOST_TOKENS * s.sizes.example(product(b.shape[:k]))
+    return s.b.permute(b, [*groups, n, k]) if tracing.is_at_most(traced(tokens).shape[0], most) else None
+
+
+def _padded_product(s: Site, bias: Tensor | None, a: Tensor, b: Tensor, scales: dict[str, Any]) -> Tensor:
+    static = all(e.value is not None for t in (a, b) for e in (*t.shape, *t.strides))
+    if not static or s.dtype == s.wide or (plan := _plan(a, b)) is None:
+        raise Unsupported(reason=LIBRARY_OP)
+    m, k, n = plan
+    operands = [_padded(s, s.node.args[-2], (m, k)), _padded(s, s.node.args[-1], (k, n))]
+    if bias is not None:
+        ends = (m, n)[2 - len(bias.shape) :]
+        shape = tuple(ONE if old is ONE else new for old, new in zip(bias.shape, ends, strict=True))
+        operands.insert(0, bias if shape == bias.shape else _pad(s, bias, shape))
+    out = s.b.tensor((m, n), s.dtype)
+    target = aten.mm.default if bias is None else aten.addmm.default
+    s.b.add(
+        Call(
+            outputs=(out,),
+            target=target,
+            args=tuple(operands),
+            kwargs=scales,
+            result=out,
+            reason=LIBRARY_OP,
+            origin=s.b.origin,
+        )
+    )
+    return out if out.shape == s.shape else s.b.view(out, s.shape, lambda *at: at)
+
+
+def _plan(a: Tensor, b: Tensor) -> Shape | None:
+    """The padded (M, K, N), if padding pays."""
+    sizes = [e.lo for e in (*a.shape, b.shape[1])]
+    # For each matrix: which of M, K and N are its slow and its fast axis, and its leading dimension.
+    layouts = [(0, 2, sizes[2])]
+    for first, t in enumerate((a, b)):
+        slow = _order(t)[0]
+        layouts.append((first + slow, first + 1 - slow, t.strides[slow].lo))
+    padded = list(sizes)
+    for _, fast, leading in layouts:
+        if leading % ALIGNED:
+            well = sizes[fast] + -sizes[fast] % WELL_ALIGNED
+            padded[fast] = well if well < sizes[fast] * MOST_GROWTH else sizes[fast] + -sizes[fast] % ALIGNED
+    copied = sum(
+        padded[slow] * padded[fast]
+        for slow, fast, leading in layouts
+        if leading % ALIGNED or (padded[slow], padded[fast]) != (sizes[slow], sizes[fast])
+    )
+    work = sizes[0] * sizes[1] * sizes[2]
+    return tuple(map(const, padded)) if copied and work >= max(LEAST_WORK, copied * WORK_PER_COPY) else None
+
+
+def _order(t: Tensor) -> list[int]:
+    """The axes of a matrix from slow to fast."""
+    return [1, 0] if t.strides[0] is ONE and t.strides[1] is not ONE else [0, 1]
+
+
+def _padded(s: Site, node: Any, shape: tuple[Expr, Expr]) -> Tensor:
+    """The matrix that `node` became, padded in its own order. It shares the copy with its transposes."""
+    x: Tensor = s.values[node]
+    if x.shape == shape and x.strides[_order(x)[0]].lo % ALIGNED == 0:
+        return x
+    if node.target is aten.t.default or (node.target is aten.permute.default and node.args[1] == [1, 0]):
+        source = _padded(s, node.args[0], (shape[1], shape[0]))
+        return s.b.lay_out(s.b.permute(source, [1, 0]), source.strides[::-1], alias=True)
+    if (x, shape) not in s.shared:
+        s.shared[x, shape] = s.b.lay_out(_pad(s, x, shape), dense_strides(shape, _order(x)))
+    padded: Tensor = s.shared[x, shape]
+    return padded
+
+
+def _pad(s: Site, x: Tensor, shape: Shape) -> Tensor:
+    return s.b.embed(x, None, shape, (ZERO,) * len(shape), [1] * len(shape))

@@ -1,0 +1,48 @@
+"""Rules for the ops of `fusile.nvfp4`."""
+
+from collections.abc import Iterator
+
+import torch
+
+from fusile.aten.registry import Site, rule
+from fusile.aten.rules.matmul import groups_of
+from fusile.compose import block_scales, scale_layout
+from fusile.compose.skinny_matmul import multiply
+from fusile.ir.builder import constant
+from fusile.ir.ops import Tensor
+
+
+@rule("fusile.quantize_nvfp4.default")
+def _quantize(s: Site, x: Tensor, global_scale: Tensor) -> Iterator[Tensor]:
+    yield from block_scales.quantize_nvfp4(s.b, x, block_scales.for_each_matrix(s.b, global_scale, len(x.shape)))
+
+
+@rule("fusile.dequantize_nvfp4.default")
+def _dequantize(s: Site, packed: Tensor, scales: Tensor, global_scale: Tensor, _: torch.dtype) -> Tensor:
+    overall = block_scales.for_each_matrix(s.b, global_scale, len(packed.shape))
+    return block_scales.dequantize_nvfp4(s.b, packed, scales, overall)
+
+
+@rule("fusile.quantize_mxfp8.default")
+def _quantize_mxfp8(s: Site, x: Tensor) -> Iterator[Tensor]:
+    yield from block_scales.quantize_mxfp8(s.b, x)
+
+
+@rule("fusile.lay_out_scales.default", alias=True)
+def _lay_out(s: Site, scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Tensor:
+    return scale_layout.lay_out_groups(s.b, scales, starts, padded_starts, s.sizes.example(starts.shape[0]))
+
+
+@rule("fusile.linear_nvfp4.default")
+def _linear(
+    s: Site, x: Tensor, packed: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None, ends: Tensor | None
+) -> Tensor:
+    b, groups = s.b, ends and groups_of(s, ends, x.shape[0])
+    weights, lacking = block_scales.nvfp4_factor(b, packed, scales, x.dtype)
+    sums = groups.multiply(x, weights, s.sizes.example) if groups else multiply(b, x, weights)
+    overall = block_scales.for_each_matrix(b, global_scale, 1)
+    overall = groups.spread(overall) if groups and s.sizes.example(overall.shape[0]) > 1 else overall
+    result = b.apply("mul", sums, b.apply("div", constant(lacking, torch.float32), overall))
+    if bias:
+        result = b.apply("add", result, s.fit(groups.spread(bias) if groups else bias, result.shape))
+    return groups.zero_the_rest(result) if groups else result

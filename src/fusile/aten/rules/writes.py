@@ -1,0 +1,168 @@
+"""Rules for ops that write to a tensor: `copy_`, and scatters. One that is not in place first copies its operand."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fusile.aten.graphs import traced
+from fusile.aten.registry import Argument, Scalar, Site, Unsupported, axis_of, rule
+from fusile.aten.rules.indexing import advanced_positions, along
+from fusile.aten.support import mutates
+from fusile.ir.builder import Positions
+from fusile.ir.combiners import MAX, MIN, PROD, SUM, Combiner
+from fusile.ir.expr import ONE, Expr, product
+from fusile.ir.ops import Operand, Shape, Tensor, is_disjoint, replaced
+
+aten = torch.ops.aten
+
+_COMBINERS = {"sum": SUM, "add": SUM, "prod": PROD, "multiply": PROD, "amax": MAX, "amin": MIN}
+_LARGE_TABLE = 1 << 23  # elements; to widen more of them takes longer than ATen takes to sort the indices
+
+# For each op whose result is its first argument with some elements changed, the op that changes them in place.
+IN_PLACE = {aten.copy.default: aten.copy_.default}
+
+
+def _writes(names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Registers a rule for the overloads named and for their forms in place."""
+    both: list[str] = []
+    for name, _, form in (name.partition(".") for name in names.split()):
+        pure, in_place = (getattr(getattr(aten, op), form or "default") for op in (name, f"{name}_"))
+        IN_PLACE[pure] = in_place
+        both += str(pure), str(in_place)
+    return rule(" ".join(both), alias=True)
+
+
+def _whole(s: Site, x: Tensor) -> Tensor:
+    """A view, so that no pass takes the changed tensor for what it was before."""
+    return s.b.view(x, s.shape, lambda *at: at)
+
+
+def _new(s: Site, x: Operand, dtype: torch.dtype) -> Tensor:
+    if (strides := s.sizes.find_all(traced(s.node).stride())) is None or not _is_disjoint(s, s.shape, strides):
+        raise Unsupported("for a result that overlaps itself")
+    return s.b.lay_out(s.b.apply("copy", x, dtype=dtype, shape=s.shape), strides)
+
+
+def _is_disjoint(s: Site, shape: Shape, strides: Shape) -> bool:
+    return is_disjoint(*(list(map(s.sizes.example, part)) for part in (shape, strides)))
+
+
+def _value(s: Site, x: Argument, shape: Shape, dtype: torch.dtype) -> Operand:
+    if not isinstance(x, Tensor):
+        return s.operand(x, dtype)
+    while len(x.shape) > len(shape):  # leading axes of one element
+        x = s.b.reshape(x, x.shape[1:])
+    return s.b.cast(s.fit(x, shape), dtype)
+
+
+@rule("copy_", alias=True)
+def _copy(s: Site, x: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    if not _is_disjoint(s, x.shape, x.strides):
+        raise Unsupported("for a target that overlaps itself")
+    s.b.write(x, _value(s, source, x.shape, x.dtype), x.shape, lambda *at: at)
+    return _whole(s, x)
+
+
+def _scatter(
+    s: Site, x: Operand, value: Argument, shape: Shape, position: Positions, combiner: Combiner | None = None
+) -> Tensor:
+    """Atomics work on 32 and 64 bits, so narrower values are combined in a wide copy and rounded once."""
+    is_exact = combiner in (MAX, MIN) or (combiner and not s.dtype.is_floating_point)
+    if torch.are_deterministic_algorithms_enabled() and not is_exact:
+        raise Unsupported(reason="deterministic algorithms are asked for")
+    dtype = s.dtype
+    if combiner and dtype.itemsize < 4:
+        dtype = torch.float32 if dtype.is_floating_point else torch.int32
+    if not mutates(s.node.target):
+        target = _new(s, x, dtype)
+    elif isinstance(x, Tensor) and x.dtype == dtype and _is_disjoint(s, x.shape, x.strides):
+        target = x
+    else:
+        raise Unsupported("in place, for a target that overlaps itself or combines values of under 32 bits")
+    operand = _value(s, value, shape, s.dtype)
+    operand = s.b.cast(operand, dtype) if isinstance(operand, Tensor) else s.constant(operand.value, dtype)
+    s.b.write(target, operand, shape, position, combiner)
+    if target is x:
+        return _whole(s, target)
+    return target if dtype == s.dtype else _new(s, target, s.dtype)
+
+
+@_writes("index_put")
+@rule("_unsafe_index_put", alias=True)
+def _index_put(
+    s: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Tensor:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask and mask.dtype == torch.bool and all(n is ONE for n in values.shape):
+        return _fill_where(s, x, s.b.unsqueeze(mask, range(len(mask.shape), len(x.shape))), values, accumulate)
+    return _scatter(s, x, values, *advanced_positions(s, x, indices), SUM if accumulate else None)
+
+
+def _fill_where(s: Site, x: Tensor, mask: Tensor, value: Tensor, accumulate: bool) -> Tensor:
+    new = _value(s, value, s.shape, s.dtype)
+    filled = s.apply("where", s.operand(mask, torch.bool), s.apply("add", x, new) if accumulate else new, x)
+    return _copy(s, x, filled) if mutates(s.node.target) else _new(s, filled, s.dtype)
+
+
+@_writes("scatter.src scatter.value scatter.reduce scatter.value_reduce")
+def _scatter_along(
+    s: Site, x: Tensor, dim: int, positions: Tensor, source: Argument, reduce: str | None = None
+) -> Tensor:
+    shape, axis = positions.shape, axis_of(dim, min(len(x.shape), len(positions.shape)))
+    if isinstance(source, Tensor) and source.shape != shape:
+        rank = len(source.shape)
+        source = s.b.view(source, shape, lambda *at: at[:rank])
+    return _scatter(
+        s, x, source, shape, lambda *at: replaced(at, axis, positions), (reduce and _COMBINERS[reduce]) or None
+    )
+
+
+_writes("scatter_add")(functools.partial(_scatter_along, reduce="sum"))
+
+
+@_writes("scatter_reduce.two")
+def _scatter_reduce(
+    s: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor, reduce: str, include_self: bool = True
+) -> Tensor:
+    if reduce not in _COMBINERS or not include_self:
+        raise Unsupported("for a mean, or without the operand's own values")
+    return _scatter_along(s, x, dim, positions, source, reduce)
+
+
+def _slices(s: Site, x: Tensor, dim: int, positions: Tensor, source: Argument, combiner: Combiner | None) -> Tensor:
+    axis = axis_of(dim, len(x.shape))
+    shape = replaced(x.shape, axis, positions.shape[0] if positions.shape else ONE)
+    if isinstance(source, Tensor) and 0 < len(source.shape) < len(shape):
+        raise Unsupported("for a source with fewer axes")
+    return _scatter(s, x, source, shape, lambda *at: replaced(at, axis, along(s, positions, shape, axis + 1)), combiner)
+
+
+@_writes("index_add")
+def _index_add(s: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor, alpha: Scalar = 1) -> Tensor:
+    if isinstance(alpha, Expr) or alpha != 1:
+        source = s.apply("mul", source, s.operand(alpha))
+    return _slices(s, x, dim, positions, source, SUM)
+
+
+@_writes("index_copy")
+def _index_copy(s: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor) -> Tensor:
+    return _slices(s, x, dim, positions, source, None)
+
+
+@_writes("index_fill.int_Scalar index_fill.int_Tensor")
+def _index_fill(s: Site, x: Tensor, dim: int, positions: Tensor, value: Argument) -> Tensor:
+    return _scatter(s, x, value, *advanced_positions(s, x, [*[None] * axis_of(dim, len(x.shape)), positions]))
+
+
+@rule("embedding_dense_backward", alias=True)
+def _embedding_backward(s: Site, grad: Tensor, rows: Tensor, _: object, padding: int | Expr, by_count: bool) -> Tensor:
+    table, given = (s.sizes.example(product(shape)) for shape in (s.shape, grad.shape))
+    if by_count or (s.dtype != s.wide and table > max(given, _LARGE_TABLE)):
+        raise Unsupported("when scaled by frequency, or for a large table of 16-bit floats")
+    shape = (*grad.shape[:-1], s.shape[1])
+    rows = along(s, rows, shape, len(shape) - 1)
+    if isinstance(padding, Expr) or padding >= 0:
+        is_padding = s.apply("eq", rows, s.operand(padding, rows.dtype), dtype=torch.bool)
+        grad = s.apply("where", is_padding, s.operand(0), grad)
+    return _scatter(s, s.operand(0), grad, shape, lambda *at: (rows, at[-1]), SUM)

@@ -1,0 +1,255 @@
+"""Kernel IR as CUDA C++ that a person can read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from fusile.codegen.scalars import Names, bare, condition, element, extremum, integer, scalar, with_lookups
+from fusile.ir.dtypes import C_NAMES
+from fusile.ir.expr import TRUE, ZERO, Atom, Expr, Maximum, Minimum, Quotient, Remainder, Var, const
+from fusile.ir.functions import WHERE, Rule
+from fusile.kernel_ir.kernel import Kernel
+from fusile.kernel_ir.nodes import (
+    Access,
+    Accumulate,
+    Assign,
+    Atomic,
+    Barrier,
+    Block,
+    Buffer,
+    ClusterArrive,
+    ClusterWait,
+    Copy,
+    Declare,
+    For,
+    If,
+    KeepPacked,
+    Multiply,
+    Pair,
+    Receive,
+    Scalar,
+    Send,
+    Shuffle,
+    Statement,
+    statements,
+    walk,
+)
+from fusile.schedule.stage import BLOCK_X, CLUSTER, UNROLL, Memory, Parallel
+from fusile.target import Source
+
+_PREFIXES = {Quotient: "q", Remainder: "r", Minimum: "m", Maximum: "m"}
+
+
+def print_kernel(
+    kernel: Kernel,
+    name: str,
+    *,
+    wide: bool = False,
+    dependent: bool = False,
+    resident: int = 1,
+    count: int = 1,
+    notes: Sequence[str] = (),
+) -> Source:
+    """`wide` asks for 64-bit indices, and `resident` for so few registers that this many blocks fit on an SM.
+
+    A `dependent` kernel may be launched before its predecessor ends. `notes` head the text as comments.
+    With a `count`, the kernel does that many runs, each in a range of blocks and with arguments of its own.
+    """
+    index = "int64" if wide else "int"
+    # The compiler may move a load through a restricted pointer ahead of the wait for its data.
+    groups = {
+        "inputs": {b.name: _pointer(b, "const ", restricted=not dependent) for b in kernel.inputs},
+        "outputs": {b.name: _pointer(b, "", restricted=True) for b in kernel.outputs},
+        "sizes": {size.text: "int64" if count > 1 else index for size in kernel.sizes},
+    }
+    parameters = [f"{kind} {name}" for group in groups.values() for name, kind in group.items()]
+    used = frozenset().union(*(s.vars for s in kernel.body))
+    places = {var: _place(p, kernel) for p, var in kernel.places.items() if isinstance(var, Var) and var in used}
+    head: list[str] = []
+    body = [f"using Index = {index};"]
+    if count > 1:
+        head, unpacking = _batch(groups, count)
+        parameters, body = ["const __grid_constant__ Batch batch"], body + unpacking
+        places = {var: text.replace(BLOCK_X.value, "(blockIdx.x - batch.starts[run])") for var, text in places.items()}
+    body += (f"const Index {var} = {text};" for var, text in places.items())
+    # With these bounds the compiler drops the tests of all but the last turns of an unrolled loop.
+    # It also computes each address anew, which a product has no instructions to spare for.
+    if not any(isinstance(s, Multiply) for s in statements(kernel.body)):
+        body += [f"__builtin_assume(0 <= {var} && {var} <= {var.hi});" for var in places if not var.sizes]
+    body += ["wait_for_inputs();", "release_dependents();"] * dependent
+    body += _Printer(kernel).block(kernel.body, {}, frozenset([*places, *kernel.sizes]))
+    bounds = f"{kernel.threads}, {resident}" if resident > 1 else kernel.threads
+    lines = [
+        *(f"// {_comment(note)}" for note in notes),
+        '#include "fusile.cuh"',
+        "",
+        *head,
+        f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(',
+        ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",
+        *(f"  {line}" for line in body),
+        "}\n",
+    ]
+    inputs, outputs, sizes = (len(group) * count for group in groups.values())
+    return Source(name, "\n".join(lines), inputs, outputs, sizes + count * (count > 1), wide, is_batch=count > 1)
+
+
+def _pointer(buffer: Buffer, qualifier: str, restricted: bool) -> str:
+    return f"{qualifier}{C_NAMES[buffer.dtype]}*" + " __restrict__" * (restricted and not buffer.is_aliased)
+
+
+def _batch(groups: Mapping[str, Mapping[str, str]], count: int) -> tuple[list[str], list[str]]:
+    """The structure that holds the arguments of all runs, and the lines that take out those of this block's."""
+    head, body = ["struct Batch {"], ["const int run = last_start(batch.starts, blockIdx.x);"]
+    for group, kinds in groups.items():
+        fields = " ".join(f"{kind.removesuffix(' __restrict__')} {name};" for name, kind in kinds.items())
+        head += [f"  struct {{ {fields} }} {group}[{count}];"] * bool(kinds)
+        body += (
+            f"{'Index' if group == 'sizes' else kinds[name]} {name} = batch.{group}[run].{name};" for name in kinds
+        )
+    return [*head, f"  int64 starts[{count}];", "};", ""], body
+
+
+def _place(parallel: Parallel, kernel: Kernel) -> str:
+    if parallel is CLUSTER:
+        return "cluster_rank()"
+    return parallel.value + (f" / {kernel.cluster}" if parallel is BLOCK_X and kernel.cluster > 1 else "")
+
+
+def _comment(text: str) -> str:
+    """A user's source line must stay a comment: no line break, no splice and no trigraph."""
+    return "".join(c if " " <= c <= "~" else " " for c in text).replace("??", "? ?").rstrip("\\ ")
+
+
+class _Printer:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.named = 0
+
+    def block(self, block: Block, names: Names, bound: frozenset[Var]) -> Iterator[str]:
+        """Each division, minimum and maximum gets a name, in the outermost block that knows its variables."""
+        names = dict(names)
+        for atom in _worth_naming(block):
+            if atom not in names and atom.vars <= bound:
+                text, self.named = bare(integer(atom, names)), self.named + 1
+                names[atom] = f"{_PREFIXES[type(atom)]}{self.named}"
+                yield f"const Index {names[atom]} = {text};"
+        for previous, s, following in zip((None, *block), block, (*block[1:], None), strict=False):
+            if isinstance(s, Assign) and _initializes(previous, s):
+                yield f"{C_NAMES[s.target.dtype]} {self.assignment(s, names)}"
+            elif isinstance(s, For):
+                yield from ["#pragma unroll"] * (s.parallel is UNROLL)
+                yield f"for (Index {s.var} = 0; {s.var} < {integer(s.extent, names)}; ++{s.var}) {{"
+                yield from (f"  {line}" for line in self.block(s.body, names, bound | {s.var}))
+                yield "}"
+            elif isinstance(s, If):
+                yield f"if ({condition(s.condition, names)}) {{"
+                yield from (f"  {line}" for line in self.block(s.body, names, bound))
+                yield from ["} else {"] * bool(s.otherwise)
+                yield from (f"  {line}" for line in self.block(s.otherwise, names, bound))
+                yield "}"
+            elif not _initializes(s, following):
+                yield self.statement(s, names)
+
+    def assignment(self, s: Assign, names: Names) -> str:
+        return _guarded(s.target.predicate, f"{element(s.target, names)} = {bare(scalar(s.value, names))};", names)
+
+    def statement(self, s: Statement, names: Names) -> str:
+        match s:
+            case Declare(buffer=buffer):
+                return self.declaration(buffer)
+            case Assign():
+                return self.assignment(s, names)
+            case Multiply():
+                arguments = [element(a, names) for a in s.sums] + [bare(scalar(v, names)) for v in s.values]
+                kind = f"<{C_NAMES[s.values[0].dtype]}>" * s.values[0].dtype.is_floating_point
+                return _guarded(s.predicate, f"multiply{kind}({', '.join(arguments)});", names)
+            case Accumulate():
+                arguments = [element(a, names) for a in s.state] + [bare(scalar(v, names)) for v in s.values]
+                return _guarded(s.predicate, f"{s.combiner.cuda}::combine({', '.join(arguments)});", names)
+            case Atomic():
+                text = f"atomically<{s.combiner.cuda}>(&{element(s.target, names)}, {bare(scalar(s.value, names))});"
+                return _guarded(s.target.predicate, text, names)
+            case Shuffle():
+                state = ", ".join(element(a, names) for a in s.state)
+                return f"combine_lanes<{s.combiner.cuda}, {s.stride}, {s.lanes}>({state});"
+            case Copy():
+                return _copy(s, with_lookups(s.source, names))
+            case KeepPacked():
+                return f"keep_packed({s.buffer.name});"
+            case Barrier():
+                return "__syncthreads();"
+            case ClusterArrive():
+                opened = (f"open_inboxes({inbox.name}, {inbox.size});" for inbox in s.inboxes)
+                return " ".join([*opened, "cluster_arrive();"])
+            case ClusterWait():
+                return "cluster_wait();"
+            case Send():
+                value, block = bare(scalar(s.value, names, s.target.dtype)), integer(s.block, names)
+                text = f"send(&{element(s.target, names)}, {value}, {block}, &{element(s.inbox, names)});"
+                return _guarded(s.target.predicate, text, names)
+            case Receive():
+                return f"receive(&{element(s.inbox, names)}, {s.bytes}, {integer(s.phase, names)});"
+            case Pair():
+                return _pair(s, names)
+        raise TypeError(f"cannot print {s}")
+
+    def declaration(self, buffer: Buffer) -> str:
+        kind = C_NAMES[buffer.dtype]
+        if buffer.is_packed:
+            return f"Packed<{kind}, {buffer.size}> {buffer.name};"
+        if buffer.memory is Memory.SHARED:
+            return f"{kind}* {buffer.name} = shared_array<{kind}>({self.kernel.shared_offsets[buffer]});"
+        return f"{kind} {buffer.name};" if buffer.size == 1 else f"alignas(16) {kind} {buffer.name}[{buffer.size}];"
+
+
+def _initializes(first: Statement | None, second: Statement | None) -> bool:
+    """Whether a scalar's declaration and its assignment can be one line."""
+    if not (isinstance(first, Declare) and isinstance(second, Assign)):
+        return False
+    is_scalar = first.buffer.size == 1 and first.buffer.memory is Memory.REGISTER
+    return is_scalar and second.target.buffer is first.buffer and second.target.predicate is TRUE
+
+
+def _worth_naming(block: Block) -> list[Atom]:
+    expressions = dict.fromkeys(part for node in walk(block) for part in node.parts if isinstance(part, Expr))
+    return [atom for e in expressions for atom in e.atoms() if type(atom) in _PREFIXES]
+
+
+def _guarded(predicate: Expr, statement: str, names: Names) -> str:
+    return statement if predicate is TRUE else f"if ({condition(predicate, names)}) {statement}"
+
+
+def _pair(s: Pair, names: Names) -> str:
+    dtype = s.targets[0].dtype
+    types = [dtype if s.function else torch.float32] * len(s.operands)
+    if s.function is WHERE:
+        types[:2] = torch.bool, torch.bool
+    elif s.function and s.function.rule is Rule.BITS:
+        types = [x.dtype for x in s.operands]
+
+    def operand(x: Scalar, wanted: torch.dtype) -> str:
+        if wanted == torch.uint8 and isinstance(x, Access) and x.predicate is TRUE and x.buffer.fills_words:
+            return f"Byte({x.buffer.name}, {integer(x.offset, names)})"
+        return bare(scalar(x, names, wanted))
+
+    operands = ", ".join(map(operand, s.operands, types))
+    targets, kind = ", ".join(element(a, names) for a in s.targets), C_NAMES[dtype]
+    return f"assign_pair<{kind}>({targets}, {s.function or 'round'}_pair<{kind}>({operands}));"
+
+
+def _copy(s: Copy, names: Names) -> str:
+    def address(access: Access) -> str:
+        return f"&{element(access, names)}"
+
+    arguments = [address(s.target), address(s.source)]
+    begins, ends = [e for e in s.begins if e.hi > 0], [e for e in s.ends if e.lo < s.width]
+    ragged = bool(begins or ends)
+    if ragged or s.predicate is not TRUE:
+        arguments.append(condition(s.predicate, names))
+    if ragged:
+        arguments += [
+            extremum("maximum", begins or [ZERO], names),
+            extremum("minimum", ends or [const(s.width)], names),
+        ]
+    function = "load" if s.target.buffer.memory is Memory.REGISTER else "store"
+    return f"{function}<{s.width}{', Index' * ragged}>({', '.join(arguments)});"

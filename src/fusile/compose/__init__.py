@@ -1,0 +1,1 @@
+"""Builders of composite ops in the tensor IR, which both frontends use."""

@@ -1,1 +1,0 @@
-"""Turns PyTorch's graphs into fusions."""

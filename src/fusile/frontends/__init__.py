@@ -1,0 +1,1 @@
+"""The two ways into the compiler: `torch.compile`, and nvFuser's `FusionDefinition`."""

@@ -1,0 +1,1 @@
+"""The classes and namespaces that a user of nvFuser's API sees."""

@@ -1,0 +1,217 @@
+"""What a user holds while defining and scheduling: tensors, scalars and axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fusile.distributed.mesh import DeviceMesh
+from fusile.frontends.nvfuser.enums import DATA_TYPES, CacheOp, DataType, LoadStoreOpType, MemoryType, ParallelType
+from fusile.frontends.nvfuser.record.declared import DeclaredTensor
+from fusile.frontends.nvfuser.record.recorder import Record
+from fusile.frontends.nvfuser.record.steps import Kind, Name
+from fusile.frontends.nvfuser.schedule import steps
+from fusile.frontends.nvfuser.translate.context import OPS, Scalar, Value
+from fusile.schedule import domain
+from fusile.schedule.stage import Stage
+
+
+class Val(Name):
+    """A scalar, and the base of tensors and axes."""
+
+    def __init__(self, record: Record, name: str, value: Any) -> None:
+        self._record, self._name, self._first = record, name, value
+
+    def is_tensor(self) -> bool:
+        return isinstance(self, TensorView)
+
+    def is_symbolic(self) -> bool:
+        return not isinstance(self._first, Scalar) or self._first.value is None
+
+    def _query(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._record.take(Kind.QUERY, "{}." + function.__name__, function, self, *args)
+
+    def _schedule(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._record.take(Kind.SCHEDULE, "{}." + function.__name__, function, self, *args)
+
+
+def wrap(record: Record, name: str, value: Any) -> Val:
+    kind = TensorView if isinstance(value, Value) else IterDomain if isinstance(value, domain.IterDomain) else Val
+    return kind(record, name, value)
+
+
+@dataclass(frozen=True)
+class Expr:
+    """A transform of axes."""
+
+    inputs: Sequence[IterDomain]
+    outputs: Sequence[IterDomain]
+
+    def input(self, index: int) -> IterDomain:
+        return self.inputs[index]
+
+    def output(self, index: int) -> IterDomain:
+        return self.outputs[index]
+
+    def outer(self) -> IterDomain:
+        return max(self.inputs, self.outputs, key=len)[0]
+
+    def inner(self) -> IterDomain:
+        return max(self.inputs, self.outputs, key=len)[1]
+
+
+class Split(Expr):
+    pass
+
+
+class Merge(Expr):
+    pass
+
+
+class IterDomain(Val):
+    @property
+    def _axis(self) -> domain.IterDomain:
+        axis: domain.IterDomain = self._record.session.values[self]
+        return axis
+
+    def __str__(self) -> str:
+        return str(self._axis)
+
+    def extent(self) -> int | str:
+        """A number, or the text of a formula in the inputs' sizes."""
+        extent = self._axis.extent
+        return str(extent) if extent.value is None else extent.value
+
+    def is_reduction(self) -> bool:
+        return self._axis in steps.owner_of(self._axis).reduced
+
+    def is_broadcast(self) -> bool:
+        return self._axis.broadcast
+
+    def parallelize(self, parallel_type: ParallelType) -> None:
+        self._schedule(steps.parallelize, parallel_type)
+
+    def definition(self) -> Expr | None:
+        return next(iter(self._transforms(made_it=True)), None)
+
+    def uses(self) -> list[Expr]:
+        return self._transforms(made_it=False)
+
+    def _transforms(self, made_it: bool) -> list[Expr]:
+        found = self._query(steps._relatives, made_it)
+        return [(Split if len(inputs) == 1 else Merge)(inputs, outputs) for inputs, outputs in found]
+
+    def _relatives(self, made_it: bool) -> list[list[Sequence[IterDomain]]]:
+        """The form in which a reproducer asks."""
+        return [[t.inputs, t.outputs] for t in self._transforms(made_it)]
+
+
+class TensorView(Val):
+    @property
+    def _stage(self) -> Stage:
+        session = self._record.session
+        return steps.stage_of(session.schedule, session.values[self])
+
+    def __str__(self) -> str:
+        return f"{self._name}: {self._stage.describe_loops()}"
+
+    # The tensor
+
+    @property
+    def ndim(self) -> int:
+        return len(self._first.shape)
+
+    def dtype(self) -> DataType:
+        return DATA_TYPES[self._first.dtype]
+
+    def size(self, dim: int) -> Val:
+        size: Val = self._record.take(Kind.MATH, "fd.ops.size", OPS["size"], self, dim)
+        return size
+
+    def shape(self) -> list[Val]:
+        return [self.size(dim) for dim in range(self.ndim)]
+
+    # Its domains
+
+    def axis(self, index: int) -> IterDomain:
+        axis: IterDomain = self._query(steps.axis, index)
+        return axis
+
+    def get_loop_domain(self) -> list[IterDomain]:
+        return list(self._query(steps.get_loop_domain))
+
+    def get_logical_domain(self) -> list[IterDomain]:
+        return list(self._query(steps.get_logical_domain))
+
+    def get_root_domain(self) -> list[IterDomain]:
+        return list(self._query(steps.get_root_domain))
+
+    def has_root(self) -> bool:
+        return self.get_root_domain() != self.get_logical_domain()
+
+    def get_compute_at_position(self) -> int:
+        return self._stage.position
+
+    def get_max_producer_position(self) -> int:
+        return self._stage.max_producer_position
+
+    # Scheduling
+
+    def split(self, axis: int, factor: int, inner_split: bool = True) -> TensorView:
+        self._schedule(steps.split, axis, factor, inner_split)
+        return self
+
+    def inner_split(self, axis: int, factor: int) -> TensorView:
+        return self.split(axis, factor)
+
+    def outer_split(self, axis: int, factor: int) -> TensorView:
+        return self.split(axis, factor, inner_split=False)
+
+    def merge(self, axis_o: int, axis_i: int | None = None) -> TensorView:
+        self._schedule(steps.merge, axis_o, axis_o + 1 if axis_i is None else axis_i)
+        return self
+
+    def reorder(self, old2new: Mapping[int, int] | Sequence[int] = ()) -> TensorView:
+        self._schedule(steps.reorder, dict(old2new if isinstance(old2new, Mapping) else enumerate(old2new)))
+        return self
+
+    def rfactor(self, axes: Sequence[int]) -> TensorView:
+        partial: TensorView = self._schedule(steps.rfactor, axes)
+        return partial
+
+    def tensorize(self, axis: int) -> TensorView:
+        """Let one instruction do the loops from `axis` on, of a sum of products: dp4a the last alone, or else mma."""
+        self._schedule(steps.tensorize, axis)
+        return self
+
+    def cache_after(
+        self,
+        op_type: LoadStoreOpType = LoadStoreOpType.set,
+        cache_op: CacheOp = CacheOp.unspecified,
+        propagate_allocation_domain: bool = True,
+    ) -> TensorView:
+        cache: TensorView = self._schedule(steps.cache_after, op_type)
+        return cache
+
+    def cache_before(self, op_type: LoadStoreOpType = LoadStoreOpType.set) -> TensorView:
+        cache: TensorView = self._schedule(steps.cache_before, op_type)
+        return cache
+
+    def set_memory_type(self, memory_type: MemoryType) -> None:
+        self._schedule(steps.set_memory_type, memory_type)
+
+    def set_allocation_domain(self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool) -> None:
+        """Strides can say only in which order the axes of an input or an output lie."""
+        self._schedule(steps.set_allocation_domain, new_allocation_domain, new_contiguity)
+        record, order = self._record, steps.strided_order(self._stage)
+        record.orders[self] = order
+        for number, (name, declared) in enumerate(record.inputs):
+            if name is self and isinstance(declared, DeclaredTensor) and order is not None:
+                flags = tuple(None if declared.is_broadcast(k) else new_contiguity for k in order)
+                record.inputs[number] = name, replace(declared, order=order, contiguity=flags)
+
+    def set_device_mesh(self, mesh: DeviceMesh) -> None:
+        """Each of its devices then has all of the tensor, except along the axes that are bound to the mesh's."""
+        self._schedule(steps.set_device_mesh, mesh)
+        self._record.meshes[self] = mesh

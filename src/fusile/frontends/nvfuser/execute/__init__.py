@@ -1,0 +1,1 @@
+"""Compiles, caches, runs and validates definitions."""

@@ -1,0 +1,238 @@
+"""Runs a definition: checks new inputs against it, writes it for them, and compiles each distinct writing once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from fusile.distributed.mesh import Sharding
+from fusile.errors import DefinitionError, ScheduleError
+from fusile.frontends.nvfuser.record.declared import DeclaredScalar, DeclaredTensor
+from fusile.frontends.nvfuser.record.script import input_text, script_text
+from fusile.frontends.nvfuser.record.steps import Definition, Kind, Place, needed
+from fusile.frontends.nvfuser.schedule.steps import Session
+from fusile.frontends.nvfuser.translate.context import Writer
+from fusile.frontends.nvfuser.translate.extents import Extents
+from fusile.frontends.nvfuser.translate.fallback import leave_to_aten
+from fusile.frontends.nvfuser.translate.translation import Fact, Given, Writing, write
+from fusile.frontends.reproducer import environment_text, reported, save
+from fusile.gc_pause import without_collections
+from fusile.host.program import Run
+from fusile.ir.expr import ZERO
+from fusile.ir.fusion import Fusion
+from fusile.ir.ops import is_disjoint
+from fusile.options import Options
+from fusile.pipeline import Compiled, compile_fusion, compile_schedule
+from fusile.torch_api.launching import same_kinds
+
+DeviceLike = torch.device | int | str | None
+
+REMEMBERED_INPUTS = 4096
+
+
+@dataclass(frozen=True)
+class Prepared:
+    fusion: Fusion
+    compiled: Compiled
+    positions: tuple[int, ...] = ()  # in meshes; they follow the user's inputs
+    shardings: tuple[Sharding, ...] = ()  # of the outputs
+    aliased: tuple[int, ...] = ()  # the numbers of the inputs that outputs are written over
+
+
+@dataclass(frozen=True)
+class Entry:
+    prepared: Prepared
+    run: Run
+    device: DeviceLike  # as it was asked for
+    fits: Callable[..., bool]  # a quick test of other inputs, which may say no to some that do fit
+
+
+def flattened(inputs: Iterable[Any]) -> list[Any]:
+    """The integers of a vector may come as one list."""
+    return [x for given in inputs for x in (given if isinstance(given, (list, tuple)) else (given,))]
+
+
+def _tensor_key(t: torch.Tensor) -> object:
+    return t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), type(t)
+
+
+class Executor:
+    """Like `torch.compile`, it takes a size, a stride or a scalar for a constant until a call brings another.
+
+    Sizes stay constant `by_hand`, where they set the numbers of threads and registers.
+    """
+
+    def __init__(self, definition: Definition, options: Options, by_hand: bool = False) -> None:
+        self.definition, self.by_hand = definition, by_hand
+        self._given: list[str] = []  # the latest new inputs, as a reproducer makes them
+        steps, given, method = definition.steps, self._given, "manual_execute" if by_hand else "execute"
+        script = partial(script_text, steps, given, method, environment_text(options))
+        self.options = replace(options, reproduce=cache(partial(save, script)))
+        ends = [step.args[0] for step in definition.steps if step.kind is Kind.OUTPUT]
+        for name in (*ends, *(name for name, _ in definition.inputs)):
+            if definition.orders.get(name, ()) is None:
+                raise ScheduleError(f"the allocation domain of {name!r} must only reorder its axes, as strides can")
+        self._steps = needed(definition.steps if by_hand else definition.math)
+        kinds = [declared for _, declared in definition.inputs]
+        self._keys: list[Callable[[Any], object]] = [
+            repr if isinstance(d, DeclaredScalar) else _tensor_key for d in kinds
+        ]
+        self._listed: Callable[[Iterable[Any]], list[Any]] = flattened if repr in self._keys else list
+        self._placed = [k for k, d in enumerate(kinds) if isinstance(d, DeclaredTensor) and not d.is_cpu]
+        self._entries: dict[object, Entry] = {}
+        self.latest: Entry | None = None
+        self._compiled: dict[object, Prepared] = {}
+        self._has_fixed_sizes = by_hand
+        self._seen: dict[Fact, object] = {}
+        self._varying: set[Fact] = set()
+        self._lock = threading.Lock()
+
+    def run(self, inputs: Iterable[Any], device: DeviceLike = None) -> list[torch.Tensor]:
+        arguments = self._listed(inputs)
+        entry = self.latest
+        if not (entry and entry.device == device and len(arguments) == len(self._keys) and entry.fits(*arguments)):
+            entry = self.latest = self.find(arguments, device) or self._enter(arguments, device)
+        return entry.run(arguments)
+
+    def compare_ranks(self, inputs: Sequence[Any], device: DeviceLike) -> None:
+        """Raises if other processes are about to run on inputs that do not fit these."""
+
+    def entry(self, inputs: Iterable[Any], device: DeviceLike = None) -> Entry:
+        arguments = self._listed(inputs)
+        return self.find(arguments, device) or self._enter(arguments, device)
+
+    def find(self, inputs: Sequence[Any], device: DeviceLike) -> Entry | None:
+        try:
+            return self._entries.get(self._key(inputs, device))
+        except (AttributeError, RuntimeError, TypeError, ValueError):  # `_enter` says what is wrong with them
+            return None
+
+    def _key(self, inputs: Sequence[Any], device: DeviceLike) -> object:
+        place = device if self._placed else self._device(inputs, device)
+        return place, *[key(x) for key, x in zip(self._keys, inputs, strict=True)]
+
+    def _enter(self, inputs: Sequence[Any], device: DeviceLike) -> Entry:
+        place = self._admit(inputs, device)
+        with self._lock, without_collections():
+            self._given[:] = map(input_text, inputs)
+            run = self._runner(prepared := self._compile(inputs, place))
+            if prepared.aliased:
+                run = _counting_writes(run, prepared.aliased)
+            tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+            fits = same_kinds(inputs) if self._placed and self._listed is list else lambda *_: False
+            entry = Entry(prepared, _detaching(run) if tracked else run, device, fits)
+            if len(self._entries) >= REMEMBERED_INPUTS:
+                self._entries.clear()
+            self._entries[self._key(inputs, device)] = entry
+        return entry
+
+    def _compile(self, inputs: Sequence[Any], device: torch.device) -> Prepared:
+        definition, extents = self.definition, Extents({})
+        given = Given(self._whole(inputs), self._varies, definition.keyed)
+
+        def start(extents: Extents) -> Writing:
+            writer = Writer(device, extents, self.by_hand)
+            return Writing(writer, definition.inputs, definition.orders, given, definition.placements)
+
+        writing = write((step for step in self._steps if step.kind not in (Kind.SCHEDULE, Kind.QUERY)), start, extents)
+        for number in writing.aliased:
+            if not is_disjoint(inputs[number].shape, inputs[number].stride()):
+                raise DefinitionError(f"{self._title(number)} is aliased, but some of its elements share their memory")
+        written = writing.fusion()
+        if (key := (self._identity(written, inputs), device)) not in self._compiled:
+            with reported(self.options):
+                self._compiled[key] = replace(self._prepare(writing, written, inputs), aliased=tuple(writing.aliased))
+        return self._compiled[key]
+
+    def _whole(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The inputs as the definition sees them."""
+        return inputs
+
+    def _identity(self, written: Fusion, inputs: Sequence[Any]) -> object:
+        return str(written)
+
+    def _prepare(self, writing: Writing, written: Fusion, inputs: Sequence[Any]) -> Prepared:
+        fusion = leave_to_aten(written)
+        if self.by_hand and not any(ZERO in t.shape for t in written.consumers):
+            return Prepared(fusion, compile_schedule(Session(fusion, writing).replay(self._steps), self.options))
+        return Prepared(fusion, compile_fusion(fusion, writing.w.extents.hints or {}, self.options, checked=True))
+
+    def _runner(self, prepared: Prepared) -> Run:
+        return prepared.compiled.run
+
+    def _varies(self, fact: Fact, value: object) -> bool:
+        number, kind, _ = fact
+        is_uploaded = kind == "value" and number not in self.definition.keyed
+        if self._seen.setdefault(fact, value) != value and (is_uploaded or not self._has_fixed_sizes):
+            self._varying.add(fact)
+            if is_uploaded:
+                self._keys[number] = type
+        return fact in self._varying
+
+    # What the inputs must be
+
+    def _title(self, number: int) -> str:
+        return f"input {number} ({self.definition.inputs[number][0]!r})"
+
+    def _contradictions(self, number: int, x: object) -> Iterator[str]:
+        return self.definition.inputs[number][1].contradictions(x)
+
+    def _admit(self, inputs: Sequence[Any], device: DeviceLike) -> torch.device:
+        if len(inputs) != len(self.definition.inputs):
+            raise DefinitionError(f"the definition has {len(self.definition.inputs)} inputs, but got {len(inputs)}")
+        for number, x in enumerate(inputs):
+            if problem := next(self._contradictions(number, x), None):
+                raise DefinitionError(f"{self._title(number)} {problem}")
+        whole = self._whole(inputs)
+
+        def sized(place: Place | int) -> tuple[int, str]:
+            if isinstance(place, int):
+                return place, str(place)
+            size = whole[place[0]].size(place[1])
+            return size, f"axis {place[1]} of {self._title(place[0])}, which has size {size}"
+
+        for (a, first), (b, second) in (map(sized, tie) for tie in self.definition.ties):
+            if a != b:
+                raise DefinitionError(f"the ops of the definition need {first}, to be as long as {second}")
+        return self._device(inputs, device)
+
+    def _device(self, inputs: Sequence[Any], asked: DeviceLike) -> torch.device:
+        emulated = self.options.target == "emulator"
+        device = (
+            None if asked is None else torch.device("cuda", asked) if isinstance(asked, int) else torch.device(asked)
+        )
+        owner = "the argument `device`"
+        for number in self._placed:
+            found = inputs[number].device
+            if found.type != "cuda" and not (found.type == "cpu" and emulated):
+                hint = "; FUSILE_TARGET=emulator runs kernels on the CPU" * (found.type == "cpu")
+                raise DefinitionError(f"{self._title(number)} must be on a GPU, but is on the device {found}{hint}")
+            if device is not None and (device.type != found.type or device.index not in (None, found.index)):
+                raise DefinitionError(f"{self._title(number)} is on the device {found}, but {owner} is {device}")
+            device, owner = found, f"that of {self._title(number)}"
+        device = device or torch.device("cpu" if emulated else "cuda")
+        if device.type == "cpu" and emulated:
+            return device
+        if device.type != "cuda" or not torch.cuda.is_available():
+            raise DefinitionError(f"a definition cannot run on the device {device}; it needs a GPU or the emulator")
+        return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _counting_writes(run: Run, aliased: Sequence[int]) -> Run:
+    """Bumps the version counters of the inputs that are overwritten, so that autograd notices if it saved one."""
+
+    def counted(inputs: list[Any]) -> list[Any]:
+        torch.autograd.graph.increment_version([inputs[number] for number in aliased])
+        return run(inputs)
+
+    return counted
+
+
+def _detaching(run: Run) -> Run:
+    """Autograd must not record the part of a definition that calls and views happen to compute."""
+    return lambda inputs: run([x.detach() if isinstance(x, torch.Tensor) else x for x in inputs])

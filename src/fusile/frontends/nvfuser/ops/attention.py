@@ -1,0 +1,112 @@
+"""Attention and its gradient, which PyTorch runs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fusile.errors import DefinitionError
+from fusile.frontends.nvfuser.ops.library import as_typed, letters
+from fusile.frontends.nvfuser.translate.context import Value, Writer, op
+from fusile.ir.expr import const
+from fusile.ir.ops import Shape, Tensor, dense_strides
+from fusile.torch_api.attention import flash, flash_backward
+
+
+def _like(w: Writer, x: Value, shape: Shape) -> Tensor:
+    """Flash attention lays out each result like the operand that it belongs to."""
+    order = [axis for axis in x.t.slowest_first() if axis != x.rank - 1]
+    return w.b.tensor(shape, x.dtype, dense_strides(shape, [*order, x.rank - 1]))
+
+
+def _check_heads(w: Writer, query: Value, key: Value, value: Value) -> None:
+    if query.rank < 4 or len({(x.rank, x.dtype) for x in (query, key, value)}) > 1:
+        raise DefinitionError("the query, the key and the value must have one dtype, and one rank of four or more")
+    w.extents.match(query.shape[-1], key.shape[-1], "the last axis of the query and the key")
+    w.extents.match(key.shape[-2], value.shape[-2], "the length of the key and the value")
+
+
+@op("sdpfa_fwd")
+def _attention(
+    w: Writer,
+    query: Value,
+    key: Value,
+    value: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    dropout_p: object = None,
+    is_causal: object = None,
+    scale: object = None,
+) -> Any:
+    """The result, the log of each row's sum of exponentials, and the state of dropout's generator in two parts."""
+    _check_heads(w, query, key, value)
+    state = w.b.tensor((const(2),), torch.uint64), w.b.tensor((), torch.uint64)
+    results = _like(w, query, (*query.shape[:-1], value.shape[-1])), w.b.tensor(query.shape[:-1], torch.float32), *state
+    settings = w.on_host(dropout_p, 0.0), bool(w.on_host(is_causal)), w.on_host(scale)
+    values = w.call(partial(as_typed, _attend), (query, key, value, bias, mask, *settings), results)
+    heads = _heads(w, query, key, value, settings[0])
+    w.label(*[f"{heads}.."] * (3 + bool(bias) + bool(mask)), f"{heads}..", f"{heads}.", ".", "")
+    return values
+
+
+@op("sdpfa_bwd")
+def _attention_backward(
+    w: Writer,
+    grad_output: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    output: Value,
+    logsumexp: Value,
+    dropout_p: object,
+    is_causal: object,
+    philox_seed: Value,
+    philox_offset: Value,
+    scale: object,
+) -> Any:
+    _check_heads(w, query, key, value)
+    settings = w.on_host(dropout_p, 0.0), bool(w.on_host(is_causal)), philox_seed, philox_offset, w.on_host(scale)
+    operands = [grad_output, query, key, value, output, logsumexp]
+    values = w.call(_attend_backward, (operands, *settings), tuple(_like(w, x, x.shape) for x in (query, key, value)))
+    heads, state = _heads(w, query, key, value, settings[0]), ("." * x.rank for x in (philox_seed, philox_offset))
+    w.label(*[f"{heads}.."] * 5, f"{heads}.", *state, *[f"{heads}.."] * 3)
+    return values
+
+
+def _heads(w: Writer, query: Value, key: Value, value: Value, dropout: float) -> str:
+    """Labels for the axes along which attention is independent. What dropout draws depends on all of them."""
+    w.draws_in_a_library |= bool(dropout)
+    axes = zip(letters(query.rank - 2), query.shape, key.shape, value.shape, strict=False)
+    return "".join(letter if q is k is v and not dropout else "." for letter, q, k, v in axes)
+
+
+def _attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any, mask: Any, p: float, causal: bool, scale: float | None
+) -> tuple[torch.Tensor, ...]:
+    batch = q.shape[:-3]
+    if bias is None and mask is None:
+        q, k, v = (t.flatten(0, -4) for t in (q, k, v))
+        out, logsumexp, seed, offset = flash(q, k, v, p, causal, scale)
+        return torch.unflatten(out, 0, batch), torch.unflatten(logsumexp, 0, batch), seed, offset
+    scores = q.float() @ k.float().mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    for extra in (t for t in (bias, mask) if t is not None):
+        scores = scores.masked_fill(~extra, -torch.inf) if extra.dtype == torch.bool else scores + extra
+    if causal:
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+    state = torch.zeros(3, dtype=torch.uint64, device=q.device)
+    logsumexp = scores.logsumexp(-1)
+    weights = scores.softmax(-1).masked_fill(logsumexp.isneginf().unsqueeze(-1), 0)  # a fully masked row gives zeros
+    return (F.dropout(weights, p) @ v.float()).to(q.dtype), logsumexp, state[:2], state[2]
+
+
+def _attend_backward(
+    operands: list[torch.Tensor], p: float, causal: bool, seed: torch.Tensor, offset: torch.Tensor, scale: float | None
+) -> tuple[torch.Tensor, ...]:
+    batch = operands[1].shape[:-3]  # of the query
+    # The weights are computed again as exp(score - logsumexp). For those of a fully masked row to be zeros, its
+    # logsumexp must be plus infinity, which is also how flash attention marks such a row.
+    *others, logsumexp = operands
+    operands = [*others, logsumexp.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=torch.inf)]
+    gradients = flash_backward([t.flatten(0, len(batch) - 1) for t in operands], p, causal, seed, offset, scale)
+    return tuple(torch.unflatten(t, 0, batch) for t in gradients)

@@ -1,0 +1,129 @@
+"""Ops that read or write at positions that a tensor or a scalar holds."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from fusile.errors import DefinitionError
+from fusile.frontends.nvfuser.enums import DATA_TYPES
+from fusile.frontends.nvfuser.translate.context import Value, Writer, axis_of, op
+from fusile.ir.builder import Positions
+from fusile.ir.expr import ONE, ZERO, Expr
+from fusile.ir.ops import Operand, Shape, Tensor, replaced
+
+
+def _positions(index: Value, rank: int | None = None) -> Tensor:
+    """Floats are cut to integers. Thunder's cross-entropy gives them."""
+    if index.dtype not in (torch.int32, torch.int64, torch.float32, torch.float64):
+        raise DefinitionError(f"an index must be Int, Int32, Float or Double, not {DATA_TYPES[index.dtype]}")
+    if rank not in (None, index.rank):
+        raise DefinitionError(f"the index has rank {index.rank}, but the tensor has rank {rank}")
+    return index.t
+
+
+def _gathered(w: Writer, arg: Value, axis: int, shape: Shape, position: Positions) -> Value:
+    if ZERO in shape:
+        return Value.of(w.b.full(shape, 0, arg.dtype))
+    if arg.shape[axis] is ZERO:
+        raise DefinitionError(f"axis {axis} is empty, so no index is in range")
+    return Value.of(w.b.gather(w.whole(arg), shape, position))
+
+
+def _check_inside(w: Writer, index: Value, other: Value, but: int | None = None) -> None:
+    for k, (n, limit) in enumerate(zip(index.shape, other.shape, strict=True)):
+        if k != but and w.extents.is_less(limit, n):
+            sizes = f"{w.extents.show(n)} against {w.extents.show(limit)}"
+            raise DefinitionError(f"on axis {k} the index is larger than the tensor: {sizes}")
+
+
+@op("index_select")
+def _index_select(w: Writer, arg: Value, index: Value, dim: int) -> Value:
+    """The index may have been broadcast along the tensor's other axes."""
+    axis, positions = axis_of(dim, arg.rank), _positions(index)
+    if len(real := [n for n in index.shape if n is not ONE]) > 1:
+        raise DefinitionError(f"the index must have one axis, but has {len(real)}")
+    count = real[0] if real else ONE
+    positions = w.b.view(
+        positions,
+        replaced([ONE] * arg.rank, axis, count),
+        lambda *at: [ZERO if n is ONE else at[axis] for n in positions.shape],
+    )
+    return _gathered(w, arg, axis, replaced(arg.shape, axis, count), lambda *at: replaced(at, axis, positions))
+
+
+@op("select")
+def _select(w: Writer, arg: Value, index: object, dim: int) -> Value:
+    axis, at = axis_of(dim, arg.rank), w.size(index)
+    if w.extents.is_less(at, 0) or not w.extents.may_be_less(at, arg.shape[axis]):
+        raise DefinitionError(
+            f"axis {axis} has the size {w.extents.show(arg.shape[axis])}, and no {w.extents.show(at)}"
+        )
+    shape = arg.shape[:axis] + arg.shape[axis + 1 :]
+    return Value.of(w.b.view(w.whole(arg), shape, lambda *i: (*i[:axis], at, *i[axis:])))
+
+
+@op("gather")
+def _gather(w: Writer, arg: Value, index: Value, dim: int) -> Value:
+    axis, positions = axis_of(dim, arg.rank), _positions(index, arg.rank)
+    _check_inside(w, index, arg, but=axis)
+    return _gathered(w, arg, axis, index.shape, lambda *at: replaced(at, axis, positions))
+
+
+@op("take_along_axis")
+def _take_along_axis(w: Writer, arg: Value, index: Value, dim: int) -> Value:
+    axis, positions = axis_of(dim, arg.rank), _positions(index, arg.rank)
+    shape = w.broadcast(replaced(arg.shape, axis, ONE), index.shape)
+
+    def position(*at: Expr) -> Sequence[Expr | Tensor]:
+        return replaced(
+            [ZERO if n is ONE else i for i, n in zip(at, arg.shape, strict=True)], axis, w.fit(positions, shape)
+        )
+
+    return _gathered(w, arg, axis, shape, position)
+
+
+@op("scatter")
+def _scatter(w: Writer, arg: Value, index: Value, src: object, dim: int) -> Value:
+    axis, positions, source = axis_of(dim, arg.rank), _positions(index, arg.rank), w.term(src)
+    _check_inside(w, index, arg, but=axis)
+    if isinstance(source, Value):
+        _positions(index, source.rank)
+        _check_inside(w, index, source)
+        value: Operand = w.b.cast(w.b.view(w.whole(source), index.shape, lambda *at: at), arg.dtype)
+    else:
+        value = w.operand(source, arg.dtype)
+    target = w.b.apply("copy", arg.t, shape=arg.shape)
+    if ZERO not in index.shape:
+        if arg.shape[axis] is ZERO:
+            raise DefinitionError(f"axis {axis} is empty, so no index is in range")
+        w.b.write(target, value, index.shape, lambda *at: replaced(at, axis, positions))
+    return Value.of(target)
+
+
+@op("embedding_fwd")
+def _embedding(
+    w: Writer,
+    input: Value,
+    weight: Value,
+    padding_idx: object = None,
+    max_norm: object = None,
+    norm_type: object = None,
+    scale_grad_by_freq: object = None,
+    sparse: object = None,
+) -> Value:
+    """The weight is left as it is. Only `max_norm` and `norm_type` matter to the result."""
+    rows = _positions(input)
+    if weight.rank != 2:
+        raise DefinitionError(f"the weight must have two axes, but has {weight.rank}")
+    shape = (*input.shape, weight.shape[1])
+    if max_norm is None:
+        return _gathered(w, weight, 0, shape, lambda *at: (w.b.unsqueeze(rows, [input.rank]), at[-1]))
+    norms = {"max_norm": w.on_host(max_norm), "norm_type": w.on_host(norm_type, 2.0)}
+    result: Value = w.call(_renormalized, (input, weight), w.b.tensor(shape, weight.dtype), **norms)
+    return result
+
+
+def _renormalized(rows: torch.Tensor, weight: torch.Tensor, **norms: Any) -> torch.Tensor:
+    return F.embedding(rows, weight.clone(), **norms)

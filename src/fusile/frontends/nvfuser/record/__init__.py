@@ -1,0 +1,1 @@
+"""Records a user's calls as data, which can be printed, compared and translated again."""

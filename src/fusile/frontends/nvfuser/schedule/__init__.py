@@ -1,0 +1,1 @@
+"""Applies the steps of a hand schedule."""

@@ -1,0 +1,1 @@
+"""Translates a recorded definition into a fusion."""

@@ -1,0 +1,1 @@
+"""The `torch.compile` backend, which turns PyTorch's graphs into fusions."""

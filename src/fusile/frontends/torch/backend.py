@@ -1,0 +1,75 @@
+"""The `torch.compile` backend."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from fusile.frontends.reproducer import GraphReproducer, reported
+from fusile.frontends.torch.capture import Backend, capture
+from fusile.frontends.torch.fallback import compile_or_run_in_eager
+from fusile.frontends.torch.origins import origin_of
+from fusile.frontends.torch.recordable import with_replays
+from fusile.frontends.torch.translate.graph import translate
+from fusile.frontends.torch.workarounds.dynamo_rewrites import respell
+from fusile.frontends.torch.workarounds.eager_strides import checked_strides
+from fusile.frontends.torch.workarounds.unsupported_patterns import mistraced
+from fusile.host.program import Run
+from fusile.options import Options
+from fusile.pipeline import Compiled, compile_fusion
+from fusile.torch_api.patches.mechanism import warn_of_untested_pytorch
+from fusile.torch_api.tracing import skip_frame
+
+
+def backend(
+    gm: torch.fx.GraphModule,
+    example_inputs: list[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(..., backend="fusile")` finds through the package's entry point."""
+    return make_backend(Options.parse(options, mode))(gm, example_inputs)
+
+
+def make_backend(options: Options, observe: Callable[[str, Compiled], None] | None = None) -> Backend:
+    """A backend that shows `observe` each graph it compiles, as "forward", "backward" or "inference".
+
+    An observed backward graph is compiled together with its forward graph, and not on first use.
+    """
+
+    def compile_graph(options: Options, static: set[str], kind: str, graph: torch.fx.GraphModule) -> Run:
+        options.show("aten", graph.graph)
+        fusion, hints = translate(graph, options)
+        compiled = compile_fusion(fusion, hints, options, lazy=observe is None and not options.strict)
+        if observe is not None:
+            observe(kind, compiled)
+        return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run
+
+    def compile_function(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        reproducer = GraphReproducer.of(gm, options)
+        ours = replace(options, reproduce=cache(reproducer.write))
+        with reported(ours):
+            respell(gm)
+            fault = next(mistraced(gm, example_inputs), None)
+        if fault:
+            _leave_to_eager(*fault)
+        with checked_strides(gm, example_inputs, _leave_to_eager):
+            run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
+        return reproducer.watches(run) if options.check else run
+
+    def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        warn_of_untested_pytorch()
+        return compile_or_run_in_eager(partial(compile_function, gm, example_inputs), gm, options)
+
+    return fusile
+
+
+def _leave_to_eager(node: torch.fx.Node, what: str) -> None:
+    reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
+    outcome = "It runs in eager, and the functions that it calls are compiled"
+    warnings.warn(f"{reason}. {outcome}.\n  {origin_of(node).line}", stacklevel=1)
+    skip_frame(reason)

@@ -1,0 +1,1 @@
+"""Takes composite ATen ops apart while tracing, before the partitioner chooses what to save."""

@@ -1,0 +1,1 @@
+"""Rewrites of ATen graphs. `capture.py` lists them in the order in which they run."""

@@ -1,0 +1,100 @@
+"""A scatter of one value a row into a constant tensor becomes `where(classes == label, value, constant)`.
+
+That is how the gradient of `x.gather(-1, label)` or `x[arange, label]` is traced. As a comparison it fuses with
+its consumers, and the tensor that is nearly all zeros is never stored.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fusile.aten import graphs
+from fusile.aten.graphs import calls_of, counts_along, fill_value, insert, padded_shape, same_sizes, traced
+from fusile.aten.support import obstacle
+from fusile.ir.ops import replaced
+from fusile.options import Options
+
+aten = torch.ops.aten
+
+_SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+
+
+def classes_along(x: Tensor, axis: int) -> Tensor:
+    """The positions along `axis`, to broadcast with `x`. Comparing 32-bit integers takes half the instructions."""
+    count = x.shape[axis]
+    dtype = torch.int32 if isinstance(count, int) and count < 2**31 else torch.int64
+    return torch.arange(count, dtype=dtype, device=x.device).view(replaced([1] * x.dim(), axis, count))
+
+
+def compare_instead_of_scattering(graph: Graph, options: Options) -> None:
+    for node in calls_of(graph, *_SCATTERS, aten.index_put.default):
+        values = [n.meta.get("val") for n in node.all_input_nodes]
+        if node.kwargs or not all(isinstance(t, Tensor) for t in values) or obstacle(values, options):
+            continue
+        if fill_value(node.args[0]) is not None and traced(node).dim() and traced(node).is_contiguous():
+            rewrite = _scatter if node.target in _SCATTERS else _index_put
+            if new := rewrite(node, *node.args):
+                graphs.replace(node, new)
+
+
+def _scatter(node: Node, base: Node, dim: int, labels: Node, source: Node | float) -> Node | None:
+    axis = dim % traced(base).dim()
+    rows = replaced(traced(base).shape, axis, 1)
+    tensors = [n for n in (labels, source) if isinstance(n, Node)]
+    if not all(same_sizes(traced(n).shape, rows) for n in tensors):
+        return None
+
+    def compare(x: Tensor, label: Tensor, values: Tensor | None = None) -> Tensor:
+        classes = classes_along(x, axis)
+        checked = classes.expand(x.shape).gather(axis, label)  # fails, as the scatter would, outside the range
+        values = _constant(x, source) if values is None else values
+        return _where(base, x, classes == checked, values, adds=node.target is aten.scatter_add.default)
+
+    return insert(node, compare, base, *tensors)
+
+
+def _index_put(node: Node, base: Node, indices: list[Node | None], source: Node, adds: bool = False) -> Node | None:
+    shape = traced(base).shape
+    if len(indices) != len(shape) or None in indices or traced(source).dtype != traced(base).dtype:
+        return None
+    axis = next((k for k in reversed(range(len(shape))) if _is_one_a_row(base, indices, source, k)), None)
+    if axis is None:
+        return None
+
+    def compare(x: Tensor, label: Tensor, values: Tensor) -> Tensor:
+        classes, rows = classes_along(x, axis), _without(x.shape, axis)
+        checked = classes.flatten()[label]  # counts a negative label from the end, and fails outside the range
+        checked, values = (t.expand(rows).unsqueeze(axis) for t in (checked, values))
+        return _where(base, x, classes == checked, values, adds)
+
+    return insert(node, compare, base, indices[axis], source)
+
+
+def _is_one_a_row(base: Node, indices: list[Node | None], source: Node, axis: int) -> bool:
+    """Whether the other indices visit every row along `axis` once, and labels and values come one a row."""
+    rows = _without(traced(base).shape, axis)
+
+    def broadcasts(node: Node | None) -> bool:
+        sizes = padded_shape(node, len(rows))
+        return len(sizes) == len(rows) and all(
+            same_sizes([n], [1]) or same_sizes([n], [m]) for n, m in zip(sizes, rows, strict=True)
+        )
+
+    integer = traced(indices[axis]).dtype in (torch.int32, torch.int64)
+    visited = all(counts_along(index, rows, k) for k, index in enumerate(_without(indices, axis)))
+    return integer and visited and broadcasts(indices[axis]) and broadcasts(source)
+
+
+def _where(base: Node, x: Tensor, hit: Tensor, values: Tensor, adds: bool) -> Tensor:
+    background = _constant(x, fill_value(base))
+    return torch.where(hit, values + background if adds else values, background).contiguous()
+
+
+def _constant(like: Tensor, value: Any) -> Tensor:
+    return torch.full((), value, dtype=like.dtype, device=like.device)
+
+
+def _without(items: Any, axis: int) -> list[Any]:
+    return [*items[:axis], *items[axis + 1 :]]

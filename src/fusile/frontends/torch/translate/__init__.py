@@ -1,0 +1,1 @@
+"""Translates an ATen graph into a fusion."""

@@ -1,0 +1,1 @@
+"""Keeps eager's results where PyTorch's tracing would change them."""

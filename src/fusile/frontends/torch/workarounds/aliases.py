@@ -1,0 +1,121 @@
+"""Which values of Dynamo's graph share memory, and which of them are written.
+
+The fake tensors that Dynamo traced with share storages as the real ones would, and so a storage stands for memory.
+A node may take or give hundreds of tensors, as in an optimizer's step, so no query searches a node's lists twice.
+"""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fusile.frontends.torch.workarounds.dynamo_graph import all_nodes, is_list_op, targets_of
+from fusile.ir.ops import leaves
+from fusile.torch_api import tracing
+from fusile.torch_api.opaque_calls import Body, bodies_of
+
+Storage = torch.UntypedStorage
+
+
+class Aliases:
+    """With `look_inside`, the ops that a function marked `allow_in_graph` calls are nodes too, before its own."""
+
+    def __init__(self, gm: GraphModule, look_inside: bool = False) -> None:
+        self.nodes: list[Node] = []  # in the order in which they run
+        self.hidden: set[Node] = set()  # the nodes that are inside such functions, and in no graph that is compiled
+        self.unseen: list[Node] = []  # the calls of such functions that could not be looked into
+        self._links: dict[Node, list[Node]] = {}  # the values that cross the boundary of such a function
+        self._renamed: dict[Storage, Storage] = {}  # the memory of its results, as the rest of the graph knows it
+        self._memory: dict[Node, frozenset[Storage]] = {}
+        self._operands_by_storage: dict[Node, dict[Storage, Node]] = {}
+        nodes = all_nodes(gm)
+        bodies = bodies_of(nodes) if look_inside else {}
+        for node in nodes:
+            if body := bodies.get(node):
+                self._include(node, body)
+            elif node in bodies:
+                self.unseen.append(node)
+            self.nodes.append(node)
+
+    def _include(self, call: Node, body: Body) -> None:
+        self.nodes += body.nodes
+        self.hidden.update(body.nodes)
+        self._links.update({inner: [outer] for inner, outer in body.arguments.items()})
+        self._links[call] = body.results
+        traced = [t for t in leaves(tracing.example_of(call)) if isinstance(t, torch.Tensor)]
+        for inner, outer in zip(body.results, traced, strict=False):
+            self._renamed.update(zip(_storages(tracing.example_of(inner)), _storages(outer), strict=False))
+
+    def memory_of(self, node: Node) -> frozenset[Storage]:
+        if node not in self._memory:
+            self._memory[node] = frozenset(self._renamed.get(s, s) for s in _storages(tracing.example_of(node)))
+        return self._memory[node]
+
+    @cached_property
+    def owners(self) -> dict[Storage, Node]:
+        """The first value that lies in each storage."""
+        return {storage: node for node in reversed(self.nodes) for storage in self.memory_of(node)}
+
+    @cached_property
+    def writes(self) -> list[tuple[Node, Node]]:
+        """Each op that changes the elements of an argument, and that argument."""
+        return [(node, x) for node in self.nodes for x in targets_of(node) if self.memory_of(x)]
+
+    def sources(self, view: Node, storage: Storage) -> list[Node]:
+        """The values from which `view` was taken, as far as it lies in `storage`. There is none if it owns that."""
+        if view in self._links:
+            return [x for x in self._links[view] if storage in self.memory_of(x)]
+        if view not in self._operands_by_storage:
+            operands = view.all_input_nodes
+            if len(operands) == 1:  # this may be a long list, from which each of many nodes takes one tensor
+                return operands if storage in self.memory_of(operands[0]) else []
+            self._operands_by_storage[view] = {s: x for x in reversed(operands) for s in self.memory_of(x)}
+        source = self._operands_by_storage[view].get(storage)
+        return [source] if source else []
+
+    def views_to(self, targets: Iterable[Node]) -> list[Node]:
+        """The steps that lead to these values from the tensors that own their memory."""
+        found: dict[tuple[Node, Storage], None] = {}
+        pending = [(target, storage) for target in targets for storage in self.memory_of(target)][::-1]
+        while pending:
+            step, storage = pending.pop()
+            if (step, storage) not in found and (sources := self.sources(step, storage)):
+                found[step, storage] = None
+                pending += ((source, storage) for source in sources)
+        return list(dict.fromkeys(step for step, _ in found))
+
+    def written_views(self) -> list[Node]:
+        return self.views_to(target for _, target in self.writes)
+
+    def has_dependent_places(self, node: Node) -> bool:
+        """Whether this is an in-place `_foreach` op that writes at one place what another place reads or writes.
+
+        Two inputs of the graph count as apart, since each call checks that they are.
+        """
+        targets = targets_of(node) if is_list_op(node) else []
+        if len(targets) < 2:
+            return False
+        uses = [(x, place) for argument in (*node.args, *node.kwargs.values()) for x, place in _places(argument)]
+        places: dict[Node | Storage, set[int | None]] = {}
+        viewed = {s for x, _ in uses if x.op != "placeholder" or x in self.hidden for s in self.memory_of(x)}
+
+        def identities(x: Node) -> list[Node | Storage]:
+            return [storage if storage in viewed else x for storage in self.memory_of(x)]
+
+        for x, place in uses:
+            for identity in identities(x):
+                places.setdefault(identity, set()).add(place)
+        return any(len(places[identity]) > 1 for target in targets for identity in identities(target))
+
+
+def _places(argument: object) -> list[tuple[Node, int | None]]:
+    """The values in an argument of a `_foreach` op, each with its place, or with None if all places use it."""
+    if isinstance(argument, list | tuple):
+        return [(x, place) for place, x in enumerate(argument) if isinstance(x, Node)]
+    return [(argument, None)] if isinstance(argument, Node) else []
+
+
+def _storages(value: object) -> list[Storage]:
+    tensors = (t for t in leaves(value) if isinstance(t, torch.Tensor))
+    return [tracing.unwrapped(t).untyped_storage() for t in tensors if t.layout == torch.strided]

@@ -1,0 +1,160 @@
+"""Rewrites the ops of Dynamo's graph that PyTorch would trace wrongly, where another spelling is traced well."""
+
+import operator
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fusile.aten.graphs import replace, same_sizes
+from fusile.frontends.torch.workarounds.aliases import Aliases
+from fusile.frontends.torch.workarounds.dynamo_graph import (
+    expands,
+    is_list_op,
+    name_of,
+    names_strides,
+    reshapes_itself,
+    targets_of,
+)
+from fusile.frontends.torch.workarounds.elementwise_layouts import misplaced_axes
+from fusile.torch_api import tracing
+
+# The ops in place whose functional twins give contiguous results, whatever the layout of what they change.
+_FORGET_LAYOUTS = re.compile(
+    r"(scatter(_add|_reduce)?|index_(add|copy|reduce)|masked_(fill|scatter)|cum(sum|prod)|tri[lu]"
+    r"|add(mm|bmm)|baddbmm|bernoulli|mvlgamma|renorm)_"
+)
+
+
+def respell(gm: GraphModule) -> None:
+    """Each rewrite gives the nodes that it has changed."""
+    rewrites = (
+        _index_for_expansions,
+        _take_places_in_turn,
+        _count_list_writes,
+        _keep_layouts,
+        _lay_out_as_eager,
+        _check_classes,
+    )
+    for rewrite in rewrites:
+        for module in {node.graph.owning_module or gm for node in rewrite(Aliases(gm))}:
+            module.recompile()
+
+
+def _index_for_expansions(aliases: Aliases) -> Iterator[Node]:
+    """An expansion that repeats nothing only adds axes, and a write through those is traced well."""
+    if any(map(reshapes_itself, aliases.nodes)):
+        return  # the examples have the shapes that they ended with
+    for view in aliases.written_views():
+        if expands(view) and isinstance(new := tracing.example_of(view), torch.Tensor):
+            old = tracing.example_of(source := view.all_input_nodes[0])
+            if same_sizes(new.shape, (1,) * (added := new.dim() - old.dim()) + old.shape):
+                view.op, view.target = "call_function", operator.getitem
+                view.args, view.kwargs = (source, (None,) * added + (...,)), {}
+                yield view
+
+
+def _take_places_in_turn(aliases: Aliases) -> Iterator[Node]:
+    """An in-place `_foreach` op is traced as if it read all its lists first, while eager takes one place at a time.
+
+    Where that matters, as in `_foreach_add_([a, b], [b, a])`, each place becomes an op of its own.
+    """
+    for node in filter(aliases.has_dependent_places, aliases.nodes):
+        targets = targets_of(node)
+        with node.graph.inserting_before(node):
+            for place in range(len(targets)):
+                args = tuple(_at_place(node, key, x, place) for key, x in enumerate(node.args))
+                kwargs = {key: _at_place(node, key, x, place) for key, x in node.kwargs.items()}
+                step = node.graph.create_node(node.op, node.target, args, kwargs)
+                step.meta.update(node.meta, example_value=None)
+                yield step
+        for user in list(node.users):  # the op returns its targets, which Dynamo takes out one by one
+            position: Any = user.args[1]
+            replace(user, targets[position])
+        node.graph.erase_node(node)
+
+
+def _at_place(node: Node, key: int | str, argument: Any, place: int) -> Any:
+    """The part of a `_foreach` op's argument that belongs to one place of its lists."""
+    if isinstance(argument, list | tuple):
+        return [argument[place]]
+    is_scalars = name_of(node).startswith("_foreach_addc") and key in (3, "scalars") and isinstance(argument, Node)
+    if is_scalars and isinstance(tracing.example_of(argument), torch.Tensor):  # it holds a number for each place
+        return node.graph.call_function(operator.getitem, (argument, slice(place, place + 1)))
+    return argument
+
+
+def _count_list_writes(aliases: Aliases) -> Iterator[Node]:
+    """A `_foreach` op counts its writes only in its kernel. Uncounted, they leave earlier views their old history.
+
+    The count comes first, since the op may save its result.
+    """
+    for node in filter(is_list_op, aliases.nodes):
+        if targets := targets_of(node):
+            with node.graph.inserting_before(node):
+                yield node.graph.call_function(torch.autograd.graph.increment_version, (targets,))
+
+
+def _keep_layouts(aliases: Aliases) -> Iterator[Node]:
+    """An op that would forget its target's layout changes a clone instead, which is copied back.
+
+    A part of a tensor needs none, since it is put back in its place.
+    """
+    for node in aliases.nodes:
+        if _FORGET_LAYOUTS.fullmatch(name_of(node)) and node.args and aliases.memory_of(node):
+            target: Any = node.args[0]
+            if not tracing.is_contiguous(tracing.example_of(target)) and _is_whole(aliases, node):
+                with node.graph.inserting_before(node):
+                    node.update_arg(0, node.graph.call_method("clone", (target,)))
+                yield _follow(node, "copy_", target, node)
+
+
+def _is_whole(aliases: Aliases, view: Node) -> bool:
+    owners = (tracing.example_of(aliases.owners[storage]) for storage in aliases.memory_of(view))
+    count = tracing.example_of(view).numel()
+    return all(tracing.known_equal(t.numel(), count) for t in owners if isinstance(t, torch.Tensor))
+
+
+def _lay_out_as_eager(aliases: Aliases) -> Iterator[Node]:
+    """An elementwise result that is traced in another layout than eager's, as `x.t() // y` is, is given eager's."""
+    if any(names_strides(node) or tracing.is_higher_order(node.target) for node in aliases.nodes):
+        return  # Dynamo may have built on the strides that it traced
+    for node in aliases.nodes:
+        if (order := misplaced_axes(node)) is None:
+            continue
+        if order == sorted(order):
+            yield _follow(node, "contiguous", node)
+            continue
+        ordered = _follow(node, "permute", node, order)
+        dense = _follow(ordered, "contiguous", ordered)
+        yield _follow(dense, "permute", dense, [order.index(axis) for axis in range(len(order))])
+
+
+def _check_classes(aliases: Aliases) -> Iterator[Node]:
+    """`one_hot` compares with classes that a gather has checked, inside the kernel that uses its result.
+
+    PyTorch 2.11 traces it with no check of the classes, and 2.13 with two reductions and two assertions of their own.
+    """
+    for node in (node for node in aliases.nodes if node.target is torch.nn.functional.one_hot and node.args):
+        labels: Any = node.args[0]
+        count, example = (*node.args, node.kwargs.get("num_classes", -1))[1], tracing.example_of(labels)
+        is_counted = isinstance(count, int) and count > 0
+        is_counted |= isinstance(count, Node) and tracing.is_positive(tracing.example_of(count))
+        if is_counted and tracing.is_plain_example(example) and example.dtype == torch.int64:
+            with node.graph.inserting_before(node):
+                classes = node.graph.call_function(torch.arange, (count,), {"device": example.device})
+                checked = node.graph.call_method("gather", (classes, 0, node.graph.call_method("flatten", (labels,))))
+                column = node.graph.call_method("unsqueeze", (node.graph.call_method("view_as", (checked, labels)), -1))
+                hits = node.graph.call_function(operator.eq, (column, classes))
+            node.op, node.target, node.args, node.kwargs = "call_method", "long", (hits,), {}
+            yield node
+
+
+def _follow(node: Node, method: str, *args: Any) -> Node:
+    """Calls `method` after `node`, and gives its users that result."""
+    with node.graph.inserting_after(node):
+        new = node.graph.call_method(method, args)
+    node.replace_all_uses_with(new, lambda user: user is not new, propagate_meta=True)
+    return new

@@ -1,0 +1,69 @@
+"""Asks eager how it lays out an elementwise result, by running the op on tiny tensors that lie as its operands do.
+
+PyTorch traces some ops through a formula of several others, and so the result may follow another operand's layout
+than in eager. A caller could tell, since the layout decides whether `reshape` gives it a view.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from fusile.frontends.torch.workarounds.dynamo_graph import name_of, targets_of
+from fusile.torch_api import tracing
+
+_UNTAGGED = {"floordiv", "floor_divide", "mod", "truediv"}  # ATen does not tag an op of these names as pointwise
+
+
+def misplaced_axes(node: Any) -> list[int] | None:
+    """Eager's order of the result's axes, from slowest to fastest, if a node of Dynamo's graph has another one."""
+    result = tracing.example_of(node)
+    operands = [t for t in map(tracing.example_of, node.all_input_nodes) if isinstance(t, torch.Tensor)]
+    tensors = (result, *operands)
+    if not all(map(tracing.is_plain_example, tensors)) or all(map(tracing.is_contiguous, operands)):
+        return None
+    is_elementwise = name_of(node) in _UNTAGGED or tracing.is_pointwise(name_of(node))
+    is_known = all(tracing.example_size(n) is not None for t in tensors for n in (*t.shape, *t.stride()))
+    if not is_elementwise or not _is_pytorchs(node) or not is_known or targets_of(node):
+        return None
+    function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
+
+    def on_tiny_operands() -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), _tiny)
+        return function(*args, **kwargs)
+
+    try:
+        eager = on_tiny_operands()
+    except (RuntimeError, TypeError):  # the CPU lacks the op for this type, or an argument is not a tensor or a number
+        return None
+    # Axes of one element can tip the layout, and their strides are not kept. So the tiny op must be traced wrongly too.
+    if _order(result) == _order(eager) or _order(tracing.on_fake_tensors(on_tiny_operands)) == _order(eager):
+        return None
+    return _slowest_first(eager.stride())
+
+
+def _order(t: torch.Tensor) -> list[int]:
+    return [axis for axis in _slowest_first(t.stride()) if tracing.example_size(t.shape[axis]) > 1]
+
+
+def _is_pytorchs(node: Node) -> bool:
+    """A custom op or a function marked `allow_in_graph` may have the name of an ATen op."""
+    return node.op == "call_method" or inspect.isbuiltin(node.target) or tracing.is_aten(node.target)
+
+
+def _slowest_first(strides: Sequence[Any]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -tracing.example_size(strides[axis]))
+
+
+def _tiny(node: Node) -> Any:
+    """Ones on the CPU, with at most two elements along each axis, in the order and with the repeats of the example."""
+    example = tracing.example_of(node)
+    if not isinstance(example, torch.Tensor):
+        return 1.0 if isinstance(example, float | torch.SymFloat) else 1
+    shape = [min(tracing.example_size(n), 2) for n in example.shape]
+    stored = [n if tracing.example_size(stride) else 1 for n, stride in zip(shape, example.stride(), strict=True)]
+    ones = torch.empty_permuted(stored, _slowest_first(example.stride()), dtype=example.dtype, device="cpu").fill_(1)
+    return ones.expand(shape)

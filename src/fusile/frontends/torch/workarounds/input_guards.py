@@ -1,0 +1,104 @@
+"""Dynamo does not guard on where in memory its inputs lie. A call for which the traced graph is wrong runs in eager."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from fusile.aten.graphs import calls_of, storages_of, traced
+from fusile.frontends.torch.origins import origin_of
+from fusile.host.overlap import overlapping, sharing
+from fusile.ir.ops import leaves
+from fusile.torch_api import tracing
+from fusile.torch_api.partitioning import InputKey, input_keys
+from fusile.torch_api.patches.aliased_inputs import Changes
+from fusile.torch_api.untraced import run_untraced
+
+aten = torch.ops.aten
+
+
+@dataclass
+class Places:
+    """What the graphs of one function assume."""
+
+    changes: Changes = field(default_factory=Changes)
+    offsets: dict[InputKey, int] = field(default_factory=dict)
+    strided: set[InputKey] = field(default_factory=set)  # through these, `as_strided` may read all of their storage
+
+    def note(self, graph: Graph) -> None:
+        """Takes in what a joint graph, or one for inference, assumes."""
+        keys = input_keys(graph)
+        # AOTAutograd's own list of changed inputs leaves out those that the backward pass writes.
+        targets = (copy.args[0] for copy in calls_of(graph, aten.copy_.default))
+        self.changes.inputs.update(keys[x] for x in targets if x in keys)
+        views = calls_of(graph, aten.as_strided.default, aten.as_strided_copy.default)
+        reached = {storage for view in views for storage in storages_of(view.args[0])}
+        self.strided.update(key for x, key in keys.items() if not reached.isdisjoint(storages_of(x)))
+        self._note_offsets(graph)
+
+    def _note_offsets(self, graph: Graph) -> None:
+        """Tracing writes some views, such as those that a custom op changes, with their offsets in the storage."""
+        if not (sources := {node for node in graph.nodes if _has_an_offset(node)}):
+            return
+        viewed = {storage for node in sources for x in node.all_input_nodes for storage in storages_of(x)}
+        for node in reversed(graph.nodes):
+            sources.update(node.all_input_nodes if node in sources else ())
+        for x, key in input_keys(graph).items():
+            is_renewed = key in self.changes.inputs and x in sources  # its new value may keep its offset
+            is_viewed = not viewed.isdisjoint(storages_of(x))
+            if (is_renewed or is_viewed) and isinstance(offset := traced(x).storage_offset(), int):
+                self.offsets[key] = offset
+
+    def guarded(self, run: Callable[..., Any], gm: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        held = dict((*gm.named_parameters(), *gm.named_buffers()))  # those at static addresses are no arguments
+        values: dict[InputKey, Any] = dict((*held.items(), *enumerate(leaves(examples))))
+        numbers = {key: k for k, (key, x) in enumerate(values.items()) if _has_memory(x)}
+        written = [k for key, k in numbers.items() if key in self.changes.inputs]
+        read = [k for key, k in numbers.items() if key not in self.changes.inputs]
+        late = [k for key, k in numbers.items() if key in self.changes.late]
+        others = [k for key, k in numbers.items() if key not in self.changes.late]
+        strided = [k for key, k in numbers.items() if key in self.strided and key not in self.changes.inputs]
+        offsets = [(k, self.offsets[key]) for key, k in numbers.items() if key in self.offsets]
+        has_lists = any(isinstance(x, list) for x in examples)  # under compiled autograd
+        has_subclasses = any(tracing.parts_of(values[key])[0] is not values[key] for key in numbers)
+
+        def obstacle(inputs: Sequence[Any]) -> str | None:
+            given = [*held.values(), *(leaves(inputs) if has_lists else inputs)]
+
+            def tensors(chosen: list[int]) -> list[torch.Tensor]:
+                if has_subclasses:
+                    return [part for k in chosen for part in tracing.parts_of(given[k])]
+                return [given[k] for k in chosen]
+
+            changed = tensors(written)
+            if overlapping(changed, tensors(read)):
+                return "changes an input which overlaps another"
+            if strided and max(sharing(changed, tensors(strided)), default=-1) >= len(changed):
+                return "changes a part of a tensor, and applies `as_strided` to another part"
+            # Views share one version counter, so a late write would spoil the other part, if that was saved.
+            if late and sharing(tensors(late), tensors(others)):
+                return "changes a part of a tensor, needs its gradient, and takes another part"
+            if any(given[k].storage_offset() != offset for k, offset in offsets):
+                return "has an input at another offset in its storage than the traced one, on which the graph depends"
+            return None
+
+        def call(*inputs: Any) -> Any:
+            if (what := obstacle(inputs)) is None:
+                return run(*inputs)
+            line = next(filter(None, (origin_of(node).line for node in gm.graph.nodes)), "")
+            warnings.warn(f"Fusile does not compile a call that {what}. It runs in eager.\n  {line}", stacklevel=1)
+            return run_untraced(gm, inputs)
+
+        return call if offsets or (written and (len(numbers) > 1 or has_subclasses)) else run
+
+
+def _has_memory(x: object) -> bool:
+    return isinstance(x, torch.Tensor) and bool(tracing.parts_of(x))
+
+
+def _has_an_offset(node: Node) -> bool:
+    named = tracing.named_arguments(node) if "as_strided" in (tracing.aten_name(node.target) or "") else node.kwargs
+    return any(name.endswith("storage_offset") and value is not None for name, value in named.items())

@@ -1,0 +1,165 @@
+"""Finds what PyTorch's tracing would turn into a graph with other results than eager's, and so is left to eager.
+
+Only Dynamo's graph still shows these things, and it shows them as the user spelled them.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fusile.frontends.torch.workarounds.aliases import Aliases
+from fusile.frontends.torch.workarounds.dynamo_graph import (
+    expands,
+    is_list_op,
+    name_of,
+    names_strides,
+    targets_of,
+    unrecorded,
+)
+from fusile.frontends.torch.workarounds.eager_strides import stride_dependent
+from fusile.ir.ops import is_disjoint, span
+from fusile.torch_api import tracing
+
+_DETACHES = {"detach", "_get_data_attr"}
+
+Fault = tuple[Node, str]
+
+
+def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[Fault]:
+    """Each such node, and what the function does there."""
+    first = next((node for node in gm.graph.nodes if node.op != "placeholder"), gm.graph.output_node())
+    if tracing.is_in_forward_mode():
+        yield first, "is called in forward-mode autograd"
+    if any(isinstance(x, torch.Tensor) and tracing.is_lazy_zero(x) for x in inputs):
+        yield first, "takes zeros that have no memory"
+    if tracing.has_lost_the_sign_of_a_zero():
+        yield first, "is given -0.0 for a float that it needs as a constant"
+    aliases = Aliases(gm, look_inside=True)
+    for node in aliases.unseen:
+        yield node, f"calls `{name_of(node)}`, whose writes and views could not be followed"
+    for node in aliases.nodes:
+        if tracing.is_on_another_stream(node):
+            yield node, "switches streams"
+    for view in filter(_is_lossy, aliases.written_views()):
+        yield view, f"writes through `{name_of(view)}`"
+    yield from _list_writes(aliases, unrecorded(gm))
+    for node in dict.fromkeys(node for node, _ in aliases.writes):
+        if tracing.is_taken_for_a_float(node):
+            yield node, "changes a 0-dim float64 input on the CPU"
+    given, results = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node().all_input_nodes
+    yield from _strided_past_the_operand(aliases, given)
+    for node in stride_dependent(aliases) if aliases.hidden else ():
+        if node in aliases.hidden:
+            yield node, f"depends on the strides that `{name_of(node)}` meets inside a function marked `allow_in_graph`"
+    for node in _attached_again(aliases, given, results):
+        yield node, "returns a detached tensor to which a write in place gave a gradient"
+    yield from _views_made_anew(aliases, given, results)
+
+
+def _list_writes(aliases: Aliases, untracked: set[Node]) -> Iterator[Fault]:
+    for node in filter(is_list_op, aliases.nodes):
+        targets = targets_of(node)
+        operands = map(tracing.example_of, node.all_input_nodes)
+        is_tracked = node not in untracked and any(isinstance(t, torch.Tensor) and t.requires_grad for t in operands)
+        if is_tracked and any(map(_is_recorded_view, targets)):  # it would keep its old history
+            yield node, f"applies `{name_of(node)}` to a view, and needs its gradient"
+        if targets and node in aliases.hidden and (is_tracked or aliases.has_dependent_places(node)):
+            # Elsewhere these two are rewritten, which cannot be done inside such a function.
+            yield node, f"applies `{name_of(node)}` inside a function marked `allow_in_graph`"
+
+
+def _strided_past_the_operand(aliases: Aliases, inputs: list[Node]) -> Iterator[Fault]:
+    """Functionalization follows a write only into the elements of a view's operand, and of an input.
+
+    The new value of a changed input is traced without its gaps and without the memory around it.
+    """
+    written = {storage for _, target in aliases.writes for storage in aliases.memory_of(target)}
+    changed = {storage: tracing.example_of(x) for x in inputs for storage in aliases.memory_of(x) & written}
+    with_gaps = {
+        s for x in inputs for s in aliases.memory_of(x) & written if not tracing.is_dense(tracing.example_of(x))
+    }
+    written_views = set(aliases.written_views())
+    for node in filter(names_strides, aliases.nodes):
+        operand = node.all_input_nodes[0]
+        memory, view = aliases.memory_of(operand), tracing.example_of(node)
+        if memory & with_gaps:
+            yield node, f"changes an input that has gaps, and applies `{name_of(node)}` to it"
+        if name_of(node) != "as_strided":
+            continue
+        if node in written_views and not _lies_within(view, tracing.example_of(operand)):
+            yield node, "writes through an `as_strided` that may reach past its operand"
+        if any(not _lies_within(view, changed[storage]) for storage in memory if storage in changed):
+            yield node, "changes an input, and reaches past it with `as_strided`"
+
+
+def _lies_within(view: torch.Tensor, whole: torch.Tensor) -> bool:
+    """Whether all of the view's elements are elements of `whole`. With dynamic sizes, this adds guards."""
+    view, whole = tracing.unwrapped(view), tracing.unwrapped(whole)
+    layout = (*view.shape, *view.stride(), view.storage_offset(), *whole.shape, whole.storage_offset())
+    if None in map(tracing.example_size, layout) or not tracing.is_dense(whole) or view.itemsize != whole.itemsize:
+        return False
+    start = view.storage_offset() - whole.storage_offset()
+    return bool(start >= 0 and start + span(view.shape, view.stride()) <= whole.numel())
+
+
+def _attached_again(aliases: Aliases, inputs: list[Node], results: list[Node]) -> Iterator[Node]:
+    """AOTAutograd makes returned aliases anew from one tensor of their memory, and so with that tensor's history."""
+    holders = Counter(storage for t in (*inputs, *results) for storage in aliases.memory_of(t))
+    shared = {storage for y in results for storage in aliases.memory_of(y) if holders[storage] > 1}
+    detached = (node for node in aliases.nodes if _detaches(node) and aliases.memory_of(node) & shared)
+    return (node for node in detached if not tracing.unwrapped(tracing.example_of(node)).is_leaf)
+
+
+def _detaches(node: Node) -> bool:
+    """A view as another type does, even as the same one."""
+    names_a_type = any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
+    return name_of(node) in _DETACHES or (name_of(node) == "view" and names_a_type)
+
+
+def _views_made_anew(aliases: Aliases, inputs: list[Node], results: list[Node]) -> Iterator[Fault]:
+    """With dynamic sizes, AOTAutograd makes the returned views of inputs anew, by `as_strided`.
+
+    That cannot change the size of the type, and its gradient cannot tell apart the elements that share an address.
+    """
+    if not any(isinstance(tracing.example_of(x), torch.SymInt) for x in inputs):
+        return
+    itemsizes: dict[torch.UntypedStorage, set[tuple[int, bool]]] = {}
+    repeating: set[torch.UntypedStorage] = set()
+    for x in inputs:
+        for storage in aliases.memory_of(x) if isinstance(t := tracing.example_of(x), torch.Tensor) else ():
+            itemsizes.setdefault(storage, set()).add((t.itemsize, t.is_complex()))
+            if t.requires_grad and _may_repeat(t):
+                repeating.add(storage)
+    for y in results:
+        if not isinstance(view := tracing.example_of(y), torch.Tensor) or y.op == "placeholder":
+            continue
+        given = (kind for storage in aliases.memory_of(y) for kind in itemsizes.get(storage, ()))
+        if any(view.itemsize != itemsize and view.is_complex() == is_complex for itemsize, is_complex in given):
+            yield y, "has dynamic sizes, and returns an input viewed as a type of another size"
+        if view.requires_grad and aliases.memory_of(y) & repeating:
+            yield y, "has dynamic sizes, and returns a view of an expanded input that needs a gradient"
+
+
+def _may_repeat(t: torch.Tensor) -> bool:
+    shape, strides = ([*map(tracing.example_size, sizes)] for sizes in (t.shape, t.stride()))
+    return not tracing.is_dense(t) if None in (*shape, *strides) else not is_disjoint(shape, strides)
+
+
+def _is_lossy(view: Node) -> bool:
+    """Functionalization clears what the windows of `unfold` do not cover.
+
+    And it adds the change of an expanded view to its base, which rounds, and turns infinities into NaN.
+    """
+    if name_of(view) != "unfold":
+        return expands(view)
+    counts = (tracing.example_of(x).numel() for x in (view, view.all_input_nodes[0]))
+    return not (len(view.args) == 4 and view.args[2] == view.args[3] and tracing.known_equal(*counts))
+
+
+def _is_recorded_view(target: Node) -> bool:
+    """Whether it is a view to which autograd may record a write. It records none to a leaf's, as an optimizer's."""
+    base = tracing.example_of(target)._base
+    return base is not None and not (base.is_leaf and base.requires_grad)

@@ -1,0 +1,1 @@
+"""Runs the IR in PyTorch, exactly or in interval arithmetic, with no generated code."""

@@ -1,0 +1,154 @@
+"""The reference meaning of a segment in interval arithmetic: what each element may be, given what a kernel may round.
+
+Exact ops keep an interval a point, so most elements are known to the bit. Approximate functions and reassociated sums
+widen it, and a later rounding to 16 bits mostly closes it again. Where no bound is cheap, an element is unknown.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fusile.ir.combiners import ARG_MAX, ARG_MIN, MAX, MAX_SUM, PROD, SUM, WELFORD, Combiner
+from fusile.ir.fusion import Fusion
+from fusile.ir.interpret.function_bounds import QUICK_ULPS, apply
+from fusile.ir.interpret.interval import Bounds, any_of, comparable, hull
+from fusile.ir.interpret.reference import Environment, combine, compute, scatter
+from fusile.ir.ops import Constant, Elementwise, IndexMap, Iota, Op, Operand, Reduce, Scan, Tensor, Write
+
+
+def bound(fusion: Fusion, arguments: Sequence[Any]) -> list[Bounds]:
+    """For each output of a segment's fusion; for a scatter, that is its whole target. No argument is changed."""
+    sizes = Environment()
+    sizes.bind(fusion.inputs, arguments)
+    known = {t: Bounds.exactly(sizes.pop(t)) for t in fusion.input_tensors}
+    for op in fusion.ops:
+        results = _Step(op, known, sizes).results()
+        known.update((t, b.rounded(t.dtype)) for t, b in zip(op.outputs, results, strict=True))
+        for t in op.inputs:
+            if fusion.consumers[t][-1] is op and t not in fusion.output_tensors:
+                del known[t]
+    return [known[t] for t in fusion.output_tensors]
+
+
+def _sum_error(count: int, dtype: torch.dtype) -> float:
+    """Relative to the sum of the terms' sizes. No thread adds more than a small part of a long sum in turn."""
+    return torch.finfo(dtype).eps * (8 + 4 * math.sqrt(count))
+
+
+@dataclass(frozen=True)
+class _Step:
+    op: Op
+    known: dict[Tensor, Bounds]
+    sizes: Environment
+
+    def results(self) -> list[Bounds]:
+        match op := self.op:
+            case Elementwise():
+                return [apply(op, [*map(self._operand, op.operands)], functools.partial(self._run, op))]
+            case IndexMap() | Iota():
+                return [self._indexed(op)]
+            case Reduce() | Scan():
+                return self._combined(op)
+            case Write():
+                return [self._scattered(op)]
+        raise TypeError(f"{op} has no bounds")
+
+    def _run(self, op: Op, given: dict[Tensor, torch.Tensor]) -> torch.Tensor:
+        return compute(op, Environment(self.sizes | given))[0]
+
+    def _operand(self, x: Operand) -> Bounds:
+        if isinstance(x, Constant):
+            return Bounds.exactly(comparable(torch.tensor(x.value, dtype=x.dtype, device=self.op.out.device)))
+        return self.known[x]
+
+    def _indexed(self, op: IndexMap | Iota) -> Bounds:
+        """A load or an integer. In a segment, any other index map only puts back the axes of a reduction."""
+        given = {t: self.known[t].low.clamp(v.lo, v.hi) for v, t in op.lookups}
+        unknown = any_of([torch.tensor(False, device=op.out.device), *(self.known[t].is_open for t in given)])
+        if isinstance(op, Iota):
+            return Bounds.exactly(self._run(op, given)).unless(unknown)
+        source = self.known[op.source]
+        low = self._run(op, given | {op.source: source.low})
+        high = low if source.low is source.high else self._run(op, given | {op.source: source.high})
+        if source.unknown.any():
+            unknown = unknown | (self._run(op, given | {op.source: source.unknown.expand_as(source.low)}) != 0)
+        return Bounds(low, high, unknown)
+
+    def _combined(self, op: Reduce | Scan) -> list[Bounds]:
+        extents, operands = self.sizes.read(op.domain), list(map(self._operand, op.operands))
+
+        def over(combiner: Combiner, *state: torch.Tensor) -> Sequence[torch.Tensor]:
+            return combine(op, combiner, [x.expand(extents) for x in state])
+
+        def total(x: torch.Tensor) -> torch.Tensor:
+            return over(SUM, x)[0]
+
+        def anywhere(masks: Sequence[torch.Tensor]) -> torch.Tensor:
+            return over(MAX, any_of(masks))[0]
+
+        x, unknown = operands[0], anywhere([b.unknown for b in operands])
+        lows = over(op.combiner, *(b.low for b in operands))
+        highs = lows if all(b.low is b.high for b in operands) else over(op.combiner, *(b.high for b in operands))
+        ends = zip(lows, highs, strict=True)
+        first, *rest = (hull(iter([a] if a is b else [a, b]), unknown) for a, b in ends)
+        if op.combiner in (ARG_MAX, ARG_MIN):
+            rivals = x.is_open
+            if isinstance(op, Reduce):  # only an element that could win matters, and only if another could too
+                best = (first.low if op.combiner is ARG_MAX else first.high).reshape(
+                    [1 if axis in op.axes else n for axis, n in enumerate(extents)]
+                )
+                could_win = x.high >= best if op.combiner is ARG_MAX else x.low <= best
+                rivals = rivals & could_win & (total(could_win.long()) > 1).view_as(best)
+            return [first, rest[0].unless(anywhere([rivals, operands[1].is_open]))]
+        if not x.low.is_floating_point():
+            return [first.unless(anywhere([x.is_open])) if op.combiner is PROD else first]
+
+        count = math.prod(extents[axis] for axis in op.axes)
+        error, about = _sum_error(count, x.low.dtype), torch.finfo(x.low.dtype)
+        if op.combiner is SUM:
+            return [first.widened(error * total(x.size))]  # infinite where some order overflows
+        if op.combiner is PROD:
+            spread = total((x.width / x.low.abs().minimum(x.high.abs())).nan_to_num(0)) + count * about.eps
+            may_overflow = total(x.size.log().abs().nan_to_num(0, 0)) > -math.log(about.tiny)
+            return [first.widened(first.size * spread.expm1() + about.tiny).unless(may_overflow)]
+        if op.combiner is MAX_SUM:
+            spread = 2 * over(MAX, x.width)[0] + error + QUICK_ULPS * about.eps
+            return [first, rest[0].widened(rest[0].size * spread.expm1()).unless(first.low.isnan())]
+        if op.combiner is WELFORD:
+            (squares, counts), weights = rest, operands[2].high
+            noise = x.width + error * x.size
+            shift = total(weights * noise**2)
+            slack = 2 * (squares.size * shift).sqrt() + shift + error * squares.size
+            overflows = ~total(weights * x.size**2).isfinite()
+            mean = first.widened(total(weights * noise) / counts.high)
+            return [
+                mean.unless(overflows),
+                squares.widened(slack).unless(overflows),
+                counts.widened(error * counts.high),
+            ]
+        return [first]
+
+    def _scattered(self, op: Write) -> Bounds:
+        offsets = self._indexed(Iota(outputs=op.outputs, value=op.index[0], lookups=op.lookups))
+        target, value = comparable(self.known[op.target].low), self._operand(op.value)
+        extents = self.sizes.read(op.domain)
+
+        def written(start: torch.Tensor, x: torch.Tensor, combiner: Combiner | None) -> torch.Tensor:
+            return scatter(start.clone(), offsets.low.expand(extents), x.expand(extents), combiner)
+
+        def hits(mask: torch.Tensor) -> torch.Tensor:
+            return written(torch.zeros_like(target, dtype=torch.int32), mask.int(), SUM)
+
+        count = hits(torch.tensor(True, device=target.device))
+        ends = (written(target, x, op.combiner) for x in (value.low, value.high))
+        result = hull(ends, (hits(value.is_open if op.combiner is PROD else value.unknown) > 0) | offsets.unknown.any())
+        if op.combiner is SUM and target.is_floating_point():
+            slack = torch.finfo(op.target.dtype).eps * count * written(target.abs(), value.size, SUM)
+            return result.widened(slack.where(count > 1, 0))
+        return result.unless(count > 1) if op.combiner in (None, PROD) else result

@@ -1,1 +1,0 @@
-"""Takes a segment from its plan to its launches."""

@@ -1,0 +1,1 @@
+"""Rewrites of a whole fusion, before it is cut into segments."""

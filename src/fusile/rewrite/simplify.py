@@ -1,0 +1,180 @@
+"""Rewrites of a whole fusion, before it is cut."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from fusile.ir.builder import Builder, constant
+from fusile.ir.combiners import MAX, MAX_SUM, SUM
+from fusile.ir.dtypes import HALVES
+from fusile.ir.expr import Var, product, steps_along
+from fusile.ir.functions import FUNCTIONS, QUICK
+from fusile.ir.fusion import Fusion
+from fusile.ir.ops import Call, Elementwise, IndexMap, Op, Reduce, Scan, Tensor, Write, coordinates, dense_strides
+from fusile.rewrite.chunked_scans import scan_in_chunks
+
+SHORT_RUN = 64  # adjacent elements; fewer, and a reduction over them is better finished separately
+LOOK_BACK = 12  # ops
+# These pass on a small error in an operand as a small one. A sine or a floor, say, may not.
+GENTLE = {"copy", "where", "add", "sub", "mul", "div", "quick_div", "fma", "neg", "abs", "maximum", "minimum"}
+
+
+def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fusion:
+    fusion = share_conversions(fusion.pruned())
+    if is_invariant:  # the others change a row's bits, and whether they apply depends on sizes and layouts
+        return scan_in_chunks(fusion, hints).pruned()
+    fusion = sum_exponentials_online(fusion)
+    fusion = reduce_rows_first(fusion, hints)
+    fusion = reduce_long_axes_first(fusion, hints)
+    fusion = scan_in_chunks(fusion, hints)
+    return approximate_unseen_bits(fusion.pruned())
+
+
+def _builder(op: Op, tag: str) -> Builder:
+    builder = Builder(op.out.device, prefix=f"{op.out.name}{tag}")
+    builder.origin = op.origin
+    return builder
+
+
+def share_conversions(fusion: Fusion) -> Fusion:
+    """Convert each tensor to each type once, so that the other rewrites can tell equal operands by identity."""
+    first: dict[tuple[Tensor, torch.dtype], Tensor] = {}
+    same: dict[Tensor, Tensor] = {}
+    ops = []
+    for op in fusion.ops:
+        if op.has_effect:
+            first, same = {}, {}
+        if isinstance(op, Elementwise | Reduce) and not same.keys().isdisjoint(op.inputs):
+            op = op.rewire(same)
+        converts = isinstance(op, Elementwise) and op.function.name == "copy" and bool(op.inputs)
+        if converts and op.inputs[0].shape == op.out.shape:
+            earlier = first.setdefault((op.inputs[0], op.out.dtype), op.out)
+            same.update({op.out: earlier} if earlier is not op.out else {})
+        ops.append(op)
+    return replace(fusion, ops=tuple(ops))
+
+
+def sum_exponentials_online(fusion: Fusion) -> Fusion:
+    """`sum(exp(x - max x))` and that max become one reduction, which needs one pass over x."""
+    replaced: dict[Op, list[Op]] = {}
+    for op in fusion.ops:
+        if isinstance(op, Reduce) and op.combiner is SUM and (peak := _peak_of(op, fusion)) and peak not in replaced:
+            b = _builder(op, "m")
+            largest, total = b.reduce(MAX_SUM, [peak.inputs[0], constant(1, op.out.dtype)], op.axes)
+            replaced[peak] = [b.ops.pop().rewire({largest: peak.out})]
+            # With an infinite or NaN maximum, the sum as it was written is NaN.
+            result = b.apply("add", total, b.apply("sub", peak.out, peak.out))
+            replaced[op] = [new.rewire({result: op.out}) for new in b.ops]
+    return replace(fusion, ops=tuple(new for op in fusion.ops for new in replaced.get(op, [op])))
+
+
+def _peak_of(total: Reduce, fusion: Fusion) -> Reduce | None:
+    def operands(t: object, name: str) -> tuple[object, ...]:
+        op = fusion.producers.get(t) if isinstance(t, Tensor) else None
+        matches = isinstance(op, Elementwise) and op.function is FUNCTIONS[name] and op.domain == total.extents
+        return op.arguments if op and matches and all(x.dtype == total.out.dtype for x in (op.out, *op.inputs)) else ()
+
+    difference = [x for power in operands(total.operands[0], "exp") for x in operands(power, "sub")]
+    if not difference or not isinstance(shift := difference[1], Tensor):
+        return None
+    at = coordinates(shift.shape)
+    while isinstance(op := fusion.producers.get(shift), IndexMap) and op.only_moves:
+        shift, at = op.source, op.source_position(at)
+    kept = tuple(i for axis, i in enumerate(coordinates(total.extents)) if axis not in total.axes)
+    if not isinstance(op, Reduce) or at != kept:
+        return None
+    same = op.combiner is MAX and op.operands[0] is difference[0] and op.axes == total.axes
+    return op if same and op.inputs[0].shape == total.extents else None
+
+
+def reduce_long_axes_first(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
+    """Where only a short run of adjacent elements is reduced, with far-apart ones, do the far-apart ones first.
+
+    That first step streams whole vectors, as over the channels of a channels-last group norm, and leaves little.
+    """
+    ops: list[Op] = []
+    for op in fusion.ops:
+        if isinstance(op, Reduce) and (short := _short_run(op, steps := _steps_in_memory(op, fusion, hints), hints)):
+            ops += _in_two_steps(op, [axis for axis in op.axes if axis not in short], steps)
+        else:
+            ops.append(op)
+    return replace(fusion, ops=tuple(ops))
+
+
+def reduce_rows_first(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
+    """A total of normalized rows is taken for each row first, in the kernel that holds the row."""
+    rows: dict[Tensor, Reduce] = {}  # a reduction over the last axis that each value is computed from
+    ops: list[Op] = []
+    for op in fusion.ops:
+        earlier = next((rows[t] for t in op.inputs if t in rows), None)
+        if isinstance(op, Reduce) and op.axes == (len(op.extents) - 1,):
+            if op.extents[-1].evaluate(hints) >= SHORT_RUN:
+                rows.update(dict.fromkeys(op.outputs, op))
+        elif earlier and isinstance(op, Elementwise | IndexMap):
+            rows[op.out] = earlier
+        elif earlier and isinstance(op, Reduce) and op.extents == earlier.extents and earlier.axes[0] in op.axes:
+            ops += _in_two_steps(op, list(earlier.axes), {})
+            continue
+        ops.append(op)
+    return replace(fusion, ops=tuple(ops))
+
+
+def _in_two_steps(op: Reduce, first: list[int], steps: Mapping[int, int]) -> list[Op]:
+    """The partial results lie in memory in the order of the `steps` of their axes."""
+    b = _builder(op, "r")
+    left = [axis for axis in range(len(op.extents)) if axis not in first]
+    partials = b.reduce(op.combiner, op.operands, first, op.extents)
+    order = sorted(range(len(left)), key=lambda k: -steps.get(left[k], 0))
+    laid_out = {t: replace(t, strides=dense_strides(t.shape, order)) for t in partials}
+    results = b.reduce(op.combiner, partials, [left.index(axis) for axis in op.axes if axis not in first])
+    return [new.rewire(laid_out | dict(zip(results, op.outputs, strict=True))) for new in b.ops]
+
+
+def _steps_in_memory(op: Reduce, fusion: Fusion, hints: Mapping[Var, int]) -> dict[int, int]:
+    """How far a step along each axis goes in the tensor that the reduction's operand is computed from."""
+    source: Op | None = op
+    t, at = None, coordinates(op.extents)
+    for _ in range(LOOK_BACK):
+        if isinstance(source, IndexMap) and source.only_moves:
+            t, at = source.source, source.source_position(at)
+        elif source and (source is op or isinstance(source, Elementwise)):
+            t = next((x for x in source.inputs if x.shape == source.domain), t)
+        if t is None or (source := fusion.producers.get(t)) is None:
+            break
+    return steps_along(t.offset(at), coordinates(op.extents), hints) if t else {}
+
+
+def _short_run(op: Reduce, steps: Mapping[int, int], hints: Mapping[Var, int]) -> list[int]:
+    order = sorted(steps, key=steps.__getitem__)
+    run = order[: next((k for k, axis in enumerate(order) if axis not in op.axes), 0)]
+    near = product(op.extents[axis] for axis in run).evaluate(hints)
+    far = product(op.extents[axis] for axis in op.axes if axis not in run).evaluate(hints)
+    return run if near < SHORT_RUN <= far * 2 else []
+
+
+def approximate_unseen_bits(fusion: Fusion) -> Fusion:
+    """Use the quick form of a function whose result reaches, by plain arithmetic alone, only 16-bit values."""
+    seen = {*fusion.output_tensors, *(op.out for op in fusion.ops if isinstance(op, Write))}
+    ops = []
+    for op in reversed(fusion.ops):
+        if isinstance(op, Call):
+            hidden = False
+        elif op.out.dtype == torch.float32:
+            hidden = seen.isdisjoint(op.outputs)
+        else:
+            hidden = op.out.dtype in HALVES
+        if not hidden or not _is_gentle(op):
+            seen.update(op.inputs)
+        if hidden and isinstance(op, Elementwise) and op.function in QUICK:
+            op = replace(op, function=QUICK[op.function])
+        elif isinstance(op, Elementwise) and op.function.name == "div" and op.out.dtype.itemsize == 2:
+            op = replace(op, function=FUNCTIONS["quick_div"])  # only if rounded at once, which keeps x / x at 1
+        ops.append(op)
+    return replace(fusion, ops=tuple(reversed(ops)))
+
+
+def _is_gentle(op: Op) -> bool:
+    if isinstance(op, Elementwise):
+        return op.function.name in GENTLE
+    return not isinstance(op, Reduce | Scan) or op.combiner is SUM

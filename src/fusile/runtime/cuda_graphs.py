@@ -1,0 +1,218 @@
+"""`mode="reduce-overhead"`: records a program's launches, and replays them in place of later calls.
+
+Results are copied out of a recording, so they are ordinary tensors that no later call overwrites.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusile.host.program import Run
+from fusile.host.tensors import allocator
+from fusile.ir.dtypes import C_NAMES
+from fusile.ir.ops import span
+from fusile.targets.cuda.graphs import GraphRecorder
+from fusile.torch_api.recording import copy_each, is_dense
+
+# For each program.
+MOST_RECORDINGS = 64
+MOST_BYTES = 2 << 30  # of inputs and results, which its recordings hold for good
+REMEMBERED_KEYS = 512
+
+# The host's time, roughly.
+LAUNCH_MICROSECONDS = 6
+REPLAY_MICROSECONDS = 10
+COPY_MICROSECONDS = 2
+
+_FEW = 4  # fewer copies than this are quicker one by one
+_DATA_PTR = Tensor.data_ptr
+
+# Recordings share memory, so nothing may come between a replay and its copies.
+_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a recording treats a program's arguments and results, by position. Other arguments are not used."""
+
+    in_place: Sequence[int] = ()  # tensors that are used where they lie
+    copied: Sequence[int] = ()  # tensors that are copied into the recording's buffers
+    measured: Sequence[int] = ()  # tensors whose shape or strides may vary
+    numbers: Sequence[int] = ()
+    scalars: Sequence[int] = ()  # tensors on the host, whose one value becomes part of a launch
+    fresh: Sequence[int] = ()  # the results that are no views of an argument
+
+
+class Replayer:
+    """Call it like `run`, from any thread. The first call with a key runs, the second records, and others replay."""
+
+    def __init__(self, run: Run, launches: int, signature: Signature, recorder: GraphRecorder) -> None:
+        self.run, self.launches, self.signature, self.recorder = run, launches, signature, recorder
+        self.recordings: dict[object, Recording] = {}
+        self._in_place = [i in signature.in_place for i in range(max(signature.in_place, default=-1) + 1)]
+        self._copied_bytes: dict[object, list[int]] = {}  # for each key that a thread has run
+        self._held = 0
+        self._failed = False
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        if (stream := self.recorder.stream()) is None:
+            return self.run(arguments)
+        signature = self.signature
+        key = (
+            stream,
+            *map(_DATA_PTR, compress(arguments, self._in_place)),
+            *[(t := arguments[i]) is not None and (t.shape, t.stride()) for i in signature.measured],
+            # As text, a NaN equals itself and the two zeros differ.
+            *[repr(arguments[i]) for i in signature.numbers],
+            *[repr(arguments[i].item()) for i in signature.scalars],
+        )
+        if recording := self.recordings.get(key):
+            return recording(arguments)
+        if self._failed or len(self.recordings) >= MOST_RECORDINGS:
+            return self.run(arguments)
+        # Libraries make their handles on a thread's first use, which a capture does not allow.
+        visit = key, threading.get_ident()
+        if (sizes := self._copied_bytes.get(visit)) is None:
+            return self._first_run(visit, arguments)
+        recorded = self._record(key, sum(sizes), arguments) if self._pays(sizes) else None
+        return (recorded or self.run)(arguments)
+
+    def _first_run(self, visit: object, arguments: list[Any]) -> list[Any]:
+        sizes = [_span(t) * t.itemsize for i in self.signature.copied if (t := arguments[i]) is not None]
+        results = self.run(arguments)
+        storages = {t.untyped_storage() for i in self.signature.fresh if (t := results[i]) is not None}
+        if len(self._copied_bytes) >= REMEMBERED_KEYS:
+            self._copied_bytes.clear()
+        self._copied_bytes[visit] = sizes + [storage.nbytes() for storage in storages]
+        return results
+
+    def _pays(self, sizes: list[int]) -> bool:
+        copies = COPY_MICROSECONDS * len(sizes) + 2 * sum(sizes) / self.recorder.bytes_per_microsecond
+        return REPLAY_MICROSECONDS + copies < LAUNCH_MICROSECONDS * self.launches
+
+    def _record(self, key: object, size: int, arguments: list[Any]) -> Run | None:
+        with _LOCK:
+            room = len(self.recordings) < MOST_RECORDINGS and self._held + size <= MOST_BYTES
+            if room and not self._failed and key not in self.recordings:
+                try:
+                    self.recordings[key] = Recording(self.run, arguments, self.signature.copied, self.recorder)
+                    self._held += size
+                except Exception as error:
+                    self._failed = True
+                    warn_unrecorded(f"its capture failed with {type(error).__name__}: {error}")
+            return self.recordings.get(key)
+
+
+def warn_unrecorded(reason: str) -> None:
+    warnings.warn(f"Fusile runs a graph without CUDA graphs, because {reason}", stacklevel=1)
+
+
+class Recording:
+    """It keeps no argument alive: a call that finds it has tensors at the very addresses that it recorded."""
+
+    def __init__(self, run: Run, arguments: list[Any], copied: Sequence[int], recorder: GraphRecorder) -> None:
+        self._allocate = allocator(recorder.device)
+        self._copied = [i for i in copied if arguments[i] is not None]
+        # A tensor with gaps or overlaps is copied as the stretch of memory that it spans.
+        self._spans = {i: _span(arguments[i]) for i in self._copied if not is_dense(arguments[i])}
+        given = list(arguments)
+        with torch.inference_mode(False):  # later calls may write these in any mode
+            for i in self._copied:
+                given[i] = self._allocate(tuple(given[i].shape), given[i].stride(), given[i].dtype)
+            self._buffers = self._as_copied(given)
+        self._replay, results = recorder.capture(run, list(given))
+
+        self._sources = _covers(results, given)
+        self._layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in self._sources]
+        self._copy_in, self._copy_out = _copier(self._buffers), _copier(self._sources)
+        known = [(k, t) for k, t in enumerate(given + self._sources) if isinstance(t, Tensor) and _is_strided(t)]
+        places = {id(t): k for k, t in known}
+        bases = {t.untyped_storage(): (k, t) for k, t in known}
+
+        # A call's values are its arguments, its copies of the sources, and then what these make of them.
+        self._makers: list[Callable[[list[Any]], Any]] = []
+        for result in results:
+            if id(result) not in places:
+                places[id(result)] = len(given) + len(self._sources) + len(self._makers)
+                is_tensor = isinstance(result, Tensor)
+                self._makers.append(_view(result, *bases[result.untyped_storage()]) if is_tensor else _constant(result))
+        self._results = [places[id(result)] for result in results]
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        inputs = self._as_copied(arguments)
+        with _LOCK:
+            self._copy_in(self._buffers, inputs)
+            self._replay()
+            copies = [self._allocate(*layout) for layout in self._layouts]
+            self._copy_out(copies, self._sources)
+        values = arguments + copies
+        arguments.clear()
+        values += [make(values) for make in self._makers]
+        return [values[k] for k in self._results]
+
+    def _as_copied(self, arguments: list[Any]) -> list[Tensor]:
+        spans = self._spans
+        return [arguments[i].as_strided((spans[i],), (1,)) if i in spans else arguments[i] for i in self._copied]
+
+
+def _is_strided(t: Tensor) -> bool:
+    return t.layout == torch.strided
+
+
+def _span(t: Tensor) -> int:
+    return span(t.shape, t.stride())
+
+
+def _covers(results: list[Any], arguments: list[Any]) -> list[Tensor]:
+    """For each storage that only results use, a dense tensor over all of it: one of them, if there is one."""
+    given = {t.untyped_storage() for t in arguments if isinstance(t, Tensor) and _is_strided(t)}
+    covers: dict[object, Tensor] = {}
+    for t in results:
+        if isinstance(t, Tensor) and (storage := t.untyped_storage()) not in given:
+            if t.nbytes == storage.nbytes() and is_dense(t):
+                covers[storage] = t
+            elif storage not in covers:
+                covers[storage] = t.new_empty(0).set_(storage)
+    return list(covers.values())
+
+
+def _constant(value: object) -> Callable[[list[Any]], object]:
+    return lambda _: value
+
+
+def _view(like: Tensor, place: int, base: Tensor) -> Callable[[list[Any]], Tensor]:
+    """Makes the tensor that is to the value at `place` what `like` is to `base`."""
+    shape, strides, dtype = like.shape, like.stride(), like.dtype
+    start = int(like.storage_offset()) * dtype.itemsize - int(base.storage_offset()) * base.itemsize
+
+    def make(values: list[Any]) -> Tensor:
+        t: Tensor = values[place]
+        offset = (t.storage_offset() * t.itemsize + start) // dtype.itemsize
+        if t.dtype == dtype:
+            return t.as_strided(shape, strides, offset)
+        return t.new_empty(0, dtype=dtype).set_(t.untyped_storage(), offset, shape, strides)
+
+    return make
+
+
+def _copier(like: list[Tensor]) -> Callable[[list[Tensor], list[Tensor]], None]:
+    """Copies between lists of such tensors. One launch serves many, if they have one type."""
+    by_type: dict[torch.dtype, list[int]] = {}
+    for k, t in enumerate(like):
+        by_type.setdefault(t.dtype, []).append(k)
+    groups = [group for dtype, group in by_type.items() if len(group) >= _FEW and dtype in C_NAMES]
+    singles = sorted(set(range(len(like))).difference(*groups))
+
+    def copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+        for group in groups:
+            copy_each([targets[k] for k in group], [sources[k] for k in group])
+        for k in singles:
+            targets[k].copy_(sources[k])
+
+    return copy

@@ -1,0 +1,183 @@
+"""Runs a segment: chooses a plan for the sizes and alignments that it meets, and compiles each plan once."""
+
+from __future__ import annotations
+
+import math
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from fusile.errors import CompileError, ToolchainError
+from fusile.ir.device import VECTOR_BYTES
+from fusile.ir.fusion import Fusion
+from fusile.ir.interpret.reference import evaluate, flattened
+from fusile.ir.ops import Origin, Write
+from fusile.runtime.reuse import Reuse
+from fusile.runtime.specialization import Sizes, Specialization, Specializer
+from fusile.runtime.tuning import TUNED_PLANS, fastest
+from fusile.runtime.variant import Context, Variant, kernel_name
+from fusile.schedulers.registry import Plan
+from fusile.target import Launch, Source
+
+REMEMBERED_SIZES = 4096
+HARMLESS_SPILL = 8  # bytes
+PRESSURES = (0, 8, 24, 56)  # spare registers to plan for, after each spill in turn
+
+_T = TypeVar("_T")
+_DATA_PTR = torch.Tensor.data_ptr
+
+
+class SegmentRunner:
+    """Call it as `runner(sizes, *inputs, *outputs)`, from any thread."""
+
+    def __init__(
+        self, fusion: Fusion, origins: Sequence[Origin], context: Context, count: int = 1, is_finish: bool = False
+    ) -> None:
+        self.fusion, self.origins, self.context = fusion, origins, context
+        self.specializer = Specializer(fusion, count, is_finish, context.options.batch_invariant)
+        self.chosen: dict[Variant, None] = {}
+        self.failure: str | None = None
+        self._reuse: dict[Sizes | None, Reuse] = {}  # by alignments
+        self._variants: dict[tuple[Plan, Sizes, Sizes], Variant] = {}
+        self._finishers: dict[Variant, SegmentRunner] = {}
+        self._launches: dict[object, Launch] = {}
+        self._pending: dict[object, Callable[[], Launch]] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> None:
+        if math.gcd(VECTOR_BYTES, *map(_DATA_PTR, tensors)) < VECTOR_BYTES:
+            alignments = tuple(math.gcd(t.data_ptr(), VECTOR_BYTES) for t in tensors)
+            launch = self._launches.get((sizes, alignments)) or self.prepare(sizes, alignments)()
+        else:
+            launch = self._launches.get(sizes) or self.prepare(sizes)()
+        launch(*tensors)
+
+    def prepare(self, sizes: Sizes, alignments: Sizes | None = None) -> Callable[[], Launch]:
+        """Start compiling for these sizes. The function that is returned waits for the launch, as does a call."""
+        key = (sizes, alignments) if alignments else sizes
+        if pending := self._pending.get(key):
+            return pending
+        reuse = self._reuse.setdefault(alignments, Reuse(self.specializer, alignments, self.context.device))
+
+        def start() -> Callable[[], Launch]:
+            specialization, variant = reuse.choose(sizes)
+            if variant:
+                return partial(self.bind, specialization, variant)
+            return partial(self._settle, specialization, next(self.candidates(specialization)), reuse, key)
+
+        finish = self._guarded(start)
+
+        def wait() -> Launch:
+            launch = finish and self._guarded(finish)
+            if len(self._launches) >= REMEMBERED_SIZES:
+                self._launches.clear()
+            self._launches[key] = launch = launch or partial(self._run_reference, sizes)
+            self._pending.pop(key, None)
+            return launch
+
+        self._pending[key] = wait
+        return wait
+
+    def describe(self) -> list[tuple[str, Source]]:
+        """The plan and the source of each kernel in use."""
+        found = []
+        for variant in self.chosen:
+            found += [(str(variant.plan), source) for source, _ in variant.built.values()]
+            found += self._finishers[variant].describe() if variant.finish else []
+        return found
+
+    def candidates(self, specialization: Specialization, pressure: int = 0) -> Iterator[Variant]:
+        """The variants that fit the device, the most promising first. Each starts compiling as it is yielded."""
+        plans = specialization.plans(self.context.device, pressure)
+        yield from filter(None, (self.variant(specialization, plan) for plan in plans))
+        if not pressure:
+            raise CompileError(f"none of {len(plans)} plans fits {self.context.device.name}")
+
+    def variant(self, specialization: Specialization, plan: Plan) -> Variant | None:
+        key = plan, specialization.factors, specialization.alignments
+        if key not in self._variants:
+            self._variants[key] = Variant(
+                specialization.analysis, plan, self.origins, self.context, self.specializer.count
+            )
+        if not (variant := self._variants[key]).fits:
+            return None
+        variant.compile(specialization.sizes)
+        if variant.finish and variant not in self._finishers:
+            origins = Origin("finish"), *self.origins
+            self._finishers[variant] = SegmentRunner(variant.finish, origins, self.context, is_finish=True)
+            self._finishers[variant].prepare(specialization.sizes)
+        return variant
+
+    def bind(self, specialization: Specialization, variant: Variant) -> Launch:
+        if finisher := self._finishers.get(variant):
+            finisher.prepare(specialization.sizes)()
+        return variant.bind(specialization.sizes, finisher)
+
+    def _settle(self, specialization: Specialization, variant: Variant, reuse: Reuse, key: object) -> Launch:
+        """The launch of the first variant that does not spill, or else of the one that spills least."""
+        spills = {variant: variant.compile(specialization.sizes).result().spill_bytes}
+        for pressure in PRESSURES[1:]:
+            if min(spills.values()) > HARMLESS_SPILL and (
+                other := next(self.candidates(specialization, pressure), None)
+            ):
+                spills[other] = other.compile(specialization.sizes).result().spill_bytes
+        best = min(spills, key=spills.__getitem__)
+        if self.context.options.autotune and not self.fusion.overwritten:  # each run would change the next one's data
+            return partial(self._tune, specialization, best, reuse, key)
+        return self._adopt(specialization, best, reuse)
+
+    def _adopt(self, specialization: Specialization, variant: Variant, reuse: Reuse) -> Launch:
+        self.chosen[variant] = None
+        reuse.keep(specialization, variant)
+        return self.bind(specialization, variant)
+
+    def _tune(
+        self, specialization: Specialization, default: Variant, reuse: Reuse, key: object, *tensors: torch.Tensor
+    ) -> None:
+        """Time the best few plans on the first call's own tensors."""
+
+        def choose() -> Launch:
+            plans = [default.plan, *specialization.plans(self.context.device)[:TUNED_PLANS]]
+
+            def launches() -> dict[Plan, Launch]:
+                variants = list(filter(None, (self.variant(specialization, plan) for plan in dict.fromkeys(plans))))
+                return {variant.plan: self.bind(specialization, variant) for variant in variants}
+
+            plan = fastest(specialization.analysis, plans, launches, tensors, self.context.target)
+            return self._adopt(specialization, self.variant(specialization, plan) or default, reuse)
+
+        capturing = tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
+        if not capturing and (tuned := self._guarded(choose)):
+            self._launches[key] = tuned
+            tuned(*tensors)
+        else:
+            self.bind(specialization, default)(*tensors)
+
+    def _guarded(self, step: Callable[[], _T]) -> _T | None:
+        """The safety net: whatever goes wrong in compiling, the segment can still run through ATen."""
+        try:
+            with self._lock:
+                return step()
+        except (ToolchainError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            message = f"Fusile could not compile {kernel_name(self.origins)}: {type(error).__name__}: {error}"
+            message = f"{message}\n{self.context.options.reproduce()}".rstrip()
+            if self.context.options.strict:
+                raise CompileError(message) from error
+            if self.failure is None:
+                warnings.warn(f"{message}\nIt runs through ATen instead, slowly. FUSILE_STRICT=1 raises.", stacklevel=1)
+            self.failure = message
+            return None
+
+    def _run_reference(self, sizes: Sizes, *tensors: torch.Tensor) -> None:
+        count = len(self.fusion.input_tensors)
+        for ours, given in self.specializer.each_run(sizes, tensors):
+            results = evaluate(self.fusion, [*map(flattened, given[:count]), *ours])
+            for t, out, result in zip(self.fusion.output_tensors, given[count:], results, strict=True):
+                if not isinstance(self.fusion.producers[t], Write):
+                    out.as_strided(result.shape, result.stride()).copy_(result)

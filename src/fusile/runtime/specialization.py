@@ -1,0 +1,105 @@
+"""A segment at the sizes and alignments of one call, and the facts about those sizes that its kernels rely on."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from fusile.ir.device import VECTOR_BYTES, Device
+from fusile.ir.expr import Expr, Var, ceil_div, symbol
+from fusile.ir.fusion import Fusion
+from fusile.ir.ops import Tensor
+from fusile.ir.segments import runs
+from fusile.schedulers.analysis import Analysis
+from fusile.schedulers.registry import Plan, rank_general_plans, rank_plans
+
+Sizes = tuple[int, ...]
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """Its kernels serve sizes that are multiples of the same `factors`; a general one's serve all sizes."""
+
+    analysis: Analysis
+    sizes: Sizes  # the kernel's arguments: the sizes over their factors
+    factors: Sizes
+    alignments: Sizes
+    is_general: bool = False
+
+    def plans(self, device: Device, pressure: int = 0) -> Sequence[Plan]:
+        return (rank_general_plans if self.is_general else rank_plans)(self.analysis, device, pressure)
+
+
+class Specializer:
+    """Those of one segment, or of a batch of `count` runs of it, which are planned as one run of their total size."""
+
+    def __init__(self, fusion: Fusion, count: int, is_finish: bool, is_invariant: bool) -> None:
+        self.fusion, self.count, self.is_finish, self.is_invariant = fusion, count, is_finish, is_invariant
+        self._useful: dict[tuple[Sizes, Sizes], Sizes] = {}
+        self._specialized: dict[Sizes, Fusion] = {}
+
+    def each_run(self, sizes: Sizes, tensors: Sequence[_T]) -> Iterator[tuple[Sequence[int], Sequence[_T]]]:
+        return zip(runs(sizes, self.count), self.pointers(tensors), strict=True)
+
+    def pointers(self, items: Sequence[_T]) -> list[Sequence[_T]]:
+        """For each run, given an item for each of all inputs and then of all outputs."""
+        inputs = len(self.fusion.input_tensors) * self.count
+        return [
+            (*a, *b) for a, b in zip(runs(items[:inputs], self.count), runs(items[inputs:], self.count), strict=True)
+        ]
+
+    def at(self, sizes: Sizes, alignments: Sizes | None = None, factors: Sizes | None = None) -> Specialization:
+        """Unless given, the factors are the least that keep vectors wide."""
+        aligned = (VECTOR_BYTES,) * (len(self.fusion.input_tensors) + len(self.fusion.output_tensors))
+        alignments = tuple(map(min, zip(*self.pointers(alignments), strict=True))) if alignments else aligned
+        total = tuple(map(sum, zip(*runs(sizes, self.count), strict=True)))
+        if factors is None:
+            factors = self._useful_factors(sizes, alignments) if self.count == 1 else (1,) * len(total)
+        if factors not in self._specialized:
+            self._specialized[factors] = _specialize(self.fusion, factors)
+        analysis = _analysis_at(self._specialized[factors], total, factors, alignments)
+        analysis = replace(analysis, is_finish=self.is_finish, is_invariant=self.is_invariant)
+        return Specialization(
+            analysis, tuple(analysis.sizes.values()) if self.count == 1 else sizes, factors, alignments
+        )
+
+    def general(self, sizes: Sizes, alignments: Sizes | None) -> Specialization:
+        return replace(self.at(sizes, alignments, (1,) * len(self.fusion.sizes)), is_general=bool(sizes))
+
+    def _useful_factors(self, sizes: Sizes, alignments: Sizes) -> Sizes:
+        residues = tuple(math.gcd(size, VECTOR_BYTES) for size in sizes), alignments
+        if residues not in self._useful:
+            self._useful[residues] = _least_factors(self.fusion, sizes, alignments)
+        return self._useful[residues]
+
+
+def _specialize(fusion: Fusion, factors: Sizes) -> Fusion:
+    """The fusion for sizes that are multiples of `factors`. Its size arguments are the quotients."""
+    pairs = zip(fusion.sizes, factors, strict=True)
+    scaled: dict[Var, Expr] = {n: symbol(n.text, ceil_div(n.lo, k)) * k for n, k in pairs if k > 1}
+    return fusion.with_sizes(scaled) if scaled else fusion
+
+
+def _analysis_at(fusion: Fusion, sizes: Sizes, factors: Sizes, alignments: Sizes) -> Analysis:
+    """The analysis of `fusion`, which is specialized for `factors`. `alignments` has one entry for each pointer."""
+    values = {n: size // k for n, size, k in zip(fusion.sizes, sizes, factors, strict=True)}
+    pointers: Mapping[Tensor, int] = dict(zip(fusion.input_tensors + fusion.output_tensors, alignments, strict=True))
+    return Analysis(fusion, values, pointers)
+
+
+def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes) -> Sizes:
+    """The least divisibility of each size that keeps every vector as wide as it can be."""
+
+    def widths(factors: Sizes) -> list[int]:
+        analysis = _analysis_at(_specialize(fusion, factors), sizes, factors, alignments)
+        merges = analysis.axes, analysis.axes[-1:], *(analysis.crossing or ())
+        return [analysis.width(t, axes) for axes in merges if axes for t in analysis.transfers]
+
+    factors = tuple(math.gcd(size, VECTOR_BYTES) for size in sizes)
+    best = widths(factors) if factors else []
+    for k, most in enumerate(factors):
+        weaker = ((*factors[:k], factor, *factors[k + 1 :]) for factor in (1, 2, 4, 8) if factor < most)
+        factors = next((candidate for candidate in weaker if widths(candidate) == best), factors)
+    return factors

@@ -1,0 +1,266 @@
+"""The state of a schedule: for each op, how it loops and where its results live."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fusile.errors import ScheduleError
+from fusile.ir.expr import ONE, Expr, expr
+from fusile.ir.fusion import Fusion
+from fusile.ir.mma import MMA, Instruction
+from fusile.ir.ops import IndexMap, Op, Reduce, Scan, Tensor, Write, binding, coordinates, reshape_groups
+from fusile.schedule.domain import (
+    Flip,
+    IterDomain,
+    Merge,
+    Pad,
+    Rule,
+    Shift,
+    Split,
+    Transform,
+    history,
+    refactored,
+    transform,
+)
+
+
+class Parallel(enum.Enum):
+    SERIAL = "serial"
+    UNROLL = "unroll"
+    VECTOR = "vector"
+    THREAD_X = "threadIdx.x"
+    THREAD_Y = "threadIdx.y"
+    THREAD_Z = "threadIdx.z"
+    BLOCK_X = "blockIdx.x"
+    BLOCK_Y = "blockIdx.y"
+    BLOCK_Z = "blockIdx.z"
+    CLUSTER = "cluster.x"  # the blocks of one cluster; BLOCK_X then counts clusters
+    FRAGMENT = "fragment"  # all its turns are one instruction
+    STREAM = "stream"
+    MESH_Z = "mesh_z"
+    MESH_Y = "mesh_y"
+    MESH_X = "mesh_x"
+
+
+SERIAL, UNROLL, VECTOR, THREAD_X, THREAD_Y, THREAD_Z, BLOCK_X, BLOCK_Y, BLOCK_Z, CLUSTER, FRAGMENT, STREAM, *MESH = (
+    Parallel
+)
+THREADS = (THREAD_X, THREAD_Y, THREAD_Z)
+GRID = (BLOCK_X, BLOCK_Y, BLOCK_Z)
+BLOCKS = (*GRID, CLUSTER)
+CONCURRENT = THREADS + BLOCKS
+OUTSIDE_KERNELS = (*MESH, STREAM)  # in the order in which they may cut one axis
+
+
+class Memory(enum.Enum):
+    REGISTER = "register"
+    SHARED = "shared"
+    GLOBAL = "global"
+
+
+@dataclass(eq=False, repr=False)
+class Stage:
+    """One op's domains. Outputs of the same op are siblings, and share them."""
+
+    op: Op
+    root: tuple[IterDomain, ...]  # what the op iterates over, and what its producers line up with
+    logical: tuple[IterDomain, ...]  # what consumers see
+    loop: tuple[IterDomain, ...]  # how it is computed
+    reduced: set[IterDomain]
+    allocation: tuple[IterDomain, ...] | None = None  # how it is stored; by default, as it loops or by its strides
+    bindings: dict[IterDomain, Parallel] = field(default_factory=dict)
+    memory: Memory = Memory.REGISTER
+    position: int = 0  # this many loops are shared with the consumers
+    prefetch: bool = False  # a load starts one turn ahead of the serial loop that it is inlined into
+    instruction: Instruction | None = None  # of a tensorized sum, whose operands are then its two factors
+    max_producer_position: int = 0  # this many loops are shared with some producer
+    source: tuple[IterDomain, ...] | None = None  # of a reshape: the operand's axes, from which the root is made
+    start: tuple[IterDomain, ...] = ()  # the loops before the transforms that may be taken back
+    _made: dict[tuple[Rule | IterDomain | bool, ...], Transform] = field(default_factory=dict)
+
+    @staticmethod
+    def of(op: Op) -> Stage:
+        def axes(shape: Sequence[Expr]) -> tuple[IterDomain, ...]:
+            return tuple(IterDomain(f"i{k}", n, broadcast=n is ONE) for k, n in enumerate(shape))
+
+        root, source = axes(op.domain), None
+        if isinstance(op, IndexMap) and op.reshapes:
+            source, made = axes(op.source.shape), dict(enumerate(root))
+            for old, new in reshape_groups(op.source.shape, op.domain):
+                made.update(zip(new, refactored([source[k] for k in old], [op.domain[k] for k in new]), strict=True))
+            root = tuple(made.values())
+        reduced = {root[k] for k in op.axes} if isinstance(op, Reduce) else set()
+        logical = tuple(axis for axis in root if axis not in reduced)
+        stage = Stage(op, root, logical, root, reduced, source=source, start=root)
+        for axis in (a for last in (*root, *(source or ())) for a in last.lineage):
+            axis.owner = stage
+        return stage
+
+    def __repr__(self) -> str:
+        return self.op.out.name
+
+    def parallel(self, axis: IterDomain) -> Parallel:
+        return self.bindings.get(axis, SERIAL)
+
+    def scans(self, axis: IterDomain) -> bool:
+        """Whether the op is a scan along something that `axis` is made from."""
+        return isinstance(self.op, Scan) and any(self.root[k] in axis.lineage for k in self.op.axes)
+
+    def split(self, axis: IterDomain, factor: Expr | int, *, outer: bool = False) -> tuple[IterDomain, ...]:
+        if expr(factor).lo < 1:
+            raise ScheduleError(f"cannot split {axis} of {self} by {factor}: the factor must be positive")
+        return self.apply(Split(expr(factor), outer), axis)
+
+    def merge(self, *axes: IterDomain) -> IterDomain:
+        """One axis for all of `axes`, the last the fastest."""
+        merged = axes[0]
+        for axis in axes[1:]:
+            (merged,) = self.apply(Merge(), merged, axis)
+        return merged
+
+    def pad(self, axis: IterDomain, extent: int) -> IterDomain:
+        """Give `axis` a constant extent. That it is no larger is checked at each new size."""
+        return self.apply(Pad(expr(extent)), axis)[0]
+
+    def flip(self, axis: IterDomain) -> IterDomain:
+        return self.apply(Flip(), axis)[0]
+
+    def shift(self, axis: IterDomain, offset: Expr) -> IterDomain:
+        """Start `axis` early by `offset`: a small expression in the op's coordinates along its other axes."""
+        roots = dict(zip(coordinates(self.op.domain), self.root, strict=True))
+        variables = tuple(v for v in binding(list(roots), list(roots)) if v in offset.vars)
+        if offset.lo < 0 or offset.hi > 2**20 or any(roots[v] in axis.lineage for v in variables):
+            raise ScheduleError(f"cannot shift {axis} of {self} by {offset}: it must be small, and not depend on it")
+        return self.apply(Shift(offset, variables, tuple(roots[v] for v in variables)), axis)[0]
+
+    def apply(self, rule: Rule, *axes: IterDomain, reshaped: Sequence[Expr] = ()) -> tuple[IterDomain, ...]:
+        """Put the result of a transform in the place of its first input. Applied again, it gives the same axes."""
+        for axis in axes:
+            if axis not in self.loop[self.fixed :] or axis in self.bindings or axes.count(axis) > 1:
+                raise ScheduleError(f"{axis} is not a loop of {self}, is given twice, or is bound or inlined already")
+        if len({axis in self.reduced for axis in axes}) > 1:
+            raise ScheduleError(f"cannot merge {axes} of {self}: only one of them is reduced")
+        outputs = self._made.setdefault(
+            (rule, *axes, bool(reshaped)), transform(rule, *axes, reshaped=reshaped)
+        ).outputs
+        if axes[0] in self.reduced:
+            self.reduced.update(outputs)
+        self.loop = tuple(a for old in self.loop for a in (outputs if old is axes[0] else [old]) if a not in axes)
+        return outputs
+
+    def reorder(self, *axes: IterDomain) -> None:
+        """Make `axes` the outermost loops; the others follow in the order they had."""
+        loop = (*axes, *(axis for axis in self.loop if axis not in axes))
+        if len(loop) != len(self.loop) or loop[: self.fixed] != self.loop[: self.fixed]:
+            raise ScheduleError(f"{axes} are not distinct loops of {self}, or would move an inlined loop")
+        self.loop = loop
+
+    def bind(self, bindings: Mapping[IterDomain, Parallel]) -> None:
+        merged = {axis: how for axis, how in (self.bindings | dict(bindings)).items() if how is not SERIAL}
+        for axis, how in merged.items():
+            if axis not in self.loop:
+                raise ScheduleError(f"cannot bind {axis}: it is not a loop of {self}")
+            rivals = [other for other in merged if merged[other] is how and other is not axis]
+            if how in MESH:  # the devices that share a sum may also share its result
+                rivals = [other for other in rivals if (other in self.reduced) == (axis in self.reduced)]
+            if how not in (UNROLL, FRAGMENT) and rivals:
+                raise ScheduleError(f"two axes of {self} would be bound to {how.value}")
+        self.bindings = merged
+
+    def fragment(self) -> tuple[IterDomain, ...]:
+        """The loops that the stage's instruction stands for. An mma with only one column needs no loop for it."""
+        axes = tuple(axis for axis in self.loop if self.parallel(axis) is FRAGMENT)
+        if self.instruction is None:
+            return axes
+        terms = f"reduce {self.instruction.terms(self.op.inputs[0].dtype)}"
+        forms = [[terms]]
+        if self.instruction is MMA:
+            forms = [["2", *columns, f"reduce {MMA.lanes}", terms] for columns in (["2"], ["1"], [])]
+        found = [f"{'reduce ' * (axis in self.reduced)}{axis.extent}" for axis in axes]
+        if found not in forms or axes != self.loop[-len(axes) :]:
+            raise ScheduleError(
+                f"for {self.instruction}, the last loops of {self} must have the extents [{', '.join(forms[0])}], "
+                f"but its loops are {self.describe_loops()}"
+            )
+        return axes
+
+    @property
+    def fixed(self) -> int:
+        """How many loops are shared with other stages, and can no longer change."""
+        return max(self.position, self.max_producer_position)
+
+    def transforms(self) -> list[Transform]:
+        """Those from the root to the loops."""
+        earlier = history(self.root) if self.source else ()
+        return [t for t in history(self.loop) if t not in earlier]
+
+    def axes(self) -> list[IterDomain]:
+        """Every axis on the way from the root to the loops. Those that only shape storage are not among them."""
+        made = [axis for t in self.transforms() for axis in (*t.inputs, *t.outputs)]
+        return list(dict.fromkeys([*self.root, *made, *self.loop]))
+
+    def describe(self) -> str:
+        return f"{self} = {self.op}\n    {self.describe_loops()}"
+
+    def describe_loops(self) -> str:
+        def show(axis: IterDomain) -> str:
+            how = "" if self.parallel(axis) is SERIAL else f":{self.parallel(axis).value}"
+            return f"{'reduce ' * (axis in self.reduced)}{axis}{how}"
+
+        loops = list(map(show, self.loop))
+        loops.insert(self.position, "|")
+        stored = f" stored as {list(self.allocation)}" if self.allocation else ""
+        return f"{self.memory.value} [{' '.join(loops)}]{stored}"
+
+
+@dataclass(eq=False)
+class ScheduleState:
+    """Inputs are only read and outputs only written, both in global memory; all else lives on the chip."""
+
+    fusion: Fusion
+    stages: dict[Tensor, Stage]
+    registered: list[tuple[IterDomain, IterDomain]]  # axes declared to be exactly the same
+
+    def __iter__(self) -> Iterator[Stage]:
+        """The stages, producers first."""
+        return (self.stages[op.out] for op in self.fusion.ops)
+
+    def __getitem__(self, t: Tensor) -> Stage:
+        return self.stages[t]
+
+    def __str__(self) -> str:
+        return "\n".join(stage.describe() for stage in self)
+
+    def producers(self, stage: Stage) -> list[Stage]:
+        return list(dict.fromkeys(self.stages[t] for t in stage.op.inputs if t in self.stages))
+
+    def consumers(self, stage: Stage) -> list[Stage]:
+        uses = self.fusion.consumers
+        return list(dict.fromkeys(self.stages[op.out] for t in stage.op.outputs for op in uses[t]))
+
+
+def axis_pairs(producer: Stage, consumer: Stage) -> Sequence[tuple[IterDomain, IterDomain]]:
+    """The producer's logical axes, each with the consumer's root axis that reads it one to one or broadcasts it."""
+    op = consumer.op
+    if isinstance(op, Write) and op.target in producer.op.outputs:
+        return []
+    if consumer.source is not None:
+        return list(zip(producer.logical, consumer.source, strict=True))
+    if not (isinstance(op, IndexMap) and op.source in producer.op.outputs):
+        return list(zip(producer.logical, consumer.root, strict=True))
+    at = coordinates(op.domain)
+    used = {v for i in op.index for v in i.vars}
+    pairs = []
+    for k, (axis, i) in enumerate(zip(producer.logical, op.index, strict=True)):
+        if axis.broadcast:
+            if len(at) == len(op.index) and at[k] not in used:
+                pairs.append((axis, consumer.root[k]))
+        elif i in at and op.domain[at.index(i)] is axis.extent and not consumer.root[at.index(i)].broadcast:
+            pairs.append((axis, consumer.root[at.index(i)]))
+    if len(at) == len(op.index):  # an axis of one element leaves no trace in the index when it is moved
+        paired = {axis for pair in pairs for axis in pair}
+        left = ([a for a in axes if a.broadcast and a not in paired] for axes in (producer.logical, consumer.root))
+        pairs += zip(*left, strict=False)
+    return pairs

@@ -1,0 +1,90 @@
+"""Kernels that scan. A team of threads walks along the axis, and each takes a run of neighbours in each turn."""
+
+from dataclasses import dataclass, replace
+
+from fusile.ir.device import VECTOR_BYTES, WARP, Device
+from fusile.ir.expr import ceil_div
+from fusile.ir.fusion import Fusion
+from fusile.ir.ops import Scan
+from fusile.schedule.stage import BLOCK_X, THREAD_X, THREAD_Y
+from fusile.schedulers.analysis import Analysis, streams
+from fusile.schedulers.common.cost_model import LATENCY
+from fusile.schedulers.common.partials import Scheduled
+from fusile.schedulers.common.steps import cut_vectors, merged, move_in_vectors, power_of_two, show_plan, start
+
+THREADS = 128
+LARGEST_TEAM = 512
+RUN = 8  # elements along the axis for each thread, over which the exchange between threads is spread
+LEAST_ACROSS = 8  # vectors side by side, so that each row of a block is a whole cache line
+
+
+def scanned_axes(fusion: Fusion) -> tuple[int, ...]:
+    return next((op.axes for op in fusion.ops if isinstance(op, Scan)), ())
+
+
+@dataclass(frozen=True)
+class ScanPlan:
+    lanes: int
+    run: int  # vectors for each thread in each turn
+    team: int  # threads that share a scan
+    across: int  # teams side by side
+    is_row: bool  # a vector lies along the scan, and not across it
+    shifted: bool = False
+    prefetch: bool = False
+
+    __str__ = show_plan
+
+    def schedule(self, fusion: Fusion) -> Scheduled:
+        early = [t.op.out for t in streams(fusion) if t.is_plain_load]
+        s, reference = start(fusion, early)
+        axes = scanned_axes(fusion)
+        others = [axis for axis in range(len(reference.root)) if axis not in axes]
+        if self.is_row:
+            along, lanes = cut_vectors(s, reference, [reference.root[axis] for axis in axes], self.lanes, self.shifted)
+            kept = [merged(reference, others)] if others else []
+        else:
+            along, kept = merged(reference, axes), [merged(reference, others)]
+            kept[0], lanes = reference.split(kept[0], self.lanes)
+        along, run = reference.split(along, self.run)
+        turns, team = reference.split(along, self.team)
+        if kept:
+            kept = [*reference.split(kept[0], self.across)]
+            reference.bind({kept[0]: BLOCK_X, kept[1]: THREAD_Y if self.is_row else THREAD_X})
+        reference.reorder(*kept, turns, team, run, lanes)
+        reference.bind({team: THREAD_X if self.is_row else THREAD_Y})
+
+        move_in_vectors(s, s.propagate(reference), [lanes], run)
+        for t in early:
+            s[t].prefetch = self.prefetch
+        s.inline_most()
+        return Scheduled(s)
+
+    def waiting(self, analysis: Analysis, device: Device) -> float:
+        """The microseconds of its turns, one after another, if DRAM were never the limit."""
+        length = analysis.count(scanned_axes(analysis.fusion))
+        threads = analysis.count(analysis.axes) / length * self.team / (1 if self.is_row else self.lanes)
+        turns = ceil_div(length, self.team * self.run * (self.lanes if self.is_row else 1))
+        return turns * max(threads / (device.sms * device.threads_per_sm), 1) * LATENCY
+
+
+def plan_scans(analysis: Analysis, device: Device) -> list[ScanPlan]:
+    axes = scanned_axes(analysis.fusion)
+    others = [axis for axis in analysis.axes if axis not in axes]
+    is_row, length = analysis.fastest in axes or not others, analysis.count(axes)
+    vectors = analysis.best_vectors(axes) if is_row and len(axes) == 1 else analysis.vectors(axes if is_row else others)
+    lanes = vectors.lanes
+    largest = min(LARGEST_TEAM, device.threads_per_sm)
+    if is_row:
+        run, count, across = max(min(RUN, power_of_two(length)) // lanes, 1), analysis.count(others), 1
+        most = ceil_div(length, run * lanes)
+    else:
+        lanes = min(lanes, VECTOR_BYTES // 4)  # each has a state of its own
+        run, count = min(RUN, power_of_two(length)), ceil_div(analysis.count(others), lanes)
+        across, most = min(power_of_two(count), LEAST_ACROSS), ceil_div(length, run)
+    filling = ceil_div(device.sms * device.threads_per_sm // 2, count)
+    team = min(power_of_two(most), power_of_two(max(filling, WARP * is_row)), largest // across)
+    across = max(across, min(THREADS // team, power_of_two(count)))
+    if across * team % WARP and others:
+        across = WARP // team
+    plan = ScanPlan(lanes, run, team, across, is_row, vectors.shifted, prefetch=most > team)
+    return [plan, replace(plan, prefetch=False, run=1)]

@@ -1,0 +1,1 @@
+"""Kernels for matmuls of a few tokens, which stream their weights once."""

@@ -1,0 +1,86 @@
+"""Kernels with no reduction, whose streams disagree on the fastest axis. A tile turns in shared memory."""
+
+from dataclasses import dataclass
+
+from fusile.ir.device import Device
+from fusile.ir.expr import const
+from fusile.ir.fusion import Fusion
+from fusile.schedule.domain import Pad, transform
+from fusile.schedule.primitives import Schedule
+from fusile.schedule.stage import BLOCK_X, THREAD_X, VECTOR, Memory, Stage
+from fusile.schedulers.analysis import Analysis, Transfer, streams
+from fusile.schedulers.common.partials import Scheduled
+from fusile.schedulers.common.steps import merged, move_in_vectors, power_of_two, show_plan, start
+
+BANK_BYTES = 4
+TILES = (4096, 256), (4096, 128), (8192, 256), (2048, 128), (2048, 256), (1024, 128)  # elements and threads, best first
+
+
+@dataclass(frozen=True)
+class TransposePlan:
+    axes: tuple[tuple[int, ...], tuple[int, ...]]  # each pair is for the crossed streams, then for the others
+    tile: tuple[int, int]
+    lanes: tuple[int, int]
+    threads: int
+
+    __str__ = show_plan
+
+    def schedule(self, fusion: Fusion) -> Scheduled:
+        """The crossed streams walk the tile one way, all else walks it the other way."""
+        crossed = _crossed(streams(fusion), self.axes[0][-1])
+        early = [t.op.out for t in streams(fusion) if t.is_plain_load]
+        s, whole = start(fusion, early)
+        across: list[Stage] = []
+        tiles: list[Stage] = []
+        for transfer in crossed:
+            if transfer.is_load:
+                tiles.append(s.cache_after(transfer.op.out, Memory.SHARED))
+                s.cache_after(tiles[-1].op.out)
+                across += s[transfer.op.out], tiles[-1]
+            else:
+                tiles.append(s.cache_before(transfer.memory, Memory.SHARED))
+                across += s.cache_before(transfer.memory), s[transfer.memory]
+        along = [stage for stage in s if stage not in across]
+        self._walk(s, across[0], across, tiles, fast=0)
+        self._walk(s, next(stage for stage in along if stage.op.domain == whole.op.domain), along, tiles, fast=1)
+        s.inline_most({s[t]: 1 for t in early if s[t] in along})
+        return Scheduled(s)
+
+    def _walk(self, s: Schedule, reference: Stage, stages: list[Stage], tiles: list[Stage], fast: int) -> None:
+        rest = [axis for k, axis in enumerate(reference.root) if k not in self.axes[0] + self.axes[1]]
+        cuts = [reference.split(merged(reference, run), size) for run, size in zip(self.axes, self.tile, strict=True)]
+        blocks, sides = reference.merge(*rest, *(outer for outer, _ in cuts)), [side for _, side in cuts]
+        vectors, lanes = reference.split(sides[fast], self.lanes[fast])
+        batch, threads = reference.split(reference.merge(sides[1 - fast], vectors), self.threads)
+        reference.reorder(blocks, threads, batch, lanes)
+        reference.bind({blocks: BLOCK_X, threads: THREAD_X})
+
+        twins = s.propagate(reference, stages)
+        move_in_vectors(s, twins, [lanes], batch)
+        for stage in (stage for stage in tiles if stage in twins):
+            # One more word in each row spreads a column over the banks.
+            ours, room = twins[stage], max(BANK_BYTES // stage.op.out.dtype.itemsize, 1)
+            (row,) = transform(Pad(const(self.tile[fast] + room)), ours[sides[fast]]).outputs
+            stage.allocation = ours[sides[1 - fast]], row
+            stage.bind({ours[lanes]: VECTOR})
+
+
+def _crossed(transfers: list[Transfer], axis: int) -> list[Transfer]:
+    return [t for t in transfers if t.is_along(axis) and t.is_plain]
+
+
+def plan_transposes(analysis: Analysis, device: Device) -> list[TransposePlan]:
+    if not analysis.crossing or not (crossed := _crossed(analysis.streams, analysis.crossing[0][-1])):
+        return []
+    across, along = analysis.crossing
+    others = [t for t in analysis.transfers if t not in crossed]
+    lanes = analysis.vectors(across, among=crossed).lanes, analysis.vectors(along, among=others).lanes
+    tallest, widest = (power_of_two(analysis.count(run)) for run in analysis.crossing)
+    plans = []
+    for area, threads in TILES:
+        height = min(tallest, max(64, area // widest), area // 32)
+        if area <= threads * 8 * min(lanes) or (area, threads) == TILES[-1]:
+            tile = height, min(area // height, widest)
+            busy = min(threads, device.threads_per_sm, tile[0] * tile[1] // max(lanes))  # none past the tile's end
+            plans.append(TransposePlan(analysis.crossing, tile, lanes, busy))
+    return list(dict.fromkeys(plans))

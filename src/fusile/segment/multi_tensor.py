@@ -1,0 +1,66 @@
+"""Gathers independent elementwise segments that differ only in length, as an optimizer's do, into single launches."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fusile.ir.device import MAX_PARAMETER_BYTES
+from fusile.ir.expr import ceil_div
+from fusile.ir.ops import Tensor
+from fusile.ir.segments import Segment
+from fusile.segment.groups import Group
+from fusile.segment.offsets import offsets_as_arguments
+from fusile.segment.order import can_merge, merge
+from fusile.space.anchors import Anchors
+from fusile.space.dissolve import dissolve
+from fusile.space.space import Space
+
+LEAST_BATCH = 4
+PARAMETER_WORDS = MAX_PARAMETER_BYTES // 8  # a batch gives 8 bytes to each pointer and each size
+
+
+def gather_batches(groups: Iterable[Group], stored: set[Tensor], anchors: Anchors) -> None:
+    """The first group of each batch gets it as its work, and the others are left with none."""
+    similar: dict[object, list[tuple[Group, Space]]] = {}
+    for group in groups:
+        if isinstance(space := group.work, Space) and not any(
+            m.reduced or m.scanned or m.scatters for m in space.members
+        ):
+            work = tuple((m.body.size, m.body.anchor.out.dtype, m.body.anchor.out.device) for m in space.members)
+            place = group.calls if space.axes else None  # across a call, a batch would keep memory alive for long
+            similar.setdefault((group.epoch, place, work), []).append((group, space))
+    for candidates in (c for c in similar.values() if len(c) >= LEAST_BATCH):
+        alike: dict[str, list[tuple[Group, Segment]]] = {}
+        segments = [dissolve(space.in_memory_order(anchors.hints), stored, any_length=True) for _, space in candidates]
+        for (group, _), segment in zip(candidates, offsets_as_arguments(segments), strict=True):
+            if segment.outputs and len(segment.fusion.output_tensors[0].shape) <= 1:
+                alike.setdefault(segment.structure, []).append((group, segment))
+        for members in (m for m in alike.values() if len(m) >= LEAST_BATCH):
+            _gather(members)
+
+
+def _gather(members: list[tuple[Group, Segment]]) -> None:
+    first = members[0][1]
+    most = PARAMETER_WORDS // (len(first.inputs) + len(first.outputs) + len(first.sizes) + 1)
+    launches = ceil_div(len(members), most)
+    size = ceil_div(len(members), launches)  # launches of equal counts share a kernel
+    leader, batch = members[0]
+    for group, segment in members[1:]:
+        a, b = sorted((leader, group), key=lambda g: g.place)
+        if batch.count < size and a not in b.before and can_merge(a, b):
+            merge(a, b)
+            leader, batch = a, _joined(batch, segment)
+            a.work, b.work = batch, None
+        else:
+            leader, batch = group, segment
+
+
+def _joined(a: Segment, b: Segment) -> Segment:
+    return replace(
+        a,
+        inputs=a.inputs + b.inputs,
+        outputs=a.outputs + b.outputs,
+        sizes=a.sizes + b.sizes,
+        origins=tuple(dict.fromkeys(a.origins + b.origins)),
+        in_place=a.in_place | b.in_place,
+        count=a.count + b.count,
+    )

@@ -1,0 +1,195 @@
+"""The body of an anchor: its value as a function of its position, with every index map moved onto the reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fusile.ir.builder import constant
+from fusile.ir.expr import FALSE, TRUE, ZERO, Expr, Negative, Var, extent, less, new_axis
+from fusile.ir.functions import COPY, FUNCTIONS, WHERE, Function
+from fusile.ir.ops import (
+    Call,
+    Constant,
+    Elementwise,
+    IndexMap,
+    Iota,
+    Lookup,
+    Op,
+    Operand,
+    Origin,
+    Reduce,
+    Scan,
+    Tensor,
+    Write,
+    binding,
+    coordinates,
+)
+from fusile.space.anchors import Anchors
+
+Position = tuple[Expr, ...]
+
+# Composing index maps can multiply the length of an index at each step: a reflect pad names its position three times.
+# A tensor becomes an anchor where inlining it would make a position longer than this many atoms.
+LONGEST_POSITION = 200
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """An element of an anchor, or zero where the mask is false."""
+
+    tensor: Tensor
+    offset: Expr
+    mask: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Integer:
+    value: Expr
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Compute:
+    function: Function
+    operands: tuple[Term, ...]
+    dtype: torch.dtype
+
+
+Term = Read | Integer | Compute | Constant
+
+
+class Body:
+    def __init__(self, anchor: Op, anchors: Anchors) -> None:
+        self.anchor, self._anchors = anchor, anchors
+        self.factors = anchors.products.get(anchor)  # if it is a matrix product
+        self.reads: list[Read] = []
+        self.integers: list[Expr] = []  # every expression apart from the offsets of the reads
+        self.lookups: dict[Var, Term] = {}  # the variables that stand for data
+        self.origins: dict[Origin, None] = {}
+        self._terms: dict[tuple[Tensor, Position, Expr], Term] = {}
+        at = coordinates(anchor.domain)
+        element = [i for k, i in enumerate(at) if not (isinstance(anchor, Reduce) and k in anchor.axes)]
+        self.offsets = [t.offset(element) for t in anchor.outputs]  # where the results go
+        self.target: Tensor | None = None  # the storage that a write changes
+        if isinstance(anchor, Reduce | Scan):
+            self.results = [self._operand(x, at, TRUE) for x in anchor.operands]
+        elif isinstance(anchor, Write):
+            self.results = [self._operand(anchor.value, at, TRUE)]
+            self.target, start = anchors.views.get(anchor.target, (anchor.target, ZERO))
+            found = self._look_up(anchor.lookups, at, TRUE)
+            self.offsets = [start + anchor.target.offset(_moved(anchor.index, anchor, at, found))]
+            self.results = [self._with_checks(self.results[0], found)]
+        else:
+            self.results = [self._compute(anchor, at, TRUE)]
+        self.origins[anchor.origin] = None
+
+    @property
+    def size(self) -> int:
+        return len(self._terms) + 1
+
+    def _operand(self, x: Operand, at: Position, live: Expr) -> Term:
+        if isinstance(x, Constant):
+            return x
+        return self._element(x, tuple(ZERO if n.value == 1 else i for n, i in zip(x.shape, at, strict=True)), live)
+
+    def _element(self, t: Tensor, at: Position, live: Expr) -> Term:
+        """The term for `t[at]`. Its value matters, and `at` is in range, only where `live` holds."""
+        anchors = self._anchors
+        while anchors.storage(t) not in anchors.tensors:
+            op = anchors.fusion.producers[t]
+            if not isinstance(op, IndexMap):
+                break
+            inner = op.source_position(at)
+            if _length(inner) > max(LONGEST_POSITION, _length(at), _length(op.index)):
+                anchors.tensors.add(anchors.storage(t))
+            elif op.only_moves:
+                t, at = op.source, inner
+            else:
+                break
+        if (t, at, live) not in self._terms:
+            if anchors.storage(t) in anchors.tensors:
+                base, start = anchors.views.get(t, (t, ZERO))
+                self.reads.append(Read(base, start + t.offset(at), live))
+                self._terms[t, at, live] = self.reads[-1]
+            else:
+                self._terms[t, at, live] = self._compute(anchors.fusion.producers[t], at, live)
+        return self._terms[t, at, live]
+
+    def _compute(self, op: Op, at: Position, live: Expr) -> Term:
+        term = self._expand(op, at, live)
+        self.origins[op.origin] = None
+        return term
+
+    def _expand(self, op: Op, at: Position, live: Expr) -> Term:
+        dtype = op.out.dtype
+        match op:
+            case Elementwise(function=function):
+                operands = [self._operand(x, at, live) for x in op.operands]
+                if function.asserts and live is not TRUE:
+                    operands[2] = self._integer(live, torch.int64)
+                if function is COPY and op.operands[0].dtype == dtype:
+                    return operands[0]
+                return Compute(function, tuple(operands), dtype)
+            case Iota():
+                return self._integer(_moved([op.value], op, at, self._look_up(op.lookups, at, live))[0], dtype)
+            case IndexMap():
+                found = self._look_up(op.lookups, at, live)
+                mask, *inner = _moved([op.mask, *op.index], op, at, found)
+                if mask & live is live:
+                    return self._with_checks(self._element(op.source, tuple(inner), live), found)
+                rest = live & less(-1, mask.operands[0]) if isinstance(mask, Negative) else live
+                otherwise = self._operand(op.otherwise or constant(0, dtype), at, rest)
+                if mask is FALSE:
+                    return otherwise
+                value = self._element(op.source, tuple(inner), live & mask)
+                return Compute(WHERE, (self._integer(mask, torch.bool), value, otherwise), dtype)
+        raise TypeError(f"cannot dissolve {op}")
+
+    def _with_checks(self, value: Term, found: dict[Var, Expr]) -> Term:
+        """Makes `value` depend on each looked-up index that no address uses, so that its range check still runs.
+
+        The rows of an expanded table, for example, all lie at one address. A checked index is never negative, so the
+        C++ compiler removes the select and keeps the assertion.
+        """
+        if not found:
+            return value
+        dtype = value.tensor.dtype if isinstance(value, Read) else value.dtype
+        expressions = (*self.offsets, *self.integers, *(read.offset for read in self.reads))
+        for var in found.values():
+            if isinstance(var, Var) and not any(var in e.vars for e in expressions):
+                is_valid = Compute(FUNCTIONS["ge"], (self.lookups[var], constant(0, torch.int64)), torch.bool)
+                value = Compute(WHERE, (is_valid, value, constant(0, dtype)), dtype)
+        return value
+
+    def _integer(self, value: Expr, dtype: torch.dtype) -> Integer:
+        self.integers.append(value)
+        return Integer(value, dtype)
+
+    def _look_up(self, lookups: Sequence[Lookup], at: Position, live: Expr) -> dict[Var, Expr]:
+        fresh: dict[Var, Expr] = {}
+        for var, t in lookups:
+            term = self._operand(t, at, live)
+            fresh[var] = new = new_axis(f"found{len(self.lookups)}", extent(var))
+            self.lookups[new] = term
+        return fresh
+
+
+def build_bodies(anchors: Anchors) -> dict[Op, Body]:
+    """Build the body of each anchor. The last goes first, since a body may make an earlier tensor an anchor too."""
+    bodies = {}
+    for op in reversed(anchors.fusion.ops):
+        if not isinstance(op, Call) and op.out in anchors.tensors:
+            bodies[op] = Body(op, anchors)
+    return bodies
+
+
+def _length(position: Position) -> int:
+    return sum(i.length for i in position)
+
+
+def _moved(expressions: Sequence[Expr], op: Op, at: Position, lookups: dict[Var, Expr]) -> Position:
+    mapping = binding(coordinates(op.domain), at) | lookups
+    return tuple(e.substitute(mapping) for e in expressions)

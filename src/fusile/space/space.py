@@ -1,0 +1,211 @@
+"""Iteration spaces: anchors placed on common axes, and how two such spaces become one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusile.ir.expr import (
+    ONE,
+    ZERO,
+    Expr,
+    Quotient,
+    Remainder,
+    Var,
+    coefficient,
+    divides,
+    extent,
+    new_axis,
+    steps_along,
+)
+from fusile.ir.ops import Reduce, Scan, Tensor, Write, binding, coordinates
+from fusile.space.body import Body
+
+Access = tuple[Tensor, Expr]  # a tensor and an offset in it
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """An anchor in a space. Each of its own axes is a run of the space's."""
+
+    body: Body
+    position: tuple[Expr, ...]
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+
+    @cached_property
+    def axes(self) -> frozenset[Var]:
+        return _indices(self.position)
+
+    @cached_property
+    def reduced(self) -> frozenset[Var]:
+        op = self.body.anchor
+        return _indices(self.position[k] for k in op.axes) if isinstance(op, Reduce) else frozenset()
+
+    @cached_property
+    def combined(self) -> tuple[Var, ...]:
+        """The axes of a reduction or a scan, in the order in which the program has them."""
+        op = self.body.anchor
+        at = [self.position[k] for k in op.axes] if isinstance(op, Reduce | Scan) else []
+        return tuple(axis for i in at for axis in _slowest_first(i))
+
+    @cached_property
+    def scanned(self) -> tuple[Var, ...]:
+        return self.combined if isinstance(self.body.anchor, Scan) else ()
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it is a reduction, but no matrix product, whose bits depend on the order of its elements."""
+        return isinstance(self.body.anchor, Reduce) and self.body.anchor.rounds and not self.body.factors
+
+    @property
+    def scatters(self) -> bool:
+        return isinstance(self.body.anchor, Write) and self.body.anchor.scatters
+
+    @property
+    def lays_out(self) -> bool:
+        return isinstance(self.body.anchor, Write) and self.body.anchor.is_layout
+
+    def moved(self, mapping: Mapping[Var, Expr]) -> Member:
+        reads, writes = (tuple((t, e.substitute(mapping)) for t, e in side) for side in (self.reads, self.writes))
+        return Member(self.body, tuple(i.substitute(mapping) for i in self.position), reads, writes)
+
+
+def _slowest_first(position: Expr) -> list[Var]:
+    sizes = {size: max(size.lo, 2) for size in position.sizes}
+    axes = list(_indices([position]))
+    steps = steps_along(position, axes, sizes)
+    return [axes[k] for k in sorted(steps, key=steps.__getitem__, reverse=True)]
+
+
+def _indices(expressions: Iterable[Expr]) -> frozenset[Var]:
+    return frozenset(v for e in expressions for v in e.vars - e.sizes)
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """The summary of a segment, on which merging is decided."""
+
+    axes: tuple[Var, ...]
+    members: tuple[Member, ...]
+
+    @staticmethod
+    def of(body: Body) -> Space:
+        op = body.anchor
+        at = coordinates(op.domain)
+        reads = tuple(dict.fromkeys((read.tensor, read.offset) for read in body.reads))
+        member = Member(body, at, reads, tuple(zip(op.outputs, body.offsets, strict=True)))
+        space = Space(tuple(i for i in at if isinstance(i, Var)), (member,)).renamed("a")
+        while cut := next(space._cuts(), None):
+            space = space.split(*cut, "x").renamed("a")
+        return space
+
+    def _cuts(self) -> Iterator[tuple[Var, Expr]]:
+        """Where splitting an axis would turn a reshape's quotient or remainder into plain strides."""
+        for _, offset in self.accesses:
+            for atom in offset.atoms():
+                if isinstance(atom, Quotient | Remainder):
+                    x, divisor = atom.operands
+                    for axis in self.axes:
+                        step = coefficient(x, axis)
+                        if step is not None and step.lo > 0 and divides(step, divisor):
+                            inner = divisor // step
+                            if inner is not ONE and inner is not extent(axis) and divides(inner, extent(axis)):
+                                yield axis, inner
+
+    @cached_property
+    def writes(self) -> dict[Tensor, Expr]:
+        return {t: offset for member in self.members for t, offset in member.writes}
+
+    @cached_property
+    def accesses(self) -> tuple[Access, ...]:
+        return tuple(dict.fromkeys(a for member in self.members for a in (*member.writes, *member.reads)))
+
+    def moved(self, axes: Sequence[Var], mapping: Mapping[Var, Expr]) -> Space:
+        if all(old is new for old, new in mapping.items()):
+            return Space(tuple(axes), self.members)
+        return Space(tuple(axes), tuple(member.moved(mapping) for member in self.members))
+
+    def renamed(self, prefix: str) -> Space:
+        axes = [new_axis(f"{prefix}{k}", extent(axis)) for k, axis in enumerate(self.axes)]
+        return self.moved(axes, binding(self.axes, axes))
+
+    def split(self, axis: Var, inner: Expr, tag: str) -> Space:
+        parts = new_axis(f"{axis}{tag}o", extent(axis) // inner), new_axis(f"{axis}{tag}i", inner)
+        axes = [part for old in self.axes for part in (parts if old is axis else [old])]
+        return self.moved(axes, {axis: parts[0] * inner + parts[1]})
+
+    def bytes(self, access: Access, hints: Mapping[Var, int]) -> int:
+        t, offset = access
+        return t.dtype.itemsize * math.prod(int(extent(a).evaluate(hints)) for a in self.axes if a in offset.vars)
+
+    def in_memory_order(self, hints: Mapping[Var, int]) -> Space:
+        """With the axes from slowest to fastest, as the most bytes have them."""
+        votes: dict[tuple[Var, ...], int] = {}
+        for access in self.accesses:
+            steps = steps_along(access[1], self.axes, hints)
+            if len(steps) < len(access[1].vars.intersection(self.axes)):
+                continue  # as in upsampling, the first step along some axis goes nowhere
+            order = tuple(self.axes[k] for k in sorted(steps, key=steps.__getitem__, reverse=True))
+            votes[order] = votes.get(order, 0) + self.bytes(access, hints)
+        best = max(votes, key=votes.__getitem__)
+        for order in (order for order in votes if best and best[-1] in order):  # as the two codes within a byte
+            best += tuple(axis for axis in order[order.index(best[-1]) :] if axis not in best)
+        return Space((*(axis for axis in self.axes if axis not in best), *best), self.members)
+
+    def in_program_order(self) -> Space:
+        """The axes of a reduction that rounds trade places, so that no layout decides the order of its elements."""
+        wanted = next((member.combined for member in self.members if member.rounds), ())
+        given = iter(wanted)
+        return Space(tuple(next(given) if axis in wanted else axis for axis in self.axes), self.members)
+
+
+def unite(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
+    """One space for both, in which each reads the other's results at the very position that computes them."""
+    a, b = first, second.renamed("b")
+    shared = {t for t, _ in a.accesses} & {t for t, _ in b.accesses}
+
+    def urgency(access: Access) -> tuple[bool, int]:
+        return access[0] in first.writes or access[0] in second.writes, first.bytes(access, hints)
+
+    # Axes that step alike through a shared tensor are the same axis. What is left pairs up from the inside out.
+    for t in dict.fromkeys(t for t, _ in sorted(a.accesses, key=urgency, reverse=True) if t in shared):
+        while pair := _step_alike(a, b, t):
+            a, b = _joined(a, b, *pair)
+    while pair := next(((x, y) for x in _free(a, b) for y in _free(b, a) if _nested(x, y)), None):
+        a, b = _joined(a, b, *pair)
+    if _free(a, b) and _free(b, a):
+        return None
+    both = Space(b.axes if _free(b, a) else a.axes, a.members + b.members)
+    consistent = all(both.writes.get(t, offset) is offset for t, offset in both.accesses)
+    return both.renamed("a") if consistent else None
+
+
+def _free(space: Space, other: Space) -> list[Var]:
+    return [axis for axis in reversed(space.axes) if axis not in other.axes]
+
+
+def _nested(x: Var, y: Var) -> bool:
+    return divides(extent(x), extent(y)) or divides(extent(y), extent(x))
+
+
+def _step_alike(a: Space, b: Space, t: Tensor) -> tuple[Var, Var] | None:
+    def steps(space: Space, other: Space) -> list[tuple[Var, Expr | None]]:
+        offset = max((e for u, e in space.accesses if u is t), key=lambda e: (len(e.vars), -len(e.terms)))
+        return [(axis, coefficient(offset, axis)) for axis in _free(space, other)]
+
+    theirs = steps(b, a)
+    pairs = ((x, y) for x, s in steps(a, b) if s not in (None, ZERO) for y, other in theirs if other is s)
+    return next((pair for pair in pairs if _nested(*pair)), None)
+
+
+def _joined(a: Space, b: Space, x: Var, y: Var) -> tuple[Space, Space]:
+    """Make `x` of `a` and `y` of `b` one axis, after splitting the longer one."""
+    if extent(x) is not extent(y):
+        if divides(extent(y), extent(x)):
+            a, x = a.split(x, extent(y), ""), new_axis(f"{x}i", extent(y))
+        else:
+            b, y = b.split(y, extent(x), ""), new_axis(f"{y}i", extent(x))
+    return a, b.moved([x if axis is y else axis for axis in b.axes], {y: x})

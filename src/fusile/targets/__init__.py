@@ -1,0 +1,1 @@
+"""The places where kernels run: a GPU, or the emulator."""

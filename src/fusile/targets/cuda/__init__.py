@@ -1,0 +1,1 @@
+"""Compiles CUDA C++ with NVRTC, and launches it on a GPU."""
