@@ -20,6 +20,7 @@ from fusile import pipeline
 from fusile.errors import VerifyError
 from fusile.ir.interpret.interval import Bounds
 from fusile.runtime import variant
+from fusile.schedulers import scheduler
 
 CHECK = {"check": True}
 
@@ -166,7 +167,7 @@ def test_an_optimizers_graph_is_reproduced_with_the_tensors_that_it_holds(monkey
 
 
 def test_a_fallback_is_reproduced(monkeypatch):
-    monkeypatch.setattr(variant, "lower", broken)
+    monkeypatch.setattr(scheduler, "lower", broken)
     with pytest.warns(UserWarning, match="runs through ATen") as caught:
         torch.compile(layers, backend="fusile", options={"strict": False})(normal(4, 8), normal(8, 8))
     with pytest.raises(RuntimeError, match="could not compile"):

@@ -18,7 +18,7 @@ import numpy as np
 
 from fusile.runtime.runner import HARMLESS_SPILL
 from fusile.schedulers.common import cost_model
-from fusile.schedulers.skinny_matmul import scheduler
+from fusile.schedulers.skinny_matmul import search
 
 # These decide which plans there are.
 FIXED = ("WARP", "VECTOR_BYTES", "FILE_REGISTERS", "BASE_REGISTERS", "LOOP_REGISTERS", "CLUSTERED_SMS")
@@ -35,7 +35,7 @@ POPULATION, ELITE, GENERATIONS = 192, 24, 25
 
 def constants_of(work):
     """The module whose constants rank this work's plans, and their names."""
-    module = scheduler if isinstance(work, scheduler.ProductWork) else cost_model
+    module = search if isinstance(work, search.ProductWork) else cost_model
     return module, [k for k, v in vars(module).items() if k.isupper() and isinstance(v, int | float) and k not in FIXED]
 
 
@@ -108,7 +108,7 @@ def main():
     parser.add_argument("--hold-out", action="store_true", help="keep a third of the workloads out of the fit")
     arguments = parser.parse_args()
     rows = [row for path in arguments.saved for row in pickle.loads(path.read_bytes()) if row["work"]]
-    module = scheduler if arguments.products else cost_model
+    module = search if arguments.products else cost_model
     rows = [row for row in rows if constants_of(row["work"])[0] is module]
     names = constants_of(rows[0]["work"])[1]
     kernels = [kernel for kernel in map(Kernel.of, rows) if len(kernel.timed) > 1]

@@ -30,9 +30,15 @@ from benchmarks.harness.workload import as_tuple
 from fusile.ir.ops import span
 from fusile.runtime.runner import SegmentRunner
 from fusile.runtime.tuning import microseconds
-from fusile.schedulers.analysis import reductions
-from fusile.schedulers.registry import rank_plans, reduction_work
+from fusile.schedulers.column.plan import ColumnPlan
+from fusile.schedulers.column.search import ColumnWork
+from fusile.schedulers.registry import rank_plans
+from fusile.schedulers.row.plan import RowPlan
+from fusile.schedulers.row.search import RowWork
+from fusile.schedulers.skinny_matmul.plan import ProductPlan
+from fusile.schedulers.skinny_matmul.search import ProductWork
 
+SEARCHES = {RowPlan: RowWork, ColumnPlan: ColumnWork, ProductPlan: ProductWork}  # the families with fitted models
 KIND = "lanes", "apart", "cluster", "prefetch", "looped", "online", "held"  # the fields in which plans differ most
 
 
@@ -110,7 +116,8 @@ def time_plans(name, number, runner, sizes, layouts, plans):
         for variant, cubin in plans
     ]
     analysis = specialization.analysis
-    work = reduction_work(analysis, runner.context.device) if reductions(analysis.fusion) else None
+    search = SEARCHES.get(type(plans[0][0].plan))
+    work = search.of(analysis, runner.context.device) if search else None
     moved = sum(t.nbytes for t in tensors)
     return {
         "name": name,

@@ -25,6 +25,9 @@ class Options:
     autotune: bool = False
     cuda_graphs: bool = False
     device: Device | None = None  # plan for this, and not for the real GPU or an emulated H100
+    # A plan to use in place of the ranking's, for the segment whose `fusion.identity` is its key. If the key is a class
+    # of plans, it is for every segment that has plans of that class, but for finishing kernels.
+    pinned_plans: Mapping[object, Any] = field(default_factory=dict, hash=False)
     # Writes a script that shows a fault again, and gives a sentence that says where.
     reproduce: Callable[[], str] = field(default=str, compare=False)
 

@@ -10,10 +10,10 @@ from functools import cache
 
 import torch
 
-from fusile.host.jit import Jit
 from fusile.host.ordering import check_ordering
 from fusile.host.passes import build_program
 from fusile.host.program import LaunchKernel, Program, Run, walk
+from fusile.host.subprograms import inline_subprograms
 from fusile.ir.concurrent import Loop
 from fusile.ir.device import H100
 from fusile.ir.expr import Var
@@ -24,6 +24,7 @@ from fusile.options import Options
 from fusile.rewrite.simplify import simplify
 from fusile.runtime.by_hand import HandRunner
 from fusile.runtime.check import Checked
+from fusile.runtime.linking import link
 from fusile.runtime.runner import SegmentRunner
 from fusile.runtime.variant import Context
 from fusile.schedule.by_hand import HandSchedule
@@ -40,6 +41,11 @@ class Compiled:
     run: Run
     hints: Mapping[Var, int]  # the value of each size symbol in the first call
 
+    @property
+    def whole_program(self) -> Program:
+        """The host program with the workspaces and finishing kernels of the plans in use."""
+        return inline_subprograms(self.program, lambda segment: self.runners[segment].subprogram(segment.sizes))
+
 
 def compile_fusion(
     fusion: Fusion, hints: Mapping[Var, int], options: Options, lazy: bool = False, checked: bool = False
@@ -55,10 +61,10 @@ def compile_fusion(
     segmented = replace(_segment(fusion, hints, options), bodies=bodies)
     options.show("segments", segmented)
     program = build_program(segmented, checked)
-    options.show("host", program)
     segments = [node.segment for node in walk(program.nodes) if isinstance(node, LaunchKernel)]
-    for segment in segments if options.strict else ():
-        segment.fusion.verify()
+    if options.strict:
+        for segment in segments:
+            segment.fusion.verify()
     return _link(program, _compile_kernels(segments, hints, options, lazy), hints, options)
 
 
@@ -66,7 +72,6 @@ def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
     """A program that was scheduled by hand, at constant sizes. What is illegal is refused here, before any launch."""
     segmented, states = schedule.divide()
     program = build_program(segmented, checked=True)
-    options.show("host", program)
     runners = {s: HandRunner(state, s.origins, _context(s, options)) for s, state in states.items()}
     return _link(program, runners, {}, options)
 
@@ -84,26 +89,26 @@ def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segm
 def _link(
     program: Program, runners: Mapping[Segment, SegmentRunner | HandRunner], hints: Mapping[Var, int], options: Options
 ) -> Compiled:
-    if options.strict:
-        program.verify()
-        check_ordering(program)
-
     def launcher(segment: Segment) -> Callable[..., None]:
         runner = runners[segment]
         if options.check and isinstance(runner, SegmentRunner):
             return Checked(runner, segment)
         return runner.__call__  # a bound method is quicker to call
 
-    jit = Jit(program, launcher)
-    options.show("python", jit.source)
-    return Compiled(program, runners, jit.run, hints)
+    compiled = Compiled(program, runners, link(program, launcher, options), hints)
+    if options.strict or "host" in options.dump:
+        whole = compiled.whole_program
+        options.show("host", whole)
+        whole.verify()
+        check_ordering(whole)
+    return compiled
 
 
 def _compile_kernels(
     segments: list[Segment], hints: Mapping[Var, int], options: Options, lazy: bool
 ) -> dict[Segment, SegmentRunner]:
     """Each distinct segment is lowered in turn, while other threads compile those before it. The longest go first."""
-    distinct: dict[tuple[str, Target], SegmentRunner] = {}
+    distinct: dict[object, SegmentRunner] = {}
     runners, waits = {}, []
     for segment in sorted(segments, key=lambda segment: -len(segment.fusion.ops)):
         context = _context(segment, options)

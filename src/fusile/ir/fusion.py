@@ -12,6 +12,7 @@ import torch
 from fusile.errors import VerifyError
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import ONE, Expr, Var
+from fusile.ir.identity import Identity
 from fusile.ir.ops import (
     Call,
     Elementwise,
@@ -37,6 +38,11 @@ class Fusion:
     ops: tuple[Op, ...]  # in an order in which they can run
     outputs: tuple[Any, ...]  # values, sizes and plain objects
     measures: tuple[Measure, ...] = ()  # binds the size symbols that are not inputs themselves
+
+    @cached_property
+    def identity(self) -> Identity:
+        """This is equal for the fusions of segments that can share their kernels."""
+        return Identity(self)
 
     @cached_property
     def producers(self) -> Mapping[Tensor, Op]:

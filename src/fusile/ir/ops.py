@@ -140,7 +140,7 @@ class Origin:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
     outputs: tuple[Tensor, ...]
-    origin: Origin = field(default_factory=Origin)
+    origin: Origin = field(default_factory=Origin, compare=False)
 
     @property
     def out(self) -> Tensor:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TypeVar
 
 from fusile.ir.expr import Expr, symbol
 from fusile.ir.fusion import Fusion
+from fusile.ir.identity import Identity
 from fusile.ir.ops import Call, Origin, Tensor
 
 SPAN = symbol("span")  # the extent of a flat input, which no kernel needs to know
@@ -41,10 +41,10 @@ class Segment:
     count: int = 1  # of independent runs of the fusion; inputs, outputs and sizes list those of each in turn
     cuts: Mapping[Tensor, str] = field(default_factory=dict)  # why an input is another kernel's output
 
-    @cached_property
-    def structure(self) -> str:
-        """Equal for segments that can share their kernels."""
-        return f"{self.count} {self.fusion} {[size.lo for size in self.fusion.sizes]}"
+    @property
+    def structure(self) -> tuple[int, Identity]:
+        """This is equal for segments that can share their kernels."""
+        return self.count, self.fusion.identity
 
     def __str__(self) -> str:
         return f"{list(self.outputs)} = segment{[*self.inputs, *self.sizes]}\n  " + str(self.fusion).replace(

@@ -7,6 +7,7 @@ import torch
 
 from fusile.errors import ScheduleError
 from fusile.ir.device import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID, VECTOR_BYTES, Device
+from fusile.ir.expr import Expr
 from fusile.ir.ops import Origin
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import Declare, statements
@@ -37,6 +38,9 @@ class HandRunner:
         if alignments not in self._launches:
             self._launches[alignments] = self._launcher(alignments).launch(())
         self._launches[alignments](*tensors)
+
+    def subprogram(self, sizes: Sequence[Expr]) -> None:
+        """A hand schedule's kernels are all in the host program itself."""
 
     def describe(self) -> list[tuple[str, Source]]:
         return [(x.title, source) for x in self._launchers.values() for source, _ in x.built.values()]

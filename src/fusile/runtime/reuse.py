@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.runtime.specialization import Sizes, Specialization, Specializer
 from fusile.runtime.variant import Variant
-from fusile.schedulers.registry import may_leave_partials, microseconds
+from fusile.schedulers.common.recompute import may_leave_partials
+from fusile.schedulers.registry import microseconds
 from fusile.schedulers.row.batch_invariant import keeps_order
 
 MOST_KERNELS = 4  # finishing kernels included

@@ -12,18 +12,19 @@ from typing import TypeVar
 import torch
 
 from fusile.errors import CompileError, ToolchainError
+from fusile.host.subprograms import Subprogram
 from fusile.ir.device import VECTOR_BYTES
+from fusile.ir.expr import Expr
 from fusile.ir.fusion import Fusion
 from fusile.ir.interpret.reference import evaluate, flattened
 from fusile.ir.ops import Origin, Write
 from fusile.runtime.reuse import Reuse
 from fusile.runtime.specialization import Sizes, Specialization, Specializer
 from fusile.runtime.tuning import TUNED_PLANS, fastest
-from fusile.runtime.variant import Context, Variant, kernel_name
-from fusile.schedulers.registry import Plan
+from fusile.runtime.variant import REMEMBERED_SIZES, Context, Variant, kernel_name
+from fusile.schedulers.scheduler import Plan
 from fusile.target import Launch, Source
 
-REMEMBERED_SIZES = 4096
 HARMLESS_SPILL = 8  # bytes
 PRESSURES = (0, 8, 24, 56)  # spare registers to plan for, after each spill in turn
 
@@ -90,9 +91,25 @@ class SegmentRunner:
             found += self._finishers[variant].describe() if variant.finish else []
         return found
 
+    def subprogram(self, sizes: Sequence[Expr]) -> Subprogram | None:
+        """If the plan in use has a finishing kernel, return the host program that a launch at `sizes` stands for."""
+        variant = next(iter(self.chosen or self._variants.values()), None)
+        if variant is None or variant.subprogram is None:
+            return None
+        return variant.subprogram, [size // factor for size, factor in zip(sizes, variant.factors, strict=True)]
+
+    def plans(self, specialization: Specialization, pressure: int = 0) -> Sequence[Plan]:
+        """Return the plans to try, the best first. If the options pin a plan for this segment, that is the only one."""
+        plans = specialization.plans(self.context.device, pressure)
+        pinned = self.context.options.pinned_plans
+        if self.fusion.identity in pinned:
+            return [pinned[self.fusion.identity]]
+        families = () if self.specializer.is_finish else dict.fromkeys(map(type, plans))
+        return [pinned[family] for family in families if family in pinned] or plans
+
     def candidates(self, specialization: Specialization, pressure: int = 0) -> Iterator[Variant]:
         """The variants that fit the device, the most promising first. Each starts compiling as it is yielded."""
-        plans = specialization.plans(self.context.device, pressure)
+        plans = self.plans(specialization, pressure)
         yield from filter(None, (self.variant(specialization, plan) for plan in plans))
         if not pressure:
             raise CompileError(f"none of {len(plans)} plans fits {self.context.device.name}")
@@ -100,9 +117,7 @@ class SegmentRunner:
     def variant(self, specialization: Specialization, plan: Plan) -> Variant | None:
         key = plan, specialization.factors, specialization.alignments
         if key not in self._variants:
-            self._variants[key] = Variant(
-                specialization.analysis, plan, self.origins, self.context, self.specializer.count
-            )
+            self._variants[key] = Variant(specialization, plan, self.origins, self.context, self.specializer.count)
         if not (variant := self._variants[key]).fits:
             return None
         variant.compile(specialization.sizes)
@@ -141,7 +156,7 @@ class SegmentRunner:
         """Time the best few plans on the first call's own tensors."""
 
         def choose() -> Launch:
-            plans = [default.plan, *specialization.plans(self.context.device)[:TUNED_PLANS]]
+            plans = [default.plan, *self.plans(specialization)[:TUNED_PLANS]]
 
             def launches() -> dict[Plan, Launch]:
                 variants = list(filter(None, (self.variant(specialization, plan) for plan in dict.fromkeys(plans))))

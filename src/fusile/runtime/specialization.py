@@ -11,7 +11,8 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
 from fusile.ir.segments import runs
 from fusile.schedulers.analysis import Analysis
-from fusile.schedulers.registry import Plan, rank_general_plans, rank_plans
+from fusile.schedulers.registry import rank_general_plans, rank_plans
+from fusile.schedulers.scheduler import Plan
 
 Sizes = tuple[int, ...]
 

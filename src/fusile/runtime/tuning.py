@@ -10,7 +10,7 @@ import torch
 
 from fusile.cache import cached_bytes
 from fusile.schedulers.analysis import Analysis
-from fusile.schedulers.registry import Plan
+from fusile.schedulers.scheduler import Plan
 from fusile.target import Launch, Target
 
 TUNED_PLANS = 8
@@ -50,7 +50,7 @@ def fastest(
         _progress.add(time.perf_counter() - began)
         return str(min(times, key=times.__getitem__)).encode()
 
-    facts = analysis.fusion, analysis.sizes, analysis.alignments, target.device, *plans
+    facts = analysis.fusion.identity, analysis.sizes, analysis.alignments, target.device, *plans
     best = cached_bytes("plan", [str(fact) for fact in facts], measure).decode()
     return next(plan for plan in plans if str(plan) == best)
 

@@ -8,28 +8,30 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import itemgetter
 
 import torch
 
 from fusile.codegen.printer import print_kernel
 from fusile.errors import CompileError
-from fusile.host.tensors import allocator
+from fusile.host.program import Program, Run
+from fusile.host.subprograms import build_subprogram
 from fusile.ir.device import Device
 from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
+from fusile.ir.identity import Identity
 from fusile.ir.interpret.reference import Environment
 from fusile.ir.ops import Origin, Tensor
-from fusile.ir.segments import runs
+from fusile.ir.segments import Segment, runs
 from fusile.kernel_ir.kernel import Kernel
-from fusile.lower.passes import lower
+from fusile.kernel_ir.nodes import Buffer
 from fusile.options import Options
-from fusile.runtime.specialization import Sizes
+from fusile.runtime.linking import link
+from fusile.runtime.specialization import Sizes, Specialization
 from fusile.schedulers.analysis import Analysis
-from fusile.schedulers.common.partials import Scheduled
-from fusile.schedulers.registry import Plan
+from fusile.schedulers.scheduler import Generated, Plan
 from fusile.target import Binary, Geometry, Launch, Source, Target
 
+REMEMBERED_SIZES = 4096
 ENOUGH_RESIDENT = 2  # a plan that counts on more blocks for each SM is kept if so many have room
 
 
@@ -45,24 +47,20 @@ class Context:
         return self.options.device or self.target.device
 
 
-@dataclass(unsafe_hash=True)
-class _Work:
-    """Equal for segments of any graphs that lower alike, as when a function is compiled again."""
+@dataclass(frozen=True)
+class _Request:
+    """This is equal for segments of any graphs that lower alike, as when a function is compiled again."""
 
-    analysis: Analysis = field(compare=False)
+    fusion: Identity
+    alignments: tuple[int, ...]
     plan: Plan
     verify: bool
-    key: object = field(init=False)
-
-    def __post_init__(self) -> None:
-        fusion = self.analysis.fusion
-        self.key = str(fusion), fusion.sizes, tuple(self.analysis.alignments.values()), fusion.output_tensors[0].device
+    analysis: Analysis = field(compare=False)
 
 
 @lru_cache(256)
-def _lowered(work: _Work) -> tuple[Scheduled, Kernel]:
-    scheduled = work.plan.schedule(work.analysis.fusion)
-    return scheduled, lower(scheduled.schedule, work.analysis.alignments, verify=work.verify)
+def _lowered(request: _Request) -> Generated:
+    return request.plan.generate(request.analysis, request.verify)
 
 
 class Launcher:
@@ -117,42 +115,61 @@ class Launcher:
 
 
 class Variant(Launcher):
-    def __init__(self, analysis: Analysis, plan: Plan, origins: Sequence[Origin], context: Context, count: int) -> None:
-        scheduled, kernel = _lowered(_Work(analysis, plan, context.options.strict))
-        context.options.show("schedule", scheduled.schedule)
-        super().__init__(kernel, str(plan), origins, context, count, scheduled.resident)
-        self.plan, self.given = plan, parameters(analysis.fusion)
-        self.fusion, self.finish = scheduled.schedule.fusion, scheduled.finish
+    """The kernel of one plan, for sizes that are multiples of `factors`."""
+
+    def __init__(
+        self, specialization: Specialization, plan: Plan, origins: Sequence[Origin], context: Context, count: int
+    ) -> None:
+        analysis = specialization.analysis
+        alignments = tuple(analysis.alignments.values())
+        generated = _lowered(_Request(analysis.fusion.identity, alignments, plan, context.options.strict, analysis))
+        context.options.show("schedule", generated.schedule)
+        super().__init__(generated.kernel, str(plan), origins, context, count, generated.resident)
+        self.plan, self.factors, self.finish = plan, specialization.factors, generated.finish
+        self.subprogram = _subprogram(analysis.fusion, generated, origins)
+        self._run_subprogram: Run | None = None
 
     @property
     def fits(self) -> bool:
         """Whether enough blocks have room for their shared memory on one SM."""
         return self.kernel.shared_bytes * min(self.resident, ENOUGH_RESIDENT) <= self.context.device.shared_per_block
 
-    def bind(self, sizes: Sizes, finish: Callable[..., None] | None) -> Launch:
-        """`finish` runs the finishing fusion, if there is one, as `finish(sizes, *inputs, *outputs)`."""
-        launch = self.launch(sizes)
-        if finish is None or self.finish is None:
-            return launch
+    def bind(self, sizes: Sizes, finisher: Callable[..., None] | None) -> Launch:
+        """If the plan has a finishing fusion, `finisher(sizes, *inputs, *outputs)` must run it."""
+        if finisher is None or self.subprogram is None:
+            return self.launch(sizes)
+        if self._run_subprogram is None:
+            launches = lru_cache(REMEMBERED_SIZES)(self.launch)
 
-        read = Environment(self._values(sizes)[0]).read
-        names = [t.name for t in self.given]
-        workspaces = [t for t in self.fusion.output_tensors if t.name not in names]
-        names += (t.name for t in workspaces)
-        first, second = (_picker([names.index(t.name) for t in parameters(f)]) for f in (self.fusion, self.finish))
-        layouts = [(read(t.shape), read(t.strides), t.dtype) for t in workspaces]
-        allocate = allocator(workspaces[0].device)
+            def first(sizes: Sizes, *tensors: torch.Tensor) -> None:
+                launches(sizes)(*tensors)
 
-        def launch_both(*given: torch.Tensor) -> None:
-            tensors = (*given, *itertools.starmap(allocate, layouts))
-            launch(*first(tensors))
-            finish(sizes, *second(tensors))
+            def kernel_of(segment: Segment) -> Callable[..., None]:
+                return finisher if segment.fusion is self.finish else first
 
-        return launch_both
+            self._run_subprogram = link(self.subprogram, kernel_of, self.context.options)
+        self.launch(sizes)  # A kernel that fails to compile or load must fail here, inside the safety net.
+        run = self._run_subprogram
+
+        def launch(*tensors: torch.Tensor) -> None:
+            run([*sizes, *tensors])
+
+        return launch
 
 
-def _picker(places: Sequence[int]) -> Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
-    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+def _subprogram(fusion: Fusion, generated: Generated, origins: Sequence[Origin]) -> Program | None:
+    """Build the host program that allocates the workspaces, and launches the kernel and the one that finishes it."""
+    if generated.finish is None:
+        return None
+    tensors = {t.name: t for t in (*parameters(fusion), *generated.workspaces)}
+
+    def segment(of: Fusion, inputs: Sequence[Buffer | Tensor], outputs: Sequence[Buffer | Tensor]) -> Segment:
+        reads, writes = (tuple(tensors[x.name] for x in side) for side in (inputs, outputs))
+        return Segment(of, reads, writes, fusion.sizes, tuple(origins))
+
+    first = segment(fusion, generated.kernel.inputs, generated.kernel.outputs)
+    second = segment(generated.finish, generated.finish.input_tensors, generated.finish.output_tensors)
+    return build_subprogram(fusion.sizes, parameters(fusion), generated.workspaces, [first, second])
 
 
 def parameters(fusion: Fusion) -> tuple[Tensor, ...]:

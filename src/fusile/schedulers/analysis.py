@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, divides, index, new_axis, product
 from fusile.ir.fusion import Fusion
+from fusile.ir.mma import factors
 from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, Write, binding, coordinates
 
 # Where streams disagree on the fastest axis
@@ -150,6 +151,15 @@ class Analysis:
     @cached_property
     def fastest(self) -> int | None:
         return next((axis for axis in reversed(self.axes) if self.shape[axis] is not ONE), None)
+
+    @cached_property
+    def has_fixed_order(self) -> bool:
+        """Whether batch invariance fixes the order of the terms of the segment's reductions.
+
+        Matmuls are left out, since the kernels that take over for more tokens give other bits anyway.
+        """
+        ops = reductions(self.fusion) if self.is_invariant else []
+        return any(op.rounds and not factors(op, self.fusion.producers) for op in ops)
 
     @cached_property
     def crossing(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

@@ -1,6 +1,6 @@
 """Kernels with no reduction, whose streams agree on the fastest axis."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fusile.ir.device import WARP, Device
@@ -8,9 +8,8 @@ from fusile.ir.expr import conjuncts, divides, less, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, coordinates
 from fusile.schedule.stage import BLOCK_X, THREAD_X
-from fusile.schedulers.analysis import Analysis, Transfer, streams, transfers, widest_op
+from fusile.schedulers.analysis import Analysis, Transfer, reductions, streams, transfers, widest_op
 from fusile.schedulers.common import cost_model
-from fusile.schedulers.common.partials import Scheduled
 from fusile.schedulers.common.recompute import cost, varies
 from fusile.schedulers.common.steps import (
     cut_runs,
@@ -18,9 +17,10 @@ from fusile.schedulers.common.steps import (
     hoisted,
     move_in_vectors,
     power_of_two,
-    show_plan,
     start,
 )
+from fusile.schedulers.scheduler import NO_COMMON_GRID, Scheduled, SchedulePlan, Scheduler
+from fusile.space.outline import Outline
 
 THREADS = 128
 BYTES_IN_FLIGHT = 32  # for each thread: with an SM full of threads, twice what DRAM's latency asks for
@@ -32,15 +32,13 @@ Apart = tuple[int, int]  # a thread's vectors differ along this axis alone, by t
 
 
 @dataclass(frozen=True)
-class ElementwisePlan:
+class ElementwisePlan(SchedulePlan):
     lanes: int
     threads: int
     batch: int  # vectors for each thread
     shifted: bool = False
     apart: Apart | None = None
     resident: int = 1  # blocks that must fit on an SM; unless told, ptxas delays loads to save registers
-
-    __str__ = show_plan
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Flatten the space, and give each thread a few vectors of it."""
@@ -68,6 +66,25 @@ class ElementwisePlan:
         move_in_vectors(s, twins, run, batch)
         s.inline_most(hoisted(twins, batch))
         return Scheduled(s, resident=self.resident)
+
+
+class ElementwiseScheduler(Scheduler[ElementwisePlan]):
+    """It takes any space with no reduction or scan, if every anchor spans all axes. Scatters are welcome."""
+
+    plan_type = ElementwisePlan
+
+    def claims(self, outline: Outline) -> bool:
+        return not outline.kinds
+
+    def refusal(self, outline: Outline, device: Device) -> str | None:
+        return None if outline.fits_one_grid else NO_COMMON_GRID
+
+    def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[ElementwisePlan]:
+        return [] if reductions(analysis.fusion) else plan_elementwise(analysis, device, spilled=pressure > 0)
+
+    def timer(self, analysis: Analysis, device: Device) -> Callable[[ElementwisePlan], float]:
+        best = None if analysis.crossing else plan_elementwise(analysis, device, spilled=False)[0]
+        return lambda plan: cost_model.streaming_time(analysis, device, plan.lanes, plan == best)
 
 
 def _unpacks(fusion: Fusion, lanes: int) -> bool:

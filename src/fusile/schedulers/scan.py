@@ -1,5 +1,6 @@
 """Kernels that scan. A team of threads walks along the axis, and each takes a run of neighbours in each turn."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fusile.ir.device import VECTOR_BYTES, WARP, Device
@@ -8,9 +9,10 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Scan
 from fusile.schedule.stage import BLOCK_X, THREAD_X, THREAD_Y
 from fusile.schedulers.analysis import Analysis, streams
-from fusile.schedulers.common.cost_model import LATENCY
-from fusile.schedulers.common.partials import Scheduled
-from fusile.schedulers.common.steps import cut_vectors, merged, move_in_vectors, power_of_two, show_plan, start
+from fusile.schedulers.common.cost_model import LATENCY, streaming_time
+from fusile.schedulers.common.steps import cut_vectors, merged, move_in_vectors, power_of_two, start
+from fusile.schedulers.scheduler import MIXED_KINDS, NO_COMMON_GRID, Scheduled, SchedulePlan, Scheduler
+from fusile.space.outline import Outline
 
 THREADS = 128
 LARGEST_TEAM = 512
@@ -23,7 +25,7 @@ def scanned_axes(fusion: Fusion) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class ScanPlan:
+class ScanPlan(SchedulePlan):
     lanes: int
     run: int  # vectors for each thread in each turn
     team: int  # threads that share a scan
@@ -31,8 +33,6 @@ class ScanPlan:
     is_row: bool  # a vector lies along the scan, and not across it
     shifted: bool = False
     prefetch: bool = False
-
-    __str__ = show_plan
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         early = [t.op.out for t in streams(fusion) if t.is_plain_load]
@@ -59,12 +59,39 @@ class ScanPlan:
         s.inline_most()
         return Scheduled(s)
 
-    def waiting(self, analysis: Analysis, device: Device) -> float:
-        """The microseconds of its turns, one after another, if DRAM were never the limit."""
-        length = analysis.count(scanned_axes(analysis.fusion))
-        threads = analysis.count(analysis.axes) / length * self.team / (1 if self.is_row else self.lanes)
-        turns = ceil_div(length, self.team * self.run * (self.lanes if self.is_row else 1))
-        return turns * max(threads / (device.sms * device.threads_per_sm), 1) * LATENCY
+
+class ScanScheduler(Scheduler[ScanPlan]):
+    """It takes scans along one set of axes, with elementwise work before and after them."""
+
+    plan_type = ScanPlan
+
+    def claims(self, outline: Outline) -> bool:
+        return bool(outline.scans)
+
+    def refusal(self, outline: Outline, device: Device) -> str | None:
+        if not outline.fits_one_grid:
+            return NO_COMMON_GRID
+        if outline.kinds or len(outline.scans) > 1 or any(member.scatters for member in outline.space.members):
+            return MIXED_KINDS
+        return None
+
+    def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[ScanPlan]:
+        if not scanned_axes(analysis.fusion):
+            return []
+        fast, frugal = plan_scans(analysis, device)
+        return [frugal] if pressure else [fast, frugal]
+
+    def timer(self, analysis: Analysis, device: Device) -> Callable[[ScanPlan], float]:
+        best = plan_scans(analysis, device)[0]
+        return lambda plan: streaming_time(analysis, device, plan.lanes, plan == best, _latency(plan, analysis, device))
+
+
+def _latency(plan: ScanPlan, analysis: Analysis, device: Device) -> float:
+    """Return the microseconds of the plan's iterations, one after another, if DRAM's bandwidth were no limit."""
+    length = analysis.count(scanned_axes(analysis.fusion))
+    threads = analysis.count(analysis.axes) / length * plan.team / (1 if plan.is_row else plan.lanes)
+    iterations = ceil_div(length, plan.team * plan.run * (plan.lanes if plan.is_row else 1))
+    return iterations * max(threads / (device.sms * device.threads_per_sm), 1) * LATENCY
 
 
 def plan_scans(analysis: Analysis, device: Device) -> list[ScanPlan]:

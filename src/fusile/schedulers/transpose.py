@@ -1,6 +1,8 @@
 """Kernels with no reduction, whose streams disagree on the fastest axis. A tile turns in shared memory."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fusile.ir.device import Device
 from fusile.ir.expr import const
@@ -8,22 +10,23 @@ from fusile.ir.fusion import Fusion
 from fusile.schedule.domain import Pad, transform
 from fusile.schedule.primitives import Schedule
 from fusile.schedule.stage import BLOCK_X, THREAD_X, VECTOR, Memory, Stage
-from fusile.schedulers.analysis import Analysis, Transfer, streams
-from fusile.schedulers.common.partials import Scheduled
-from fusile.schedulers.common.steps import merged, move_in_vectors, power_of_two, show_plan, start
+from fusile.schedulers.analysis import Analysis, Transfer, reductions, streams
+from fusile.schedulers.common.cost_model import streaming_time
+from fusile.schedulers.common.steps import merged, move_in_vectors, power_of_two, start
+from fusile.schedulers.elementwise import ElementwiseScheduler
+from fusile.schedulers.scheduler import Plan, Scheduled, SchedulePlan, Scheduler
+from fusile.space.outline import Outline
 
 BANK_BYTES = 4
 TILES = (4096, 256), (4096, 128), (8192, 256), (2048, 128), (2048, 256), (1024, 128)  # elements and threads, best first
 
 
 @dataclass(frozen=True)
-class TransposePlan:
+class TransposePlan(SchedulePlan):
     axes: tuple[tuple[int, ...], tuple[int, ...]]  # each pair is for the crossed streams, then for the others
     tile: tuple[int, int]
     lanes: tuple[int, int]
     threads: int
-
-    __str__ = show_plan
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """The crossed streams walk the tile one way, all else walks it the other way."""
@@ -63,6 +66,28 @@ class TransposePlan:
             (row,) = transform(Pad(const(self.tile[fast] + room)), ours[sides[fast]]).outputs
             stage.allocation = ours[sides[1 - fast]], row
             stage.bind({ours[lanes]: VECTOR})
+
+
+class TransposeScheduler(Scheduler[Any]):
+    """It is a faster way to run some elementwise segments, and so leaves the segmenter's questions to that family."""
+
+    plan_type = TransposePlan
+
+    def claims(self, outline: Outline) -> bool:
+        return False
+
+    def refusal(self, outline: Outline, device: Device) -> str | None:
+        return ElementwiseScheduler().refusal(outline, device)
+
+    def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[Plan]:
+        """The elementwise plans follow the tiled ones, in case no tile fits in shared memory."""
+        if reductions(analysis.fusion) or not (tiled := plan_transposes(analysis, device)):
+            return []
+        return [*tiled, *ElementwiseScheduler().plans(analysis, device, pressure)]
+
+    def timer(self, analysis: Analysis, device: Device) -> Callable[[TransposePlan], float]:
+        best = next(iter(plan_transposes(analysis, device)), None)
+        return lambda plan: streaming_time(analysis, device, min(plan.lanes), plan == best)
 
 
 def _crossed(transfers: list[Transfer], axis: int) -> list[Transfer]:

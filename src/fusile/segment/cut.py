@@ -12,14 +12,15 @@ from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Op, Reduce, Tensor
 from fusile.ir.segments import Segment, Segmented
-from fusile.segment.estimate import microseconds
+from fusile.schedulers.registry import judge
 from fusile.segment.groups import Group, single_groups
+from fusile.segment.limits import is_manageable, writes_safely
 from fusile.segment.multi_tensor import gather_batches
 from fusile.segment.offsets import offsets_as_arguments
 from fusile.segment.order import can_merge, merge
 from fusile.space.anchors import Anchors
 from fusile.space.dissolve import dissolve
-from fusile.space.outline import Outline, is_manageable, refusal, writes_safely
+from fusile.space.outline import Outline
 from fusile.space.space import Space, unite
 
 NEIGHBOURS = 3  # each reader of a tensor is tried with this many later readers
@@ -148,8 +149,7 @@ class _Cutter:
         if space not in self._times:
             inside = {member.body.anchor for member in space.members}
             needed = {t for t in space.writes if t in self.anchors.stored or not inside.issuperset(self.users[t])}
-            outline = Outline(space, self.anchors.hints)
-            self._times[space] = refusal(outline, self.device) or microseconds(outline, needed, self.device)
+            self._times[space] = judge(Outline(space, self.anchors.hints, frozenset(needed)), self.device)
         return self._times[space]
 
 

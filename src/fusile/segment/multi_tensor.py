@@ -29,7 +29,7 @@ def gather_batches(groups: Iterable[Group], stored: set[Tensor], anchors: Anchor
             place = group.calls if space.axes else None  # across a call, a batch would keep memory alive for long
             similar.setdefault((group.epoch, place, work), []).append((group, space))
     for candidates in (c for c in similar.values() if len(c) >= LEAST_BATCH):
-        alike: dict[str, list[tuple[Group, Segment]]] = {}
+        alike: dict[object, list[tuple[Group, Segment]]] = {}
         segments = [dissolve(space.in_memory_order(anchors.hints), stored, any_length=True) for _, space in candidates]
         for (group, _), segment in zip(candidates, offsets_as_arguments(segments), strict=True):
             if segment.outputs and len(segment.fusion.output_tensors[0].shape) <= 1:

@@ -45,7 +45,7 @@ def _outline(segment: Segment) -> object:
     return tuple((type(op), op.domain, op.out.dtype) for op in segment.fusion.ops)
 
 
-def _without_offsets(segment: Segment) -> str:
+def _without_offsets(segment: Segment) -> object:
     unknowns = (symbol(f"offset{k}", -LARGEST_SIZE) for k in itertools.count())
     return replace(segment, fusion=_with_offsets(segment.fusion, lambda _: next(unknowns))).structure
 

@@ -42,7 +42,7 @@ def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) 
         inputs = graph.find_nodes(op="placeholder")
         fixed = {inputs[i] for i in recording.static_inputs()}
         static.update(node.name for node, bases in _bases(graph).items() if bases and bases <= fixed)
-    launches = sum(isinstance(node, LaunchKernel) for node in compiled.program.nodes)
+    launches = sum(isinstance(node, LaunchKernel) for node in compiled.whole_program.nodes)
     launches += sum(tracing.aten_name(target) is not None or tracing.is_higher_order(target) for target in calls)
     return Replayer(compiled.run, launches, signature(graph, device, static), recorder)
 

@@ -6,14 +6,15 @@ from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
 from fusile.schedule.stage import BLOCK_X, BLOCK_Y, CLUSTER, SERIAL, THREAD_X, THREAD_Y, VECTOR
 from fusile.schedulers.analysis import kinds, streams
-from fusile.schedulers.common.partials import Scheduled, finish_later
+from fusile.schedulers.common.partials import finish_later
 from fusile.schedulers.common.recompute import cheapest_to_hold, recompute
-from fusile.schedulers.common.steps import hoisted, merged, move_in_vectors, show_plan, start
+from fusile.schedulers.common.steps import hoisted, merged, move_in_vectors, start
 from fusile.schedulers.common.two_passes import in_two_passes
+from fusile.schedulers.scheduler import Scheduled, SchedulePlan
 
 
 @dataclass(frozen=True)
-class ColumnPlan:
+class ColumnPlan(SchedulePlan):
     lanes: int
     across: int  # threads side by side, on neighbouring vectors
     down: int  # threads of a block that share a column
@@ -25,8 +26,6 @@ class ColumnPlan:
     # A batch is then adjacent rows, and so a vector of the latter.
     crossed: tuple[int, int] | None = None
     resident: int = 1  # blocks that must fit on an SM
-
-    __str__ = show_plan
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Each thread takes one vector of columns, and holds some of its rows or walks down them."""

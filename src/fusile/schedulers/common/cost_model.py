@@ -60,6 +60,8 @@ ROWS_LOSS = 0.0158  # of the time, where rows wait for each other at a block's b
 CLUSTER_LOSS = 0.0133  # of the time, for each doubling of a cluster
 SHARPNESS = 3.83  # how closely the time follows the largest of its limits
 
+UNSUITED = 1.15  # how much longer a streaming plan takes at sizes for which it would not be chosen
+
 BASE_REGISTERS = 30
 LOOP_REGISTERS = 4
 MOST_REGISTERS = 255  # that a thread can have
@@ -118,6 +120,16 @@ def _demand(analysis: Analysis, fusion: Fusion, axes: tuple[int, ...]) -> Demand
         rounds=1 + max(phase[op] for op in ours),
         passes=passes(fusion, axes),
     )
+
+
+def streaming_time(analysis: Analysis, device: Device, lanes: int, is_best: bool, latency: float = 0) -> float:
+    """Estimate a kernel that makes one pass over its data, with vectors of `lanes` elements.
+
+    Such kernels have no finer model, so a plan that would not be chosen at these sizes counts as a little slower.
+    """
+    moving = max(sum(map(analysis.bytes, analysis.transfers)) / device.bytes_per_microsecond, latency)
+    narrowness = max(VECTOR_BYTES / 2 / lanes / max(t.itemsize for t in analysis.transfers), 1)
+    return LAUNCH + moving * math.sqrt(narrowness) * (1 if is_best else UNSUITED)
 
 
 def clusters(device: Device) -> list[int]:

@@ -1,7 +1,7 @@
 """Reductions across the grid: each block leaves a partial result, and a second, small kernel finishes them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
@@ -11,15 +11,7 @@ from fusile.schedule.domain import IterDomain
 from fusile.schedule.primitives import Schedule
 from fusile.schedule.propagation import Twins
 from fusile.schedule.stage import VECTOR, Stage
-
-
-@dataclass(frozen=True)
-class Scheduled:
-    """A kernel and what finishes it. Parameters are matched by name; any new one is a workspace."""
-
-    schedule: Schedule
-    finish: Fusion | None = None  # has the form of a Segment's
-    resident: int = 1  # blocks that must fit on an SM together
+from fusile.schedulers.scheduler import Scheduled
 
 
 def finish_later(s: Schedule, twins: Mapping[Stage, Twins], parts: IterDomain, lanes: IterDomain) -> Scheduled:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Elementwise, Op, Reduce, Shape, Tensor
-from fusile.schedulers.analysis import streams, widest_op
+from fusile.schedulers.analysis import kinds, streams, widest_op
 
 AFFORDABLE = 6  # instructions for each byte moved, that do not slow a kernel down
 COSTLY = 5  # instructions
@@ -35,6 +35,12 @@ def phases(fusion: Fusion, axes: tuple[int, ...]) -> dict[Op, int]:
 def passes(fusion: Fusion, axes: tuple[int, ...]) -> int:
     """Over data that is not held: more than one where a result is broadcast back along `axes`."""
     return 1 + max(phase for op, phase in phases(fusion, axes).items() if varies(op.domain, axes))
+
+
+def may_leave_partials(fusion: Fusion) -> bool:
+    """Whether some plan of the segment could need a finishing kernel."""
+    found = kinds(fusion)
+    return len(found) > 1 or any(passes(fusion, axes) == 1 for axes in found)
 
 
 def _ends_rows(op: Op, axes: tuple[int, ...]) -> bool:

@@ -1,8 +1,7 @@
 """Steps that all the automatic schedulers share."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 from fusile.ir.expr import ONE, ZERO, divides
 from fusile.ir.fusion import Fusion
@@ -16,12 +15,6 @@ from fusile.schedulers.analysis import row_start, transfers, widest_op
 
 def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
-
-
-def show_plan(plan: Any) -> str:
-    """As a call that makes it, without the fields that have their defaults."""
-    given = (f"{f.name}={getattr(plan, f.name)!r}" for f in fields(plan) if getattr(plan, f.name) != f.default)
-    return f"{type(plan).__name__}({', '.join(given)})"
 
 
 def start(fusion: Fusion, early: Collection[Tensor] = ()) -> tuple[Schedule, Stage]:

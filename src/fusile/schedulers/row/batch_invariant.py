@@ -10,24 +10,17 @@ from dataclasses import dataclass, replace
 
 from fusile.ir.device import WARP, Device
 from fusile.ir.expr import ceil_div
-from fusile.ir.mma import factors
-from fusile.schedulers.analysis import Analysis, Vectors, reductions
+from fusile.schedulers.analysis import Analysis, Vectors
 from fusile.schedulers.common import cost_model
 from fusile.schedulers.common.steps import power_of_two
 from fusile.schedulers.row.plan import RowPlan, roles
-from fusile.schedulers.row.scheduler import RowWork
+from fusile.schedulers.row.search import RowWork
 
 LANES = 8
 SHARE = 32  # elements for each thread, until a cluster has no more threads
 LARGEST_TEAM = 512
 BLOCK = 128  # threads, at least
 MOST_HELD = 8  # runs
-
-
-def has_fixed_order(analysis: Analysis) -> bool:
-    """Matrix products are left out, since the libraries that take over for more tokens give other bits anyway."""
-    ops = reductions(analysis.fusion) if analysis.is_invariant else []
-    return any(op.rounds and not factors(op, analysis.fusion.producers) for op in ops)
 
 
 def _order(analysis: Analysis, device: Device) -> RowPlan:
@@ -41,7 +34,7 @@ def _order(analysis: Analysis, device: Device) -> RowPlan:
 
 def keeps_order(plan: object, analysis: Analysis, device: Device) -> bool:
     """Whether a plan that was made for other sizes may serve these."""
-    if not has_fixed_order(analysis):
+    if not analysis.has_fixed_order:
         return True
     assert isinstance(plan, RowPlan)
     wanted = _order(analysis, device)

@@ -6,10 +6,11 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
 from fusile.schedule.stage import BLOCK_X, BLOCK_Y, CLUSTER, THREAD_X, THREAD_Y
 from fusile.schedulers.analysis import block_axes, kinds, transfers, widest_op
-from fusile.schedulers.common.partials import Scheduled, finish_later
+from fusile.schedulers.common.partials import finish_later
 from fusile.schedulers.common.recompute import cheapest_to_hold, recompute
-from fusile.schedulers.common.steps import cut_runs, cut_vectors, hoisted, merged, move_in_vectors, show_plan, start
+from fusile.schedulers.common.steps import cut_runs, cut_vectors, hoisted, merged, move_in_vectors, start
 from fusile.schedulers.common.two_passes import in_two_passes
+from fusile.schedulers.scheduler import Scheduled, SchedulePlan
 
 
 def roles(fusion: Fusion) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
@@ -20,7 +21,7 @@ def roles(fusion: Fusion) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
 
 
 @dataclass(frozen=True)
-class RowPlan:
+class RowPlan(SchedulePlan):
     lanes: int
     team: int  # threads of a block for each row
     rows: int  # for each block
@@ -33,8 +34,6 @@ class RowPlan:
     keeps_weights: bool = False  # small operands are loaded once, with the row
     prefetch: bool = False  # the next row is loaded while this one is worked on
     resident: int = 1  # blocks that must fit on an SM
-
-    __str__ = show_plan
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Give each row to a team, which holds it or loops over it. To reduce columns, a team walks many rows."""

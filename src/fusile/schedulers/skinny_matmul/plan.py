@@ -18,8 +18,8 @@ from fusile.schedule.primitives import Schedule
 from fusile.schedule.propagation import Twins
 from fusile.schedule.stage import BLOCK_X, CLUSTER, THREAD_X, THREAD_Y, THREAD_Z, UNROLL, Parallel, Stage
 from fusile.schedulers.analysis import reductions, transfers
-from fusile.schedulers.common.partials import Scheduled
-from fusile.schedulers.common.steps import cut_runs, hoisted, merged, move_run, show_plan, start
+from fusile.schedulers.common.steps import cut_runs, hoisted, merged, move_run, start
+from fusile.schedulers.scheduler import Scheduled, SchedulePlan
 
 
 def sources(fusion: Fusion, wanted: Iterable[Tensor]) -> set[Tensor]:
@@ -46,7 +46,7 @@ class _Loops:
 
 
 @dataclass(frozen=True)
-class ProductPlan:
+class ProductPlan(SchedulePlan):
     instruction: str
     rows: tuple[int, ...]  # the axes that only the large factor has
     columns: tuple[int, ...]  # and those that only the small one has
@@ -59,8 +59,6 @@ class ProductPlan:
     prefetch: int = 0  # the factors that are loaded one turn ahead: none, the large one, or both
     resident: int = 1  # blocks that must fit on an SM
     parts: ClassVar[int] = 1
-
-    __str__ = show_plan
 
     @property
     def tile(self) -> tuple[int, int, int]:

@@ -1,0 +1,67 @@
+"""Launches that stand for several steps.
+
+A reduction across the grid takes a workspace and two kernels. Its plan is chosen only at the sizes of a call, which is
+after the host program was built. So the plan brings a host program of its own, and the segment's launch runs that:
+
+    program(in0, out0):
+      t1_partials: float32[132, 768] = allocate()
+      launch([in0] -> [t1_partials])
+      launch([t1_partials] -> [out0])
+      deallocate(t1_partials)
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusile.host.program import Allocate, Deallocate, ForLoop, LaunchKernel, Node, Program
+from fusile.ir.expr import Expr, Var
+from fusile.ir.ops import Tensor, map_leaves
+from fusile.ir.segments import Segment
+
+# A subprogram, and the expressions in the caller's sizes that it takes as its own sizes.
+Subprogram = tuple[Program, Sequence[Expr]]
+
+
+def build_subprogram(
+    sizes: Sequence[Var], given: Sequence[Tensor], workspaces: Sequence[Tensor], segments: Sequence[Segment]
+) -> Program:
+    nodes: list[Node] = [*map(Allocate, workspaces), *map(LaunchKernel, segments), *map(Deallocate, workspaces)]
+    return Program((*sizes, *given), (), tuple(nodes), ())
+
+
+def inline_subprograms(program: Program, subprogram_of: Callable[[Segment], Subprogram | None]) -> Program:
+    """Return the program with every allocation and launch that it makes, for the checker and for people to read."""
+    numbers = itertools.count()
+
+    def inlined(nodes: Iterable[Node]) -> Iterator[Node]:
+        for node in nodes:
+            if isinstance(node, ForLoop):
+                yield replace(node, body=tuple(inlined(node.body)))
+            elif isinstance(node, LaunchKernel) and (subprogram := subprogram_of(node.segment)):
+                yield from _applied(*subprogram, node.segment, next(numbers))
+            else:
+                yield node
+
+    return replace(program, nodes=tuple(inlined(program.nodes)))
+
+
+def _applied(subprogram: Program, sizes: Sequence[Expr], caller: Segment, number: int) -> Iterator[Node]:
+    actual: dict[Any, Any] = dict(zip(subprogram.inputs, (*sizes, *caller.inputs, *caller.outputs), strict=True))
+    symbols = {formal: e for formal, e in actual.items() if isinstance(formal, Var)}
+
+    def rename(tree: Any) -> Any:
+        return map_leaves(lambda x: x.substitute(symbols) if isinstance(x, Expr) else actual[x], tree)
+
+    for node in subprogram.nodes:
+        match node:
+            case Allocate(tensor=t):
+                name = f"workspace{number}_{t.name}"
+                actual[t] = replace(t, name=name, shape=rename(t.shape), strides=rename(t.strides))
+                yield replace(node, tensor=actual[t])
+            case LaunchKernel(segment=s):
+                inputs, outputs, own_sizes = rename((s.inputs, s.outputs, s.sizes))
+                yield LaunchKernel(replace(s, inputs=inputs, outputs=outputs, sizes=own_sizes))
+            case Deallocate():
+                yield Deallocate(actual[node.value])

@@ -1,0 +1,107 @@
+"""The legality and the rough time that row and column kernels have in common.
+
+A kernel is persistent if whole rows or columns must stay within one cluster of blocks. That is so where a
+reduction's result is broadcast back, as in softmax, and where rows and columns are both reduced.
+"""
+
+from dataclasses import dataclass
+
+from fusile.ir.device import Device
+from fusile.ir.expr import ONE, coefficient, extent
+from fusile.schedulers.scheduler import MIXED_KINDS, NO_COMMON_GRID, SAVED_LAUNCH
+from fusile.space.outline import Axes, Outline
+
+HELD_PER_REGISTER = 2  # Data may take half of the registers, so two bytes of each.
+LOOPED_PASSES = 2.5  # The loads count this many times where a row or a column is too long to hold.
+HELD_SHARE = 0.5  # This share of the SMs keeps DRAM busy if they hold their data. Looping takes them all.
+
+CANNOT_HOLD_BOTH = "one kernel cannot hold both its rows and its columns"
+MUST_FIT_TO_OVERWRITE = "memory that is read and overwritten must fit in registers"
+BLOCKS_END_ROWS = "blocks are reduced, and scales laid out, only at the end of a row that is normalized"
+
+
+def is_persistent(outline: Outline) -> bool:
+    return len(outline.kinds) > 1 or bool(outline.normalized)
+
+
+def main_axes(outline: Outline) -> Axes:
+    """Of the kinds of reduction, return the one that is broadcast back, or else the one along rows."""
+    return min(outline.kinds, key=lambda axes: (axes not in outline.normalized, outline.fastest not in axes))
+
+
+def has_blocks(outline: Outline) -> bool:
+    """Whether the space quantizes: it reduces small blocks of a row, or stores their scales in a layout."""
+    return bool(outline.blocks) or any(member.lays_out for member in outline.space.members)
+
+
+def reduction_refusal(outline: Outline) -> str | None:
+    """Return the reason, if there is one, why neither a row kernel nor a column kernel can compute the space."""
+    if len(outline.kinds) > 2 or not outline.fits_one_grid:
+        return NO_COMMON_GRID
+    if any(member.scatters and not member.lays_out for member in outline.space.members):
+        return MIXED_KINDS
+    return None
+
+
+@dataclass(frozen=True)
+class Persistence:
+    """What a cluster must hold of a persistent space. It holds `side_by_side` rows or columns at a time."""
+
+    outline: Outline
+    device: Device
+    side_by_side: int
+
+    @property
+    def axes(self) -> Axes:
+        return main_axes(self.outline)
+
+    @property
+    def other_axes(self) -> Axes | None:
+        """The axes of the second kind of reduction, which leaves partial results."""
+        return next((axes for axes in self.outline.kinds if axes != self.axes), None)
+
+    @property
+    def is_static(self) -> bool:
+        return all(extent(axis).value for axis in self.axes)
+
+    @property
+    def element_bytes(self) -> int:
+        """The bytes that are loaded for each element of the space."""
+        full_size = {t for t, offset in self.outline.loads if self.outline.axes <= offset.vars}
+        return sum(t.dtype.itemsize for t in full_size)
+
+    @property
+    def overwrites_a_load(self) -> bool:
+        overwritten = {m.body.target for m in self.outline.space.members if m.axes == self.outline.axes}
+        return any(t in overwritten for t, _ in self.outline.loads)
+
+    def transpose_refusal(self) -> str | None:
+        outline = self.outline
+        offsets = [offset for _, offset in outline.space.accesses if outline.axes <= offset.vars]
+        if any(coefficient(offset, axis) is ONE for offset in offsets for axis in outline.axes - {outline.fastest}):
+            return "a kernel that holds whole rows or columns cannot also transpose"
+        return None
+
+    def can_hold_both(self, held_bytes: int) -> bool:
+        """Whether there is room for `held_bytes` and the second kind's partial results, at each held position.
+
+        Such a kernel cannot loop, so a dynamic size, which could outgrow the registers, rules it out.
+        """
+        other = self.other_axes
+        if not self.is_static or not other or self.axes & other or other in self.outline.normalized:
+            return False
+        partials = sum(t.dtype.itemsize for m in self.outline.space.members if m.reduced == other for t, _ in m.writes)
+        return self._fits(held_bytes + partials)
+
+    def estimate(self) -> float:
+        outline, device = self.outline, self.device
+        fits = self._fits(self.side_by_side * self.element_bytes)
+        passes, enough = (1, HELD_SHARE) if fits else (LOOPED_PASSES, 1)
+        clusters = outline.count(outline.axes - self.axes) / self.side_by_side
+        busy = min(clusters * device.max_cluster / device.sms / enough, 1)
+        moved = outline.loaded_bytes * passes + outline.stored_bytes
+        return SAVED_LAUNCH + moved / (device.bytes_per_microsecond * busy)
+
+    def _fits(self, position_bytes: int) -> bool:
+        capacity = self.device.max_cluster * self.device.registers_per_sm * HELD_PER_REGISTER
+        return self.outline.count(self.axes) * position_bytes <= capacity

@@ -1,0 +1,112 @@
+"""What a family of kernels must provide. `registry.py` lists the families."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Generic, TypeVar
+
+from fusile.ir.device import Device
+from fusile.ir.fusion import Fusion
+from fusile.ir.ops import Tensor
+from fusile.kernel_ir.kernel import Kernel
+from fusile.lower.passes import lower
+from fusile.schedule.primitives import Schedule
+from fusile.schedulers.analysis import Analysis
+from fusile.space.outline import Outline
+
+# These are the microseconds that a merge saves by itself. The LAUNCH of the cost model is another number: it is fitted
+# together with that model's other terms, to rank the plans of one kernel, and a new fit must not move the cuts.
+SAVED_LAUNCH = 2.0
+
+NO_COMMON_GRID = "no one grid of threads suits the axes that they reduce and keep"
+MIXED_KINDS = "reductions, scans and scatters do not share a kernel"
+
+
+@dataclass(frozen=True)
+class Generated:
+    """The kernel of one plan. If it leaves partial results in `workspaces`, the fusion `finish` completes them.
+
+    Both take their other parameters, by name, from the segment's.
+    """
+
+    kernel: Kernel
+    schedule: object  # This is what `FUSILE_DUMP=schedule` prints.
+    workspaces: tuple[Tensor, ...] = ()
+    finish: Fusion | None = None
+    resident: int = 1  # This many blocks must fit on an SM together.
+
+
+class Plan(ABC):
+    """All the choices for one kernel, as a frozen dataclass. It prints as the call that makes it."""
+
+    @abstractmethod
+    def generate(self, analysis: Analysis, verify: bool) -> Generated: ...
+
+    def __str__(self) -> str:
+        plan: Any = self
+        given = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(plan) if getattr(self, f.name) != f.default)
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A schedule, and the fusion that finishes its partial results. Any new output of the schedule is a workspace."""
+
+    schedule: Schedule
+    finish: Fusion | None = None
+    resident: int = 1
+
+
+class SchedulePlan(Plan):
+    """A plan whose kernel is written in the scheduling primitives."""
+
+    @abstractmethod
+    def schedule(self, fusion: Fusion) -> Scheduled: ...
+
+    def generate(self, analysis: Analysis, verify: bool) -> Generated:
+        scheduled = self.schedule(analysis.fusion)
+        kernel = lower(scheduled.schedule, analysis.alignments, verify=verify)
+        given = {t.name for t in analysis.fusion.output_tensors}
+        workspaces = tuple(t for t in scheduled.schedule.fusion.output_tensors if t.name not in given)
+        return Generated(kernel, scheduled.schedule, workspaces, scheduled.finish, scheduled.resident)
+
+
+P = TypeVar("P", bound=Plan)
+
+
+class Scheduler(ABC, Generic[P]):
+    """A family of kernels, which serves one shape of data.
+
+    It is asked at two times. While a fusion is being cut, the segmenter shows it the `Outline` of each merge that it
+    considers, and must get a quick answer. Later, the runtime shows it the `Analysis` of a finished segment at the
+    sizes of a call, and gets plans.
+    """
+
+    plan_type: ClassVar[type[Plan]]
+
+    @abstractmethod
+    def claims(self, outline: Outline) -> bool:
+        """Whether the space is of this family's kind. The first scheduler that claims a space judges it."""
+
+    @abstractmethod
+    def refusal(self, outline: Outline, device: Device) -> str | None:
+        """Why no kernel of this family can compute a space that it claims, or None if one can."""
+
+    def estimate(self, outline: Outline, device: Device) -> float:
+        """Roughly how many microseconds that kernel would take. This only decides whether two kernels become one."""
+        return SAVED_LAUNCH + (outline.loaded_bytes + outline.stored_bytes) / device.bytes_per_microsecond
+
+    @abstractmethod
+    def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[P]:
+        """The plans worth trying, the best first, or none if the segment is not of this family's kind.
+
+        After a kernel has spilled, `pressure` asks for plans that leave so many registers to spare.
+        """
+
+    @abstractmethod
+    def timer(self, analysis: Analysis, device: Device) -> Callable[[P], float]:
+        """A function that gives the microseconds of any plan of this family, even one made for other sizes."""
+
+    def serves_all_sizes(self, plan: P, analysis: Analysis) -> bool:
+        """Whether the plan is right however large the segment's dynamic sizes grow."""
+        return True
