@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("sets", nargs="+", choices=SETS, metavar="SET", help=sets)
     parser.add_argument("--peers", nargs="+", help="eager, nvfuser, inductor-tuned or backends (default: the set's)")
     add_case_options(parser)
-    parser.add_argument("--seed", type=int, default=2026, help="of the set `drawn` (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=2026, help="of the drawn sets (default: %(default)s)")
     parser.add_argument("--check", action="store_true", help="compare a model's loss and gradients with fp32's")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take most of a model's step")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")

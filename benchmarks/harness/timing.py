@@ -14,10 +14,10 @@ FLUSH_FLOATS = 40 << 20  # 160 MiB, over three times an H100's L2
 STALL_CYCLES = 4_000_000  # about 2 ms, in which the host enqueues the whole call
 
 
-def gpu_microseconds(call: Callable[[], object]) -> float:
+def gpu_microseconds(call: Callable[[], object], calls: int = TIMED_CALLS) -> float:
     """Return the median GPU time of `call` with a cold L2. The host's time is left out."""
-    samples = [_one_cold_call(call) for _ in range(GPU_CALLS)]
-    return statistics.median(samples[-TIMED_CALLS:])
+    samples = [_one_cold_call(call) for _ in range(GPU_CALLS - TIMED_CALLS + calls)]
+    return statistics.median(samples[-calls:])
 
 
 def copy_microseconds(moved: int) -> float:

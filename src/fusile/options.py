@@ -10,6 +10,7 @@ from typing import Any
 from fusile.ir.device import Device
 
 FLAGS = ("batch_invariant", "check", "strict")
+MATMULS = ("auto", "generated", "library")
 TARGETS = ("cuda", "emulator")
 STAGES = ("aten", "fusion", "segments", "host", "python", "schedule", "kernel", "cuda")
 MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -21,6 +22,7 @@ class Options:
     strict: bool = False
     check: bool = False
     batch_invariant: bool = False
+    matmul: str = "auto"
     dump: frozenset[str] = frozenset()
     autotune: bool = False
     cuda_graphs: bool = False
@@ -35,15 +37,15 @@ class Options:
     def parse(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         """Options from `torch.compile`'s arguments; the environment fills in what they leave out."""
         given = dict(given or {})
-        if unknown := [key for key in given if key not in (*FLAGS, "target")]:
+        if unknown := [key for key in given if key not in (*FLAGS, "matmul", "target")]:
             valid = ", ".join(map(repr, FLAGS))
-            raise ValueError(f"unknown Fusile option {unknown[0]!r}; the valid options are {valid} and 'target'")
+            raise ValueError(
+                f"unknown Fusile option {unknown[0]!r}; the valid options are {valid}, 'matmul' and 'target'"
+            )
         _check("mode", mode, MODES)
-        if "target" in given:
-            target = _check("the option 'target'", given["target"], TARGETS)
-        else:
-            target = _check("FUSILE_TARGET", os.environ.get("FUSILE_TARGET") or "cuda", TARGETS)
+        target = _choice("target", given, TARGETS)
         flags: dict[str, Any] = {name: _flag(name, given) for name in FLAGS}
+        flags["matmul"] = _choice("matmul", given, MATMULS)
         stages = [stage.strip() for stage in os.environ.get("FUSILE_DUMP", "").split(",") if stage.strip()]
         dump = frozenset(_check("a stage in FUSILE_DUMP", stage, STAGES) for stage in stages)
         replays = mode == "reduce-overhead" and not flags["check"]  # a check reads each kernel's results on the host
@@ -53,6 +55,14 @@ class Options:
         """Print the IR of a stage, if the user asked for it."""
         if stage in self.dump:
             print(f"==== fusile: {stage} ====\n{value}", flush=True)
+
+
+def _choice(name: str, given: Mapping[str, Any], valid: tuple[str, ...]) -> str:
+    """The first valid value is the default."""
+    if name in given:
+        return str(_check(f"the option {name!r}", given[name], valid))
+    variable = f"FUSILE_{name.upper()}"
+    return str(_check(variable, os.environ.get(variable) or valid[0], valid))
 
 
 def _flag(name: str, given: Mapping[str, Any]) -> bool:

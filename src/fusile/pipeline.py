@@ -83,7 +83,7 @@ def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segm
         fusion.verify()
     generated = (op.out.device for op in fusion.ops if not isinstance(op, Call))
     device = options.device or _target(next(generated, torch.device("cpu")), options).device
-    return cut(fusion, hints, device, options.batch_invariant)
+    return cut(fusion, hints, device, options)
 
 
 def _link(

@@ -1,6 +1,7 @@
 """Kernel IR as CUDA C++ that a person can read."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -23,20 +24,25 @@ from fusile.kernel_ir.nodes import (
     Declare,
     For,
     If,
+    Intrinsic,
     KeepPacked,
+    Let,
     Multiply,
     Pair,
+    Range,
     Receive,
     Scalar,
     Send,
     Shuffle,
     Statement,
+    WaitForInputs,
     statements,
     walk,
 )
 from fusile.schedule.stage import BLOCK_X, CLUSTER, UNROLL, Memory, Parallel
 from fusile.target import Source
 
+_WAIT = "wait_for_inputs();", "release_dependents();"
 _PREFIXES = {Quotient: "q", Remainder: "r", Minimum: "m", Maximum: "m"}
 
 
@@ -63,6 +69,8 @@ def print_kernel(
         "sizes": {size.text: "int64" if count > 1 else index for size in kernel.sizes},
     }
     parameters = [f"{kind} {name}" for group in groups.values() for name, kind in group.items()]
+    tiles = kernel.tiles
+    parameters += [f"const __grid_constant__ TensorMap {name}" for name in (tiles.maps if tiles else ())]
     used = frozenset().union(*(s.vars for s in kernel.body))
     places = {var: _place(p, kernel) for p, var in kernel.places.items() if isinstance(var, Var) and var in used}
     head: list[str] = []
@@ -74,14 +82,17 @@ def print_kernel(
     body += (f"const Index {var} = {text};" for var, text in places.items())
     # With these bounds the compiler drops the tests of all but the last turns of an unrolled loop.
     # It also computes each address anew, which a product has no instructions to spare for.
-    if not any(isinstance(s, Multiply) for s in statements(kernel.body)):
+    if not tiles and not any(isinstance(s, Multiply) for s in statements(kernel.body)):
         body += [f"__builtin_assume(0 <= {var} && {var} <= {var.hi});" for var in places if not var.sizes]
-    body += ["wait_for_inputs();", "release_dependents();"] * dependent
-    body += _Printer(kernel).block(kernel.body, {}, frozenset([*places, *kernel.sizes]))
-    bounds = f"{kernel.threads}, {resident}" if resident > 1 else kernel.threads
+    if dependent and not any(isinstance(s, WaitForInputs) for s in kernel.body):
+        body += _WAIT
+    body += _Printer(kernel, dependent).block(kernel.body, {}, frozenset([*places, *kernel.sizes]))
+    # Without a count of blocks, ptxas ignores setmaxnreg.
+    bounds = f"{kernel.threads}, {resident}" if resident > 1 or tiles else kernel.threads
     lines = [
         *(f"// {_comment(note)}" for note in notes),
         '#include "fusile.cuh"',
+        *(['#include "tiles.cuh"'] if tiles else []),
         "",
         *head,
         f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(',
@@ -90,7 +101,8 @@ def print_kernel(
         "}\n",
     ]
     inputs, outputs, sizes = (len(group) * count for group in groups.values())
-    return Source(name, "\n".join(lines), inputs, outputs, sizes + count * (count > 1), wide, is_batch=count > 1)
+    source = Source(name, "\n".join(lines), inputs, outputs, sizes + count * (count > 1), wide, is_batch=count > 1)
+    return replace(source, maps=len(tiles.maps), architecture_specific=tiles.is_hopper) if tiles else source
 
 
 def _pointer(buffer: Buffer, qualifier: str, restricted: bool) -> str:
@@ -121,21 +133,31 @@ def _comment(text: str) -> str:
 
 
 class _Printer:
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
+    def __init__(self, kernel: Kernel, dependent: bool) -> None:
+        self.kernel, self.dependent = kernel, dependent
         self.named = 0
 
     def block(self, block: Block, names: Names, bound: frozenset[Var]) -> Iterator[str]:
         """Each division, minimum and maximum gets a name, in the outermost block that knows its variables."""
         names = dict(names)
-        for atom in _worth_naming(block):
-            if atom not in names and atom.vars <= bound:
-                text, self.named = bare(integer(atom, names)), self.named + 1
-                names[atom] = f"{_PREFIXES[type(atom)]}{self.named}"
-                yield f"const Index {names[atom]} = {text};"
+        atoms = _worth_naming(block)
+        yield from self._name(atoms, names, bound)
         for previous, s, following in zip((None, *block), block, (*block[1:], None), strict=False):
             if isinstance(s, Assign) and _initializes(previous, s):
                 yield f"{C_NAMES[s.target.dtype]} {self.assignment(s, names)}"
+            elif isinstance(s, Let):
+                value = integer(s.value, names) if isinstance(s.value, Expr) else scalar(s.value, names)
+                yield f"const Index {s.var} = {bare(value)};"
+                bound |= {s.var}
+                yield from self._name(atoms, names, bound)
+            elif isinstance(s, WaitForInputs):
+                yield from _WAIT if self.dependent else ()
+            elif isinstance(s, Range):
+                start, stop, step = (integer(e, names) for e in (s.start, s.stop, s.step))
+                yield "#pragma unroll 1"
+                yield f"for (Index {s.var} = {start}; {s.var} < {stop}; {s.var} += {step}) {{"
+                yield from (f"  {line}" for line in self.block(s.body, names, bound | {s.var}))
+                yield "}"
             elif isinstance(s, For):
                 yield from ["#pragma unroll"] * (s.parallel is UNROLL)
                 yield f"for (Index {s.var} = 0; {s.var} < {integer(s.extent, names)}; ++{s.var}) {{"
@@ -149,6 +171,13 @@ class _Printer:
                 yield "}"
             elif not _initializes(s, following):
                 yield self.statement(s, names)
+
+    def _name(self, atoms: Sequence[Atom], names: dict[Atom, str], bound: frozenset[Var]) -> Iterator[str]:
+        for atom in atoms:
+            if atom not in names and atom.vars <= bound:
+                text, self.named = bare(integer(atom, names)), self.named + 1
+                names[atom] = f"{_PREFIXES[type(atom)]}{self.named}"
+                yield f"const Index {names[atom]} = {text};"
 
     def assignment(self, s: Assign, names: Names) -> str:
         return _guarded(s.target.predicate, f"{element(s.target, names)} = {bare(scalar(s.value, names))};", names)
@@ -189,6 +218,8 @@ class _Printer:
                 return _guarded(s.target.predicate, text, names)
             case Receive():
                 return f"receive(&{element(s.inbox, names)}, {s.bytes}, {integer(s.phase, names)});"
+            case Intrinsic():
+                return f"{scalar(s, names)};"
             case Pair():
                 return _pair(s, names)
         raise TypeError(f"cannot print {s}")

@@ -25,7 +25,7 @@ from fusile.ir.expr import (
 )
 from fusile.ir.functions import COPY, WHERE, Rule
 from fusile.ir.ops import Constant
-from fusile.kernel_ir.nodes import Access, Apply, Index, Scalar
+from fusile.kernel_ir.nodes import Access, Address, Apply, Buffer, Index, Intrinsic, Scalar
 from fusile.schedule.stage import Memory
 
 Names = Mapping[Atom, str]  # atoms that a variable of the kernel holds already
@@ -94,7 +94,21 @@ def scalar(value: Scalar, names: Names, dtype: torch.dtype | None = None) -> str
             text = _convert(f"int64({integer(value.value, with_lookups(value, names))})", torch.int64, value.dtype)
         case Apply():
             text = _apply(value, names)
+        case Intrinsic():
+            text = f"{value.function}({', '.join(_argument(x, names) for x in value.arguments)})"
     return _convert(text, value.dtype, dtype)
+
+
+def _argument(x: object, names: Names) -> str:
+    match x:
+        case Expr():
+            return bare(integer(x, names))
+        case Address():
+            return f"&{element(x.of, names)}"
+        case Buffer() | str():
+            return str(x)
+    assert isinstance(x, Scalar)
+    return bare(scalar(x, names))
 
 
 def _apply(value: Apply, names: Names) -> str:

@@ -29,7 +29,7 @@ from fusile.host.program import (
 from fusile.ir.concurrent import Chunk, Collective, Loop
 from fusile.ir.expr import ZERO
 from fusile.ir.ops import Call, LayoutStorage, Opaque, Tensor, Value, map_leaves
-from fusile.ir.segments import Segmented
+from fusile.ir.segments import Segment, Segmented
 
 
 def build_program(segmented: Segmented, checked: bool = False) -> Program:
@@ -47,6 +47,8 @@ def _allocate(segmented: Segmented, chunks: Mapping[Tensor, Chunk]) -> Iterator[
         return (View(t, *pending.pop(t)) for t in tensors if t in pending)
 
     for step in segmented.steps:
+        if isinstance(step, Segment):  # The pieces that it fills are views of new tensors.
+            yield from map(Allocate, dict.fromkeys(t for t, _ in step.pieces.values() if t not in chunks))
         yield from views(step.inputs if isinstance(step, Call) else step.outputs)
         if isinstance(step, Loop):
             body = _allocate(segmented.bodies[step], {c.tensor: c for c in step.chunks})

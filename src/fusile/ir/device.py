@@ -27,6 +27,11 @@ class Device:
         return f"sm_{self.capability[0]}{self.capability[1]}"
 
     @property
+    def has_wgmma(self) -> bool:
+        """Only Hopper has it. Later GPUs have other instructions in its place."""
+        return self.capability == (9, 0)
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.capability >= (9, 0)
 

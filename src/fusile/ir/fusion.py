@@ -13,6 +13,7 @@ from fusile.errors import VerifyError
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import ONE, Expr, Var
 from fusile.ir.identity import Identity
+from fusile.ir.matmul import Dot
 from fusile.ir.ops import (
     Call,
     Elementwise,
@@ -145,6 +146,12 @@ def _problem(op: Op, defined: set[Tensor]) -> str | None:
                 return "the index does not fit the source or the result"
             same = all(t.dtype == op.out.dtype for t in (source, otherwise or source))
             return None if same and broadcasts([otherwise]) else "the operands do not fit the result"
+        case Dot():
+            return (
+                None
+                if closed(op.offsets, ()) and op.out.dtype == torch.float32
+                else "the offsets do not fit the result"
+            )
         case Iota():
             return None if closed([op.value], op.lookups) else "the value does not fit the result"
         case Write(target=target, value=value):

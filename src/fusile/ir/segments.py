@@ -39,6 +39,8 @@ class Segment:
     origins: tuple[Origin, ...]
     in_place: frozenset[Tensor] = frozenset()  # the outputs that exist already
     count: int = 1  # of independent runs of the fusion; inputs, outputs and sizes list those of each in turn
+    # An output that is a piece of a new tensor is a view of it. This gives that tensor, and where the piece starts.
+    pieces: Mapping[Tensor, tuple[Tensor, Expr]] = field(default_factory=dict)
     cuts: Mapping[Tensor, str] = field(default_factory=dict)  # why an input is another kernel's output
 
     @property

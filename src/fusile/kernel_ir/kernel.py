@@ -13,7 +13,24 @@ from fusile.errors import VerifyError
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import TRUE, Expr, Var, ceil_div, index, magnitude, nonnegative, total
 from fusile.ir.ops import binding
-from fusile.kernel_ir.nodes import Access, Apply, Block, Buffer, Copy, Declare, For, If, Index, Node, statements, walk
+from fusile.kernel_ir.nodes import (
+    Access,
+    Apply,
+    Block,
+    Buffer,
+    Copy,
+    Declare,
+    For,
+    If,
+    Index,
+    Intrinsic,
+    Let,
+    Node,
+    Range,
+    Roles,
+    statements,
+    walk,
+)
 from fusile.schedule.stage import CLUSTER, CONCURRENT, GRID, THREADS, Memory, Parallel
 
 
@@ -37,6 +54,27 @@ class ThreadBlock:
         return binding([*self.places.values()], [number // self.strides[p] % self.extents[p] for p in THREADS])
 
 
+@dataclass(frozen=True)
+class TensorMapLayout:
+    """What the host encodes in a tensor map. The fastest axis is first, and has no stride. Strides count bytes."""
+
+    buffer: Buffer
+    start: Expr  # It counts bytes from the buffer's pointer.
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+@dataclass(frozen=True, eq=False)
+class TileResources:
+    """What a kernel of the tile layer needs beyond pointers and sizes. One such block has an SM to itself."""
+
+    maps: Mapping[str, TensorMapLayout]
+    shared_bytes: int
+    is_hopper: bool  # It uses instructions that only sm_90a has.
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     inputs: tuple[Buffer, ...]
@@ -45,6 +83,7 @@ class Kernel:
     extents: Mapping[Parallel, Expr]  # of the grid and the block, and of the cluster
     requires: Expr  # a condition on the sizes
     body: Block
+    tiles: TileResources | None = None
 
     @property
     def grid(self) -> tuple[Expr, ...]:
@@ -83,6 +122,8 @@ class Kernel:
 
     @property
     def shared_bytes(self) -> int:
+        if self.tiles:
+            return self.tiles.shared_bytes
         return max((start + _padded_bytes(buffer) for buffer, start in self.shared_offsets.items()), default=0)
 
     @cached_property
@@ -108,7 +149,10 @@ def _padded_bytes(buffer: Buffer) -> int:
 
 def _lines(block: Block, indent: str) -> Iterator[str]:
     for s in block:
-        if isinstance(s, For):
+        if isinstance(s, Range):
+            yield f"{indent}for {s.var} in range({s.start}, {s.stop}, {s.step})"
+            yield from _lines(s.body, indent + "  ")
+        elif isinstance(s, For):
             yield f"{indent}for {s.var} < {s.extent} ({s.parallel.value})"
             yield from _lines(s.body, indent + "  ")
         elif isinstance(s, If):
@@ -126,6 +170,8 @@ def _show(part: Any) -> str:
             return f"{part.buffer}[{part.offset}]" + ("" if part.predicate is TRUE else f" if {part.predicate}")
         case Apply():
             return f"{part.function}{_show(part.operands)}"
+        case Intrinsic():
+            return f"{part.function}{_show(part.arguments)}"
         case Index():
             return str(part.value)
         case Node():
@@ -142,6 +188,10 @@ def _verify(block: Block, buffers: set[Buffer], variables: set[Expr]) -> None:
         if isinstance(s, For):
             _verify(s.body, buffers, variables | {s.var})
             continue
+        if isinstance(s, Let):
+            variables = variables | {s.var}
+        if isinstance(s, Roles):
+            _verify(s.body, buffers, variables)
         if isinstance(s, If):
             _verify(s.otherwise or s.body, buffers, variables)  # of two versions, the second has all its guards
             continue

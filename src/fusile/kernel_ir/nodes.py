@@ -12,7 +12,7 @@ import torch
 from fusile.ir.combiners import Combiner
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.dtypes import HALVES
-from fusile.ir.expr import TRUE, ZERO, Expr, Var, extent
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, extent
 from fusile.ir.functions import Function
 from fusile.ir.ops import Constant
 from fusile.schedule.stage import SERIAL, Memory, Parallel
@@ -106,7 +106,27 @@ class Apply(Node):
     dtype: torch.dtype
 
 
-Scalar = Access | Index | Apply | Constant
+@dataclass(frozen=True, eq=False)
+class Intrinsic(Node):
+    """A call of a device function of the tile layer, as a statement or as an integer.
+
+    An argument is an expression, a value, a whole buffer, an `Address`, or the name of a tensor map.
+    """
+
+    function: str
+    arguments: tuple[object, ...] = ()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.int32
+
+
+@dataclass(frozen=True, eq=False)
+class Address(Node):
+    of: Access
+
+
+Scalar = Access | Index | Apply | Intrinsic | Constant
 
 
 # Statements
@@ -251,9 +271,36 @@ class For(Node):
         return extent(self.var)
 
 
-Synchronization = Barrier | ClusterArrive | ClusterWait | Receive
+@dataclass(frozen=True, eq=False)
+class Range(For):
+    """A loop that is never unrolled. Its bounds may depend on data, so the extent of `var` is only a limit."""
+
+    start: Expr = ZERO
+    stop: Expr = ZERO
+    step: Expr = ONE
+
+
+@dataclass(frozen=True, eq=False)
+class Roles(If):
+    """The warpgroups of a block part ways, and run two different programs to their ends."""
+
+
+@dataclass(frozen=True, eq=False)
+class Let(Node):
+    """Gives an index its value for the rest of the block."""
+
+    var: Var
+    value: Expr | Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class WaitForInputs(Node):
+    """A dependent launch waits here for the kernels before it. A kernel with no such statement waits at its start."""
+
+
+Synchronization = WaitForInputs | Barrier | ClusterArrive | ClusterWait | Receive
 Update = Assign | Pair | Accumulate | Atomic | Shuffle | Copy | Send
-Statement = Declare | Update | KeepPacked | Synchronization | For | If
+Statement = Declare | Let | Intrinsic | Update | KeepPacked | Synchronization | For | If
 Block = tuple[Statement, ...]
 
 

@@ -30,6 +30,10 @@ from fusile.schedule.stage import UNROLL, Memory
 
 
 def pair_up(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=in_pairs(kernel.body))
+
+
+def in_pairs(body: Block) -> Block:
     def visit(block: Block) -> Iterator[Statement]:
         for s in block:
             if isinstance(s, For) and _is_unrolled_evenly(s) and _may_interleave(s.body):
@@ -37,7 +41,7 @@ def pair_up(kernel: Kernel) -> Kernel:
             else:
                 yield s
 
-    return replace(kernel, body=rewrite(kernel.body, visit))
+    return rewrite(body, visit)
 
 
 def _is_unrolled_evenly(s: For) -> bool:

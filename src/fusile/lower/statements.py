@@ -5,19 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-import torch
-
 from fusile.errors import ScheduleError
-from fusile.ir.builder import constant
-from fusile.ir.expr import TRUE, ZERO, Expr, Var
-from fusile.ir.functions import COPY, WHERE
+from fusile.ir.expr import Expr, Var
 from fusile.ir.ops import (
-    Constant,
     Elementwise,
-    IndexMap,
-    Iota,
-    Lookup,
-    Operand,
     Reduce,
     Scan,
     Tensor,
@@ -28,15 +19,13 @@ from fusile.ir.ops import (
 from fusile.kernel_ir.nodes import (
     Access,
     Accumulate,
-    Apply,
     Assign,
     Atomic,
     Buffer,
     Declare,
-    Index,
-    Scalar,
     read,
 )
+from fusile.lower.elements import Element
 from fusile.lower.fragments import multiply
 from fusile.lower.loops import Nest, variables
 from fusile.lower.nesting import Item
@@ -76,7 +65,7 @@ class Emitter:
             items = scan(
                 nest,
                 op,
-                tuple(self._operand(x, nest) for x in op.operands),
+                tuple(self._element(nest).operand(x) for x in op.operands),
                 targets,
                 (*needs, *declarations),
                 self.places,
@@ -84,7 +73,7 @@ class Emitter:
         elif isinstance(op, Write):
             items = [Item(nest.loops, (self._scatter(nest, op, targets[0]),), tuple(needs))]
         else:
-            items = [Item(nest.loops, (Assign(targets[0], self._value(nest)),), (*needs, *declarations))]
+            items = [Item(nest.loops, (Assign(targets[0], self._element(nest).value(op)),), (*needs, *declarations))]
         self.results[stage] = items[-1]
         yield from (*declarations, *items)
 
@@ -103,7 +92,7 @@ class Emitter:
             accumulate: Accumulate = multiply(nest, state[0], spare, self.places, self._read)
             declared += room if any(part.buffer is spare.buffer for part in read(accumulate)) else ()
         else:
-            values = tuple(self._operand(x, nest) for x in op.operands)
+            values = tuple(self._element(nest).operand(x) for x in op.operands)
             accumulate = Accumulate(op.combiner, state, values, nest.predicate, variables(nest.reducing))
         start = Item(outer, declared)
         update = Item(turns, (replace(accumulate, for_all=self._is_for_all(nest)),), (*needs, start))
@@ -116,8 +105,8 @@ class Emitter:
     def _scatter(self, nest: Nest, op: Write, element: Access) -> Assign | Atomic:
         offset = op.target.offset(op.index).substitute(binding(coordinates(op.domain), nest.position))
         target, value = (
-            replace(element, offset=offset, lookups=self._lookups(op.lookups, nest)),
-            self._operand(op.value, nest),
+            replace(element, offset=offset, lookups=self._element(nest).lookups(op.lookups)),
+            self._element(nest).operand(op.value),
         )
         return Atomic(op.combiner, target, value, variables(nest.loops)) if op.combiner else Assign(target, value)
 
@@ -133,45 +122,10 @@ class Emitter:
                     return True
         return False
 
-    def _value(self, nest: Nest) -> Scalar:
-        op = nest.stage.op
-        position = binding(coordinates(op.domain), nest.position)
-        match op:
-            case Elementwise(function=function):
-                operands = [self._operand(x, nest) for x in op.operands]
-                if function.asserts:  # the padding past a ragged edge must not assert
-                    operands[2] = _where(Index(nest.predicate, torch.bool), operands[2], None)
-                if function is COPY and operands[0].dtype == op.out.dtype:
-                    return operands[0]
-                return Apply(function, tuple(operands), op.out.dtype)
-            case Iota():
-                return Index(op.value.substitute(position), op.out.dtype, self._lookups(op.lookups, nest))
-            case IndexMap():
-                mask, lookups = op.mask.substitute(position), self._lookups(op.lookups, nest)
-                at = [i.substitute(position) for i in op.index]
-                value = replace(self._read(op.source, at, nest, nest.predicate & mask), lookups=lookups)
-                if mask is TRUE or (op.otherwise is None and value.predicate is not TRUE):
-                    return value
-                otherwise = self._operand(op.otherwise, nest) if op.otherwise else None
-                return _where(Index(mask, torch.bool, lookups), value, otherwise)
-        raise TypeError(f"cannot lower {op}")
-
-    def _lookups(self, lookups: Sequence[Lookup], nest: Nest) -> tuple[tuple[Var, Access], ...]:
-        return tuple((var, self._aligned(t, nest)) for var, t in lookups)
-
-    def _operand(self, x: Operand, nest: Nest) -> Scalar:
-        return x if isinstance(x, Constant) else self._aligned(x, nest)
-
-    def _aligned(self, t: Tensor, nest: Nest) -> Access:
-        """The element of an operand that lines up with the op's position."""
-        at = [ZERO if n.value == 1 else i for n, i in zip(t.shape, nest.position, strict=True)]
-        return self._read(t, at, nest, nest.predicate)
+    def _element(self, nest: Nest) -> Element:
+        return Element(nest.position, nest.predicate, lambda t, at, predicate: self._read(t, at, nest, predicate))
 
     def _read(self, t: Tensor, at: Sequence[Expr], nest: Nest, predicate: Expr) -> Access:
         if t in self.parameters:
             return Access(self.parameters[t], t.offset(at), predicate)
         return self.storage[self.model.state[t]].read(t, at, nest, predicate)
-
-
-def _where(condition: Scalar, value: Scalar, otherwise: Scalar | None) -> Scalar:
-    return Apply(WHERE, (condition, value, otherwise or constant(0, value.dtype)), value.dtype)

@@ -14,6 +14,10 @@ from fusile.schedule.stage import UNROLL, VECTOR, Memory
 
 
 def vectorize(kernel: Kernel) -> Kernel:
+    return replace(kernel, body=in_vectors(kernel.body))
+
+
+def in_vectors(body: Block) -> Block:
     def visit(block: Block) -> Iterator[Statement]:
         for s in block:
             if isinstance(s, For) and s.parallel is VECTOR and s.extent.value is not None:
@@ -25,7 +29,7 @@ def vectorize(kernel: Kernel) -> Kernel:
             else:
                 yield s
 
-    return replace(kernel, body=rewrite(kernel.body, visit))
+    return rewrite(body, visit)
 
 
 def _widest(statement: Statement, var: Var, lanes: int) -> Block:

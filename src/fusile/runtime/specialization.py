@@ -96,7 +96,8 @@ def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes) -> Sizes:
     def widths(factors: Sizes) -> list[int]:
         analysis = _analysis_at(_specialize(fusion, factors), sizes, factors, alignments)
         merges = analysis.axes, analysis.axes[-1:], *(analysis.crossing or ())
-        return [analysis.width(t, axes) for axes in merges if axes for t in analysis.transfers]
+        vectors = [analysis.width(t, axes) for axes in merges if axes for t in analysis.transfers]
+        return vectors + analysis.operand_alignments
 
     factors = tuple(math.gcd(size, VECTOR_BYTES) for size in sizes)
     best = widths(factors) if factors else []

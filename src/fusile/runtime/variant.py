@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -22,14 +23,14 @@ from fusile.ir.identity import Identity
 from fusile.ir.interpret.reference import Environment
 from fusile.ir.ops import Origin, Tensor
 from fusile.ir.segments import Segment, runs
-from fusile.kernel_ir.kernel import Kernel
+from fusile.kernel_ir.kernel import Kernel, TensorMapLayout
 from fusile.kernel_ir.nodes import Buffer
 from fusile.options import Options
 from fusile.runtime.linking import link
 from fusile.runtime.specialization import Sizes, Specialization
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.scheduler import Generated, Plan
-from fusile.target import Binary, Geometry, Launch, Source, Target
+from fusile.target import Binary, Geometry, Launch, Source, Target, TensorMap
 
 REMEMBERED_SIZES = 4096
 ENOUGH_RESIDENT = 2  # a plan that counts on more blocks for each SM is kept if so many have room
@@ -111,7 +112,13 @@ class Launcher:
         shared, cluster = kernel.shared_bytes, (kernel.cluster, 1, 1)
         _, height, depth = read(kernel.grid)
         geometry = Geometry((blocks, height, depth), read(kernel.block), shared, cluster, self._dependent)
-        return self.compile(sizes).result().bind(geometry, (*sizes, *starts) if self.count > 1 else sizes)
+        maps = [self._tensor_map(layout, read) for layout in (kernel.tiles.maps.values() if kernel.tiles else ())]
+        return self.compile(sizes).result().bind(geometry, (*sizes, *starts) if self.count > 1 else sizes, maps)
+
+    def _tensor_map(self, layout: TensorMapLayout, read: Callable[[Any], Any]) -> TensorMap:
+        pointer = (*self.kernel.inputs, *self.kernel.outputs).index(layout.buffer)
+        start, shape, strides = read((layout.start, layout.shape, layout.strides))
+        return TensorMap(pointer, start, layout.buffer.dtype, shape, strides, layout.box, layout.swizzle)
 
 
 class Variant(Launcher):

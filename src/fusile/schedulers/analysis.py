@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, divides, index, new_axis, product
 from fusile.ir.fusion import Fusion
+from fusile.ir.matmul import Dot
 from fusile.ir.mma import factors
 from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, Write, binding, coordinates
 
@@ -160,6 +161,16 @@ class Analysis:
         """
         ops = reductions(self.fusion) if self.is_invariant else []
         return any(op.rounds and not factors(op, self.fusion.producers) for op in ops)
+
+    @cached_property
+    def operand_alignments(self) -> list[int]:
+        """For each stride and each start of a matmul's operands, the power of two, up to a vector, that divides it."""
+        found = []
+        for op in (op for op in self.fusion.ops if isinstance(op, Dot)):
+            for t, offset, step in zip(op.operands, op.offsets, op.steps, strict=True):
+                factors = (*offset.terms.values(), *step.terms.values(), *op.group.terms.values())
+                found += [math.gcd(k * t.dtype.itemsize, VECTOR_BYTES) for k in factors]
+        return found
 
     @cached_property
     def crossing(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

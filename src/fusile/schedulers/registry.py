@@ -9,6 +9,7 @@ from fusile.ir.device import Device
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.column.scheduler import ColumnScheduler
 from fusile.schedulers.elementwise import ElementwiseScheduler
+from fusile.schedulers.matmul.scheduler import MatmulScheduler
 from fusile.schedulers.row.batch_invariant import keeps_order
 from fusile.schedulers.row.scheduler import RowScheduler
 from fusile.schedulers.scan import ScanScheduler
@@ -19,6 +20,7 @@ from fusile.space.outline import Outline
 
 # The first scheduler that takes a segment gets it, so the more particular ones come first.
 SCHEDULERS: tuple[Scheduler[Any], ...] = (
+    MatmulScheduler(),
     ScanScheduler(),
     TransposeScheduler(),
     ElementwiseScheduler(),

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Call, LayoutStorage, Op, Tensor, Write
 from fusile.ir.segments import Segment
 from fusile.segment.order import Step
@@ -20,8 +22,8 @@ class Group(Step):
     refused: dict[object, str] = field(default_factory=dict)  # the work of later groups, with the reasons
 
 
-def single_groups(anchors: Anchors) -> dict[Op, Group]:
-    """One group for each anchor and each call.
+def single_groups(anchors: Anchors, matmuls: Collection[Matmul]) -> dict[Op, Group]:
+    """One group for each anchor and each call. Those `matmuls` that could be generated count as anchors.
 
     Calls keep their order, a fence ends its epoch, and a write keeps its place among the uses of its target.
     """
@@ -30,15 +32,17 @@ def single_groups(anchors: Anchors) -> dict[Op, Group]:
     readers: dict[Tensor, list[Group]] = {}  # since then
     epoch: list[Group] = []
     calls: list[Group] = []
-    bodies = build_bodies(anchors)
+    call_count = 0
+    bodies = build_bodies(anchors, matmuls)
     for op in anchors.fusion.ops:
         if not isinstance(op, Call) and op not in bodies:
             continue
-        group = groups[op] = Group(len(groups), epoch=anchors.epochs[op], calls=len(calls))
+        group = groups[op] = Group(len(groups), epoch=anchors.epochs[op], calls=call_count)
+        call_count += isinstance(op, Call) and not isinstance(op, LayoutStorage)
         earlier: list[Group] = []
         if isinstance(op, LayoutStorage):
             group.work, needs = op, []
-        elif isinstance(op, Call):
+        elif isinstance(op, Call) and op not in bodies:
             group.work, needs = op, list(map(anchors.storage, op.inputs))
             earlier = [*calls[-1:], *(epoch if is_fence(op) else [])]
             calls.append(group)

@@ -23,7 +23,7 @@ def gather_batches(groups: Iterable[Group], stored: set[Tensor], anchors: Anchor
     similar: dict[object, list[tuple[Group, Space]]] = {}
     for group in groups:
         if isinstance(space := group.work, Space) and not any(
-            m.reduced or m.scanned or m.scatters for m in space.members
+            m.reduced or m.scanned or m.scatters or m.is_matmul for m in space.members
         ):
             work = tuple((m.body.size, m.body.anchor.out.dtype, m.body.anchor.out.device) for m in space.members)
             place = group.calls if space.axes else None  # across a call, a batch would keep memory alive for long

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from fusile.ir.builder import constant
-from fusile.ir.expr import FALSE, TRUE, ZERO, Expr, Negative, Var, extent, less, new_axis
+from fusile.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Negative, Var, extent, less, new_axis
 from fusile.ir.functions import COPY, FUNCTIONS, WHERE, Function
+from fusile.ir.matmul import Grouping, Matmul
 from fusile.ir.ops import (
     Call,
     Constant,
@@ -58,7 +59,20 @@ class Compute:
     dtype: torch.dtype
 
 
-Term = Read | Integer | Compute | Constant
+@dataclass(frozen=True, eq=False)
+class Accumulator:
+    """An element of a matmul before it is scaled and rounded. The reads are those of its first term."""
+
+    matmul: Matmul
+    a: Read
+    b: Read
+    steps: tuple[Expr, Expr]
+    ends: Read | None = None
+    group: Expr = ZERO  # This means what it does in a `Dot`.
+    dtype: torch.dtype = torch.float32
+
+
+Term = Read | Integer | Compute | Accumulator | Constant
 
 
 class Body:
@@ -82,6 +96,8 @@ class Body:
             found = self._look_up(anchor.lookups, at, TRUE)
             self.offsets = [start + anchor.target.offset(_moved(anchor.index, anchor, at, found))]
             self.results = [self._with_checks(self.results[0], found)]
+        elif isinstance(anchor, Matmul):
+            self.results = [self._matmul(anchor, at)]
         else:
             self.results = [self._compute(anchor, at, TRUE)]
         self.origins[anchor.origin] = None
@@ -164,6 +180,33 @@ class Body:
                 value = Compute(WHERE, (is_valid, value, constant(0, dtype)), dtype)
         return value
 
+    def _matmul(self, op: Matmul, at: Position) -> Term:
+        """All arguments of a call are in memory, so nothing is inlined here."""
+
+        def read(t: Tensor, position: Position) -> Read:
+            """The position is aligned with the last axes of `t`, and an axis of one element broadcasts."""
+            own = position[len(position) - len(t.shape) :]
+            term = self._operand(t, own, TRUE)
+            assert isinstance(term, Read)
+            return term
+
+        *batch, m, n = at
+        ends, group = op.operand("ends"), ZERO
+        if op.grouping is Grouping.ROWS:
+            batch, group = [ZERO], op.b.strides[0]
+        elif op.grouping is Grouping.TERMS:
+            group = batch[0]
+            self.integers.append(group)
+        a, b = read(op.a, (*batch, m, ZERO)), read(op.b, (*batch, n, ZERO) if op.transposes_b else (*batch, ZERO, n))
+        steps = op.a.strides[-1], op.b.strides[-1 if op.transposes_b else -2]
+        if op.a.shape[-1] is ONE:
+            steps = ONE, ONE
+        value: Term = Accumulator(op, a, b, steps, read(ends, (ZERO,)) if ends else None, group)
+        for role, function in ("scale_a", "mul"), ("scale_b", "mul"), ("bias", "add"):
+            if t := op.operand(role):
+                value = Compute(FUNCTIONS[function], (value, read(t, at)), torch.float32)
+        return Compute(COPY, (value,), op.out.dtype)
+
     def _integer(self, value: Expr, dtype: torch.dtype) -> Integer:
         self.integers.append(value)
         return Integer(value, dtype)
@@ -177,11 +220,14 @@ class Body:
         return fresh
 
 
-def build_bodies(anchors: Anchors) -> dict[Op, Body]:
-    """Build the body of each anchor. The last goes first, since a body may make an earlier tensor an anchor too."""
+def build_bodies(anchors: Anchors, matmuls: Collection[Matmul]) -> dict[Op, Body]:
+    """Build the body of each anchor, and of each of `matmuls`.
+
+    The last goes first, since a body may make an earlier tensor an anchor too.
+    """
     bodies = {}
     for op in reversed(anchors.fusion.ops):
-        if not isinstance(op, Call) and op.out in anchors.tensors:
+        if op in matmuls or (not isinstance(op, Call) and op.out in anchors.tensors):
             bodies[op] = Body(op, anchors)
     return bodies
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 
+import torch
+
 from fusile.ir.builder import Builder
-from fusile.ir.expr import ONE, TRUE, Expr, Quotient, Remainder, Var, coefficient, extent, new_axis, symbol
+from fusile.ir.combiners import PAIRWISE
+from fusile.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Quotient, Remainder, Var, coefficient, extent, new_axis, symbol
+from fusile.ir.functions import WHERE
 from fusile.ir.fusion import Fusion
+from fusile.ir.matmul import Dot
 from fusile.ir.ops import (
     Constant,
     IndexMap,
@@ -25,15 +30,15 @@ from fusile.ir.ops import (
     coordinates,
 )
 from fusile.ir.segments import SPAN, Segment
-from fusile.space.body import Compute, Integer, Read, Term
-from fusile.space.space import Member, Space
+from fusile.space.body import Accumulator, Compute, Integer, Read, Term
+from fusile.space.space import Access, Member, Space
 
 FEW_PIECES = 8
 
 _LENGTH = symbol("length")
 
 
-def dissolve(space: Space, stored: set[Tensor], any_length: bool = False) -> Segment:
+def dissolve(space: Space, stored: Collection[Tensor], any_length: bool = False) -> Segment:
     """`stored` are the tensors that must reach memory. With `any_length`, a lone axis's extent is an argument."""
     space, arguments = _coalesced(space).renamed("i"), {}
     if any_length and len(space.axes) == 1:
@@ -59,8 +64,9 @@ def dissolve(space: Space, stored: set[Tensor], any_length: bool = False) -> Seg
         fusion = replace(fusion, inputs=(*fusion.inputs, *sizes)).with_sizes(names)
     origins = dict.fromkeys(origin for member in space.members for origin in member.body.origins)
     given = tuple(arguments.get(size, size) for size in sizes)
+    in_place = frozenset(rebuilder.in_place)
     return Segment(
-        fusion, tuple(rebuilder.inputs), tuple(outputs), given, tuple(origins), frozenset(rebuilder.in_place)
+        fusion, tuple(rebuilder.inputs), tuple(outputs), given, tuple(origins), in_place, pieces=rebuilder.pieces
     )
 
 
@@ -105,14 +111,16 @@ def _only_chooses(mask: Expr, offset: Expr) -> bool:
 
 
 class _Rebuilder:
-    def __init__(self, space: Space, stored: set[Tensor]) -> None:
+    def __init__(self, space: Space, stored: Collection[Tensor]) -> None:
         self.space, self.stored = space, stored
         self.extents = tuple(map(extent, space.axes))
         self.builder = Builder(next(iter(space.writes)).device)
         self.inputs: dict[Tensor, Tensor] = {}
         self.outputs: dict[Tensor, Tensor] = {}
         self.in_place: list[Tensor] = []
-        self.values: dict[Tensor, Operand] = {}  # of the anchors
+        self.pieces: dict[Tensor, tuple[Tensor, Expr]] = {}
+        self.values: dict[Tensor, dict[Expr, Operand]] = {}  # Each anchor has one value for each piece, by its offset.
+        self.partial: dict[Access, list[Operand]] = {}  # These are the pieces so far of a reduction's operand.
         self.made: dict[Hashable, Tensor] = {}
         self.lookups: dict[Var, Tensor] = {}
 
@@ -132,7 +140,14 @@ class _Rebuilder:
                     case Constant():
                         terms[term] = term
                     case Read() if term.tensor in self.values:
-                        terms[term] = self.values[term.tensor]
+                        pieces = self.values[term.tensor]
+                        terms[term] = pieces[placed(term.offset)] if len(pieces) > 1 else next(iter(pieces.values()))
+                    case Accumulator():
+                        terms[term] = self._dot(term, placed, self._shape(member.axes))
+                    case Compute(operands=(Integer(value=mask), value, otherwise)) if term.function is WHERE and (
+                        mask.vars and placed(mask) in (TRUE, FALSE)
+                    ):
+                        terms[term] = rebuilt(value if placed(mask) is TRUE else otherwise)
                     case Read():
                         terms[term] = self._load(term.tensor, placed(term.offset), placed(term.mask))
                     case Integer():
@@ -143,20 +158,52 @@ class _Rebuilder:
 
         results = list(map(rebuilt, body.results))
         if isinstance(op, Reduce):
+            pieces = self.partial.setdefault(member.writes[0], [])
+            pieces.append(results[0])
+            if len(pieces) < sum(other.writes == member.writes for other in self.space.members):
+                return
+            for piece in pieces[:-1]:
+                results = [self.builder.apply(PAIRWISE[op.combiner], piece, results[0], shape=self._shape(member.axes))]
             axes = [k for k, axis in enumerate(self.space.axes) if axis in member.reduced]
             outputs = self.builder.reduce(op.combiner, results, axes, self._shape(member.axes))
             results = [self.builder.unsqueeze(t, axes) for t in outputs]
         elif isinstance(op, Scan):
             axes = list(map(self.space.axes.index, member.scanned))
             results = list(self.builder.scan(op.combiner, results, axes, self.extents))
-        self.values.update(zip(op.outputs, results, strict=True))
+        for (t, offset), result in zip(member.writes, results, strict=True):
+            self.values.setdefault(t, {})[offset] = result
         if not isinstance(op, Write):
             for t, offset in (write for write in member.writes if write[0] in self.stored):
-                self._store(t, self.values[t], offset)
+                self._store(self._piece(t, offset), self.values[t][offset], offset)
         elif body.target and op.scatters:
             self._scatter(op, body.target, results[0], placed(body.offsets[0]), self._shape(member.axes))
         else:
             self._store(op.target, results[0], member.writes[0][1], body.target)
+
+    def _piece(self, t: Tensor, offset: Expr) -> Tensor:
+        """Return `t`, or if the space computes it in pieces, a view of the piece at `offset`."""
+        if sum(stored is t for stored, _ in self.space.stores) == 1:
+            return t
+        axes = [axis for axis in self.space.axes if axis in offset.vars]
+        strides = tuple(step for axis in axes if (step := coefficient(offset, axis)) is not None)
+        piece = replace(t, name=f"{t}_piece{len(self.pieces)}", shape=tuple(map(extent, axes)), strides=strides)
+        self.pieces[piece] = t, offset.substitute(dict.fromkeys(axes, ZERO))
+        self.in_place.append(piece)
+        return piece
+
+    def _dot(self, term: Accumulator, placed: Callable[[Expr], Expr], shape: Shape) -> Tensor:
+        op = Dot(
+            outputs=(self.builder.tensor(shape, torch.float32),),
+            operands=(self._flat(term.a.tensor), self._flat(term.b.tensor)),
+            offsets=(placed(term.a.offset), placed(term.b.offset)),
+            steps=term.steps,
+            length=term.matmul.a.shape[-1],
+            accumulates_fast=term.matmul.accumulates_fast,
+        )
+        if term.ends and (ends := term.matmul.operand("ends")):
+            op = replace(op, grouping=term.matmul.grouping, group=placed(term.group), groups=ends.shape[0])
+            op = replace(op, ends=self._flat(term.ends.tensor), ends_offset=term.ends.offset, ends_step=ends.strides[0])
+        return self.builder.add(op)
 
     def _store(self, t: Tensor, value: Operand, offset: Expr, storage: Tensor | None = None) -> None:
         """Fills `t`, which is new unless it is a view of some `storage`."""

@@ -70,7 +70,7 @@ class Outline:
 
     @property
     def stored_bytes(self) -> int:
-        stores = (access for access in self.space.writes.items() if access[0] in self.needed)
+        stores = (access for access in self.space.stores if access[0] in self.needed)
         return sum(self.space.bytes(access, self.hints) for access in stores)
 
     @property

@@ -20,6 +20,7 @@ from fusile.ir.expr import (
     new_axis,
     steps_along,
 )
+from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Reduce, Scan, Tensor, Write, binding, coordinates
 from fusile.space.body import Body
 
@@ -59,6 +60,10 @@ class Member:
     def rounds(self) -> bool:
         """Whether it is a reduction, but no matrix product, whose bits depend on the order of its elements."""
         return isinstance(self.body.anchor, Reduce) and self.body.anchor.rounds and not self.body.factors
+
+    @property
+    def is_matmul(self) -> bool:
+        return isinstance(self.body.anchor, Matmul)
 
     @property
     def scatters(self) -> bool:
@@ -123,6 +128,21 @@ class Space:
     def accesses(self) -> tuple[Access, ...]:
         return tuple(dict.fromkeys(a for member in self.members for a in (*member.writes, *member.reads)))
 
+    @cached_property
+    def stores(self) -> tuple[Access, ...]:
+        """Where the anchors' results go. A tensor appears several times if the space computes it in pieces."""
+        return tuple(dict.fromkeys(access for member in self.members for access in member.writes))
+
+    @cached_property
+    def matmuls(self) -> tuple[Matmul, ...]:
+        return tuple(dict.fromkeys(m.body.anchor for m in self.members if isinstance(m.body.anchor, Matmul)))
+
+    @property
+    def is_consistent(self) -> bool:
+        """Whether each result is read only at the very position that computes it, and so by the same thread."""
+        stores = set(self.stores)
+        return all(access in stores for access in self.accesses if access[0] in self.writes)
+
     def moved(self, axes: Sequence[Var], mapping: Mapping[Var, Expr]) -> Space:
         if all(old is new for old, new in mapping.items()):
             return Space(tuple(axes), self.members)
@@ -163,7 +183,21 @@ class Space:
 
 
 def unite(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
-    """One space for both, in which each reads the other's results at the very position that computes them."""
+    """Return one space for both, if each reads the other's results at the very position that computes them."""
+    both = join(first, second, hints)
+    return both.renamed("a") if both and both.is_consistent else None
+
+
+def join(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
+    """Put the members of two spaces on common axes, by pairing the axes that step alike through a shared tensor.
+
+    Say the first space writes `y[a0 * 512 + a1]` over (1024, 512), and the second, which normalizes heads of 64, reads
+    `y[b0 * 512 + b1 * 64 + b2]` over (1024, 8, 64). Both a1 and b2 have the step 1, and a1 is longer, so it is split
+    into (8, 64) and its inner part becomes b2. Its outer part now has the step 64, and pairs with b1. Last, a0 pairs
+    with b0. The result has the three axes (1024, 8, 64), on which both offsets are the same expression.
+
+    There is no result if each space is left with an axis that the other lacks.
+    """
     a, b = first, second.renamed("b")
     shared = {t for t, _ in a.accesses} & {t for t, _ in b.accesses}
 
@@ -178,9 +212,7 @@ def unite(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None
         a, b = _joined(a, b, *pair)
     if _free(a, b) and _free(b, a):
         return None
-    both = Space(b.axes if _free(b, a) else a.axes, a.members + b.members)
-    consistent = all(both.writes.get(t, offset) is offset for t, offset in both.accesses)
-    return both.renamed("a") if consistent else None
+    return Space(b.axes if _free(b, a) else a.axes, a.members + b.members)
 
 
 def _free(space: Space, other: Space) -> list[Var]:
@@ -197,8 +229,12 @@ def _step_alike(a: Space, b: Space, t: Tensor) -> tuple[Var, Var] | None:
         return [(axis, coefficient(offset, axis)) for axis in _free(space, other)]
 
     theirs = steps(b, a)
-    pairs = ((x, y) for x, s in steps(a, b) if s not in (None, ZERO) for y, other in theirs if other is s)
-    return next((pair for pair in pairs if _nested(*pair)), None)
+    for x, step in steps(a, b):
+        alike = [y for y, other in theirs if other is step and _nested(x, y)]
+        if alike and step not in (None, ZERO):
+            # In a masked read of a `cat`, two axes may have one step. The one of equal length is the likelier match.
+            return x, next((y for y in alike if extent(y) is extent(x)), alike[0])
+    return None
 
 
 def _joined(a: Space, b: Space, x: Var, y: Var) -> tuple[Space, Space]:

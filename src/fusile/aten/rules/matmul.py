@@ -1,5 +1,10 @@
-"""Rules for matrix products. An outer or a skinny one is generated, and a misaligned one is padded for cuBLAS."""
+"""Rules for matmuls.
 
+An outer product, or a skinny matmul with narrow weights, becomes elementwise ops and a sum. Any other matmul that
+tensor cores can run becomes a `Matmul`. Its operands are padded first if their rows are misaligned and it is large.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -8,8 +13,10 @@ from fusile.aten.graphs import traced
 from fusile.aten.registry import Site, Unsupported, rule
 from fusile.aten.support import LIBRARY_OP
 from fusile.compose.skinny_matmul import MOST_TOKENS, Groups, beats_library, multiply
+from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ONE, ZERO, Expr, const, product
-from fusile.ir.ops import Call, Shape, Tensor, dense_strides
+from fusile.ir.matmul import Matmul, tensor_cores_take
+from fusile.ir.ops import Shape, Tensor, dense_strides
 from fusile.torch_api import tracing
 
 aten = torch.ops.aten
@@ -24,10 +31,15 @@ WORK_PER_COPY = 256
 
 
 @rule("bmm")
-def _outer_product(s: Site, a: Tensor, b: Tensor) -> Tensor:
-    if a.shape[-1] is not ONE or not s.dtype.is_floating_point:
+def _bmm(s: Site, a: Tensor, b: Tensor) -> Tensor:
+    return _outer_product(s, a, b) if a.shape[-1] is ONE else _matmul(s, a=a, b=b)
+
+
+@rule("baddbmm")
+def _baddbmm(s: Site, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
+    if scales:
         raise Unsupported(reason=LIBRARY_OP)
-    return s.apply("fma", s.operand(a), s.operand(b), s.operand(0))
+    return _matmul(s, bias=bias, a=a, b=b)
 
 
 @rule("mm")
@@ -52,15 +64,79 @@ def _int_mm(s: Site, a: Tensor, b: Tensor) -> Tensor:
     return multiply(s.b, a, weights)
 
 
+@rule("_scaled_mm")
+def _scaled_mm(
+    s: Site,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """It takes one scale for each tensor, or one for each row of `a` and each column of `b`."""
+    scales, (m, n) = (scale_a, scale_b), s.shape
+    by_tensor = all(product(scale.shape) is ONE and len(scale.shape) <= 2 for scale in scales)
+    by_row = (scale_a.shape, scale_b.shape) == ((m, ONE), (ONE, n))
+    is_plain = scale_result is None and s.dtype in (*HALVES, torch.float32) and (not bias or bias.shape == (n,))
+    if not (by_tensor or by_row) or not is_plain or any(scale.dtype != torch.float32 for scale in scales):
+        raise Unsupported(reason=LIBRARY_OP)
+    options = {"out_dtype": out_dtype, "use_fast_accum": use_fast_accum}
+    return _matmul(s, options, a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
+
+
 @rule("_grouped_mm")
 def _grouped_mm(
-    s: Site, a: Tensor, b: Tensor, offs: Tensor | None = None, bias: object = None, *_: object, **__: object
+    s: Site,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    is_by_rows = (len(a.shape), len(b.shape)) == (2, 3) and bias is None
-    if not (offs and is_by_rows and (weights := _streamed(s, s.node.args[0], b))):
+    if offs is None or bias is not None or len(a.shape) != 2:
         raise Unsupported(reason=LIBRARY_OP)
-    groups = groups_of(s, offs, a.shape[0])
-    return groups.zero_the_rest(groups.multiply(a, weights, s.sizes.example))
+    if weights := len(b.shape) == 3 and _streamed(s, s.node.args[0], b):
+        groups = groups_of(s, offs, a.shape[0])
+        return groups.zero_the_rest(groups.multiply(a, weights, s.sizes.example))
+    length = a.shape[0] if len(b.shape) == 3 else a.shape[1]
+    if s.sizes.example(length) <= MOST_TOKENS * s.sizes.example(offs.shape[0]):
+        raise Unsupported(reason=LIBRARY_OP)  # With so few tokens, a launch to check the ends would not pay.
+    if (offs, length, "checked") not in s.shared:
+        s.shared[offs, length, "checked"] = s.b.cast(groups_of(s, offs, length).ends, offs.dtype)
+    return _matmul(s, {"out_dtype": out_dtype}, a=a, b=b, ends=s.shared[offs, length, "checked"])
+
+
+def _outer_product(s: Site, a: Tensor, b: Tensor) -> Tensor:
+    if not s.dtype.is_floating_point:
+        raise Unsupported(reason=LIBRARY_OP)
+    return s.apply("fma", s.operand(a), s.operand(b), s.operand(0))
+
+
+def _matmul(s: Site, options: Mapping[str, Any] | None = None, out: Tensor | None = None, **roles: Any) -> Tensor:
+    """Call the node's op on the arguments that `roles` names, and let the segmenter choose whether to generate it."""
+    strides = s.sizes.find_all(traced(s.node).stride())
+    if not tensor_cores_take(roles["a"].dtype, roles["b"].dtype) or strides is None:
+        raise Unsupported(reason=LIBRARY_OP)
+    if out is None and not s.sizes.is_dense(s.shape, strides):
+        raise Unsupported(reason=LIBRARY_OP)
+    out = out or s.b.tensor(s.shape, s.dtype, strides)
+    target: Any = s.node.target
+    op = Matmul(
+        outputs=(out,),
+        target=target,
+        args=tuple(roles.values()),
+        kwargs=options or {},
+        result=out,
+        reason=LIBRARY_OP,
+        aliases=False,
+        origin=s.b.origin,
+        roles=tuple(roles),
+        accumulates_fast=bool(options and options.get("use_fast_accum")),
+    )
+    return s.b.add(op)
 
 
 def groups_of(s: Site, ends: Tensor, rows: Expr) -> Groups:
@@ -82,27 +158,16 @@ def _streamed(s: Site, tokens: Any, b: Tensor) -> Tensor | None:
 
 def _padded_product(s: Site, bias: Tensor | None, a: Tensor, b: Tensor, scales: dict[str, Any]) -> Tensor:
     static = all(e.value is not None for t in (a, b) for e in (*t.shape, *t.strides))
-    if not static or s.dtype == s.wide or (plan := _plan(a, b)) is None:
-        raise Unsupported(reason=LIBRARY_OP)
-    m, k, n = plan
-    operands = [_padded(s, s.node.args[-2], (m, k)), _padded(s, s.node.args[-1], (k, n))]
-    if bias is not None:
-        ends = (m, n)[2 - len(bias.shape) :]
-        shape = tuple(ONE if old is ONE else new for old, new in zip(bias.shape, ends, strict=True))
-        operands.insert(0, bias if shape == bias.shape else _pad(s, bias, shape))
-    out = s.b.tensor((m, n), s.dtype)
-    target = aten.mm.default if bias is None else aten.addmm.default
-    s.b.add(
-        Call(
-            outputs=(out,),
-            target=target,
-            args=tuple(operands),
-            kwargs=scales,
-            result=out,
-            reason=LIBRARY_OP,
-            origin=s.b.origin,
-        )
-    )
+    out = None
+    if static and s.dtype != s.wide and (plan := _plan(a, b)):
+        m, k, n = plan
+        a, b = _padded(s, s.node.args[-2], (m, k)), _padded(s, s.node.args[-1], (k, n))
+        if bias is not None:
+            ends = (m, n)[2 - len(bias.shape) :]
+            shape = tuple(ONE if old is ONE else new for old, new in zip(bias.shape, ends, strict=True))
+            bias = bias if shape == bias.shape else _pad(s, bias, shape)
+        out = s.b.tensor((m, n), s.dtype)
+    out = _matmul(s, scales, out, **({"bias": bias} if bias else {}), a=a, b=b)
     return out if out.shape == s.shape else s.b.view(out, s.shape, lambda *at: at)
 
 

@@ -16,9 +16,11 @@ import torch
 
 from fusile.ir.combiners import ARG_MAX, ARG_MIN, MAX, MAX_SUM, PROD, SUM, WELFORD, Combiner
 from fusile.ir.fusion import Fusion
+from fusile.ir.interpret.dots import dot, relative_error
 from fusile.ir.interpret.function_bounds import QUICK_ULPS, apply
 from fusile.ir.interpret.interval import Bounds, any_of, comparable, hull
 from fusile.ir.interpret.reference import Environment, combine, compute, scatter
+from fusile.ir.matmul import Dot
 from fusile.ir.ops import Constant, Elementwise, IndexMap, Iota, Op, Operand, Reduce, Scan, Tensor, Write
 
 
@@ -57,6 +59,8 @@ class _Step:
                 return self._combined(op)
             case Write():
                 return [self._scattered(op)]
+            case Dot():
+                return [self._multiplied(op)]
         raise TypeError(f"{op} has no bounds")
 
     def _run(self, op: Op, given: dict[Tensor, torch.Tensor]) -> torch.Tensor:
@@ -133,6 +137,12 @@ class _Step:
                 counts.widened(error * counts.high),
             ]
         return [first]
+
+    def _multiplied(self, op: Dot) -> Bounds:
+        values, shape = self.sizes | {t: self.known[t].low for t in op.inputs}, self.sizes.read(op.domain)
+        exact = Bounds.exactly(dot(op, values, torch.Tensor.float).expand(shape))
+        sizes = dot(op, values, lambda x: x.float().abs())
+        return exact.widened(relative_error(op, self.sizes.read(op.length)) * sizes)
 
     def _scattered(self, op: Write) -> Bounds:
         offsets = self._indexed(Iota(outputs=op.outputs, value=op.index[0], lookups=op.lookups))

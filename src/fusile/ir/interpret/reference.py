@@ -9,6 +9,8 @@ from fusile.ir.combiners import Combiner
 from fusile.ir.concurrent import Chunk, Collective
 from fusile.ir.expr import ZERO, Expr, Var, coefficient
 from fusile.ir.fusion import Fusion
+from fusile.ir.interpret.dots import dot
+from fusile.ir.matmul import Dot
 from fusile.ir.ops import (
     Call,
     Constant,
@@ -112,6 +114,8 @@ def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
             types = function.operand_types([x.dtype for x in operands], op.out.dtype)
             converted = [operand(x).to(dtype) for x, dtype in zip(operands, types, strict=True)]
             return [function.reference(*(x.expand(extents) for x in converted))]
+        case Dot():
+            return [dot(op, values, torch.Tensor.float)]
         case Iota():
             return [grid(op.value)]
         case IndexMap():

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
+from fusile.ir.matmul import Dot
 from fusile.ir.ops import Elementwise, Op, Reduce, Shape, Tensor
 from fusile.schedulers.analysis import kinds, streams, widest_op
 
@@ -40,7 +41,8 @@ def passes(fusion: Fusion, axes: tuple[int, ...]) -> int:
 def may_leave_partials(fusion: Fusion) -> bool:
     """Whether some plan of the segment could need a finishing kernel."""
     found = kinds(fusion)
-    return len(found) > 1 or any(passes(fusion, axes) == 1 for axes in found)
+    has_matmul = any(isinstance(op, Dot) for op in fusion.ops)
+    return has_matmul or len(found) > 1 or any(passes(fusion, axes) == 1 for axes in found)
 
 
 def _ends_rows(op: Op, axes: tuple[int, ...]) -> bool:

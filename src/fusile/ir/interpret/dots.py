@@ -1,0 +1,71 @@
+"""The reference meaning of a `Dot`."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from fusile.ir.expr import ZERO, Var, coefficient
+from fusile.ir.matmul import Dot, Grouping
+from fusile.ir.ops import at_origin, coordinates
+
+BAD_ENDS = "the ends of the groups do not ascend, or leave their axis"
+
+
+def dot(op: Dot, values: Mapping[Any, Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Multiply the operands once `convert` has made floats of them. The result broadcasts to the op's shape."""
+    a = convert(_operand(op, 0, values))
+    if op.ends is None:
+        return _contract(a, convert(_operand(op, 1, values)))
+
+    count, start, step = (int(e.evaluate(values)) for e in (op.groups, op.ends_offset, op.ends_step))
+    bounds = [0, *(int(values[op.ends][start + g * step]) for g in range(count))]
+    at = coordinates(op.domain)
+    result = a.new_zeros([int(n.evaluate(values)) for n in op.domain])
+    by_rows = op.grouping is Grouping.ROWS
+    axis = next((k for k, i in enumerate(at) if i in (op.offsets[0] if by_rows else op.group).vars), None)
+    if bounds != sorted(bounds) or bounds[-1] > a.shape[axis if by_rows and axis is not None else -1]:
+        raise IndexError(BAD_ENDS)
+
+    b = None if by_rows else convert(_operand(op, 1, values))
+    for g, (first, end) in enumerate(itertools.pairwise(bounds)):
+        if b is None:
+            assert axis is not None
+            matrix = convert(_operand(op, 1, values, g * int(op.group.evaluate(values))))
+            result.narrow(axis, first, end - first).copy_(_contract(a.narrow(axis, first, end - first), matrix))
+        else:
+            target = result if axis is None else result.narrow(axis, g, 1)
+            target.copy_(_contract(a[..., first:end], b[..., first:end]))
+    return result
+
+
+def relative_error(op: Dot, length: int) -> float:
+    """Bound the error of a kernel's sum, relative to the sum of the sizes of its terms.
+
+    Tensor cores truncate at each instruction, so that part of the error grows with the length and not with its root.
+    """
+    eps = torch.finfo(torch.float32).eps
+    error = eps * (8 + 4 * math.sqrt(length) + length / 8)
+    if op.operands[0].dtype.itemsize == 1:  # Their fp8 sums keep about 14 bits, until they are moved out.
+        error += 2**-12 * (max(length / 32, 4) if op.accumulates_fast else 4)
+    return error
+
+
+def _operand(op: Dot, side: int, values: Mapping[Any, Any], shift: int = 0) -> torch.Tensor:
+    """View one operand with the result's axes, of which those that it lacks have one element, and then K."""
+    flat: torch.Tensor = values[op.operands[side]]
+    offset, shape, strides = op.offsets[side], [], []
+    for i, n in zip(coordinates(op.domain), op.domain, strict=True):
+        step = coefficient(offset, i) if isinstance(i, Var) else ZERO
+        assert step is not None
+        shape.append(1 if step is ZERO else int(n.evaluate(values)))
+        strides.append(int(step.evaluate(values)))
+    start = flat.storage_offset() + at_origin(offset, op.domain).evaluate(values) + shift
+    return flat.as_strided([*shape, op.length.evaluate(values)], [*strides, op.steps[side].evaluate(values)], start)
+
+
+def _contract(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        return torch.einsum("...k,...k->...", a, b)

@@ -1,0 +1,106 @@
+"""Matrix multiplication, in its two forms.
+
+In a whole fusion it is a `Matmul`: a library call that also says what it computes. It stays a call unless the
+segmenter finds that a generated kernel, with its neighbours fused in, would be faster. Inside such a kernel's segment
+it is a `Dot`, which yields the fp32 accumulator. The scales, the bias and the rounding are then ordinary ops.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+import torch
+
+from fusile.ir.dtypes import HALVES
+from fusile.ir.expr import ZERO, Expr
+from fusile.ir.ops import Call, Op, Operand, Tensor
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class Grouping(enum.Enum):
+    """The axis that a grouped matmul cuts into runs. A tensor on the device holds the end of each run."""
+
+    ROWS = "rows"  # [M, K] times [G, K, N] gives [M, N]. Each run of rows takes its own matrix.
+    TERMS = "terms"  # [M, K] times [K, N] gives [G, M, N]. Each run of K gives its own matrix.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Matmul(Call):
+    """`(a @ b) * scale_a * scale_b + bias`, accumulated in fp32 and rounded once.
+
+    `roles` names the leading arguments, such as ("bias", "a", "b") for `addmm`. The axes before the last two of `a`
+    and `b` broadcast, as in `torch.matmul`. The scales and the bias broadcast to the result. A grouped matmul has
+    "ends".
+    """
+
+    roles: tuple[str, ...]
+    transposes_b: bool = False  # `b` is [N, K], as a linear layer's weight is.
+    accumulates_fast: bool = False  # fp8 sums may stay in the tensor cores, which keep only about 14 bits of them.
+
+    def operand(self, role: str) -> Tensor | None:
+        found: Tensor | None = dict(zip(self.roles, self.args, strict=False)).get(role)
+        return found
+
+    @property
+    def a(self) -> Tensor:
+        a: Tensor = self.args[self.roles.index("a")]
+        return a
+
+    @property
+    def b(self) -> Tensor:
+        b: Tensor = self.args[self.roles.index("b")]
+        return b
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its roles say all that it computes, with no factor such as `alpha` and no shard's `window`."""
+        return self.kwargs.keys() <= {"out_dtype", "use_fast_accum"}
+
+    @property
+    def grouping(self) -> Grouping | None:
+        if self.operand("ends") is None:
+            return None
+        return Grouping.ROWS if len(self.b.shape) == 3 else Grouping.TERMS
+
+
+def tensor_cores_take(a: torch.dtype, b: torch.dtype) -> bool:
+    """Whether a `Matmul` may have operands of these types."""
+    return (a == b and a in HALVES) or (a in FP8 and b in FP8)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Dot(Op):
+    """`sum(a[offsets[0] + k * steps[0]] * b[offsets[1] + k * steps[1]] for k in range(length))`, in fp32.
+
+    The operands are flat inputs of the segment, and the offsets are linear in the result's coordinates. An axis that
+    only the first offset depends on is an M axis, one that only the second depends on is an N axis, and the others are
+    batch axes. So `x @ w.T` for a [512, 64] x and a [256, 64] w has the offsets (i0 * 64, i1 * 64) and the steps (1,
+    1).
+
+    With `Grouping.ROWS`, `group` is the distance between two groups' matrices in b, and rows past the last end are
+    zero. With `Grouping.TERMS`, `group` is the coordinate that numbers the groups.
+    """
+
+    operands: tuple[Tensor, Tensor]
+    offsets: tuple[Expr, Expr]
+    steps: tuple[Expr, Expr]
+    length: Expr
+    accumulates_fast: bool = False
+    grouping: Grouping | None = None
+    ends: Tensor | None = None  # The ends of the groups lie at `ends_offset + g * ends_step`.
+    ends_offset: Expr = ZERO
+    ends_step: Expr = ZERO
+    groups: Expr = ZERO
+    group: Expr = ZERO
+
+    @property
+    def arguments(self) -> tuple[Operand, ...]:
+        return (*self.operands, self.ends) if self.ends else self.operands
+
+    def __str__(self) -> str:
+        terms = zip(self.operands, self.offsets, self.steps, strict=True)
+        text = " * ".join(f"{t}[{offset} + k * {step}]" for t, offset, step in terms)
+        grouped = f", in {self.groups} groups of {self.grouping.value} that end at {self.ends}" if self.grouping else ""
+        return f"dot({text} for k < {self.length}{grouped})"

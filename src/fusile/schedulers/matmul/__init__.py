@@ -1,0 +1,1 @@
+"""Kernels for large matmuls, with their epilogues."""

@@ -1,0 +1,100 @@
+"""Which matmuls can be generated, and which spaces around them one kernel can compute."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from fusile.ir.device import Device
+from fusile.ir.expr import Var
+from fusile.ir.identity import Identity
+from fusile.ir.matmul import Dot, Matmul
+from fusile.ir.ops import Write
+from fusile.schedulers.analysis import Analysis
+from fusile.schedulers.matmul.cost import library_microseconds
+from fusile.schedulers.matmul.plan import MatmulPlan
+from fusile.schedulers.matmul.problem import Unfit
+from fusile.schedulers.matmul.search import Search
+from fusile.schedulers.scheduler import NO_COMMON_GRID, Scheduler
+from fusile.space.dissolve import dissolve
+from fusile.space.outline import Outline
+
+# A smaller matmul is bound by latency, which the library's many small tiles hide better. It would also take a second to
+# compile, to save a launch.
+LEAST_MICROSECONDS = 12
+LEAST_SIDE = 128
+LEAST_SHARED_BYTES = 64 * 1024
+
+
+def may_generate(op: Matmul, hints: Mapping[Var, int], device: Device, choice: str) -> bool:
+    """Whether the segmenter should consider generating `op`. `choice` is the option "matmul".
+
+    The path through cp.async and mma.sync has not been timed on the GPUs that need it, so there it must be asked for.
+    """
+    if choice == "library" or device.shared_per_block < LEAST_SHARED_BYTES or not op.is_plain:
+        return False
+    if choice == "generated":
+        return device.has_wgmma or op.a.dtype.itemsize == 2
+    rows, columns = (n.evaluate(hints) for n in (op.out.shape[-2], op.out.shape[-1]))
+    is_large = min(rows, columns) >= LEAST_SIDE and library_microseconds(op, hints, device) >= LEAST_MICROSECONDS
+    return device.has_wgmma and is_large
+
+
+class MatmulScheduler(Scheduler[MatmulPlan]):
+    """There are few matmuls and much at stake in each, so it answers the segmenter by planning the kernel for real."""
+
+    plan_type = MatmulPlan
+
+    def claims(self, outline: Outline) -> bool:
+        return bool(outline.space.matmuls)
+
+    def refusal(self, outline: Outline, device: Device) -> str | None:
+        space = outline.space
+        if outline.scans or any(isinstance(m.body.anchor, Write) or m.body.factors for m in space.members):
+            return "an epilogue has no scan, no write in place and no skinny matmul"
+        if any(t in space.writes for member in space.members if member.is_matmul for t, _ in member.reads):
+            return "a matmul reads its operands from memory"
+        if not outline.fits_one_grid or any(m.is_matmul and m.axes != outline.axes for m in space.members):
+            return NO_COMMON_GRID
+        verdict = _judge(outline, device)
+        return verdict if isinstance(verdict, str) else None
+
+    def estimate(self, outline: Outline, device: Device) -> float:
+        return float(_judge(outline, device))
+
+    def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[MatmulPlan]:
+        if not any(isinstance(op, Dot) for op in analysis.fusion.ops):
+            return []
+        search = Search(analysis, device)
+        return search.ranked(pressure) or search.ranked(0)
+
+    def timer(self, analysis: Analysis, device: Device) -> Callable[[MatmulPlan], float]:
+        return Search(analysis, device).microseconds
+
+
+@dataclass(frozen=True)
+class _Question:
+    """This is equal for the same matmul in each layer of a model."""
+
+    fusion: Identity
+    sizes: tuple[int, ...]
+    device: Device
+    analysis: Analysis = field(compare=False)
+
+
+@lru_cache(1)
+def _judge(outline: Outline, device: Device) -> float | str:
+    if not outline.needed:
+        return "nothing uses its result"
+    segment = dissolve(outline.space.in_memory_order(outline.hints), outline.needed)
+    sizes = tuple(int(size.evaluate(outline.hints)) for size in segment.sizes)
+    analysis = Analysis(segment.fusion, dict(zip(segment.fusion.sizes, sizes, strict=True)), {})
+    return _best_time(_Question(segment.fusion.identity, sizes, device, analysis))
+
+
+@lru_cache(256)
+def _best_time(question: _Question) -> float | str:
+    try:
+        search = Search(question.analysis, question.device)
+    except Unfit as reason:
+        return str(reason)
+    return min(map(search.microseconds, search.plans()), default="its epilogue would not fit in registers")

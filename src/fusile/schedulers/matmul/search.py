@@ -1,0 +1,257 @@
+"""The plans that a matmul's segment could take."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from fusile.ir.device import Device
+from fusile.ir.expr import Expr, ceil_div
+from fusile.ir.matmul import Grouping
+from fusile.ir.ops import IndexMap, Reduce, Tensor
+from fusile.schedulers.analysis import Analysis
+from fusile.schedulers.common.recompute import cost
+from fusile.schedulers.matmul.cost import MainLoop, Run
+from fusile.schedulers.matmul.plan import MatmulPlan
+from fusile.schedulers.matmul.problem import problem_of
+from fusile.tile.epilogue import Work
+from fusile.tile.fragments import BAND, QUAD
+from fusile.tile.operands import PANEL, SWIZZLE_LINES, Loader
+
+WIDEST = 256  # This is the most columns of one wgmma.
+WIDEST_OF_THREE = 192  # One wgmma must fit in the 128 registers with which the threads of three consumers start.
+WIDTHS = (32, 64, 96, 128, 160, 192, 224, 256)
+# Each has the rows of a tile, the consumers, and whether they take turns.
+ARRANGEMENTS = (128, 2, False), (256, 2, False), (192, 3, False), (64, 1, False), (128, 2, True), (64, 2, True)
+CLUSTERS = (1, 1), (2, 1), (1, 2)
+SPLITS = (2, 3, 4, 5, 6, 8, 11, 16, 22, 32)
+LEAST_SPLIT_STEPS = 4
+MOST_STAGES = 8
+BARRIER_BYTES = 1024
+SPARE_REGISTERS = 22  # A consumer needs about this many for addresses, counters and temporaries.
+
+
+@dataclass(frozen=True)
+class _Epilogue:
+    """What the epilogue asks for, with chunks of one width. The counts are for one thread and one chunk."""
+
+    instructions: float
+    direct_values: int
+    staged_loads: int
+    staged_stores: int
+    load_bytes: int  # These two are of one warp's slot.
+    store_bytes: int
+    registers: int
+    row_registers: float  # The small loads take this many for each band,
+    column_registers: float  # and this many for each chunk across.
+
+
+class Search:
+    """A segment at given sizes."""
+
+    def __init__(self, analysis: Analysis, device: Device) -> None:
+        self.analysis, self.device, self.problem = analysis, device, problem_of(analysis)
+        self.is_hopper = device.has_wgmma
+        axes, passes = self.problem.axes, self.problem.passes
+        self.batch, self.rows, self.columns = (self._value(s.extent) for s in (axes.batch, axes.rows, axes.columns))
+        self.loaders = {x.loader(self.is_hopper) for each in passes for x in (each.a, *each.b)}
+        self.siblings = max(len(each.b) for each in passes)
+        self._epilogues: dict[tuple[int, bool], _Epilogue] = {}
+
+    def ranked(self, pressure: int) -> list[MatmulPlan]:
+        return sorted(self.plans(pressure), key=self.microseconds)
+
+    def microseconds(self, plan: MatmulPlan) -> float:
+        return self.run(plan).microseconds(self.device)
+
+    def plans(self, pressure: int = 0) -> Iterator[MatmulPlan]:
+        """Yield the plans that fit the device, and leave each consumer thread `pressure` spare registers."""
+        clusters = CLUSTERS if self.loaders == {Loader.TMA} and self.device.max_cluster > 1 else CLUSTERS[:1]
+        for (rows, consumers, ping_pong), columns in itertools.product(ARRANGEMENTS, self._widths):
+            if (ping_pong and not self.is_hopper) or (consumers == 3 and columns * self.siblings > WIDEST_OF_THREE):
+                continue
+            chunk = next(width for width in self._chunks if columns % width == 0)
+            base = MatmulPlan(
+                rows, columns, 0, self.device.sms, consumers, ping_pong, chunk=chunk, is_hopper=self.is_hopper
+            )
+            for splits in self._splits(base):
+                if not (fitted := self._with_registers(replace(base, splits=splits), pressure)):
+                    continue
+                for plan, cluster in itertools.product(self._with_stages(fitted), clusters):
+                    if cluster == (1, 1) or self._may_multicast(plan, cluster):
+                        yield replace(plan, cluster=cluster, raster=plan.raster * 2 // cluster[0])
+
+    def run(self, plan: MatmulPlan) -> Run:
+        problem, groups, epilogue = self.problem, self.problem.groups, self._epilogue(plan)
+        count = self._value(groups.count) if groups else 1
+        down = ceil_div(self.rows, plan.rows * plan.cluster[0]) + (count // 2 if problem.ragged_rows else 0)
+        across = ceil_div(self.columns, plan.columns * plan.cluster[1])
+        loops = []
+        for each, length in zip(problem.passes, self._lengths, strict=True):
+            steps: float = ceil_div(ceil_div(length, each.a.tile_terms), plan.splits)
+            if groups and groups.grouping is Grouping.TERMS:
+                steps = steps / count + 0.5
+            b_bytes = sum(b.tile_bytes(plan.columns) for b in each.b)
+            loops.append(
+                MainLoop(steps, plan.columns * len(each.b), each.a.tile_bytes(plan.rows), b_bytes, each.is_promoted)
+            )
+
+        chunks = plan.bands * plan.columns // plan.chunk
+        late_loads = max(chunks - plan.load_depth, 0) / plan.load_depth if epilogue.staged_loads else 0
+        if not plan.hoists and epilogue.column_registers:
+            late_loads += chunks / plan.bands
+        if plan.splits > 1:
+            workspace = 4 * self.siblings * plan.splits * self.batch * self.rows * self.columns
+        else:
+            parts = self.rows // (BAND * plan.bands) * self.columns if problem.along_rows else across * self.rows
+            workspace = self.batch * parts * sum(t.dtype.itemsize for op in problem.across_tiles for t in op.outputs)
+        return Run(
+            rows=plan.rows,
+            bands=plan.bands,
+            consumers=plan.consumers,
+            ping_pong=plan.ping_pong,
+            cluster=plan.cluster,
+            stages=plan.stages,
+            places=self.batch * plan.splits * down * across,
+            loops=tuple(loops),
+            loader=max(map(list(Loader).index, self.loaders)),
+            instructions=chunks * epilogue.instructions,
+            direct_values=chunks * epilogue.direct_values,
+            staged_chunks=chunks * (epilogue.staged_loads + epilogue.staged_stores * (3 - plan.store_slots)),
+            exposed_loads=late_loads,
+            bytes=self._bytes,
+            workspace_bytes=workspace,
+        )
+
+    def _value(self, e: Expr) -> int:
+        return int(e.evaluate(self.analysis.sizes))
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return [self._value(each.a.length) for each in self.problem.passes]
+
+    @cached_property
+    def _bytes(self) -> int:
+        moved = sum(map(self.analysis.bytes, self.analysis.transfers))
+        for each, length in zip(self.problem.passes, self._lengths, strict=True):
+            rows = self.rows + sum(self.columns * self._value(b.groups) for b in each.b)
+            batch = 1 if each.a.ragged_terms else self.batch
+            moved += batch * rows * length * each.a.buffer.dtype.itemsize
+        return moved
+
+    @cached_property
+    def _chunks(self) -> list[int]:
+        """The widths of chunks, the widest first. A chunk holds whole runs of a local reduction."""
+        group = self.problem.group_columns or 1
+        return [width for width in (64, 32) if width % group == 0] or [group]
+
+    @cached_property
+    def _widths(self) -> list[int]:
+        """The columns that a tile may have. One width may overhang N, and no wider one is any use."""
+        operands = [b for each in self.problem.passes for b in each.b]
+        in_panels = any(b.is_mn_major for each in self.problem.passes for b in each.b if len(each.b) > 1)
+        unit = PANEL if in_panels else 1
+        wanted = sorted({*WIDTHS, *range(self._chunks[-1], WIDEST + 1, self._chunks[-1])})
+        found = [n for n in wanted if n * self.siblings <= WIDEST and n % self._chunks[-1] == 0 and n % unit == 0]
+        # A panel of a tensor map must not straddle two of its dimensions.
+        found = [
+            n for n in found if n % PANEL == 0 or all(not b.is_mn_major or len(b.side.axes) == 1 for b in operands)
+        ]
+        enough = next((k for k, n in enumerate(found) if n >= self.columns), len(found))
+        return found[: enough + 1]
+
+    def _splits(self, plan: MatmulPlan) -> list[int]:
+        tiles = self.batch * ceil_div(self.rows, plan.rows) * ceil_div(self.columns, plan.columns)
+        if not self.problem.may_split or plan.ping_pong:
+            return [1]
+        steps = ceil_div(self._lengths[0], self.problem.passes[0].a.tile_terms)
+        return [1, *(n for n in SPLITS if n * LEAST_SPLIT_STEPS <= steps and n * tiles <= 4 * self.device.sms)]
+
+    def _may_multicast(self, plan: MatmulPlan, cluster: tuple[int, int]) -> bool:
+        """Each block of a cluster must have a tile to work on, and a share of the common operand that TMA can load."""
+        tall, wide = cluster
+        if (
+            tall * wide > self.device.sms
+            or (tall - 1) * plan.rows >= self.rows
+            or (wide - 1) * plan.columns >= self.columns
+        ):
+            return False
+        shares = [(each.a, plan.rows, wide) for each in self.problem.passes]
+        shares += [(b, plan.columns, tall) for each in self.problem.passes for b in each.b]
+        return all(x.is_mn_major or x.box_rows(rows, count) % SWIZZLE_LINES == 0 for x, rows, count in shares)
+
+    def _with_registers(self, plan: MatmulPlan, pressure: int) -> MatmulPlan | None:
+        """Return the plan if its consumers have registers enough, with narrower chunks or later loads if need be."""
+        each_matmul = plan.bands * plan.columns // 2
+        *waiting, last = self.problem.passes
+        held = sum(each_matmul * len(each.b) // (2 if each.rounding else 1) for each in waiting)
+        sums = held + each_matmul * len(last.b)
+        in_loop = max(
+            sums + each_matmul * len(last.b) * last.is_promoted,
+            *(2 * each_matmul * len(e.b) * e.is_promoted for e in waiting),
+            0,
+        )
+        producers = [32] if plan.consumers == 3 else [40, 24] if self.loaders == {Loader.TMA} else [56]
+        for chunk, hoists, producer in itertools.product(self._chunks, (True, False), producers):
+            if plan.columns % chunk:
+                continue
+            tried = replace(plan, chunk=chunk, hoists=hoists, producer_registers=producer)
+            epilogue = self._epilogue(tried)
+            hoisted = hoists * (epilogue.row_registers * plan.bands + epilogue.column_registers * plan.columns // chunk)
+            needed = max(in_loop, sums + epilogue.registers) + hoisted + SPARE_REGISTERS + pressure
+            if needed <= tried.consumer_registers:
+                return tried
+        return None
+
+    def _with_stages(self, plan: MatmulPlan) -> Iterator[MatmulPlan]:
+        """Divide shared memory between the ring and the epilogue's slots, favoring first one and then the other."""
+        epilogue, stage = self._epilogue(plan), plan.stage_bytes(self.problem)
+        warps, chunks = 4 * plan.consumers, plan.bands * plan.columns // plan.chunk
+        depths = range(min(chunks, 4), 0, -1) if epilogue.staged_loads else [1]
+        best: dict[int, MatmulPlan] = {}
+        for depth, slots in itertools.product(depths, (2, 1)):
+            staging = warps * (depth * epilogue.load_bytes + slots * epilogue.store_bytes)
+            stages = min((self.device.shared_per_block - BARRIER_BYTES - staging) // stage, MOST_STAGES)
+            if stages >= 2 and stages not in best:
+                best[stages] = replace(plan, stages=stages, load_depth=depth, store_slots=slots)
+        enough = [stages for stages in sorted(best) if stages >= 5][:1]
+        yield from (best[stages] for stages in [*enough, *[n for n in (4, 3) if n in best]][:2] or best)
+
+    def _epilogue(self, plan: MatmulPlan) -> _Epilogue:
+        key = plan.chunk, plan.splits > 1
+        if key not in self._epilogues:
+            self._epilogues[key] = _demands(plan.work(self.problem, plan.division(self.problem)))
+        return self._epilogues[key]
+
+
+def _demands(work: Work) -> _Epilogue:
+    layouts = work.layouts
+
+    def words(t: Tensor) -> float:
+        return layouts.of(t.shape).size * t.dtype.itemsize / 4
+
+    def is_full(t: Tensor) -> bool:
+        return layouts.of(t.shape).is_full
+
+    loads = [op for op in work.ops if isinstance(op, IndexMap) and is_full(op.out)]
+    stores = [store for store in work.stores if is_full(store.value)]
+    direct = len(loads) + len(stores) - len(work.staged_loads) - len(work.staged_stores)
+    instructions = sum(cost(op) * layouts.of(op.domain).size for op in work.ops)
+    reductions = [op for op in work.ops if isinstance(op, Reduce)]
+    of_columns = sum(len(p.workspaces) for p in work.partials if p.along_rows) * layouts.width // QUAD
+    # The values that a store takes replace some of the accumulator's, so only the first store needs new registers.
+    moving = sum(words(op.out) for op in loads) + max((words(store.value) for store in stores), default=0) / 2
+    small = [(layouts.of(op.domain).has_rows, words(op.out)) for op in work.small_loads]
+    return _Epilogue(
+        instructions=instructions + 4 * of_columns + 8 * len(reductions),
+        direct_values=direct * layouts.width // 2,
+        staged_loads=len(work.staged_loads),
+        staged_stores=len(work.staged_stores),
+        load_bytes=sum(staged.slot_bytes for staged in work.staged_loads.values()),
+        store_bytes=max((staged.slot_bytes for staged in work.staged_stores.values()), default=0),
+        registers=int(moving) + of_columns + 4 * len(reductions),
+        row_registers=sum(count for has_rows, count in small if has_rows),
+        column_registers=sum(count for has_rows, count in small if not has_rows),
+    )

@@ -1,0 +1,62 @@
+"""Unites spaces in which one element needs several columns of a matmul's result.
+
+In `gate, up = (x @ w).chunk(2, -1)`, the element (m, j) of `silu(gate) * up` reads the matmul at both (m, j) and
+(m, j + H). No one position computes both, so the spaces do not unite as they are. But the matmul's N axis is (p, j)
+with p < 2, and unrolling p leaves two copies of each anchor that has it. The two matmuls over (m, j) then share their
+first operand, and each thread holds the gate and the up value of its elements. RoPE's two halves of a head are paired
+in the same way, and so are the two halves of the gradient that is written for such a `chunk`.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from fusile.ir.combiners import PAIRWISE
+from fusile.ir.expr import FALSE, Expr, Var, const, extent, new_axis
+from fusile.ir.ops import Reduce, binding, coordinates
+from fusile.space.space import Member, Space, join
+
+MOST_PIECES = 3
+
+
+def unite_in_pieces(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
+    """Like `unite`, but one short axis may be unrolled to make each read meet its write."""
+    both = join(first, second, hints)
+    if both is None:
+        return None
+    spans_all = all(member.axes == set(both.axes) for member in both.members if member.is_matmul)
+    if both.is_consistent and spans_all:
+        return both.renamed("a")
+    for space, axis in _short_axes(both):
+        if (unrolled := _unrolled(space, axis)) and unrolled.is_consistent:
+            return unrolled.renamed("a")
+    return None
+
+
+def _short_axes(space: Space) -> Iterator[tuple[Space, Var]]:
+    """Yield the axes that are short already, and then the halves of the others, each with its space."""
+    lengths = {axis: extent(axis).value or 0 for axis in reversed(space.axes)}
+    yield from ((space, axis) for axis, length in lengths.items() if 0 < length <= MOST_PIECES)
+    for axis, length in lengths.items():
+        if length > MOST_PIECES and length % 2 == 0:
+            yield space.split(axis, const(length // 2), "h"), new_axis(f"{axis}ho", 2)
+
+
+def _unrolled(space: Space, axis: Var) -> Space | None:
+    members = []
+    for member in space.members:
+        op = member.body.anchor
+        if axis in member.reduced and not (
+            isinstance(op, Reduce) and op.combiner in PAIRWISE and len(member.reduced) > 1
+        ):
+            return None  # The pieces of a reduced axis are combined by an elementwise function, which this lacks.
+        values = range(axis.hi + 1) if axis in member.axes else [0]
+        members += [_piece(member, {axis: const(value)}) for value in values]
+    return Space(tuple(other for other in space.axes if other is not axis), tuple(members))
+
+
+def _piece(member: Member, mapping: Mapping[Var, Expr]) -> Member:
+    """Fix the unrolled axis, and drop the reads that a mask then rules out, such as the other half of a `cat`."""
+    moved = member.moved(mapping)
+    at = binding(coordinates(member.body.anchor.domain), moved.position)
+    live = (read for read in member.body.reads if read.mask.substitute(at) is not FALSE)
+    reads = dict.fromkeys((read.tensor, read.offset.substitute(at)) for read in live)
+    return Member(member.body, moved.position, tuple(reads), moved.writes)

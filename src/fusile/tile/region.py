@@ -1,0 +1,177 @@
+"""Lowers ordinary ops on one chunk of a tile, where the accumulator's layout has already placed every element.
+
+There is nothing left to schedule, so this needs no `Stage`. It writes the same kernel IR as a schedule's lowering does,
+with the same code for each element and the same passes for vectors and packed pairs.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from fusile.ir.expr import TRUE, ZERO, Expr, Var, index, less, product
+from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, coordinates
+from fusile.kernel_ir.nodes import Access, Accumulate, Assign, Block, Buffer, Shuffle, Statement, loop
+from fusile.lower.elements import Element
+from fusile.lower.pairs import in_pairs
+from fusile.lower.vectorize import in_vectors
+from fusile.schedule.stage import UNROLL, VECTOR
+from fusile.tile.builder import Tiles
+from fusile.tile.fragments import QUAD, Axes, Chunk, Fragment
+
+
+@dataclass(frozen=True)
+class Held:
+    """A tensor's values for one chunk, from `start` on in a register array. With no fragment, it is a loop's scalar."""
+
+    buffer: Buffer
+    fragment: Fragment | None
+    start: Expr = ZERO
+
+    def at(self, half: Expr, column: Expr) -> Access:
+        return Access(self.buffer, self.start + self.fragment.slot(half, column) if self.fragment else ZERO)
+
+
+@dataclass(frozen=True)
+class Layouts:
+    """Gives each tensor its fragment. Reductions over the `local` axes, of `group` columns, stay in a quad."""
+
+    axes: Axes
+    width: int
+    local: frozenset[Var] = frozenset()
+    group: int = 0
+
+    def of(self, shape: Shape) -> Fragment:
+        spanned = set(coordinates(shape))
+        columns = spanned.intersection(self.axes.columns.axes)
+        step = 1
+        if not columns:
+            step = self.width
+        elif self.local and columns.isdisjoint(self.local):
+            step = self.group
+        return Fragment(self.width, not spanned.isdisjoint(self.axes.rows.axes), step)
+
+
+class Region:
+    """It emits ops for one chunk. `held` has the tensors that are in registers, and `parameters` those in memory."""
+
+    def __init__(
+        self, t: Tiles, chunk: Chunk, layouts: Layouts, parameters: Mapping[Tensor, Buffer], held: dict[Tensor, Held]
+    ) -> None:
+        self.t, self.chunk, self.layouts, self.parameters, self.held = t, chunk, layouts, parameters, held
+
+    def load(self, op: IndexMap, into: Held) -> None:
+        """Load straight from global memory, two columns at a time where they are adjacent."""
+
+        def move(half: Expr, column: Expr) -> Statement:
+            return Assign(into.at(half, column), self._element(op.domain, half, column).value(op))
+
+        self._transfer(self.layouts.of(op.domain), move)
+
+    def store(self, value: Held, shape: Shape, buffer: Buffer, offset: Expr, only: Expr | None = None) -> None:
+        """Store straight to global memory.
+
+        Many threads have the value of a tensor that lacks some axes. The one at the start of those axes stores it,
+        unless the condition `only` picks a thread.
+        """
+        axes, spanned = self.layouts.axes, set(coordinates(shape))
+        lacking = [axis for side in (axes.batch, axes.rows, axes.columns) for axis in side.axes if axis not in spanned]
+
+        def move(half: Expr, column: Expr) -> Statement:
+            position = self.chunk.position(half, column)
+            first = (
+                product(less(position[axis], 1) for axis in lacking if axis not in offset.vars)
+                if only is None
+                else only
+            )
+            predicate = self._exists(shape, half, column) & first
+            return Assign(Access(buffer, offset.substitute(position), predicate), value.at(half, column))
+
+        assert value.fragment is not None
+        self._transfer(value.fragment, move)
+
+    def compute(self, ops: Sequence[Op], wanted: Collection[Tensor], running: Mapping[Op, Sequence[Held]]) -> None:
+        """Emit `ops`, and leave the `wanted` results in arrays.
+
+        A reduction that is `running` adds to the given states, and the caller finishes it. Any other is finished here.
+        Ops of one fragment that have equally many reductions before them share a loop.
+        """
+        stage: dict[Tensor, int] = {}
+        keys: dict[Op, tuple[int, int, bool]] = {}
+        for op in ops:
+            before = max((stage.get(t, 0) for t in op.inputs), default=0)
+            stage.update(dict.fromkeys(op.outputs, before + isinstance(op, Reduce)))
+            fragment = self.layouts.of(op.domain)
+            keys[op] = before, -fragment.step, fragment.has_rows  # Smaller fragments feed larger ones.
+        readers: dict[Tensor, set[object]] = {}
+        for op in ops:
+            for t in op.inputs:
+                readers.setdefault(t, set()).add(keys[op])
+        for key, group in itertools.groupby(sorted(ops, key=keys.__getitem__), keys.__getitem__):
+            ours = list(group)
+            lasting = {t for op in ours for t in op.outputs if t in wanted or readers.get(t, set()) - {key}}
+            self._loop(ours, lasting, running)
+
+    def new_state(self, op: Reduce, fragment: Fragment, copies: int = 1) -> list[Held]:
+        identity = zip(op.outputs, op.combiner.identity(op.out.dtype), strict=True)
+        return [Held(self.t.registers(t.name, t.dtype, fragment.size * copies, fill), fragment) for t, fill in identity]
+
+    def combine_lanes(self, op: Reduce, state: Sequence[Held], stride: int, lanes: int) -> None:
+        slot = index("v", state[0].buffer.size)
+        accesses = tuple(Access(held.buffer, slot) for held in state)
+        self.t.emit(loop(slot, [Shuffle(op.combiner, accesses, stride, lanes)], UNROLL))
+
+    def _loop(self, ops: Sequence[Op], lasting: Collection[Tensor], running: Mapping[Op, Sequence[Held]]) -> None:
+        t, fragment = self.t, self.layouts.of(ops[0].domain)
+        slot = index("v", fragment.size)
+        half, column = fragment.element(slot)
+        states, local = dict(running), []
+        for op in ops:
+            if isinstance(op, Reduce) and op not in running:
+                states[op] = self.new_state(op, Fragment(fragment.width, True, self.layouts.group))
+                local.append(op)
+            elif not isinstance(op, Reduce) and op.out in lasting:
+                self.held[op.out] = Held(t.registers(op.out.name, op.out.dtype, fragment.size), fragment)
+
+        with t.collected() as body:
+            for op in ops:
+                element = self._element(op.domain, half, column)
+                if isinstance(op, Reduce):
+                    state = tuple(held.at(half, column) for held in states[op])
+                    exists = TRUE if op in local else self._counts(states[op][0], half, column)
+                    t.emit([Accumulate(op.combiner, state, tuple(map(element.operand, op.operands)), exists)])
+                    continue
+                value = element.value(op)
+                if op.out not in lasting:
+                    self.held[op.out] = Held(t.registers(op.out.name, op.out.dtype, 1), None)
+                t.emit([Assign(self.held[op.out].at(half, column), value)])
+        t.emit(in_pairs(loop(slot, body, UNROLL)))
+        for op in local:
+            self.combine_lanes(op, states[op], stride=1, lanes=QUAD)
+            self.held.update(zip(op.outputs, states[op], strict=True))
+
+    def _counts(self, state: Held, half: Expr, column: Expr) -> Expr:
+        """Elements past the edge of the reduced side must stay out of the result. The others are never stored."""
+        assert state.fragment is not None
+        return self.chunk.has_column(column) if state.fragment.has_rows else self.chunk.has_row(half)
+
+    def _element(self, shape: Shape, half: Expr, column: Expr) -> Element:
+        def read(t: Tensor, at: Sequence[Expr], predicate: Expr) -> Access:
+            if t in self.parameters:
+                return Access(self.parameters[t], t.offset(at), predicate)
+            return self.held[t].at(half, column)
+
+        position = self.chunk.position(half, column)
+        return Element([i.substitute(position) for i in coordinates(shape)], self._exists(shape, half, column), read)
+
+    def _exists(self, shape: Shape, half: Expr, column: Expr) -> Expr:
+        axes, spanned = self.layouts.axes, set(coordinates(shape))
+        row = TRUE if spanned.isdisjoint(axes.rows.axes) else self.chunk.has_row(half)
+        return row if spanned.isdisjoint(axes.columns.axes) else row & self.chunk.has_column(column)
+
+    def _transfer(self, fragment: Fragment, move: Callable[[Expr, Expr], Statement]) -> None:
+        width = 2 if fragment.step == 1 else 1
+        pairs, pair = index("v", fragment.size // width), index("p", width)
+        body: Block = loop(pair, [move(*fragment.element(pairs * width + pair))], VECTOR)
+        self.t.emit(in_vectors(loop(pairs, body, UNROLL)))

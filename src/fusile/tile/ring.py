@@ -1,0 +1,87 @@
+"""The mbarriers through which the producer and the consumers of a kernel wait for each other."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from fusile.ir.expr import Expr, const, less
+from fusile.tile.builder import MBARRIER_BYTES, Count, Tiles
+
+
+@dataclass(frozen=True)
+class Slot:
+    address: Expr
+    full: Expr  # This is the address of the mbarrier that counts the slot's bytes.
+
+
+class Ring:
+    """`stages` slots of shared memory, which the producer fills and the consumers empty in one order.
+
+    Each role counts the uses of the ring for itself. Use number u takes slot u % stages on lap u // stages, and the
+    parity of the lap is the phase to wait for. With four stages, use 6 is slot 2 on lap 1. Its consumer waits for the
+    second phase of that slot's "full" mbarrier, and its producer for the first phase of the "empty" one, which ended
+    when use 2 was released.
+
+    A producer may multicast into any block of its cluster, so each consumer warp releases a slot in all of them.
+    """
+
+    def __init__(self, t: Tiles, stages: int, stage_bytes: int) -> None:
+        self.t, self.stages, self.stage_bytes = t, stages, stage_bytes
+        self._slots = t.shared(stages * stage_bytes)
+
+    def add_barriers(self, filling_arrivals: int, consuming_warps: int) -> None:
+        """This is apart from the constructor so that all tiles can come first in memory, with no gaps to align them."""
+        self._full = self.t.mbarriers(self.stages, filling_arrivals)
+        self._empty = self.t.mbarriers(self.stages, consuming_warps * self.t.cluster)
+
+    @contextmanager
+    def uses(self, count: Count, steps: Expr) -> Iterator[Expr]:
+        """Give the number of the first of `steps` uses, and count them all once the block has ended."""
+        first = count.read("first_use")
+        yield first
+        count.set(first + steps)
+
+    def wait_until_empty(self, use: Expr) -> Slot:
+        """A wait for the phase before the first passes at once, so the first lap waits for nothing."""
+        return self._wait(self._empty, use, (use // self.stages + 1) % 2)
+
+    def wait_until_full(self, use: Expr) -> Slot:
+        return self._wait(self._full, use, use // self.stages % 2)
+
+    def release(self, use: Expr) -> None:
+        """The calling warp must have finished reading the slot."""
+        t, barrier = self.t, self._empty + use % self.stages * MBARRIER_BYTES
+        with t.when(less(t.lane, t.cluster)):
+            if t.cluster > 1:
+                t.call("mbarrier_arrive_at", barrier, t.lane)
+            else:
+                t.call("mbarrier_arrive", barrier)
+
+    def drain(self, count: Count) -> None:
+        """Keep the producer's block alive until no consumer of the cluster will touch its mbarriers again."""
+        with self.uses(count, const(self.stages)) as first, self.t.loop("slot", const(self.stages)) as k:
+            self.wait_until_empty(first + k)
+
+    def _wait(self, barriers: Expr, use: Expr, parity: Expr) -> Slot:
+        slot = self.t.let("slot", use % self.stages, self.stages)
+        self.t.call("mbarrier_wait", barriers + slot * MBARRIER_BYTES, parity)
+        return Slot(self._slots + slot * self.stage_bytes, self._full + slot * MBARRIER_BYTES)
+
+
+class Turns:
+    """Ping-pong: two consumers take the tiles in turn, and one's main loop starts when the other's has ended.
+
+    That keeps the tensor cores busy during each epilogue. It also keeps a consumer from running a whole lap ahead in
+    the ring, where a parity could no longer tell one phase from another.
+    """
+
+    def __init__(self, t: Tiles) -> None:
+        self.t, self._barriers = t, t.mbarriers(2, arrivals=4)
+
+    def wait(self, tile: Expr) -> None:
+        """`tile` counts the block's tiles. Tile 0 waits for nothing, and tile n for the main loop of tile n - 1."""
+        self.t.call("mbarrier_wait", self._barriers + tile % 2 * MBARRIER_BYTES, ((tile + 1) // 2 + 1) % 2)
+
+    def hand_over(self, tile: Expr) -> None:
+        with self.t.when(less(self.t.lane, 1)):
+            self.t.call("mbarrier_arrive", self._barriers + (tile + 1) % 2 * MBARRIER_BYTES)
