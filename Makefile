@@ -23,10 +23,10 @@ lint: .venv/.test-ready
 
 # All of PyTorch's OpInfo samples, on every core. For example: make opinfo ARGS="--seconds 200 --verbose"
 opinfo: .venv/.test-ready
-	$(BIN)/python tests/opinfo.py $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m opinfo.runner $(ARGS)
 
 operators: .venv/.test-ready
-	$(BIN)/python tests/operators_page.py
+	PYTHONPATH=tests $(BIN)/python -m opinfo.operators_page
 
 # How the generated CUDA differs between HEAD and the working tree. For example: make cuda-diff ARGS="main~3 main --diff"
 cuda-diff: .venv/.test-ready

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from distributed.fuzzer import fuzz
+from fuzzing.distributed_fuzzer import fuzz
 from support import DEVICE, assert_as_accurate, integers, latest_program
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh

@@ -1,6 +1,6 @@
 """Random definitions with random meshes, shards and streams, against the same definition in one piece.
 
-    torchrun --standalone --nproc-per-node 4 tests/distributed/fuzzer.py --tries 2000
+    PYTHONPATH=tests torchrun --standalone --nproc-per-node 4 -m fuzzing.distributed_fuzzer --tries 2000
 
 Kernels run by their reference meaning unless `--kernels` is given. Values are whole numbers, so sums are exact.
 """

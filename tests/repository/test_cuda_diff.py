@@ -10,7 +10,7 @@ import pytest
 
 from tools.cuda_diff.compare import Listing, differences
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 KERNEL = """// ElementwisePlan(lanes=8)
 extern "C" __global__ void __launch_bounds__(128) fusile_exp(
     const bf16* in0,

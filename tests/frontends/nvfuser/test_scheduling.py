@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 import pytest
-import schedule_fuzzer
+from fuzzing import schedule_fuzzer
 from support import normal
 
 from fusile import (

@@ -1,6 +1,6 @@
 """Random products under random plans, against eager. The numbers are chosen so that every sum is exact.
 
-PYTHONPATH=tests python tests/schedule/product_fuzzer.py FIRST_SEED TRIES
+PYTHONPATH=tests python -m fuzzing.skinny_matmul_fuzzer FIRST_SEED TRIES
 """
 
 import random

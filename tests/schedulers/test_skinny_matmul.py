@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from schedule import product_fuzzer
-from schedule.planted import lose_the_last_element
+from fuzzing import skinny_matmul_fuzzer
+from schedulers.planted import lose_the_last_element
 from support import DEVICE, Compilation, compile_traced, integers
 
 from fusile import DataType, FusionDefinition, ParallelType, ScheduleError
@@ -153,7 +153,7 @@ def test_other_gpus_compile_them(device):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_random_products(seed):
-    product_fuzzer.check(seed)
+    skinny_matmul_fuzzer.check(seed)
 
 
 # By hand

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from emulator.twins import FLOATS
 from support import DEVICE, ON_GPU, TARGET, Compilation, compile_traced, many, normal
+from targets.emulator.twins import FLOATS
 
 from fusile.host.program import Call
 from fusile.ir.device import A100, H100

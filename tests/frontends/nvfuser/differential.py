@@ -1,6 +1,6 @@
 """Runs the same definitions on nvFuser and on Fusile, and compares values, types and shapes. Needs a GPU.
 
-benchmarks/peers/unpack.sh python3 tests/differential.py
+PYTHONPATH=tests benchmarks/peers/unpack.sh python3 -m frontends.nvfuser.differential
 """
 
 import argparse

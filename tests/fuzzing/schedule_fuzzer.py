@@ -1,6 +1,6 @@
 """Random hand schedules of random definitions. Each must give eager's very numbers, or be refused by name.
 
-python tests/schedule_fuzzer.py --tries 5000
+PYTHONPATH=tests python -m fuzzing.schedule_fuzzer --tries 5000
 """
 
 import argparse

@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases.runaways import work_with_a_runaway
 from fuzzing.forms import Kind
 from fuzzing.limits import Limits
 from fuzzing.oracle import FAILED, PASSED, complaint, judge
+from fuzzing.program_fuzzer import Tally, Worker, shrink
 from fuzzing.programs import Input, Line, Program, Refused, generate, themes_of, traces
 from fuzzing.regions import Autocast, Checkpoint
-from program_fuzzer import Tally, Worker, shrink
+from fuzzing.runaways import work_with_a_runaway
 from support import DEVICE, ON_GPU
 
 from fusile.aten.rules import writes

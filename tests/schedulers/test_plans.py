@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from schedule.planted import lose_the_last_element
+from schedulers.planted import lose_the_last_element
 from support import DEVICE, Compilation, check_against_eager, normal
 
 from fusile.ir.device import A100, B200, H100, TINY

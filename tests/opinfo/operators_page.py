@@ -12,7 +12,7 @@ import torch
 import fusile.frontends.torch.backend  # noqa: F401  (fills the tables)
 from fusile.aten.registry import DECOMPOSITIONS, RULES
 
-PATH = Path(__file__).parents[1] / "docs" / "operators.md"
+PATH = Path(__file__).parents[2] / "docs" / "operators.md"
 
 FAMILIES = {
     "matmul": "outer, skinny or padded products",

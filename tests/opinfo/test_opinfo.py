@@ -3,10 +3,9 @@
 import random
 from dataclasses import replace
 
-import operators_page
-import opinfo
 import pytest
 import torch
+from opinfo import operators_page, runner
 
 from fusile.aten.registry import RULES
 
@@ -18,18 +17,18 @@ DRAWS, DRAWN = 3, 25
 
 @pytest.mark.parametrize("name", CHOSEN.split())
 def test_chosen_entry(name):
-    tally = opinfo.Tally()
-    for dtype in opinfo.DTYPES[:2]:
-        tally.add(opinfo.run_part(name, dtype, 0, 2)[0])
+    tally = runner.Tally()
+    for dtype in runner.DTYPES[:2]:
+        tally.add(runner.run_part(name, dtype, 0, 2)[0])
     assert (tally.failures, tally.notes, tally.kind) == ([], [], "generated kernels")
 
 
 @pytest.mark.parametrize("draw", range(DRAWS))
 def test_drawn_entries(draw):
-    tally = opinfo.Tally()
-    names = random.Random(0).sample(sorted(opinfo.entries()), DRAWS * DRAWN)[draw::DRAWS]
+    tally = runner.Tally()
+    names = random.Random(0).sample(sorted(runner.entries()), DRAWS * DRAWN)[draw::DRAWS]
     for name in names:
-        tally.add(opinfo.run_part(name, opinfo.DTYPES[draw % 3], 0, 1)[0])
+        tally.add(runner.run_part(name, runner.DTYPES[draw % 3], 0, 1)[0])
     assert not tally.failures
     assert tally.samples["kernels"] >= 4
 
@@ -37,13 +36,13 @@ def test_drawn_entries(draw):
 @pytest.mark.parametrize("wrong", ["aten.sin.default", "aten.cos.default"], ids=["result", "gradient"])
 def test_a_wrong_rule_is_reported(wrong, monkeypatch):
     monkeypatch.setitem(RULES, wrong, RULES["aten.tanh.default"])
-    (failure,) = opinfo.run_part("sin", "float32", 0, 1, reference=True)[0].failures
+    (failure,) = runner.run_part("sin", "float32", 0, 1, reference=True)[0].failures
     assert "not close" in failure
 
 
 def test_an_internal_error_is_reported(monkeypatch):
     monkeypatch.setitem(RULES, "aten.sin.default", replace(RULES["aten.sin.default"], write=lambda s, x: 1 / 0))
-    (failure,) = opinfo.run_part("sin", "float32", 0, 1, reference=True)[0].failures
+    (failure,) = runner.run_part("sin", "float32", 0, 1, reference=True)[0].failures
     assert "ZeroDivisionError" in failure
 
 

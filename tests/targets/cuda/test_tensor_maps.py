@@ -1,4 +1,4 @@
-"""What a launch asks of the driver for its tensor maps. tests/emulator/test_tile_twins.py has the real driver."""
+"""What a launch asks of the driver for its tensor maps. emulator/test_tile_twins.py has the real driver."""
 
 import ctypes
 from dataclasses import replace

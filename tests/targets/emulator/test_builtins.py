@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import pytest
 import torch
-from emulator.twins import FLOATS, apply, bits, pairs
+from targets.emulator.twins import FLOATS, apply, bits, pairs
 
 from fusile.targets.emulator.target import Emulator
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from cases.definition_cases import CASES
-from differential import DIFFERENCES, ops_of
+from frontends.nvfuser.differential import DIFFERENCES, ops_of
 from support import DEVICE, normal
 
 import fusile
 from fusile import DataType, FusionDefinition, ParallelType
 
-PAGE = Path(__file__).parents[2] / "docs" / "nvfuser.md"
+PAGE = Path(__file__).parents[3] / "docs" / "nvfuser.md"
 TYPES = "Bool Int32 Int Half BFloat16 Float Double ComplexFloat"
 SHORT = dict(zip(f"{TYPES} ComplexDouble".split(), ["b", "i4", "i8", "h", "bf", "f", "d", "cf", "cd"], strict=True))
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import DEVICE, normal
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from emulator.twins import FLOATS, apply, bits, pairs
+from targets.emulator.twins import FLOATS, apply, bits, pairs
 
 from fusile.target import Geometry, Source
 from fusile.targets.cuda.driver import Gpu

@@ -2,8 +2,8 @@
 
 import time
 
-import program_fuzzer
 import torch
+from fuzzing import program_fuzzer
 from fuzzing.forms import Kind
 from fuzzing.programs import Input, Line, Program
 
