@@ -12,9 +12,9 @@ import math
 import pickle
 import statistics
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -34,26 +34,35 @@ SAMPLES = 3
 AGREEMENT = 2e-3  # Plans add their terms in different orders.
 
 
-def for_each_matmul(workload, function, visit):
-    """Run both passes, and call `visit(runner, sizes, tensors)` after the first launch of each generated matmul."""
-    seen, run = set(), SegmentRunner.__call__
+class Interceptor:
+    """Shows each generated matmul's tensors to a visitor. It must exist before any host program is bound."""
 
-    def record(runner, sizes, *tensors):
-        run(runner, sizes, *tensors)
-        if runner not in seen and any(isinstance(variant.plan, MatmulPlan) for variant in runner.chosen):
-            seen.add(runner)
-            visit(runner, sizes, tensors)
+    def __init__(self):
+        self.visit, self.seen, run = None, set(), SegmentRunner.__call__
 
-    with mock.patch.object(SegmentRunner, "__call__", record):
+        def record(runner, sizes, *tensors):
+            run(runner, sizes, *tensors)
+            if runner not in self.seen and any(isinstance(variant.plan, MatmulPlan) for variant in runner.chosen):
+                self.seen.add(runner)
+                self.visit(runner, sizes, tensors)
+
+        SegmentRunner.__call__ = record
+
+    def for_each_matmul(self, workload, function, visit):
+        """Run both passes, and call `visit(runner, sizes, tensors)` after the first launch of each."""
+        self.visit, self.seen = visit, set()
         Data(workload).run(function)
 
 
 def varied(ranked, count):
-    """Take the model's favourites, and then its favourite of each other shape of tile, in its order."""
+    """Take the model's favorites, its favorite of each other shape of tile, and other walks of the very best."""
     shapes = {}
     for plan in ranked:
         shapes.setdefault((plan.rows, plan.columns, plan.ping_pong), plan)
-    return list(dict.fromkeys([*ranked[: count // 2], *shapes.values()]))[:count]
+    best = ranked[0]
+    siblings = [plan for plan in ranked if replace(plan, cluster=best.cluster, raster=best.raster) == best]
+    walks = [replace(best, raster=best.raster // 2), replace(best, raster=best.raster * 2)]
+    return list(dict.fromkeys([*siblings, *walks, *ranked[: count // 3], *shapes.values()]))[:count]
 
 
 def time_library(workload):
@@ -73,6 +82,7 @@ class Sweep:
     def __init__(self, arguments):
         prepare_process()
         self.arguments, self.workloads, self.prepared = arguments, chosen_workloads(arguments), {}
+        self.interceptor = Interceptor()
 
     def prepare(self, job):
         if time.time() > self.arguments.deadline:
@@ -90,11 +100,13 @@ class Sweep:
                     print(f"{workload.name}: {variant.plan} failed: {str(error)[-200:]}", flush=True)
 
         function = compile_with("fusile", workload.function)
-        for_each_matmul(workload, function, compile_plans)
+        self.interceptor.for_each_matmul(workload, function, compile_plans)
         self.prepared[job] = function, variants
         torch.cuda.empty_cache()
 
     def measure(self, job):
+        if job not in self.prepared:
+            self.prepare(job)
         if job not in self.prepared:
             return None
         workload, (function, variants), rows = self.workloads[job], self.prepared.pop(job), []
@@ -115,7 +127,7 @@ class Sweep:
             name = f"{workload.name}: {ops[:40]} {search.rows}x{search.columns}"
             rows.append({"name": name, "device": runner.context.device, "plans": timed})
 
-        for_each_matmul(workload, function, torch.no_grad()(time_plans))
+        self.interceptor.for_each_matmul(workload, function, torch.no_grad()(time_plans))
         library = time_library(workload)
         torch.cuda.empty_cache()
         return rows, library

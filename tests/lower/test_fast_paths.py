@@ -105,3 +105,19 @@ def test_no_load_waits_for_arithmetic_on_a_scalar(fn):
     body = last_variant(fn, normal(40, 256), torch.tensor(0.7, device=DEVICE)).kernel.body
     before = itertools.takewhile(lambda node: not isinstance(node, Apply), walk(body))
     assert len({n.buffer for n in before if isinstance(n, Access) and n.buffer.memory is Memory.GLOBAL}) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_quick_gelu_and_its_gradient_round_every_16_bit_value_well(dtype):
+    def fn(x, grad):
+        return torch.nn.functional.gelu(x), torch.ops.aten.gelu_backward(grad, x)
+
+    x = torch.arange(2**16, device=DEVICE).to(torch.int16).view(dtype)
+    compiled = Compilation(fn)
+    results = compiled(x, torch.ones_like(x))
+    assert "quick::gelu" in compiled.runners[0].describe()[0][1].text
+    wide = x.double()
+    cdf, density = torch.special.ndtr(wide), (-0.5 * wide * wide).exp() * (2 * torch.pi) ** -0.5
+    for result, exact in zip(results, (wide * cdf, cdf + wide * density), strict=True):
+        rtol = 0.51 * torch.finfo(dtype).eps
+        torch.testing.assert_close(result.double(), exact, rtol=rtol, atol=1e-6, equal_nan=True)

@@ -197,11 +197,11 @@ _TABLE = [
     Function("zeta", Rule.FLOAT, "zeta({0}, {1})", torch.special.zeta, 800),
     Function("sigmoid", Rule.FLOAT, "precise::sigmoid({0})", torch.sigmoid, 10),
     Function("silu", Rule.FLOAT, "precise::silu({0})", F.silu, 10),
-    Function("gelu", Rule.FLOAT, "gelu({0})", lambda x: x * torch.special.ndtr(x), 25),
+    Function("gelu", Rule.FLOAT, "precise::gelu({0})", lambda x: x * torch.special.ndtr(x), 25),
     Function("gelu_tanh", Rule.FLOAT, "precise::gelu_tanh({0})", _gelu_tanh, 12),
     # The gradient first, then the forward's input.
     Function("silu_backward", Rule.FLOAT, "precise::silu_backward({0}, {1})", _ATEN.silu_backward, 14),
-    Function("gelu_backward", Rule.FLOAT, "gelu_backward({0}, {1})", _ATEN.gelu_backward, 35),
+    Function("gelu_backward", Rule.FLOAT, "precise::gelu_backward({0}, {1})", _ATEN.gelu_backward, 35),
     Function(
         "gelu_tanh_backward",
         Rule.FLOAT,
@@ -212,8 +212,14 @@ _TABLE = [
 ]
 
 # For results that are only ever seen rounded to 16 bits: the exponential inside is off by up to 2^-17.
+_QUICK_COSTS = {"gelu": 11, "gelu_backward": 16}  # The others save three instructions.
 QUICK = {
-    f: replace(f, name=f"quick_{f.name}", cuda="quick::" + f.cuda.removeprefix("precise::"), cost=f.cost - 3)
+    f: replace(
+        f,
+        name=f"quick_{f.name}",
+        cuda="quick::" + f.cuda.removeprefix("precise::"),
+        cost=_QUICK_COSTS.get(f.name, f.cost - 3),
+    )
     for f in _TABLE
     if f.name == "exp" or f.cuda.startswith("precise::")
 }

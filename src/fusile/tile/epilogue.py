@@ -60,18 +60,18 @@ class Work:
 
     @cached_property
     def staged_loads(self) -> dict[IndexMap, Staged]:
-        found = {op: self._staged(op.domain, self.parameters[op.source], op.index[0]) for op in self.loads}
+        found = {op: self._staged(op.domain, self.parameters[op.source], op.index[0], False) for op in self.loads}
         return {op: staged for op, staged in found.items() if staged and op.mask is TRUE}
 
     @cached_property
     def staged_stores(self) -> dict[Store, Staged]:
-        found = {store: self._staged(store.value.shape, store.buffer, store.offset) for store in self.stores}
+        found = {store: self._staged(store.value.shape, store.buffer, store.offset, True) for store in self.stores}
         return {store: staged for store, staged in found.items() if staged}
 
-    def _staged(self, shape: Shape, buffer: Buffer, offset: Expr) -> Staged | None:
+    def _staged(self, shape: Shape, buffer: Buffer, offset: Expr, is_stored: bool) -> Staged | None:
         if not self.uses_tma or not self.layouts.of(shape).is_full:
             return None
-        return Staged.of(buffer, offset, self.layouts.axes, self.layouts.width, self.ragged_rows)
+        return Staged.of(buffer, offset, self.layouts.axes, self.layouts.width, self.ragged_rows, is_stored)
 
 
 @dataclass(frozen=True)

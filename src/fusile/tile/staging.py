@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.dtypes import HALVES
-from fusile.ir.expr import ZERO, Expr, Var, coefficient, less
+from fusile.ir.expr import ZERO, Expr, Var, coefficient, divides, less
 from fusile.kernel_ir.nodes import Buffer
 from fusile.tile.builder import MBARRIER_BYTES, Tiles
 from fusile.tile.fragments import BAND, Axes, Chunk
@@ -31,15 +32,20 @@ class Staged:
     is_transposed: bool
 
     @staticmethod
-    def of(buffer: Buffer, offset: Expr, axes: Axes, width: int, ragged_rows: bool) -> Staged | None:
+    def of(buffer: Buffer, offset: Expr, axes: Axes, width: int, ragged_rows: bool, is_stored: bool) -> Staged | None:
+        """A TMA store writes whole pieces of 16 bytes, so the lines of a stored tensor must end where a piece does."""
         itemsize, known = buffer.dtype.itemsize, {*axes.batch.axes, *axes.rows.axes, *axes.columns.axes}
         if itemsize > 4 or not offset.vars - offset.sizes <= known:
             return None
         along_rows = _steps_by_one(offset, axes.rows.axes) and buffer.dtype in HALVES
         lines = [BAND * itemsize] if along_rows else [size for size in SWIZZLES if width * itemsize % size == 0]
         origin = Chunk(axes, ZERO, ZERO, ZERO, ZERO, ZERO if ragged_rows else None)
-        candidates = (Staged(buffer, offset, width, line_bytes, along_rows) for line_bytes in lines)
-        return next((staged for staged in candidates if staged._box(origin, 0)), None)
+        for line_bytes in lines:
+            staged = Staged(buffer, offset, width, line_bytes, along_rows)
+            box = staged._box(origin, 0)
+            if box and (not is_stored or divides(VECTOR_BYTES, box.layout.shape[0] * itemsize)):
+                return staged
+        return None
 
     @property
     def bytes(self) -> int:

@@ -249,7 +249,6 @@ def run_tma(x, y, maps, corners, boxes, expected, adds=False):
     [
         (torch.float32, (100,), (48,), 0, True),
         (torch.bfloat16, (104, 20), (64, 16), 128, False),
-        (torch.bfloat16, (101, 20), (64, 16), 128, False),
         (torch.bfloat16, (56, 20), (32, 16), 64, True),
         (torch.float16, (40, 20), (16, 16), 32, True),
         (torch.uint8, (80, 9), (48, 5), 0, False),
@@ -280,6 +279,12 @@ def test_tma_copies_boxes_over_the_edges(dtype, shape, box, swizzle, adds):
     in_tensor, in_box = overlap(shape, box, past_end)
     target[in_tensor] = boxes[0][in_box] + (target[in_tensor] if adds else 0)
     run_tma(x, y, maps, corners, boxes, expected, adds)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the GPU overwrites the rest of the last 16 bytes")
+def test_the_emulator_rejects_a_tma_store_into_lines_that_end_within_16_bytes():
+    with pytest.raises(SanitizerError, match="end within 16 bytes"):
+        test_tma_copies_boxes_over_the_edges(torch.bfloat16, (101, 20), (64, 16), 128, False)
 
 
 def ragged_maps():

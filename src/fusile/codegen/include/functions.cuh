@@ -102,25 +102,37 @@ FUSILE_DEVICE double exponential(double x) { return exp(x); }
 FUSILE_DEVICE float error_function(float x) { return erff(x); }
 FUSILE_DEVICE double error_function(double x) { return erf(x); }
 
-template <class T> FUSILE_DEVICE T normal_cdf(T x) {
-  return fused(T(0.5), error_function(x * T(0.70710678118654752440)), T(0.5));
-}
-
-template <class T> FUSILE_DEVICE T gelu(T x) { return x * normal_cdf(x); }
-
-template <class T> FUSILE_DEVICE T gelu_backward(T grad, T x) {
-  const T density = exponential(T(-0.5) * x * x) * T(0.39894228040143267794);
-  return grad * fused(x, density, normal_cdf(x));
-}
-
 constexpr float LOG2_E = 1.44269504088896340736f;
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x. Here 2u = x (LINEAR + CUBIC x^2).
 constexpr double GELU_LINEAR = 1.59576912160573071176, GELU_CUBIC = GELU_LINEAR * 0.044715;
 
-// The functions built on the sigmoid. The quick ones serve float results that are only seen in 16 bits.
-template <bool Quick> struct Sigmoidal {
+// The activations that are built on an exponential. The quick ones serve float results that are only seen in 16 bits.
+template <bool Quick> struct Activations {
   FUSILE_DEVICE float expf(float x) { return exp2_approx(x * LOG2_E); }
+
+  // The quick form takes the tail beyond |x| as 2 to the power of a polynomial, in half the instructions of erff. Its
+  // relative error is below 2^-18 up to |x| = 3, and its absolute error below 2^-19 everywhere.
+  template <class T> FUSILE_DEVICE T normal_cdf(T x) {
+    if constexpr (Quick) {
+      constexpr float TERMS[] = {-1.39465613e-06f, 5.39727864e-05f, -0.000879944962f, 0.0083450689f,
+                                 -0.0536946763f,   -0.458671122f,   -1.15118708f,     -1};
+      float power = TERMS[0];
+#pragma unroll
+      for (int k = 1; k < 8; ++k) power = fmaf(power, fabsf(x), TERMS[k]);
+      const float tail = exp2_flushed(power);
+      return x > 0 ? 1 - tail : tail;
+    }
+    return fused(T(0.5), error_function(x * T(0.70710678118654752440)), T(0.5));
+  }
+
+  template <class T> FUSILE_DEVICE T normal_density(T x) {
+    if constexpr (Quick) return exp2_flushed(fmaf(x * x, -0.5f * LOG2_E, -1.32574806473615939f));
+    return exponential(T(-0.5) * x * x) * T(0.39894228040143267794);
+  }
+
+  template <class T> FUSILE_DEVICE T gelu(T x) { return x * normal_cdf(x); }
+  template <class T> FUSILE_DEVICE T gelu_backward(T grad, T x) { return grad * fused(x, normal_density(x), normal_cdf(x)); }
 
   // scale * sigmoid(x). The quick reciprocal is taken of a quarter, so that it is never subnormal.
   template <class T> FUSILE_DEVICE T scaled(T scale, T x) {
@@ -143,5 +155,5 @@ template <bool Quick> struct Sigmoidal {
     return grad * fused(x * fused(-s, s, s), fused(square, T(3 * GELU_CUBIC), T(GELU_LINEAR)), s);
   }
 };
-typedef Sigmoidal<false> precise;
-typedef Sigmoidal<true> quick;
+typedef Activations<false> precise;
+typedef Activations<true> quick;

@@ -18,6 +18,8 @@ from fusile.target import Source
 _USAGE = struct.Struct("<III")  # precedes the image in a cache entry: registers, local bytes, spill bytes
 # ptxas only notes that it runs each wgmma to its end before the next, or that it leaves a setmaxnreg out.
 _SLOWDOWNS = re.compile(r"^.*(?:wgmma.*serialized|setmaxnreg.*ignored).*$", re.MULTILINE)
+# If it does so for want of registers, that counts as a spill of this many bytes, so that a smaller plan is tried.
+_STARVED, _STARVED_SPILL = "insufficient register", 1024
 _LOADING = threading.Lock()  # older bindings load the library on first use, with no lock of their own
 
 
@@ -95,9 +97,13 @@ def _make_entry(source: Source, options: list[str]) -> bytes:
             raise CompileError(f"NVRTC could not compile {source.name}:\n{log}")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise ToolchainError(f"NVRTC failed with {status.name}; reinstall nvidia-cuda-nvrtc.\n{log}")
-        if source.architecture_specific and (notes := _SLOWDOWNS.findall(log)):
+        notes = _SLOWDOWNS.findall(log)
+        if any(_STARVED not in note for note in notes):
             raise CompileError("\n".join([f"ptxas could not compile {source.name} as it is written:", *notes]))
-        return _USAGE.pack(*_usage(source.name, log)) + _read(program, "nvrtcGetCUBIN")
+        registers, local_bytes, spill_bytes = _usage(source.name, log)
+        if notes:
+            spill_bytes = max(spill_bytes, _STARVED_SPILL)
+        return _USAGE.pack(registers, local_bytes, spill_bytes) + _read(program, "nvrtcGetCUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -125,6 +125,9 @@ void fusile_tma_store(const TensorMap* map, unsigned from, bool adds, const int*
   check_corner(*map, corner, rank);
   if (*std::min_element(corner, corner + rank) < 0) abandon(format("out-of-bounds access: a TMA store at a negative coordinate"));
   if (!has_inputs()) abandon(format("access before wait_for_inputs(): a TMA store"));
+  // The GPU cuts a store at the other dimensions' ends, but at the end of a line it writes the whole last 16 bytes.
+  if (map->shape[0] * map->strides[0] % 16)
+    abandon(format("out-of-bounds access: a TMA store into lines that end within 16 bytes"));
   constexpr unsigned ADDABLE = 1 << U32 | 1 << I32 | 1 << U64 | 1 << F16 | 1 << F32 | 1 << BF16;
   if (adds && !(ADDABLE >> map->type & 1)) abandon(format("TMA cannot add elements of this tensor map's type"));
 
