@@ -19,7 +19,7 @@ def blocks(page, language):
 def test_the_examples_run(page):
     layer, x = torch.nn.LayerNorm(8, device=DEVICE), normal(4, 8)
     for code in blocks(page, "python"):
-        exec(code, names := {"torch": torch, "model": layer, "x": x})
+        exec(code, names := {"torch": torch, "model": layer, "x": x, "device": DEVICE})
         torch.testing.assert_close(names["model"](x), layer(x))
 
 
