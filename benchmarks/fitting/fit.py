@@ -35,7 +35,7 @@ POPULATION, ELITE, GENERATIONS = 192, 24, 25
 
 def constants_of(work):
     """The module whose constants rank this work's plans, and their names."""
-    module = search if isinstance(work, search.ProductWork) else cost_model
+    module = search if isinstance(work, search.SkinnyMatmulSearch) else cost_model
     return module, [k for k, v in vars(module).items() if k.isupper() and isinstance(v, int | float) and k not in FIXED]
 
 
@@ -48,13 +48,13 @@ def estimates(work, plans, points):
     module, names = constants_of(work)
     constants = dict(zip(names, np.exp(points.T), strict=True))
     with mock.patch.dict(vars(cost_model), max=largest, float=np.asarray), mock.patch.dict(vars(module), constants):
-        return np.log([work.run(plan).microseconds(work.device) for plan in plans])
+        return np.log([work.cost(plan).microseconds(work.device) for plan in plans])
 
 
 @dataclass
 class Kernel:
     name: str
-    work: cost_model.Work
+    work: cost_model.Search
     timed: dict  # the logarithm of each plan's microseconds
     allowed: list
     plans: list  # the timed ones first

@@ -31,15 +31,20 @@ from fusile.ir.ops import span
 from fusile.runtime.runner import SegmentRunner
 from fusile.runtime.tuning import microseconds
 from fusile.schedulers.column.plan import ColumnPlan
-from fusile.schedulers.column.search import ColumnWork
+from fusile.schedulers.column.search import ColumnSearch
 from fusile.schedulers.registry import rank_plans
 from fusile.schedulers.row.plan import RowPlan
-from fusile.schedulers.row.search import RowWork
-from fusile.schedulers.skinny_matmul.plan import ProductPlan
-from fusile.schedulers.skinny_matmul.search import ProductWork
+from fusile.schedulers.row.search import RowSearch
+from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
+from fusile.schedulers.skinny_matmul.search import SkinnyMatmulSearch
 
-SEARCHES = {RowPlan: RowWork, ColumnPlan: ColumnWork, ProductPlan: ProductWork}  # the families with fitted models
-KIND = "lanes", "apart", "cluster", "prefetch", "looped", "online", "held"  # the fields in which plans differ most
+SEARCHES = {
+    RowPlan: RowSearch,
+    ColumnPlan: ColumnSearch,
+    SkinnyMatmulPlan: SkinnyMatmulSearch,
+}  # the families with fitted models
+# These are the fields in which plans differ most.
+KIND = "vector_width", "vector_widths", "apart", "cluster", "prefetch", "looped", "online", "persistent"
 
 
 def is_table(t):

@@ -6,7 +6,7 @@ from support import DEVICE, compile_traced
 
 from fusile.ir.device import H100
 from fusile.ir.dtypes import C_NAMES
-from fusile.ir.functions import FUNCTIONS, Rule
+from fusile.ir.functions import FUNCTIONS, TypeRule
 from fusile.target import Source
 from fusile.targets.cuda.nvrtc import compile_cubin
 
@@ -14,11 +14,11 @@ from fusile.targets.cuda.nvrtc import compile_cubin
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64, torch.uint8], ids=str)
 def test_every_function_compiles_with_nvrtc(dtype):
     """The emulator has a math library of its own, and would not notice a name that CUDA's lacks."""
-    excluded = Rule.INTEGER if dtype.is_floating_point else Rule.FLOAT
+    excluded = TypeRule.INTEGER if dtype.is_floating_point else TypeRule.FLOAT
     texts = [
         function.cuda.format("x[0]", "x[1]", "x[2]", f="f" * (dtype == torch.float32))
         for name, function in FUNCTIONS.items()
-        if function.rule not in (excluded, Rule.BITS) and (dtype == torch.float32 or not name.startswith("quick"))
+        if function.rule not in (excluded, TypeRule.BITS) and (dtype == torch.float32 or not name.startswith("quick"))
     ]
     body = "".join(f"y[{k}] = {text};\n" for k, text in enumerate(texts))
     pointer = f"{C_NAMES[dtype]}*"

@@ -14,12 +14,12 @@ expecttest = pytest.importorskip("expecttest")
 def test_a_row_kernel():
     x = normal(100, 512, dtype=torch.bfloat16)
     (segment,) = compile_traced(lambda x: x - x.amax(1, keepdim=True), x).runners
-    plan = RowPlan(lanes=8, team=32, rows=4, batch=2)
+    plan = RowPlan(vector_width=8, threads_per_row=32, rows_per_block=4, unroll=2)
     source = print_kernel(lower(plan.schedule(segment.fusion).schedule), "centered", notes=[str(plan)])
     expecttest.assert_expected_inline(
         source.text,
         """\
-// RowPlan(lanes=8, team=32, rows=4, batch=2)
+// RowPlan(vector_width=8, threads_per_row=32, rows_per_block=4, unroll=2)
 #include "fusile.cuh"
 
 extern "C" __global__ void __launch_bounds__(128) centered(

@@ -15,7 +15,7 @@ from support import DEVICE, Compilation, integers
 from fusile import nvfp4
 from fusile.ir.device import H100, TINY
 from fusile.runtime import specialization
-from fusile.schedulers.skinny_matmul.plan import ProductPlan
+from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
 
 MOST_TILES = 12  # larger kernels take long to compile
 
@@ -92,8 +92,8 @@ def check(seed):
 
     def shuffled(*given):
         plans = list(ranked(*given))
-        if plans and isinstance(plans[0], ProductPlan):
-            plans = [plan for plan in plans if plan.tiles * plan.width * plan.batch <= MOST_TILES]
+        if plans and isinstance(plans[0], SkinnyMatmulPlan):
+            plans = [plan for plan in plans if plan.n_tiles * plan.m_tiles * plan.unroll <= MOST_TILES]
             rng.shuffle(plans)
         return plans
 
@@ -103,7 +103,7 @@ def check(seed):
         for m in rng.sample([1, 2, 3, 8, 9, 17, 24, 32], rng.choice([1, 3])):
             given = arguments(m)
             assert torch.equal(compiled(*given), (reference or function)(*given)), (seed, kind, m, compiled.plans)
-    return any(isinstance(plan, ProductPlan) for plan in compiled.plans)
+    return any(isinstance(plan, SkinnyMatmulPlan) for plan in compiled.plans)
 
 
 if __name__ == "__main__":

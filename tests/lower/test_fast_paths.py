@@ -36,7 +36,7 @@ def force(monkeypatch, plan):
     monkeypatch.setattr(specialization, "rank_plans", lambda *_: [plan])
 
 
-SHIFTED = RowPlan(lanes=8, team=8, rows=4, batch=5, shifted=True)
+SHIFTED = RowPlan(vector_width=8, threads_per_row=8, rows_per_block=4, unroll=5, shifted=True)
 
 
 def test_odd_rows_of_several_axes_move_in_vectors(monkeypatch):

@@ -12,7 +12,7 @@ from torch import nn
 
 from fusile import LaunchError, nvfp4
 from fusile.ir.device import TINY
-from fusile.schedulers.skinny_matmul.plan import ProductPlan
+from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
 
 BF16 = torch.bfloat16
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -31,7 +31,7 @@ def by_groups(x, weights, bias, ends):
 
 
 def products(compiled):
-    return sum(isinstance(plan, ProductPlan) for plan in compiled.plans)
+    return sum(isinstance(plan, SkinnyMatmulPlan) for plan in compiled.plans)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])

@@ -69,7 +69,7 @@ def swapped_halves(x):
 
 # A program, and the features of which each must be seen in some plan for it; a+b asks for both in one plan.
 PROGRAMS = {
-    "elementwise": (lambda x, b: x * b + 1, lambda: [bf16(531, 72), bf16(72)], "batch"),
+    "elementwise": (lambda x, b: x * b + 1, lambda: [bf16(531, 72), bf16(72)], "unroll"),
     "odd_elementwise": (lambda x, s: x * s, lambda: [bf16(13, 1001), bf16(13, 1)], "shifted"),
     "channel_operands": (per_group, lambda: [bf16(3, 119, 24), *normal(2, 3, 1, 4, 1), bf16(24)], "apart"),
     "pieces": (swapped_halves, lambda: [bf16(11, 528)], "apart"),
@@ -84,11 +84,11 @@ PROGRAMS = {
     "row_doubles": (lambda x: x - x.double().amax(-1, keepdim=True), lambda: [bf16(3, 1500)], "cluster"),
     "row_positions": (lambda x: (x.argmax(), *x.min(1)), lambda: [tied(3, 4501)], "cluster parts shifted"),
     "column_positions": (lambda x: x.max(0), lambda: [tied(1003, 40)], "parts"),
-    "positions_in_use": (lambda x: x + x.argmin(1, True), lambda: [tied(2, 301, 24)], "cluster held"),
+    "positions_in_use": (lambda x: x + x.argmin(1, True), lambda: [tied(2, 301, 24)], "cluster persistent"),
     "per_batch_gradient": (modulated, lambda: trained((2, 137, 24), (2, 24)), "parts"),
     "column_moments": (lambda x: torch.var_mean(x, 0), lambda: [bf16(1003, 40)], "parts"),
-    "column_softmax": (lambda x: x.softmax(1), lambda: [bf16(2, 301, 24)], "cluster held"),
-    "column_norm_backward": (channel_norm, lambda: trained((3, 21, 88), (21,)), "held"),
+    "column_softmax": (lambda x: x.softmax(1), lambda: [bf16(2, 301, 24)], "cluster persistent"),
+    "column_norm_backward": (channel_norm, lambda: trained((3, 21, 88), (21,)), "persistent"),
     "crossed_columns": (lambda x, y: (x * y.t()).sum(0), lambda: [bf16(520, 40), bf16(40, 520)], "crossed parts"),
     "row_sums": (lambda x: x.sum(1), lambda: [nonzero_integers(2, 4504)], "cluster looped parts"),
     "column_sums": (lambda x: x.sum(0), lambda: [nonzero_integers(1003, 40)], "parts"),
@@ -103,7 +103,7 @@ def features(plan):
     """The plan's family and its fields that are not at their default. A row is held unless it is looped over."""
     found = {type(plan).__name__, *(f.name for f in fields(plan) if getattr(plan, f.name) != f.default)}
     if isinstance(plan, RowPlan) and not plan.looped:
-        found.add("held")
+        found.add("persistent")
     return frozenset(found)
 
 
@@ -194,19 +194,19 @@ def is_down_columns(op):
 # A program, the reductions that lose an element, and the features that must be seen with the fault. In the norms'
 # gradients, only the reduction that leaves partial results loses one.
 FAULTS = [
-    ("softmax", is_any, "RowPlan cluster looped online shifted held"),
+    ("softmax", is_any, "RowPlan cluster looped online shifted persistent"),
     ("logsumexp", is_any, "RowPlan cluster looped parts"),
     ("row_sums", is_any, "RowPlan cluster looped parts"),
     ("odd_norm_backward", is_down_columns, "RowPlan+parts"),
     ("column_sums", is_any, "ColumnPlan+parts"),
     ("column_moments", is_any, "ColumnPlan+parts"),
-    ("column_softmax", is_any, "ColumnPlan+cluster ColumnPlan+held"),
-    ("column_norm_backward", lambda op: not is_down_columns(op), "ColumnPlan+held"),
+    ("column_softmax", is_any, "ColumnPlan+cluster ColumnPlan+persistent"),
+    ("column_norm_backward", lambda op: not is_down_columns(op), "ColumnPlan+persistent"),
     ("crossed_columns", is_any, "ColumnPlan+crossed"),
     ("row_scan", is_any, "ScanPlan"),
     ("column_scan", is_any, "ScanPlan"),
     ("chunked_scan", is_any, "ScanPlan"),
-    ("skinny_product", is_any, "ProductPlan+cluster ProductPlan+prefetch"),
+    ("skinny_product", is_any, "SkinnyMatmulPlan+cluster SkinnyMatmulPlan+prefetch"),
 ]
 
 

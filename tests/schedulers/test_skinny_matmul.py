@@ -12,7 +12,7 @@ from support import DEVICE, Compilation, compile_traced, integers
 from fusile import DataType, FusionDefinition, ParallelType, ScheduleError
 from fusile.ir.device import A100, B200, TINY
 from fusile.runtime import specialization
-from fusile.schedulers.skinny_matmul.plan import ProductPlan
+from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
 from fusile.targets.cuda.nvrtc import compile_cubin
 
 BF16, INT8 = torch.bfloat16, torch.int8
@@ -66,7 +66,7 @@ def test_dequantization_written_as_tensor_code_fuses(fn, m, n, k, dtype):
     assert torch.equal(compiled(*args), fn(*args))
     assert not compiled.calls
     assert compiled.launches == 1 + (fn is gated)  # the tokens are computed once, beforehand
-    assert sum(isinstance(plan, ProductPlan) for plan in compiled.plans) == 1
+    assert sum(isinstance(plan, SkinnyMatmulPlan) for plan in compiled.plans) == 1
 
 
 def by_a_random_plan(seed, monkeypatch):
@@ -133,7 +133,7 @@ def test_products_of_two_types_each_get_tensor_cores():
     compiled = Compilation(lambda x, y, w: x @ w.to(BF16).T + y @ w.half().T)
     x, w = small(9, 64), small(48, 64, dtype=INT8)
     assert torch.equal(compiled(x, x.half(), w).double(), 2 * exact(x, w))
-    assert [type(plan) for plan in compiled.plans] == [ProductPlan] * 2
+    assert [type(plan) for plan in compiled.plans] == [SkinnyMatmulPlan] * 2
 
 
 def test_a_guard_keeps_the_tokens_few():

@@ -8,7 +8,7 @@ import torch
 from fusile.codegen.scalars import Names, bare, condition, element, extremum, integer, scalar, with_lookups
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import TRUE, ZERO, Atom, Expr, Maximum, Minimum, Quotient, Remainder, Var, const
-from fusile.ir.functions import WHERE, Rule
+from fusile.ir.functions import WHERE, TypeRule
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
     Access,
@@ -52,11 +52,11 @@ def print_kernel(
     *,
     wide: bool = False,
     dependent: bool = False,
-    resident: int = 1,
+    blocks_per_sm: int = 1,
     count: int = 1,
     notes: Sequence[str] = (),
 ) -> Source:
-    """`wide` asks for 64-bit indices, and `resident` for so few registers that this many blocks fit on an SM.
+    """`wide` asks for 64-bit indices, and `blocks_per_sm` for so few registers that this many blocks fit on an SM.
 
     A `dependent` kernel may be launched before its predecessor ends. `notes` head the text as comments.
     With a `count`, the kernel does that many runs, each in a range of blocks and with arguments of its own.
@@ -88,7 +88,7 @@ def print_kernel(
         body += _WAIT
     body += _Printer(kernel, dependent).block(kernel.body, {}, frozenset([*places, *kernel.sizes]))
     # Without a count of blocks, ptxas ignores setmaxnreg.
-    bounds = f"{kernel.threads}, {resident}" if resident > 1 or tiles else kernel.threads
+    bounds = f"{kernel.threads}, {blocks_per_sm}" if blocks_per_sm > 1 or tiles else kernel.threads
     lines = [
         *(f"// {_comment(note)}" for note in notes),
         '#include "fusile.cuh"',
@@ -208,16 +208,16 @@ class _Printer:
             case Barrier():
                 return "__syncthreads();"
             case ClusterArrive():
-                opened = (f"open_inboxes({inbox.name}, {inbox.size});" for inbox in s.inboxes)
+                opened = (f"init_mbarriers({mbarrier.name}, {mbarrier.size});" for mbarrier in s.mbarriers)
                 return " ".join([*opened, "cluster_arrive();"])
             case ClusterWait():
                 return "cluster_wait();"
             case Send():
                 value, block = bare(scalar(s.value, names, s.target.dtype)), integer(s.block, names)
-                text = f"send(&{element(s.target, names)}, {value}, {block}, &{element(s.inbox, names)});"
+                text = f"send(&{element(s.target, names)}, {value}, {block}, &{element(s.mbarrier, names)});"
                 return _guarded(s.target.predicate, text, names)
             case Receive():
-                return f"receive(&{element(s.inbox, names)}, {s.bytes}, {integer(s.phase, names)});"
+                return f"receive(&{element(s.mbarrier, names)}, {s.bytes}, {integer(s.phase, names)});"
             case Intrinsic():
                 return f"{scalar(s, names)};"
             case Pair():
@@ -255,7 +255,7 @@ def _pair(s: Pair, names: Names) -> str:
     types = [dtype if s.function else torch.float32] * len(s.operands)
     if s.function is WHERE:
         types[:2] = torch.bool, torch.bool
-    elif s.function and s.function.rule is Rule.BITS:
+    elif s.function and s.function.rule is TypeRule.BITS:
         types = [x.dtype for x in s.operands]
 
     def operand(x: Scalar, wanted: torch.dtype) -> str:

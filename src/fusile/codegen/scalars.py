@@ -23,7 +23,7 @@ from fusile.ir.expr import (
     nonnegative,
     render,
 )
-from fusile.ir.functions import COPY, WHERE, Rule
+from fusile.ir.functions import COPY, WHERE, TypeRule
 from fusile.ir.ops import Constant
 from fusile.kernel_ir.nodes import Access, Address, Apply, Buffer, Index, Intrinsic, Scalar
 from fusile.schedule.stage import Memory
@@ -118,10 +118,10 @@ def _apply(value: Apply, names: Names) -> str:
     working = types[-1]
     if function.wraps and working in (torch.uint16, torch.int32, torch.int64):
         operands = [f"wrapping({x})" for x in operands]
-    elif function.rule is Rule.MOVE and function not in (COPY, WHERE):  # an element of a packed array is a proxy
+    elif function.rule is TypeRule.MOVE and function not in (COPY, WHERE):  # an element of a packed array is a proxy
         operands = [_call(C_NAMES[working], x) for x in operands]
     text = function.cuda.format(*operands, f="f" * (working == torch.float32))
-    if function.rule in (Rule.MOVE, Rule.PREDICATE, Rule.BITS):
+    if function.rule in (TypeRule.MOVE, TypeRule.PREDICATE, TypeRule.BITS):
         return text
     return _convert(text, working, value.dtype) if working.is_floating_point else _call(C_NAMES[working], text)
 

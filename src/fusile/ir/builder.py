@@ -11,7 +11,7 @@ import torch
 
 from fusile.ir.combiners import Combiner, Number
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, coefficient, const, new_axis, product, within
-from fusile.ir.functions import FUNCTIONS, Rule
+from fusile.ir.functions import FUNCTIONS, TypeRule
 from fusile.ir.ops import (
     Call,
     Constant,
@@ -109,7 +109,7 @@ class Builder:
         if dtype is None:
             values = operands[1:] if name == "where" else operands
             first = next((t for t in values if isinstance(t, Tensor)), values[0])
-            dtype = torch.bool if function.rule is Rule.PREDICATE else first.dtype
+            dtype = torch.bool if function.rule is TypeRule.PREDICATE else first.dtype
         operands = tuple(self.with_rank(t, len(shape)) if isinstance(t, Tensor) else t for t in operands)
         out = self.tensor(shape, dtype, self._strides_like(operands, shape))
         return self.add(Elementwise(outputs=(out,), function=function, operands=operands, origin=self.origin))

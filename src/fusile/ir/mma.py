@@ -41,7 +41,7 @@ INSTRUCTIONS = {instruction.name: instruction for instruction in (MMA, DP4A)}
 QUADS = 8
 
 
-def factors(op: Op, producers: Mapping[Tensor, Op], *, converted: bool = False) -> tuple[Tensor, Tensor] | None:
+def matmul_operands(op: Op, producers: Mapping[Tensor, Op], *, converted: bool = False) -> tuple[Tensor, Tensor] | None:
     """If `op` sums the exact products of two tensors of one narrow type: those.
 
     A multiply takes them as they are only where a matrix product was written so. A user's own takes them `converted`.

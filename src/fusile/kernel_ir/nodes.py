@@ -215,31 +215,31 @@ class Barrier(Node):
 
 @dataclass(frozen=True, eq=False)
 class ClusterArrive(Node):
-    """Opens the `inboxes`. The first half of a barrier over all threads of the cluster."""
+    """Opens the `mbarriers`. The first half of a barrier over all threads of the cluster."""
 
-    inboxes: tuple[Buffer, ...]
+    mbarriers: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class ClusterWait(Node):
-    """The second half, after which every block's inboxes are open."""
+    """The second half, after which every block's mbarriers are open."""
 
 
 @dataclass(frozen=True, eq=False)
 class Send(Node):
-    """Writes to the shared memory of one block of the cluster, whose `inbox` counts the bytes."""
+    """Writes to the shared memory of one block of the cluster, whose `mbarrier` counts the bytes."""
 
     target: Access
     value: Scalar
     block: Expr
-    inbox: Access
+    mbarrier: Access
 
 
 @dataclass(frozen=True, eq=False)
 class Receive(Node):
-    """Waits until `inbox` has counted this many bytes. `phase` is the parity of how often it did before."""
+    """Waits until `mbarrier` has counted this many bytes. `phase` is the parity of how often it did before."""
 
-    inbox: Access
+    mbarrier: Access
     bytes: int
     phase: Expr
 

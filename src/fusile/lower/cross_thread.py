@@ -43,7 +43,7 @@ from fusile.schedule.stage import CLUSTER, CONCURRENT, GRID, THREADS, UNROLL, Me
 
 
 @dataclass(frozen=True)
-class Team:
+class ThreadSet:
     """The `count` threads of a block, `stride` apart, that hold parts of one result, in each of `blocks` blocks."""
 
     stride: int
@@ -61,14 +61,14 @@ class Team:
 def reduce_across_threads(kernel: Kernel) -> Kernel:
     """Also dissolves the loops over threads and blocks, which from here on say nothing."""
     body = list(_visit(kernel.body, kernel, ZERO))
-    inboxes = tuple(s.inbox.buffer for s in statements(body) if isinstance(s, Receive))
-    if inboxes:  # a block may be sent to only once it is running
+    mbarriers = tuple(s.mbarrier.buffer for s in statements(body) if isinstance(s, Receive))
+    if mbarriers:  # a block may be sent to only once it is running
         first = next(k for k, s in enumerate(body) if any(isinstance(x, Send) for x in statements([s])))
-        body = [*map(Declare, inboxes), ClusterArrive(inboxes), *body[:first], ClusterWait(), *body[first:]]
+        body = [*map(Declare, mbarriers), ClusterArrive(mbarriers), *body[:first], ClusterWait(), *body[first:]]
     return replace(kernel, body=tuple(body))
 
 
-def _visit(block: Block, kernel: Kernel, turn: Expr) -> Iterator[Statement]:
+def _visit(block: Block, kernel: Kernel, iteration: Expr) -> Iterator[Statement]:
     """`turn` counts how often the block has run."""
     declared = {s.buffer for s in block if isinstance(s, Declare)}
     for s in block:
@@ -76,9 +76,9 @@ def _visit(block: Block, kernel: Kernel, turn: Expr) -> Iterator[Statement]:
             yield s
             continue
         if s.parallel in CONCURRENT:
-            yield from _visit(s.body, kernel, turn)
+            yield from _visit(s.body, kernel, iteration)
         else:
-            yield replace(s, body=tuple(_visit(s.body, kernel, turn * s.extent + s.var)))
+            yield replace(s, body=tuple(_visit(s.body, kernel, iteration * s.extent + s.var)))
         inside = list(statements(s.body)) if declared else []
         updates = [
             u for u in inside if isinstance(u, Accumulate) and u.state[0].buffer in declared and _teams(u, kernel)
@@ -87,28 +87,28 @@ def _visit(block: Block, kernel: Kernel, turn: Expr) -> Iterator[Statement]:
             buffers = {access.buffer for access in update.state}
             if any(a.buffer in buffers for other in inside if other is not update for a in written(other)):
                 raise ScheduleError(f"{update.state[0].buffer} is written by more than its own reduction")
-        yield from _all_reduce(updates, kernel, turn)
+        yield from _all_reduce(updates, kernel, iteration)
 
 
-def _all_reduce(updates: Sequence[Accumulate], kernel: Kernel, turn: Expr) -> Iterator[Statement]:
+def _all_reduce(updates: Sequence[Accumulate], kernel: Kernel, iteration: Expr) -> Iterator[Statement]:
     """Reductions that end together go step by step together, and so share their barriers."""
     teams = {update: _teams(update, kernel) for update in updates}
     for step in range(max(map(len, teams.values()), default=0)):
-        exchanges = [_Exchange(u, ours[step], kernel, turn, step) for u, ours in teams.items() if step < len(ours)]
+        exchanges = [_Exchange(u, ours[step], kernel, iteration, step) for u, ours in teams.items() if step < len(ours)]
         waiting = [exchange for exchange in exchanges if exchange.groups > 1]
-        name = f"{exchanges[0].state[0].buffer.name}_inbox{step or ''}"
-        inbox = Access(Buffer(name, torch.int64, Memory.SHARED, _halves(turn)), turn % 2)
-        yield from (s for exchange in exchanges for s in exchange.publish(inbox))
+        name = f"{exchanges[0].state[0].buffer.name}_mbarrier{step or ''}"
+        mbarrier = Access(Buffer(name, torch.int64, Memory.SHARED, _halves(iteration)), iteration % 2)
+        yield from (s for exchange in exchanges for s in exchange.publish(mbarrier))
         if any(exchange.team.blocks == 1 for exchange in waiting):
             yield Barrier()
         if expected := sum(exchange.bytes for exchange in waiting if exchange.team.blocks > 1):
-            yield Receive(inbox, expected, turn // 2 % 2)
+            yield Receive(mbarrier, expected, iteration // 2 % 2)
         yield from (s for exchange in waiting for s in exchange.collect())
 
 
-def _halves(turn: Expr) -> int:
+def _halves(iteration: Expr) -> int:
     """In a loop, two halves take turns: the wait for one turn's writes then keeps the next behind the last reads."""
-    return 1 if turn is ZERO else 2
+    return 1 if iteration is ZERO else 2
 
 
 def _word(dtype: torch.dtype) -> torch.dtype:
@@ -116,7 +116,7 @@ def _word(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.itemsize >= 4 else torch.float32 if dtype.is_floating_point else torch.int32
 
 
-def _teams(update: Accumulate, kernel: Kernel) -> list[Team]:
+def _teams(update: Accumulate, kernel: Kernel) -> list[ThreadSet]:
     """Neighbouring dimensions of the block form one team; only x with z takes two."""
     for parallel in GRID:
         if kernel.places[parallel] in update.over:
@@ -124,16 +124,16 @@ def _teams(update: Accumulate, kernel: Kernel) -> list[Team]:
                 f"{update.state[0].buffer} is reduced across {parallel.value}. "
                 "Use rfactor to leave a partial result for each block, and reduce those in a second kernel."
             )
-    teams: list[Team] = []
+    teams: list[ThreadSet] = []
     for parallel in THREADS:
         if kernel.places[parallel] in update.over:
             stride, count = kernel.thread_block.strides[parallel], kernel.thread_block.extents[parallel]
             if teams and teams[-1].stride * teams[-1].count == stride:
-                teams[-1] = Team(teams[-1].stride, teams[-1].count * count)
+                teams[-1] = ThreadSet(teams[-1].stride, teams[-1].count * count)
             else:
-                teams.append(Team(stride, count))
+                teams.append(ThreadSet(stride, count))
     if kernel.places[CLUSTER] in update.over:
-        teams.append(replace(teams.pop() if teams else Team(1, 1), blocks=kernel.cluster))
+        teams.append(replace(teams.pop() if teams else ThreadSet(1, 1), blocks=kernel.cluster))
     return teams
 
 
@@ -147,7 +147,7 @@ class _Exchange:
     Each group publishes its result in the shared memory of every block. Once all are there, each collects them.
     """
 
-    def __init__(self, update: Accumulate, team: Team, kernel: Kernel, turn: Expr, step: int) -> None:
+    def __init__(self, update: Accumulate, team: ThreadSet, kernel: Kernel, iteration: Expr, step: int) -> None:
         self.combiner, self.team, self.rank = update.combiner, team, kernel.places[CLUSTER]
         self.for_all, lanes = update.for_all, team.lanes(kernel.threads)
         self.lanes, self.groups = lanes, team.count // lanes * team.blocks
@@ -158,7 +158,7 @@ class _Exchange:
         thread = kernel.thread_block.thread
         self.member = thread // team.stride % team.count
 
-        halves, slots = _halves(turn), kernel.threads // lanes * team.blocks
+        halves, slots = _halves(iteration), kernel.threads // lanes * team.blocks
         self.scratch = [
             Buffer(f"{b.name}_team{step or ''}", _word(b.dtype), Memory.SHARED, b.size * slots * halves)
             for b in buffers
@@ -171,13 +171,13 @@ class _Exchange:
             if lanes == team.blocks == 1
             else 1
         )
-        self.first_slot = ((self.k // run * halves + turn % 2) * slots + ours) * run + self.k % run
+        self.first_slot = ((self.k // run * halves + iteration % 2) * slots + ours) * run + self.k % run
         self.group_step = team.stride * run
 
     def _shuffle(self, lanes: int) -> list[Statement]:
         return [Shuffle(self.combiner, self.state, self.team.stride, lanes)] if lanes > 1 else []
 
-    def publish(self, inbox: Access) -> Block:
+    def publish(self, mbarrier: Access) -> Block:
         if self.groups == 1:
             return loop(self.k, self._shuffle(self.lanes), UNROLL)
         blocks, group = self.team.blocks, self.member // self.lanes
@@ -187,7 +187,7 @@ class _Exchange:
             group += self.rank * (self.groups // blocks)
         slots = [Access(s, self.first_slot + group * self.group_step, less(block, blocks)) for s in self.scratch]
         writes = [
-            Send(slot, value, block, inbox) if blocks > 1 else Assign(slot, _converted(value, slot.dtype))
+            Send(slot, value, block, mbarrier) if blocks > 1 else Assign(slot, _converted(value, slot.dtype))
             for slot, value in zip(slots, self.state, strict=True)
         ]
         body = [*self._shuffle(self.lanes), *loop(round_, writes, UNROLL)]

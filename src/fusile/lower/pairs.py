@@ -8,7 +8,7 @@ import torch
 from fusile.ir.builder import constant
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import TRUE, index
-from fusile.ir.functions import COPY, WHERE, Rule
+from fusile.ir.functions import COPY, WHERE, TypeRule
 from fusile.ir.ops import Constant
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
@@ -95,7 +95,7 @@ def _rounding(s: Statement) -> Apply | None:
     if not (isinstance(s, Assign) and isinstance(s.value, Apply) and s.target.predicate is TRUE):
         return None
     function = s.value.function
-    on_bits = function.rule in (Rule.MOVE, Rule.BITS) and function is not COPY and not function.packed
+    on_bits = function.rule in (TypeRule.MOVE, TypeRule.BITS) and function is not COPY and not function.packed
     return s.value if s.value.dtype in HALVES and not on_bits else None
 
 
@@ -106,5 +106,5 @@ def _is_packed(s: Statement) -> bool:
     value = _rounding(s)
     if value is None or not value.function.packed:
         return False
-    numbers = () if value.function.rule is Rule.BITS else value.operands[value.function is WHERE :]
+    numbers = () if value.function.rule is TypeRule.BITS else value.operands[value.function is WHERE :]
     return all(fits(x, value.dtype) for x in numbers)

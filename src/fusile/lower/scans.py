@@ -9,11 +9,11 @@ from dataclasses import replace
 from fusile.errors import ScheduleError
 from fusile.ir.combiners import Combiner
 from fusile.ir.expr import TRUE, Expr, Var, index, less
-from fusile.ir.functions import Function, Rule
+from fusile.ir.functions import Function, TypeRule
 from fusile.ir.ops import Scan
 from fusile.kernel_ir.kernel import ThreadBlock
 from fusile.kernel_ir.nodes import Access, Accumulate, Apply, Assign, Block, Buffer, Declare, Scalar, Statement, loop
-from fusile.lower.cross_thread import Team
+from fusile.lower.cross_thread import ThreadSet
 from fusile.lower.loops import Nest, variables
 from fusile.lower.nesting import Item
 from fusile.lower.storage import accumulator, dense_offset
@@ -71,7 +71,7 @@ def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, t
     own, before, carry = states
     threads, thread = block.threads, block.thread
     member, stride, count = block.places[team], block.strides[team], block.extents[team]
-    lanes = Team(stride, count).lanes(threads)
+    lanes = ThreadSet(stride, count).lanes(threads)
     k = index("k", own[0].size)
 
     def at(state: State) -> tuple[Access, ...]:
@@ -105,4 +105,4 @@ def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, t
 
 def _swap(distance: int) -> Function:
     """The value in the lane whose number differs from ours by `distance`, bitwise. A whole warp must ask at once."""
-    return Function("from_lane", Rule.MOVE, f"from_lane({{0}}, {distance})", lambda x: x)
+    return Function("from_lane", TypeRule.MOVE, f"from_lane({{0}}, {distance})", lambda x: x)

@@ -33,7 +33,7 @@ from fusile.schedulers.scheduler import Generated, Plan
 from fusile.target import Binary, Geometry, Launch, Source, Target, TensorMap
 
 REMEMBERED_SIZES = 4096
-ENOUGH_RESIDENT = 2  # a plan that counts on more blocks for each SM is kept if so many have room
+ENOUGH_BLOCKS = 2  # a plan that counts on more blocks for each SM is kept if so many have room
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,19 @@ class Launcher:
     """Compiles a kernel, and binds it to sizes. `title` heads its source."""
 
     def __init__(
-        self, kernel: Kernel, title: str, origins: Sequence[Origin], context: Context, count: int = 1, resident: int = 1
+        self,
+        kernel: Kernel,
+        title: str,
+        origins: Sequence[Origin],
+        context: Context,
+        count: int = 1,
+        blocks_per_sm: int = 1,
     ) -> None:
         self.kernel, self.title, self.origins, self.context = kernel, title, origins, context
-        self.count, self.resident = count, resident  # the runs in one launch, and the blocks that must fit on an SM
+        self.count, self.blocks_per_sm = (
+            count,
+            blocks_per_sm,
+        )  # the runs in one launch, and the blocks that must fit on an SM
         context.options.show("kernel", kernel)
         self.built: dict[bool, tuple[Source, Future[Binary]]] = {}  # by whether indices are wide
         self._is_wide = lru_cache(1)(lambda sizes: any(map(kernel.needs_wide_indices, self._values(sizes))))
@@ -93,7 +102,7 @@ class Launcher:
                 kernel_name(self.origins),
                 wide=wide,
                 dependent=self._dependent,
-                resident=self.resident,
+                blocks_per_sm=self.blocks_per_sm,
                 count=self.count,
                 notes=[self.title, *dict.fromkeys(origin.line for origin in self.origins if origin.line)],
             )
@@ -131,7 +140,7 @@ class Variant(Launcher):
         alignments = tuple(analysis.alignments.values())
         generated = _lowered(_Request(analysis.fusion.identity, alignments, plan, context.options.strict, analysis))
         context.options.show("schedule", generated.schedule)
-        super().__init__(generated.kernel, str(plan), origins, context, count, generated.resident)
+        super().__init__(generated.kernel, str(plan), origins, context, count, generated.blocks_per_sm)
         self.plan, self.factors, self.finish = plan, specialization.factors, generated.finish
         self.subprogram = _subprogram(analysis.fusion, generated, origins)
         self._run_subprogram: Run | None = None
@@ -139,7 +148,7 @@ class Variant(Launcher):
     @property
     def fits(self) -> bool:
         """Whether enough blocks have room for their shared memory on one SM."""
-        return self.kernel.shared_bytes * min(self.resident, ENOUGH_RESIDENT) <= self.context.device.shared_per_block
+        return self.kernel.shared_bytes * min(self.blocks_per_sm, ENOUGH_BLOCKS) <= self.context.device.shared_per_block
 
     def bind(self, sizes: Sizes, finisher: Callable[..., None] | None) -> Launch:
         """If the plan has a finishing fusion, `finisher(sizes, *inputs, *outputs)` must run it."""

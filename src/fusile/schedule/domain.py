@@ -127,12 +127,12 @@ class Shift:
         return [at[0] - self.offset.substitute(dict(zip(self.variables, at[1:], strict=True)))]
 
 
-Rule = Split | Merge | Pad | Flip | Shift
+TransformRule = Split | Merge | Pad | Flip | Shift
 
 
 @dataclass(frozen=True, eq=False)
 class Transform:
-    rule: Rule
+    rule: TransformRule
     inputs: tuple[IterDomain, ...]
     outputs: tuple[IterDomain, ...]
     reshapes: bool = False  # it is a step of a reshape, or repeats or undoes one
@@ -143,7 +143,7 @@ class Transform:
         return self.rule.along if isinstance(self.rule, Shift) else ()
 
 
-def transform(rule: Rule, *inputs: IterDomain, reshaped: Exprs = ()) -> Transform:
+def transform(rule: TransformRule, *inputs: IterDomain, reshaped: Exprs = ()) -> Transform:
     """Apply a rule. What is made from broadcasts alone is a broadcast too. A reshape knows the extents it gives.
 
     An axis of one element does not grow. Its index is always zero, so no later one could show a position past its end.

@@ -8,7 +8,7 @@ from fusile.errors import ScheduleError
 from fusile.ir.dtypes import short_name
 from fusile.ir.functions import COPY
 from fusile.ir.fusion import Fusion
-from fusile.ir.mma import Instruction, factors
+from fusile.ir.mma import Instruction, matmul_operands
 from fusile.ir.ops import Call, Elementwise, Reduce, Shape, Tensor, dense_strides
 from fusile.schedule.domain import IterDomain
 from fusile.schedule.id_model.model import IdModel
@@ -116,7 +116,7 @@ class Schedule(ScheduleState):
     def tensorize(self, stage: Stage, axes: Sequence[IterDomain], instruction: Instruction) -> None:
         """Let one instruction do all turns of the last loops of a sum of products. The multiply's stage goes."""
         self._check_not_inlined("tensorize")
-        op, pair = stage.op, factors(stage.op, self.fusion.producers, converted=True)
+        op, pair = stage.op, matmul_operands(stage.op, self.fusion.producers, converted=True)
         if pair is None or pair[0].dtype not in instruction.types or not isinstance(op, Reduce):
             types = " or ".join(map(short_name, instruction.types))
             raise ScheduleError(

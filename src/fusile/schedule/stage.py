@@ -16,10 +16,10 @@ from fusile.schedule.domain import (
     IterDomain,
     Merge,
     Pad,
-    Rule,
     Shift,
     Split,
     Transform,
+    TransformRule,
     history,
     refactored,
     transform,
@@ -78,7 +78,7 @@ class Stage:
     max_producer_position: int = 0  # this many loops are shared with some producer
     source: tuple[IterDomain, ...] | None = None  # of a reshape: the operand's axes, from which the root is made
     start: tuple[IterDomain, ...] = ()  # the loops before the transforms that may be taken back
-    _made: dict[tuple[Rule | IterDomain | bool, ...], Transform] = field(default_factory=dict)
+    _made: dict[tuple[TransformRule | IterDomain | bool, ...], Transform] = field(default_factory=dict)
 
     @staticmethod
     def of(op: Op) -> Stage:
@@ -135,7 +135,7 @@ class Stage:
             raise ScheduleError(f"cannot shift {axis} of {self} by {offset}: it must be small, and not depend on it")
         return self.apply(Shift(offset, variables, tuple(roots[v] for v in variables)), axis)[0]
 
-    def apply(self, rule: Rule, *axes: IterDomain, reshaped: Sequence[Expr] = ()) -> tuple[IterDomain, ...]:
+    def apply(self, rule: TransformRule, *axes: IterDomain, reshaped: Sequence[Expr] = ()) -> tuple[IterDomain, ...]:
         """Put the result of a transform in the place of its first input. Applied again, it gives the same axes."""
         for axis in axes:
             if axis not in self.loop[self.fixed :] or axis in self.bindings or axes.count(axis) > 1:

@@ -11,7 +11,7 @@ from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, divides, index, new_axis, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import Dot
-from fusile.ir.mma import factors
+from fusile.ir.mma import matmul_operands
 from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, Write, binding, coordinates
 
 # Where streams disagree on the fastest axis
@@ -100,7 +100,7 @@ def widest_op(fusion: Fusion) -> Op:
     return max([*reductions(fusion), *fusion.ops], key=lambda op: sum(n is not ONE for n in op.domain))
 
 
-def streams(fusion: Fusion) -> list[Transfer]:
+def full_size_transfers(fusion: Fusion) -> list[Transfer]:
     """The transfers that are as large as the space."""
     shape = widest_op(fusion).domain
     return [t for t in transfers(fusion) if t.op.domain == shape]
@@ -109,7 +109,7 @@ def streams(fusion: Fusion) -> list[Transfer]:
 def row_start(fusion: Fusion) -> Expr:
     """Where the last axis starts in the stream that most needs alignment: a store, if there is one."""
     rank = len(widest_op(fusion).domain)
-    along = [t for t in streams(fusion) if t.is_along(rank - 1) and t.is_plain]
+    along = [t for t in full_size_transfers(fusion) if t.is_along(rank - 1) and t.is_plain]
     chosen = min(along, key=lambda t: t.is_load, default=None)
     return chosen.offset.substitute(binding(coordinates(chosen.op.domain)[-1:], [ZERO])) if chosen else ZERO
 
@@ -118,7 +118,7 @@ def row_start(fusion: Fusion) -> Expr:
 class Vectors:
     """How some axes are cut into the vectors of threads."""
 
-    lanes: int
+    width: int
     shifted: bool  # the last axis is cut alone, from an aligned address; otherwise all are merged first
     count: int
     share: float  # of the bytes, what moves in whole vectors
@@ -146,8 +146,8 @@ class Analysis:
         return transfers(self.fusion)
 
     @cached_property
-    def streams(self) -> list[Transfer]:
-        return streams(self.fusion)
+    def full_size(self) -> list[Transfer]:
+        return full_size_transfers(self.fusion)
 
     @cached_property
     def fastest(self) -> int | None:
@@ -160,7 +160,7 @@ class Analysis:
         Matmuls are left out, since the kernels that take over for more tokens give other bits anyway.
         """
         ops = reductions(self.fusion) if self.is_invariant else []
-        return any(op.rounds and not factors(op, self.fusion.producers) for op in ops)
+        return any(op.rounds and not matmul_operands(op, self.fusion.producers) for op in ops)
 
     @cached_property
     def operand_alignments(self) -> list[int]:
@@ -175,8 +175,8 @@ class Analysis:
     @cached_property
     def crossing(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
         """Where streams disagree: the axes that are adjacent in memory for some of them, and those for the rest."""
-        ours = next((t for t in self.streams if self.fastest is not None and t.is_along(self.fastest)), None)
-        for theirs in self.streams if ours else ():
+        ours = next((t for t in self.full_size if self.fastest is not None and t.is_along(self.fastest)), None)
+        for theirs in self.full_size if ours else ():
             crossed = self._run(theirs, [self.fastest])
             if ours and min(self.count(crossed), self.count(along := self._run(ours, crossed))) >= LEAST_SIDE:
                 return crossed, along
@@ -203,9 +203,9 @@ class Analysis:
     def bytes(self, transfer: Transfer) -> int:
         return self.count(self.axes, transfer.op.domain) * transfer.itemsize
 
-    def stream_bytes(self, *, loads: bool) -> int:
+    def full_size_bytes(self, *, loads: bool) -> int:
         """For each element of the space. Several loads of one tensor read the same bytes, or disjoint shares."""
-        return sum(t.dtype.itemsize for t in {t.memory for t in self.streams if t.is_load == loads})
+        return sum(t.dtype.itemsize for t in {t.memory for t in self.full_size if t.is_load == loads})
 
     def width(self, transfer: Transfer, axes: Sequence[int], start: Expr | None = None) -> int:
         """How many elements of a transfer move as one when `axes` are merged, or shifted to align `start`."""
@@ -225,18 +225,18 @@ class Analysis:
         widths = {t: self.width(t, axes, row_start(self.fusion) if shifted else None) for t in moving}
         total = sum(map(self.bytes, moving))
         large = [t for t in moving if self.bytes(t) * LARGE_PART >= total] or moving
-        for lanes in (16, 8, 4, 2, 1):
-            whole = sum(self.bytes(t) for t in moving if widths[t] >= min(lanes, VECTOR_BYTES // t.itemsize))
-            fits = lanes <= widest and all(lanes * t.itemsize <= 2 * VECTOR_BYTES for t in large)
-            if fits and any(widths[t] >= lanes for t in large) and whole * GOOD_PART >= total:
+        for vector_width in (16, 8, 4, 2, 1):
+            whole = sum(self.bytes(t) for t in moving if widths[t] >= min(vector_width, VECTOR_BYTES // t.itemsize))
+            fits = vector_width <= widest and all(vector_width * t.itemsize <= 2 * VECTOR_BYTES for t in large)
+            if fits and any(widths[t] >= vector_width for t in large) and whole * GOOD_PART >= total:
                 break
         if shifted:
-            slack = (row_start(self.fusion) % lanes).hi
-            count = self.count(axes[:-1]) * ceil_div(self.count(axes[-1:]) + slack, lanes)
+            slack = (row_start(self.fusion) % vector_width).hi
+            count = self.count(axes[:-1]) * ceil_div(self.count(axes[-1:]) + slack, vector_width)
         else:
-            count = ceil_div(self.count(axes), lanes)
-        accesses = sum(max(lanes // width, 1) for width in widths.values())
-        return Vectors(lanes, shifted, count, whole / max(total, 1), accesses)
+            count = ceil_div(self.count(axes), vector_width)
+        accesses = sum(max(vector_width // width, 1) for width in widths.values())
+        return Vectors(vector_width, shifted, count, whole / max(total, 1), accesses)
 
     def best_vectors(self, axes: Sequence[int]) -> Vectors:
         """Shifted where that widens the accesses, or spares each lane its own index of the row."""
@@ -245,11 +245,11 @@ class Analysis:
         if not axes or axes[-1] != self.axes[-1] or width < LEAST_SHIFTED:
             return plain
         shifted = self.vectors(axes, shifted=True)
-        straddles = width % plain.lanes and any(t.spans(axes[-1:]) != t.spans(axes[-2:-1]) for t in self.transfers)
+        straddles = width % plain.width and any(t.spans(axes[-1:]) != t.spans(axes[-2:-1]) for t in self.transfers)
         if width >= FREELY_SHIFTED:
-            better = (shifted.lanes, shifted.share, bool(straddles)) > (plain.lanes, plain.share, False)
+            better = (shifted.width, shifted.share, bool(straddles)) > (plain.width, plain.share, False)
         else:
-            better = shifted.lanes >= SHIFTED_GAIN * plain.lanes
+            better = shifted.width >= SHIFTED_GAIN * plain.width
         return shifted if better else plain
 
 

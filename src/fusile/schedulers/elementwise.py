@@ -8,7 +8,7 @@ from fusile.ir.expr import conjuncts, divides, less, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, coordinates
 from fusile.schedule.stage import BLOCK_X, THREAD_X
-from fusile.schedulers.analysis import Analysis, Transfer, reductions, streams, transfers, widest_op
+from fusile.schedulers.analysis import Analysis, Transfer, full_size_transfers, reductions, transfers, widest_op
 from fusile.schedulers.common import cost_model
 from fusile.schedulers.common.recompute import cost, varies
 from fusile.schedulers.common.steps import (
@@ -25,7 +25,7 @@ from fusile.space.outline import Outline
 THREADS = 128
 BYTES_IN_FLIGHT = 32  # for each thread: with an SM full of threads, twice what DRAM's latency asks for
 WORTH_SHARING = 4  # instructions for each element
-LARGEST_BATCH = 4
+MAX_UNROLL = 4
 MOST_WORDS = 96  # of a thread's batch and of what it shares, so that an SM still holds 512 threads
 
 Apart = tuple[int, int]  # a thread's vectors differ along this axis alone, by this distance
@@ -33,39 +33,39 @@ Apart = tuple[int, int]  # a thread's vectors differ along this axis alone, by t
 
 @dataclass(frozen=True)
 class ElementwisePlan(SchedulePlan):
-    lanes: int
+    vector_width: int
     threads: int
-    batch: int  # vectors for each thread
+    unroll: int  # vectors for each thread
     shifted: bool = False
     apart: Apart | None = None
-    resident: int = 1  # blocks that must fit on an SM; unless told, ptxas delays loads to save registers
+    blocks_per_sm: int = 1  # blocks that must fit on an SM; unless told, ptxas delays loads to save registers
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Flatten the space, and give each thread a few vectors of it."""
-        s, reference = start(fusion, [t.op.out for t in streams(fusion) if t.is_plain_load and self.apart])
+        s, reference = start(fusion, [t.op.out for t in full_size_transfers(fusion) if t.is_plain_load and self.apart])
         if not (loops := list(reference.root)):
             return Scheduled(s)
         if self.apart:
             axis, distance = self.apart
             rest, loops[axis] = reference.split(loops[axis], distance)
-            rest, batch = reference.split(rest, self.batch)
+            rest, unroll = reference.split(rest, self.unroll)
             loops.insert(0, rest)  # slowest, as in a kernel that reduces over this axis
-        if not self.shifted and _unpacks(fusion, self.lanes):
-            vectors, run = cut_runs(reference, loops, self.lanes)
+        if not self.shifted and _unpacks(fusion, self.vector_width):
+            vectors, run = cut_runs(reference, loops, self.vector_width)
         else:
-            vectors, *run = cut_vectors(s, reference, loops, self.lanes, self.shifted)
+            vectors, *run = cut_vectors(s, reference, loops, self.vector_width, self.shifted)
         blocks, threads = reference.split(vectors, self.threads)
         if not self.apart:
-            blocks, batch = reference.split(blocks, self.batch)
+            blocks, unroll = reference.split(blocks, self.unroll)
         # Start at the end: that is what the previous kernel left in the L2 cache.
         blocks = reference.flip(blocks)
-        reference.reorder(blocks, threads, batch, *run)
+        reference.reorder(blocks, threads, unroll, *run)
         reference.bind({blocks: BLOCK_X, threads: THREAD_X})
 
         twins = s.propagate(reference)
-        move_in_vectors(s, twins, run, batch)
-        s.inline_most(hoisted(twins, batch))
-        return Scheduled(s, resident=self.resident)
+        move_in_vectors(s, twins, run, unroll)
+        s.inline_most(hoisted(twins, unroll))
+        return Scheduled(s, blocks_per_sm=self.blocks_per_sm)
 
 
 class ElementwiseScheduler(Scheduler[ElementwisePlan]):
@@ -76,7 +76,7 @@ class ElementwiseScheduler(Scheduler[ElementwisePlan]):
     def claims(self, outline: Outline) -> bool:
         return not outline.kinds
 
-    def refusal(self, outline: Outline, device: Device) -> str | None:
+    def reject_reason(self, outline: Outline, device: Device) -> str | None:
         return None if outline.fits_one_grid else NO_COMMON_GRID
 
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[ElementwisePlan]:
@@ -84,13 +84,13 @@ class ElementwiseScheduler(Scheduler[ElementwisePlan]):
 
     def timer(self, analysis: Analysis, device: Device) -> Callable[[ElementwisePlan], float]:
         best = None if analysis.crossing else plan_elementwise(analysis, device, spilled=False)[0]
-        return lambda plan: cost_model.streaming_time(analysis, device, plan.lanes, plan == best)
+        return lambda plan: cost_model.streaming_time(analysis, device, plan.vector_width, plan == best)
 
 
-def _unpacks(fusion: Fusion, lanes: int) -> bool:
+def _unpacks(fusion: Fusion, vector_width: int) -> bool:
     """Whether each of some adjacent elements in memory yields several lanes, as a byte of two codes does."""
     *outer, last = widest_op(fusion).domain
-    is_short = bool(outer) and lanes % (last.value or lanes + 1) == 0 and last.hi < lanes
+    is_short = bool(outer) and vector_width % (last.value or vector_width + 1) == 0 and last.hi < vector_width
     return is_short and any(
         t.is_load and t.is_along(len(outer) - 1) and not t.spans([len(outer)]) for t in transfers(fusion)
     )
@@ -98,70 +98,77 @@ def _unpacks(fusion: Fusion, lanes: int) -> bool:
 
 def plan_elementwise(analysis: Analysis, device: Device, spilled: bool) -> list[ElementwisePlan]:
     vectors = analysis.best_vectors(analysis.axes)
-    batch = min(max(BYTES_IN_FLIGHT // (max(analysis.stream_bytes(loads=True), 2) * vectors.lanes), 1), LARGEST_BATCH)
+    unroll = min(max(BYTES_IN_FLIGHT // (max(analysis.full_size_bytes(loads=True), 2) * vectors.width), 1), MAX_UNROLL)
     loads = [t for t in analysis.transfers if t.is_load and t.spans(analysis.axes[-1:])]
     if vectors.shifted:  # with fewer, finding the rows' edges measures 10% slower
-        batch = LARGEST_BATCH
-    elif any(t not in analysis.streams or t.is_masked for t in loads):  # to share small operands, or make up for gaps
-        batch = max(batch, 2)
+        unroll = MAX_UNROLL
+    elif any(t not in analysis.full_size or t.is_masked for t in loads):  # to share small operands, or make up for gaps
+        unroll = max(unroll, 2)
     capacity = device.sms * device.threads_per_sm
-    if vectors.count < batch * capacity or spilled:
-        batch = 1
-    flat = ElementwisePlan(vectors.lanes, min(THREADS, device.threads_per_sm), batch, vectors.shifted)
+    if vectors.count < unroll * capacity or spilled:
+        unroll = 1
+    flat = ElementwisePlan(vectors.width, min(THREADS, device.threads_per_sm), unroll, vectors.shifted)
     # Twice the threads measure 2% faster than two vectors for each.
-    first = replace(flat, threads=2 * THREADS, batch=1) if batch == 2 else flat
-    widths = {vectors.lanes} if vectors.share == 1 else {max(vectors.lanes >> k, 1) for k in (0, 2)}
-    others = (replace(flat, lanes=n, threads=t, batch=b) for t in (128, 256) for n in widths for b in (1, 2, 4, 8))
+    first = replace(flat, threads=2 * THREADS, unroll=1) if unroll == 2 else flat
+    widths = {vectors.width} if vectors.share == 1 else {max(vectors.width >> k, 1) for k in (0, 2)}
+    others = (
+        replace(flat, vector_width=n, threads=t, unroll=b) for t in (128, 256) for n in widths for b in (1, 2, 4, 8)
+    )
     may_share = vectors.count >= capacity and not vectors.shifted and not spilled
     return list(dict.fromkeys([*(_sharing(analysis, flat, device) if may_share else ()), first, flat, *others]))
 
 
 def _sharing(analysis: Analysis, flat: ElementwisePlan, device: Device) -> Iterator[ElementwisePlan]:
     """The plans in which a thread's vectors have work in common, as far as their data fits in registers."""
-    for batch, (axis, distance) in (*_across_pieces(analysis, flat.lanes), *_down_an_axis(analysis, flat.lanes)):
+    for unroll, (axis, distance) in (
+        *_across_pieces(analysis, flat.vector_width),
+        *_down_an_axis(analysis, flat.vector_width),
+    ):
         loads = (t for t in analysis.transfers if t.is_load)
-        words = flat.lanes * sum(t.itemsize * batch if t.spans([axis]) else 4 for t in loads) // 4
+        words = flat.vector_width * sum(t.itemsize * unroll if t.spans([axis]) else 4 for t in loads) // 4
         if words <= MOST_WORDS:
-            resident = cost_model.residents(device, flat.threads, cost_model.registers(words, loops=False))
-            yield replace(flat, batch=batch, apart=(axis, distance), resident=max(resident, 1))
+            blocks_per_sm = cost_model.occupancy(device, flat.threads, cost_model.registers(words, loops=False))
+            yield replace(flat, unroll=unroll, apart=(axis, distance), blocks_per_sm=max(blocks_per_sm, 1))
 
 
-def _across_pieces(analysis: Analysis, lanes: int) -> Iterator[tuple[int, Apart]]:
+def _across_pieces(analysis: Analysis, vector_width: int) -> Iterator[tuple[int, Apart]]:
     """Where equal pieces of a concatenation read the same tensor, a thread computes one vector of each."""
-    masked = [t for t in analysis.streams if t.is_masked]
+    masked = [t for t in analysis.full_size if t.is_masked]
     if len({t.memory for t in masked}) == len(masked):
         return
     tests = {c for t in masked if isinstance(t.op, IndexMap) for c in conjuncts(t.op.mask)}
     for axis, i in enumerate(coordinates(analysis.shape)):
-        for pieces in range(2, LARGEST_BATCH + 1):
+        for pieces in range(2, MAX_UNROLL + 1):
             length, rest = divmod(analysis.shape[axis].value or 1, pieces)
             seams = {test for k in range(1, pieces) for test in (less(i, k * length), less(k * length - 1, i))}
             run = product(analysis.shape[axis + 1 :]) * length
-            if not rest and tests <= seams and run.lo >= WARP * lanes and divides(lanes, run):
+            if not rest and tests <= seams and run.lo >= WARP * vector_width and divides(vector_width, run):
                 yield pieces, (axis, length)
 
 
-def _down_an_axis(analysis: Analysis, lanes: int) -> Iterator[tuple[int, Apart]]:
+def _down_an_axis(analysis: Analysis, vector_width: int) -> Iterator[tuple[int, Apart]]:
     """Where much work is the same all along an axis, as for a norm's channels, a thread does it once for its batch."""
     moved = {t.op: t for t in analysis.transfers}
-    each = {op: _instructions(op, moved.get(op), analysis, lanes) for op in analysis.fusion.ops}
+    each = {op: _instructions(op, moved.get(op), analysis, vector_width) for op in analysis.fusion.ops}
     work = {
         axis: sum(count for op, count in each.items() if not varies(op.domain, [axis]))
         for axis in reversed(analysis.axes[:-1])
-        if divides(lanes, product(analysis.shape[axis + 1 :]))
+        if divides(vector_width, product(analysis.shape[axis + 1 :]))
     }
     for axis in sorted(work, key=work.__getitem__, reverse=True):
-        distance = power_of_two(WARP * lanes // analysis.count(analysis.axes[axis + 1 :]))  # a warp moves one run
-        for batch in (LARGEST_BATCH, 2):
-            idle = -analysis.count([axis]) % (distance * batch)
-            if work[axis] >= WORTH_SHARING * lanes and idle <= analysis.count([axis]) / 4:
-                yield batch, (axis, distance)
+        distance = power_of_two(
+            WARP * vector_width // analysis.count(analysis.axes[axis + 1 :])
+        )  # a warp moves one run
+        for unroll in (MAX_UNROLL, 2):
+            idle = -analysis.count([axis]) % (distance * unroll)
+            if work[axis] >= WORTH_SHARING * vector_width and idle <= analysis.count([axis]) / 4:
+                yield unroll, (axis, distance)
 
 
-def _instructions(op: Op, transfer: Transfer | None, analysis: Analysis, lanes: int) -> float:
+def _instructions(op: Op, transfer: Transfer | None, analysis: Analysis, vector_width: int) -> float:
     """For one vector."""
     real = [axis for axis in analysis.axes if varies(op.domain, [axis])]
-    values = 1 if not real or divides(lanes, product(analysis.shape[real[-1] + 1 :])) else lanes
+    values = 1 if not real or divides(vector_width, product(analysis.shape[real[-1] + 1 :])) else vector_width
     if transfer:
         return cost_model.ACCESS_INSTRUCTIONS * max(values // analysis.width(transfer, analysis.axes), 1)
     return cost(op) * values

@@ -36,7 +36,7 @@ SHORTLIST = 12
 def judge(outline: Outline, device: Device) -> float | str:
     """Return the estimated microseconds of one kernel for a space, or the reason why there can be no such kernel."""
     scheduler = next(scheduler for scheduler in SCHEDULERS if scheduler.claims(outline))
-    return scheduler.refusal(outline, device) or scheduler.estimate(outline, device)
+    return scheduler.reject_reason(outline, device) or scheduler.estimate(outline, device)
 
 
 def rank_plans(analysis: Analysis, device: Device, pressure: int = 0) -> Sequence[Plan]:

@@ -33,7 +33,7 @@ class Generated:
     schedule: object  # This is what `FUSILE_DUMP=schedule` prints.
     workspaces: tuple[Tensor, ...] = ()
     finish: Fusion | None = None
-    resident: int = 1  # This many blocks must fit on an SM together.
+    blocks_per_sm: int = 1  # This many blocks must fit on an SM together.
 
 
 class Plan(ABC):
@@ -54,7 +54,7 @@ class Scheduled:
 
     schedule: Schedule
     finish: Fusion | None = None
-    resident: int = 1
+    blocks_per_sm: int = 1
 
 
 class SchedulePlan(Plan):
@@ -68,7 +68,7 @@ class SchedulePlan(Plan):
         kernel = lower(scheduled.schedule, analysis.alignments, verify=verify)
         given = {t.name for t in analysis.fusion.output_tensors}
         workspaces = tuple(t for t in scheduled.schedule.fusion.output_tensors if t.name not in given)
-        return Generated(kernel, scheduled.schedule, workspaces, scheduled.finish, scheduled.resident)
+        return Generated(kernel, scheduled.schedule, workspaces, scheduled.finish, scheduled.blocks_per_sm)
 
 
 P = TypeVar("P", bound=Plan)
@@ -89,7 +89,7 @@ class Scheduler(ABC, Generic[P]):
         """Whether the space is of this family's kind. The first scheduler that claims a space judges it."""
 
     @abstractmethod
-    def refusal(self, outline: Outline, device: Device) -> str | None:
+    def reject_reason(self, outline: Outline, device: Device) -> str | None:
         """Why no kernel of this family can compute a space that it claims, or None if one can."""
 
     def estimate(self, outline: Outline, device: Device) -> float:

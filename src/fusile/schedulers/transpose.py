@@ -10,7 +10,7 @@ from fusile.ir.fusion import Fusion
 from fusile.schedule.domain import Pad, transform
 from fusile.schedule.primitives import Schedule
 from fusile.schedule.stage import BLOCK_X, THREAD_X, VECTOR, Memory, Stage
-from fusile.schedulers.analysis import Analysis, Transfer, reductions, streams
+from fusile.schedulers.analysis import Analysis, Transfer, full_size_transfers, reductions
 from fusile.schedulers.common.cost_model import streaming_time
 from fusile.schedulers.common.steps import merged, move_in_vectors, power_of_two, start
 from fusile.schedulers.elementwise import ElementwiseScheduler
@@ -25,13 +25,13 @@ TILES = (4096, 256), (4096, 128), (8192, 256), (2048, 128), (2048, 256), (1024, 
 class TransposePlan(SchedulePlan):
     axes: tuple[tuple[int, ...], tuple[int, ...]]  # each pair is for the crossed streams, then for the others
     tile: tuple[int, int]
-    lanes: tuple[int, int]
+    vector_widths: tuple[int, int]
     threads: int
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """The crossed streams walk the tile one way, all else walks it the other way."""
-        crossed = _crossed(streams(fusion), self.axes[0][-1])
-        early = [t.op.out for t in streams(fusion) if t.is_plain_load]
+        crossed = _crossed(full_size_transfers(fusion), self.axes[0][-1])
+        early = [t.op.out for t in full_size_transfers(fusion) if t.is_plain_load]
         s, whole = start(fusion, early)
         across: list[Stage] = []
         tiles: list[Stage] = []
@@ -53,19 +53,19 @@ class TransposePlan(SchedulePlan):
         rest = [axis for k, axis in enumerate(reference.root) if k not in self.axes[0] + self.axes[1]]
         cuts = [reference.split(merged(reference, run), size) for run, size in zip(self.axes, self.tile, strict=True)]
         blocks, sides = reference.merge(*rest, *(outer for outer, _ in cuts)), [side for _, side in cuts]
-        vectors, lanes = reference.split(sides[fast], self.lanes[fast])
-        batch, threads = reference.split(reference.merge(sides[1 - fast], vectors), self.threads)
-        reference.reorder(blocks, threads, batch, lanes)
+        vectors, vector = reference.split(sides[fast], self.vector_widths[fast])
+        unroll, threads = reference.split(reference.merge(sides[1 - fast], vectors), self.threads)
+        reference.reorder(blocks, threads, unroll, vector)
         reference.bind({blocks: BLOCK_X, threads: THREAD_X})
 
         twins = s.propagate(reference, stages)
-        move_in_vectors(s, twins, [lanes], batch)
+        move_in_vectors(s, twins, [vector], unroll)
         for stage in (stage for stage in tiles if stage in twins):
             # One more word in each row spreads a column over the banks.
             ours, room = twins[stage], max(BANK_BYTES // stage.op.out.dtype.itemsize, 1)
             (row,) = transform(Pad(const(self.tile[fast] + room)), ours[sides[fast]]).outputs
             stage.allocation = ours[sides[1 - fast]], row
-            stage.bind({ours[lanes]: VECTOR})
+            stage.bind({ours[vector]: VECTOR})
 
 
 class TransposeScheduler(Scheduler[Any]):
@@ -76,8 +76,8 @@ class TransposeScheduler(Scheduler[Any]):
     def claims(self, outline: Outline) -> bool:
         return False
 
-    def refusal(self, outline: Outline, device: Device) -> str | None:
-        return ElementwiseScheduler().refusal(outline, device)
+    def reject_reason(self, outline: Outline, device: Device) -> str | None:
+        return ElementwiseScheduler().reject_reason(outline, device)
 
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[Plan]:
         """The elementwise plans follow the tiled ones, in case no tile fits in shared memory."""
@@ -87,7 +87,7 @@ class TransposeScheduler(Scheduler[Any]):
 
     def timer(self, analysis: Analysis, device: Device) -> Callable[[TransposePlan], float]:
         best = next(iter(plan_transposes(analysis, device)), None)
-        return lambda plan: streaming_time(analysis, device, min(plan.lanes), plan == best)
+        return lambda plan: streaming_time(analysis, device, min(plan.vector_widths), plan == best)
 
 
 def _crossed(transfers: list[Transfer], axis: int) -> list[Transfer]:
@@ -95,17 +95,19 @@ def _crossed(transfers: list[Transfer], axis: int) -> list[Transfer]:
 
 
 def plan_transposes(analysis: Analysis, device: Device) -> list[TransposePlan]:
-    if not analysis.crossing or not (crossed := _crossed(analysis.streams, analysis.crossing[0][-1])):
+    if not analysis.crossing or not (crossed := _crossed(analysis.full_size, analysis.crossing[0][-1])):
         return []
     across, along = analysis.crossing
     others = [t for t in analysis.transfers if t not in crossed]
-    lanes = analysis.vectors(across, among=crossed).lanes, analysis.vectors(along, among=others).lanes
+    vector_widths = analysis.vectors(across, among=crossed).width, analysis.vectors(along, among=others).width
     tallest, widest = (power_of_two(analysis.count(run)) for run in analysis.crossing)
     plans = []
     for area, threads in TILES:
         height = min(tallest, max(64, area // widest), area // 32)
-        if area <= threads * 8 * min(lanes) or (area, threads) == TILES[-1]:
+        if area <= threads * 8 * min(vector_widths) or (area, threads) == TILES[-1]:
             tile = height, min(area // height, widest)
-            busy = min(threads, device.threads_per_sm, tile[0] * tile[1] // max(lanes))  # none past the tile's end
-            plans.append(TransposePlan(analysis.crossing, tile, lanes, busy))
+            busy = min(
+                threads, device.threads_per_sm, tile[0] * tile[1] // max(vector_widths)
+            )  # none past the tile's end
+            plans.append(TransposePlan(analysis.crossing, tile, vector_widths, busy))
     return list(dict.fromkeys(plans))

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Call, LayoutStorage, Op, Tensor, Write
 from fusile.ir.segments import Segment
-from fusile.segment.order import Step
+from fusile.segment.order import OrderNode
 from fusile.space.anchors import Anchors, is_fence
 from fusile.space.body import build_bodies
 from fusile.space.space import Space
 
 
 @dataclass(eq=False)
-class Group(Step):
+class Group(OrderNode):
     work: Space | Segment | Call | None = None
     epoch: int = 0
     calls: int = 0  # that come before it in the fusion

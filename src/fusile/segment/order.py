@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
-class Step:
+class OrderNode:
     place: int
-    before: set[Step] = field(default_factory=set)
-    after: set[Step] = field(default_factory=set)
+    before: set[OrderNode] = field(default_factory=set)
+    after: set[OrderNode] = field(default_factory=set)
 
-    def follow(self, other: Step) -> None:
+    def follow(self, other: OrderNode) -> None:
         if other is not self:
             self.before.add(other)
             other.after.add(self)
 
 
-def _reach(start: Step, neighbours: Callable[[Step], set[Step]], low: int, high: int) -> set[Step]:
+def _reach(start: OrderNode, neighbours: Callable[[OrderNode], set[OrderNode]], low: int, high: int) -> set[OrderNode]:
     """What `start` leads to, strictly between two places. Only these steps can be affected by a merge."""
-    found: set[Step] = set()
+    found: set[OrderNode] = set()
     pending = [start]
     while pending:
         new = {step for step in neighbours(pending.pop()) if low < step.place < high} - found
@@ -29,12 +29,12 @@ def _reach(start: Step, neighbours: Callable[[Step], set[Step]], low: int, high:
     return found
 
 
-def can_merge(first: Step, second: Step) -> bool:
+def can_merge(first: OrderNode, second: OrderNode) -> bool:
     """Whether no third step lies on a path from `first` to `second`, which comes later."""
     return _reach(first, lambda s: s.after, first.place, second.place).isdisjoint(second.before)
 
 
-def merge(first: Step, second: Step) -> None:
+def merge(first: OrderNode, second: OrderNode) -> None:
     """Let `first` stand for both. What `second` needs moves ahead of it, and what needs `first` behind it."""
     ahead = sorted(_reach(second, lambda s: s.before, first.place, second.place), key=lambda s: s.place)
     behind = sorted(_reach(first, lambda s: s.after, first.place, second.place), key=lambda s: s.place)

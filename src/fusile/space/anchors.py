@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var
 from fusile.ir.fusion import Fusion
-from fusile.ir.mma import factors
+from fusile.ir.mma import matmul_operands
 from fusile.ir.ops import (
     Call,
     Elementwise,
@@ -52,7 +52,7 @@ class Anchors:
         self.epochs: dict[Op, int] = {}  # nothing moves past a call that writes memory or reveals a size
         self.stored: set[Tensor] = set()  # what calls and the caller need in memory
         self.tensors = set(fusion.input_tensors)  # the anchors, with the inputs and the results of calls
-        self.products = {op: pair for op in fusion.ops if (pair := factors(op, fusion.producers))}
+        self.matmuls = {op: pair for op in fusion.ops if (pair := matmul_operands(op, fusion.producers))}
         self._mark_required()
         self._mark_outdated()
         self._mark_profitable(self._mark_factors())
@@ -108,7 +108,7 @@ class Anchors:
         Returns what leads to the factors. The columns of a block share the large one, so nothing there is repeated.
         """
         shared: set[Tensor] = set()
-        for pair in self.products.values():
+        for pair in self.matmuls.values():
             small, large = sorted(pair, key=lambda t: self.elements(t.shape))
             for t, is_small in (small, True), (large, False):
                 while isinstance(op := self.fusion.producers.get(t), IndexMap) and op.mask is TRUE:

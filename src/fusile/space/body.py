@@ -78,7 +78,7 @@ Term = Read | Integer | Compute | Accumulator | Constant
 class Body:
     def __init__(self, anchor: Op, anchors: Anchors) -> None:
         self.anchor, self._anchors = anchor, anchors
-        self.factors = anchors.products.get(anchor)  # if it is a matrix product
+        self.matmul_operands = anchors.matmuls.get(anchor)  # if it is a matrix product
         self.reads: list[Read] = []
         self.integers: list[Expr] = []  # every expression apart from the offsets of the reads
         self.lookups: dict[Var, Term] = {}  # the variables that stand for data

@@ -59,7 +59,7 @@ class Member:
     @property
     def rounds(self) -> bool:
         """Whether it is a reduction, but no matrix product, whose bits depend on the order of its elements."""
-        return isinstance(self.body.anchor, Reduce) and self.body.anchor.rounds and not self.body.factors
+        return isinstance(self.body.anchor, Reduce) and self.body.anchor.rounds and not self.body.matmul_operands
 
     @property
     def is_matmul(self) -> bool:

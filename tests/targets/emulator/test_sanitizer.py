@@ -204,10 +204,10 @@ def test_blocks_of_a_cluster_exchange_through_shared_memory(left_out):
 )
 def test_a_wait_for_other_bytes_than_were_sent_is_caught(n, fault):
     body = """
-    char* inbox = shared_memory() + 256;
-    open_inboxes(inbox, 1); cluster_arrive(); cluster_wait();
-    send_bits(in_block((char*)(s + t), cluster_rank() ^ 1), unsigned(x[i]), in_block(inbox, cluster_rank() ^ 1));
-    receive(inbox, n == 1 ? 260 : 256, n == 2);
+    char* mbarrier = shared_memory() + 256;
+    init_mbarriers(mbarrier, 1); cluster_arrive(); cluster_wait();
+    send_bits(in_block((char*)(s + t), cluster_rank() ^ 1), unsigned(x[i]), in_block(mbarrier, cluster_rank() ^ 1));
+    receive(mbarrier, n == 1 ? 260 : 256, n == 2);
     y[i] = s[t];
     """
     assert_caught(fault, body, n, cluster=2, shared=264)

@@ -150,19 +150,19 @@ def test_clusters_and_dependent_launch():
     wait_for_inputs();
     release_dependents();
     const int next = (cluster_rank() + 1) % 4;
-    char* inboxes = shared_memory() + 2048;
-    open_inboxes(inboxes, 2);
+    char* mbarriers = shared_memory() + 2048;
+    init_mbarriers(mbarriers, 2);
     cluster_arrive();
     cluster_wait();
     unsigned word = x[i];
     for (int turn = 0; turn < 5; ++turn) {
       unsigned* slots = s + turn % 2 * 256;
-      char* inbox = inboxes + turn % 2 * 8;
-      send_bits(in_block((char*)(slots + 128 + t), next), word, in_block(inbox, next));
+      char* mbarrier = mbarriers + turn % 2 * 8;
+      send_bits(in_block((char*)(slots + 128 + t), next), word, in_block(mbarrier, next));
       for (int rank = 0; rank < 4; ++rank)  // so that no block gets a whole turn ahead of another
         if (t % 4 == cluster_rank())
-          send_bits(in_block((char*)(slots + 2 * t), rank), uint2{word, 3}, in_block(inbox, rank));
-      receive(inbox, 64 * 12, turn / 2 % 2);
+          send_bits(in_block((char*)(slots + 2 * t), rank), uint2{word, 3}, in_block(mbarrier, rank));
+      receive(mbarrier, 64 * 12, turn / 2 % 2);
       word = slots[128 + t] * slots[2 * t + 1] + slots[2 * t] + cluster_rank();
       __syncthreads();
     }

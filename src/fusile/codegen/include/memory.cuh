@@ -58,9 +58,9 @@ FUSILE_DEVICE void store(T* to, const T* from, bool exists, Index begin, Index e
 }
 
 #if __CUDA_ARCH__ >= 900
-template <class T> FUSILE_DEVICE void send(T* to, T value, int rank, int64* inbox) {
+template <class T> FUSILE_DEVICE void send(T* to, T value, int rank, int64* mbarrier) {
   Vector<1, T> bits;
   *reinterpret_cast<T*>(&bits) = value;
-  send_bits(in_block(reinterpret_cast<char*>(to), rank), bits, in_block(reinterpret_cast<char*>(inbox), rank));
+  send_bits(in_block(reinterpret_cast<char*>(to), rank), bits, in_block(reinterpret_cast<char*>(mbarrier), rank));
 }
 #endif

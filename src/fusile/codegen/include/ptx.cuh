@@ -173,7 +173,7 @@ FUSILE_DEVICE void forget_origin(unsigned& word) { asm volatile("" : "+r"(word))
 
 #if __CUDA_ARCH__ >= 900
 
-// A barrier over all threads of a cluster, in two halves. It publishes only the opening of inboxes: to order any
+// A barrier over all threads of a cluster, in two halves. It publishes only the opening of mbarriers: to order any
 // other write, it would have to wait for all the thread's stores to global memory.
 FUSILE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 FUSILE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
@@ -191,20 +191,20 @@ FUSILE_DEVICE char* in_block(char* shared, int rank) {
   return remote;
 }
 
-// An inbox is 8 bytes of shared memory that count what the cluster's blocks send. All threads call these two.
-FUSILE_DEVICE void open_inboxes(void* inboxes, int count) {
+// An mbarrier is 8 bytes of shared memory that count what the cluster's blocks send. All threads call these two.
+FUSILE_DEVICE void init_mbarriers(void* mbarriers, int count) {
   if (threadIdx.x | threadIdx.y | threadIdx.z) return;
   for (int k = 0; k < count; ++k)
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(SHARED_ADDRESS(inboxes) + 8 * k) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(SHARED_ADDRESS(mbarriers) + 8 * k) : "memory");
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Waits for this many bytes. `phase` is the parity of how often the inbox has filled before.
+// Waits for this many bytes. `phase` is the parity of how often the mbarrier has filled before.
 //
 // Other blocks write the bytes, so the wait must acquire at the cluster's scope. An acquire of all memory would also
 // invalidate the L1 cache. PTX 8.6, which NVRTC has from 12.8 on, can restrict it to shared memory.
-FUSILE_DEVICE void receive(void* inbox, int bytes, int phase) {
-  const unsigned address = SHARED_ADDRESS(inbox);
+FUSILE_DEVICE void receive(void* mbarrier, int bytes, int phase) {
+  const unsigned address = SHARED_ADDRESS(mbarrier);
   if (!(threadIdx.x | threadIdx.y | threadIdx.z))
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
@@ -220,14 +220,14 @@ FUSILE_DEVICE void receive(void* inbox, int bytes, int phase) {
 }
 
 // Both addresses come from in_block, for the same block.
-FUSILE_DEVICE void send_bits(char* to, unsigned bits, char* inbox) {
+FUSILE_DEVICE void send_bits(char* to, unsigned bits, char* mbarrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
-               ::"r"(SHARED_ADDRESS(to)), "r"(bits), "r"(SHARED_ADDRESS(inbox)) : "memory");
+               ::"r"(SHARED_ADDRESS(to)), "r"(bits), "r"(SHARED_ADDRESS(mbarrier)) : "memory");
 }
 
-FUSILE_DEVICE void send_bits(char* to, uint2 bits, char* inbox) {
+FUSILE_DEVICE void send_bits(char* to, uint2 bits, char* mbarrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
-               ::"r"(SHARED_ADDRESS(to)), "r"(bits.x), "r"(bits.y), "r"(SHARED_ADDRESS(inbox)) : "memory");
+               ::"r"(SHARED_ADDRESS(to)), "r"(bits.x), "r"(bits.y), "r"(SHARED_ADDRESS(mbarrier)) : "memory");
 }
 
 // A dependent launch may touch global memory only after this: the stream's earlier kernels have then ended.

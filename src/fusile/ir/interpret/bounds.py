@@ -30,7 +30,7 @@ def bound(fusion: Fusion, arguments: Sequence[Any]) -> list[Bounds]:
     sizes.bind(fusion.inputs, arguments)
     known = {t: Bounds.exactly(sizes.pop(t)) for t in fusion.input_tensors}
     for op in fusion.ops:
-        results = _Step(op, known, sizes).results()
+        results = _OpBounds(op, known, sizes).results()
         known.update((t, b.rounded(t.dtype)) for t, b in zip(op.outputs, results, strict=True))
         for t in op.inputs:
             if fusion.consumers[t][-1] is op and t not in fusion.output_tensors:
@@ -44,7 +44,7 @@ def _sum_error(count: int, dtype: torch.dtype) -> float:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _OpBounds:
     op: Op
     known: dict[Tensor, Bounds]
     sizes: Environment

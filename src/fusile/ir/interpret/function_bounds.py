@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusile.ir.functions import COPY, QUICK, WHERE, Function, Rule
+from fusile.ir.functions import COPY, QUICK, WHERE, Function, TypeRule
 from fusile.ir.interpret.interval import Bounds, any_of, hull
 from fusile.ir.ops import Elementwise, Tensor
 
@@ -32,7 +32,7 @@ def apply(
 ) -> Bounds:
     """The hull of the function at its operands' ends, and where one of them passes zero or its equal."""
     function, known = op.function, dict(zip(op.operands, operands, strict=True))
-    is_bitwise = function.rule in (Rule.BITS, Rule.INTEGER) and op.out.dtype != torch.bool
+    is_bitwise = function.rule in (TypeRule.BITS, TypeRule.INTEGER) and op.out.dtype != torch.bool
     is_jumpy = is_bitwise or function.name in _JUMPY
     pivots = [b.low for b in operands] if function.name in ("eq", "ne") else [operands[0].low.new_zeros(())]
 
@@ -47,7 +47,7 @@ def apply(
 
     samples = (run(dict(zip(op.inputs, at, strict=True))) for at in itertools.product(*map(points, op.inputs)))
     result = hull(samples, any_of(_doubts(op, operands, is_jumpy)))
-    is_exact = function.rule is not Rule.FLOAT or function.name in _EXACT or not result.low.is_floating_point()
+    is_exact = function.rule is not TypeRule.FLOAT or function.name in _EXACT or not result.low.is_floating_point()
     return result if is_exact else _approximated(function, operands, result)
 
 
@@ -57,7 +57,7 @@ def _doubts(op: Elementwise, operands: Sequence[Bounds], is_jumpy: bool) -> list
     doubts = [b.is_open if is_jumpy else b.unknown for b in operands]
     if function is WHERE:
         return [doubts[0], doubts[1] & (first.high != 0), doubts[2] & (first.low == 0)]
-    if function.rule is Rule.BITS or function.name in ("signbit", "copysign"):  # a NaN's bits are not kept
+    if function.rule is TypeRule.BITS or function.name in ("signbit", "copysign"):  # a NaN's bits are not kept
         return [*doubts, *(b.low.isnan() for b in operands)]
     if function.divides and not dtype.is_floating_point:
         return [*doubts, (operands[1].low <= 0) & (operands[1].high >= 0)]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fusile.schedule.domain import IterDomain, Rule, Transform
+from fusile.schedule.domain import IterDomain, Transform, TransformRule
 
 
 class Graph:
     def __init__(self, axes: Iterable[IterDomain]) -> None:
         self._parent = {axis: axis for axis in axes}
-        self._transforms: dict[tuple[Rule | IterDomain, ...], Transform] = {}
+        self._transforms: dict[tuple[TransformRule | IterDomain, ...], Transform] = {}
 
     def __str__(self) -> str:
         return "\n".join(str(members) for members in self.groups().values())

@@ -10,7 +10,7 @@ from fusile.ir.device import Device
 from fusile.ir.ops import Write
 from fusile.schedulers.analysis import Analysis, block_axes, kinds
 from fusile.schedulers.column.plan import ColumnPlan
-from fusile.schedulers.column.search import ColumnWork, crossed_axes
+from fusile.schedulers.column.search import ColumnSearch, crossed_axes
 from fusile.schedulers.common import persistence
 from fusile.schedulers.common.persistence import Persistence
 from fusile.schedulers.common.recompute import passes
@@ -29,13 +29,13 @@ class ColumnScheduler(Scheduler[ColumnPlan]):
             return False
         return outline.fastest not in persistence.main_axes(outline)
 
-    def refusal(self, outline: Outline, device: Device) -> str | None:
-        if reason := persistence.reduction_refusal(outline):
+    def reject_reason(self, outline: Outline, device: Device) -> str | None:
+        if reason := persistence.reduction_reject_reason(outline):
             return reason
         if not persistence.is_persistent(outline):
             return None
         held = _held(outline, device)
-        if reason := held.transpose_refusal():
+        if reason := held.transpose_reject_reason():
             return reason
         if held.overwrites_a_load:
             return persistence.MUST_FIT_TO_OVERWRITE
@@ -53,14 +53,14 @@ class ColumnScheduler(Scheduler[ColumnPlan]):
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[ColumnPlan]:
         if not _reduces_columns(analysis):
             return []
-        return ColumnWork.of(analysis, device).ranked(pressure, analysis.is_finish)
+        return ColumnSearch.of(analysis, device).ranked(pressure, analysis.is_finish)
 
     def timer(self, analysis: Analysis, device: Device) -> Callable[[ColumnPlan], float]:
-        search = ColumnWork.of(analysis, device)
-        return lambda plan: search.run(plan).microseconds(device)
+        search = ColumnSearch.of(analysis, device)
+        return lambda plan: search.cost(plan).microseconds(device)
 
     def serves_all_sizes(self, plan: ColumnPlan, analysis: Analysis) -> bool:
-        return not plan.held or not any(analysis.shape[axis].sizes for axis in kinds(analysis.fusion)[0])
+        return not plan.persistent or not any(analysis.shape[axis].sizes for axis in kinds(analysis.fusion)[0])
 
 
 def _held(outline: Outline, device: Device) -> Persistence:

@@ -105,9 +105,9 @@ def _demand(analysis: Analysis, fusion: Fusion, axes: tuple[int, ...]) -> Demand
     loads = [t for t in transfers(fusion) if t.is_load]
     small = [t for t in loads if t.op.domain != analysis.shape]
     return Demand(
-        itemsize=min((t.itemsize for t in analysis.streams), default=4),
-        loaded=analysis.stream_bytes(loads=True),
-        stored=analysis.stream_bytes(loads=False),
+        itemsize=min((t.itemsize for t in analysis.full_size), default=4),
+        loaded=analysis.full_size_bytes(loads=True),
+        stored=analysis.full_size_bytes(loads=False),
         live=max(sum(t.itemsize for t in loads if t not in small), sum(t.dtype.itemsize for t in held)),
         weights=sum(t.itemsize for t in small if t.spans(axes[-1:])),
         invariants=sum(not t.spans(axes[-1:]) and t.spans(analysis.axes[-1:]) for t in small),
@@ -122,13 +122,13 @@ def _demand(analysis: Analysis, fusion: Fusion, axes: tuple[int, ...]) -> Demand
     )
 
 
-def streaming_time(analysis: Analysis, device: Device, lanes: int, is_best: bool, latency: float = 0) -> float:
+def streaming_time(analysis: Analysis, device: Device, vector_width: int, is_best: bool, latency: float = 0) -> float:
     """Estimate a kernel that makes one pass over its data, with vectors of `lanes` elements.
 
     Such kernels have no finer model, so a plan that would not be chosen at these sizes counts as a little slower.
     """
     moving = max(sum(map(analysis.bytes, analysis.transfers)) / device.bytes_per_microsecond, latency)
-    narrowness = max(VECTOR_BYTES / 2 / lanes / max(t.itemsize for t in analysis.transfers), 1)
+    narrowness = max(VECTOR_BYTES / 2 / vector_width / max(t.itemsize for t in analysis.transfers), 1)
     return LAUNCH + moving * math.sqrt(narrowness) * (1 if is_best else UNSUITED)
 
 
@@ -141,7 +141,7 @@ def registers(words: int, *, loops: bool) -> int:
     return BASE_REGISTERS + LOOP_REGISTERS * loops + words
 
 
-def residents(device: Device, threads: int, registers: int) -> int:
+def occupancy(device: Device, threads: int, registers: int) -> int:
     """How many blocks fit on an SM; none if a thread would need more registers than it can have.
 
     A negative number of registers asks for one block, with as many as it can get.
@@ -170,9 +170,9 @@ def all_reduce(team: int, cluster: int, rounds: int, in_warp: int = WARP) -> tup
     return rounds * (steps * SHUFFLE + (CLUSTER_EXCHANGE if cluster > 1 else BARRIER)), steps
 
 
-def slots(device: Device, resident: int, cluster: int) -> int:
+def slots(device: Device, blocks_per_sm: int, cluster: int) -> int:
     """How many clusters run at a time."""
-    return max(int(resident * device.sms * (CLUSTERED_SMS if cluster > 2 else 1)) // cluster, 1)
+    return max(int(blocks_per_sm * device.sms * (CLUSTERED_SMS if cluster > 2 else 1)) // cluster, 1)
 
 
 def traffic(demand: Demand, loads: int, stores: int) -> tuple[float, float]:
@@ -187,17 +187,17 @@ def traffic(demand: Demand, loads: int, stores: int) -> tuple[float, float]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class GridCost:
     """A grid whose blocks each take some turns of loading, computing and waiting."""
 
     blocks: int
     threads: int
-    resident: int
+    blocks_per_sm: int
     cluster: int
     bytes: float  # that the whole kernel moves through DRAM
     instructions: float  # of one thread in one turn
     wait: float  # microseconds in one turn
-    turns: int = 1
+    iterations: int = 1
     passes: int = 1
     loaded: float = 0  # bytes of the first pass, which each other pass reads again
     overlapped: bool = False  # the next turn's loads are already in flight
@@ -206,11 +206,11 @@ class Run:
     partials: float = 0  # bytes that a finishing kernel takes over
 
     def microseconds(self, device: Device) -> float:
-        active = min(self.blocks, slots(device, self.resident, self.cluster) * self.cluster)
+        active = min(self.blocks, slots(device, self.blocks_per_sm, self.cluster) * self.cluster)
         together = ceil_div(active, device.sms)
         crowding = (self.loaded * active / self.blocks / device.sms / CACHE_BYTES) ** 2
         again = self.loaded * (self.passes - 1) * (CACHED_TRAFFIC + crowding) / (1 + crowding)
-        moved = (self.bytes + again) / (self.blocks * self.turns)
+        moved = (self.bytes + again) / (self.blocks * self.iterations)
         computing = self.instructions * ceil_div(self.threads, WARP) * WARP / SM_INSTRUCTIONS
         working = computing * (1 + FEW_THREADS / self.threads) + self.wait
         loading = LATENCY + moved / SM_BYTES
@@ -218,13 +218,13 @@ class Run:
         limits = (
             active * moved / device.bytes_per_microsecond,
             together * computing,
-            together * BLOCK_START / self.turns,
+            together * BLOCK_START / self.iterations,
             alone,
         )
         turn = float(sum(limit**SHARPNESS for limit in limits) ** (1 / SHARPNESS))
         waves, rest = divmod(self.blocks, active)
         last = max(rest / active * turn, alone) if rest else 0  # a wave is no faster than a lone block
-        time = self.turns * ((waves + DRAIN * (self.blocks > active)) * turn + last) + alone / 2
+        time = self.iterations * ((waves + DRAIN * (self.blocks > active)) * turn + last) + alone / 2
         losses = CLUSTER_LOSS * math.log2(self.cluster) + SMALL_BLOCK_LOSS * (self.threads < 4 * WARP)
         time = time * (1 + losses + ROWS_LOSS * self.coupled) + LAUNCH + CLUSTER_START * (self.cluster > 1)
         finish = FINISH + self.partials * PARTIAL_TRAFFIC / device.bytes_per_microsecond if self.partials else 0
@@ -239,7 +239,7 @@ class _Spread(Protocol):
 _P = TypeVar("_P", bound=_Spread)
 
 
-class Work(ABC, Generic[_P]):
+class Search(ABC, Generic[_P]):
     """A segment's reductions at given sizes, for one family of plans."""
 
     device: Device
@@ -249,10 +249,10 @@ class Work(ABC, Generic[_P]):
         """Those that leave each thread `pressure` spare registers."""
 
     @abstractmethod
-    def run(self, plan: _P) -> Run: ...
+    def cost(self, plan: _P) -> GridCost: ...
 
     def ranked(self, pressure: int, in_one_kernel: bool) -> list[_P]:
         """The fastest first. Where nothing fits in registers, plans that spill are still right."""
         plans = list(self.plans(pressure)) or list(self.plans(MAY_SPILL))
         plans = [plan for plan in plans if plan.parts == 1 or not in_one_kernel]
-        return sorted(plans, key=lambda plan: self.run(plan).microseconds(self.device))
+        return sorted(plans, key=lambda plan: self.cost(plan).microseconds(self.device))

@@ -14,7 +14,7 @@ from fusile.schedule.stage import VECTOR, Stage
 from fusile.schedulers.scheduler import Scheduled
 
 
-def finish_later(s: Schedule, twins: Mapping[Stage, Twins], parts: IterDomain, lanes: IterDomain) -> Scheduled:
+def finish_later(s: Schedule, twins: Mapping[Stage, Twins], parts: IterDomain, vector: IterDomain) -> Scheduled:
     """Stop each reduction short of the loop `parts`, and move all that follows it to the finishing kernel."""
     original = s.fusion
     stages = [stage for stage in s if twins[stage].get(parts) in stage.reduced]
@@ -32,8 +32,8 @@ def finish_later(s: Schedule, twins: Mapping[Stage, Twins], parts: IterDomain, l
         loads = []
         for partial in stage.op.outputs:
             store, like = s.export(partial, layout)
-            if ours[lanes] in like:
-                store.bind({like[ours[lanes]]: VECTOR})
+            if ours[vector] in like:
+                store.bind({like[ours[vector]]: VECTOR})
             workspaces.append(replace(store.op.out, shape=(SPAN,), strides=(ONE,)))
             loaded = replace(partial, shape=extents, strides=strides)
             loads.append(

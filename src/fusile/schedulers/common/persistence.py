@@ -34,7 +34,7 @@ def has_blocks(outline: Outline) -> bool:
     return bool(outline.blocks) or any(member.lays_out for member in outline.space.members)
 
 
-def reduction_refusal(outline: Outline) -> str | None:
+def reduction_reject_reason(outline: Outline) -> str | None:
     """Return the reason, if there is one, why neither a row kernel nor a column kernel can compute the space."""
     if len(outline.kinds) > 2 or not outline.fits_one_grid:
         return NO_COMMON_GRID
@@ -75,7 +75,7 @@ class Persistence:
         overwritten = {m.body.target for m in self.outline.space.members if m.axes == self.outline.axes}
         return any(t in overwritten for t, _ in self.outline.loads)
 
-    def transpose_refusal(self) -> str | None:
+    def transpose_reject_reason(self) -> str | None:
         outline = self.outline
         offsets = [offset for _, offset in outline.space.accesses if outline.axes <= offset.vars]
         if any(coefficient(offset, axis) is ONE for offset in offsets for axis in outline.axes - {outline.fastest}):

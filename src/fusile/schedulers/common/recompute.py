@@ -9,7 +9,7 @@ from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import Dot
 from fusile.ir.ops import Elementwise, Op, Reduce, Shape, Tensor
-from fusile.schedulers.analysis import kinds, streams, widest_op
+from fusile.schedulers.analysis import full_size_transfers, kinds, widest_op
 
 AFFORDABLE = 6  # instructions for each byte moved, that do not slow a kernel down
 COSTLY = 5  # instructions
@@ -62,7 +62,7 @@ def cheapest_to_hold(fusion: Fusion, axes: tuple[int, ...]) -> frozenset[Tensor]
     A kernel that is short of instructions holds more, if that spares it costly functions.
     """
     least = _fewest_bytes(fusion, axes, math.inf)
-    affordable = AFFORDABLE * sum(t.itemsize for t in streams(fusion))
+    affordable = AFFORDABLE * sum(t.itemsize for t in full_size_transfers(fusion))
     if (needed := instructions(recompute(fusion, axes, least), axes)) <= affordable:
         return least
     more = _fewest_bytes(fusion, axes, COSTLY)

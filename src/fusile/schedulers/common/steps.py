@@ -35,13 +35,13 @@ def merged(reference: Stage, axes: Sequence[int]) -> IterDomain:
 
 
 def cut_vectors(
-    s: Schedule, reference: Stage, loops: Sequence[IterDomain], lanes: int, shifted: bool
+    s: Schedule, reference: Stage, loops: Sequence[IterDomain], vector_width: int, shifted: bool
 ) -> tuple[IterDomain, ...]:
     """One loop over all the vectors of `loops`, and one over the lanes of a vector."""
     if not shifted:
-        return reference.split(reference.merge(*loops), lanes)
-    offset = row_start(s.fusion) % lanes
-    vectors, inner = reference.split(loops[-1] if offset is ZERO else reference.shift(loops[-1], offset), lanes)
+        return reference.split(reference.merge(*loops), vector_width)
+    offset = row_start(s.fusion) % vector_width
+    vectors, inner = reference.split(loops[-1] if offset is ZERO else reference.shift(loops[-1], offset), vector_width)
     return reference.merge(*loops[:-1], vectors), inner
 
 
@@ -69,7 +69,7 @@ def move_in_vectors(
     s: Schedule,
     twins: Mapping[Stage, Twins],
     run: Sequence[IterDomain],
-    batch: IterDomain,
+    unroll: IterDomain,
     early: Collection[Tensor] = (),
 ) -> None:
     """Memory moves in vectors of the `run`. Streams, and the loads `early`, are loaded a whole `batch` at a time."""
@@ -79,8 +79,8 @@ def move_in_vectors(
         ours = twins.get(stage, {})
         if own := [ours[axis] for axis in run if axis in ours]:
             move_run(stage, own)
-        if batch in ours and transfer.is_load and (transfer.op.domain == shape or transfer.op.out in early):
-            stage.bind({ours[batch]: UNROLL})
+        if unroll in ours and transfer.is_load and (transfer.op.domain == shape or transfer.op.out in early):
+            stage.bind({ours[unroll]: UNROLL})
 
 
 def hoisted(twins: Mapping[Stage, Twins], axis: IterDomain) -> dict[Stage, int]:

@@ -47,9 +47,9 @@ class MatmulScheduler(Scheduler[MatmulPlan]):
     def claims(self, outline: Outline) -> bool:
         return bool(outline.space.matmuls)
 
-    def refusal(self, outline: Outline, device: Device) -> str | None:
+    def reject_reason(self, outline: Outline, device: Device) -> str | None:
         space = outline.space
-        if outline.scans or any(isinstance(m.body.anchor, Write) or m.body.factors for m in space.members):
+        if outline.scans or any(isinstance(m.body.anchor, Write) or m.body.matmul_operands for m in space.members):
             return "an epilogue has no scan, no write in place and no skinny matmul"
         if any(t in space.writes for member in space.members if member.is_matmul for t, _ in member.reads):
             return "a matmul reads its operands from memory"

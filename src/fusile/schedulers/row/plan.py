@@ -22,10 +22,10 @@ def roles(fusion: Fusion) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
 
 @dataclass(frozen=True)
 class RowPlan(SchedulePlan):
-    lanes: int
-    team: int  # threads of a block for each row
-    rows: int  # for each block
-    batch: int  # vectors that a thread loads at a time
+    vector_width: int
+    threads_per_row: int  # threads of a block for each row
+    rows_per_block: int  # for each block
+    unroll: int  # vectors that a thread loads at a time
     cluster: int = 1  # blocks for each row, which exchange through shared memory
     parts: int = 1  # blocks that leave partial results: of the columns if those are reduced, else of a row
     looped: bool = False  # else one batch is the whole row, and stays in registers
@@ -33,7 +33,7 @@ class RowPlan(SchedulePlan):
     shifted: bool = False
     keeps_weights: bool = False  # small operands are loaded once, with the row
     prefetch: bool = False  # the next row is loaded while this one is worked on
-    resident: int = 1  # blocks that must fit on an SM
+    blocks_per_sm: int = 1  # blocks that must fit on an SM
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Give each row to a team, which holds it or loops over it. To reduce columns, a team walks many rows."""
@@ -45,40 +45,42 @@ class RowPlan(SchedulePlan):
         s, reference = start(recompute(fusion, row, held), early)
 
         if block_axes(fusion):
-            vectors, run = cut_runs(reference, [reference.root[axis] for axis in row], self.lanes)
+            vectors, run = cut_runs(reference, [reference.root[axis] for axis in row], self.vector_width)
         else:
-            vectors, *run = cut_vectors(s, reference, [reference.root[axis] for axis in row], self.lanes, self.shifted)
-        rounds, team = reference.split(vectors, self.team)
+            vectors, *run = cut_vectors(
+                s, reference, [reference.root[axis] for axis in row], self.vector_width, self.shifted
+            )
+        rounds, team = reference.split(vectors, self.threads_per_row)
         rounds, cluster = reference.split(rounds, self.cluster)
         outer = [merged(reference, others)] if others else []
         if walked:
-            turns, rows = reference.split(merged(reference, walked), self.rows)
-            turns, parts = reference.split(turns, self.parts)
+            iterations, rows = reference.split(merged(reference, walked), self.rows_per_block)
+            iterations, parts = reference.split(iterations, self.parts)
             reference.bind(dict.fromkeys(outer, BLOCK_X) | {parts: BLOCK_Y, rows: THREAD_Y})
-            outer += parts, rows, turns
+            outer += parts, rows, iterations
         elif others:
-            outer = [*reference.split(outer[0], self.rows)]
+            outer = [*reference.split(outer[0], self.rows_per_block)]
             reference.bind({outer[0]: BLOCK_X, outer[1]: THREAD_Y})
         if self.looped:
-            turns, batch = reference.split(rounds, self.batch)
-            turns, parts = reference.split(turns, self.parts)
+            iterations, unroll = reference.split(rounds, self.unroll)
+            iterations, parts = reference.split(iterations, self.parts)
             reference.bind({parts: BLOCK_Y})
-            reference.reorder(*outer, parts, cluster, team, turns, batch, *run)
+            reference.reorder(*outer, parts, cluster, team, iterations, unroll, *run)
         else:
-            batch = reference.pad(rounds, self.batch)
-            reference.reorder(*outer, cluster, team, batch, *run)
+            unroll = reference.pad(rounds, self.unroll)
+            reference.reorder(*outer, cluster, team, unroll, *run)
         reference.bind({cluster: CLUSTER, team: THREAD_X})
 
         twins = s.propagate(reference)
-        move_in_vectors(s, twins, run, batch, early)
+        move_in_vectors(s, twins, run, unroll, early)
         limits = {s[t]: len(outer) for t in early if t in s.stages}
         if walked:
-            limits |= {stage: depth for stage, depth in hoisted(twins, turns).items() if stage in limits}
+            limits |= {stage: depth for stage, depth in hoisted(twins, iterations).items() if stage in limits}
             for stage in limits:
                 stage.prefetch = self.prefetch
         scheduled = finish_later(s, twins, parts, run[-1]) if self.parts > 1 else Scheduled(s)
         s.inline_most(limits)
-        return Scheduled(s, scheduled.finish, self.resident)
+        return Scheduled(s, scheduled.finish, self.blocks_per_sm)
 
     def _early_loads(self, fusion: Fusion, row: tuple[int, ...]) -> frozenset[Tensor]:
         """The loads to issue before anything waits: the streams, each row's scalars, and maybe the weights."""

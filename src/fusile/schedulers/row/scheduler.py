@@ -13,9 +13,9 @@ from fusile.ir.expr import extent, product
 from fusile.schedulers.analysis import Analysis, kinds
 from fusile.schedulers.common import persistence
 from fusile.schedulers.common.persistence import Persistence
-from fusile.schedulers.row.batch_invariant import FixedOrderWork
+from fusile.schedulers.row.batch_invariant import FixedOrderSearch
 from fusile.schedulers.row.plan import RowPlan
-from fusile.schedulers.row.search import RowWork
+from fusile.schedulers.row.search import RowSearch
 from fusile.schedulers.scheduler import Scheduler
 from fusile.space.outline import Outline
 
@@ -28,15 +28,15 @@ class RowScheduler(Scheduler[RowPlan]):
     def claims(self, outline: Outline) -> bool:
         return bool(outline.kinds)
 
-    def refusal(self, outline: Outline, device: Device) -> str | None:
-        if reason := persistence.reduction_refusal(outline):
+    def reject_reason(self, outline: Outline, device: Device) -> str | None:
+        if reason := persistence.reduction_reject_reason(outline):
             return reason
         if persistence.has_blocks(outline) and not _blocks_end_rows(outline):
             return persistence.BLOCKS_END_ROWS
         if not persistence.is_persistent(outline):
             return None
         held = Persistence(outline, device, side_by_side=1)
-        if reason := held.transpose_refusal():
+        if reason := held.transpose_reject_reason():
             return reason
         # A second pass would read what the first has overwritten, so the row must fit in one block's registers.
         is_short = held.is_static and outline.count(held.axes) * held.element_bytes <= device.registers_per_sm
@@ -54,12 +54,12 @@ class RowScheduler(Scheduler[RowPlan]):
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[RowPlan]:
         if not kinds(analysis.fusion):
             return []
-        search = FixedOrderWork if analysis.has_fixed_order else RowWork
+        search = FixedOrderSearch if analysis.has_fixed_order else RowSearch
         return search.of(analysis, device).ranked(pressure, analysis.is_finish)
 
     def timer(self, analysis: Analysis, device: Device) -> Callable[[RowPlan], float]:
-        search = cache(lambda shifted: RowWork.of(analysis, device, shifted))
-        return lambda plan: search(plan.shifted).run(plan).microseconds(device)
+        search = cache(lambda shifted: RowSearch.of(analysis, device, shifted))
+        return lambda plan: search(plan.shifted).cost(plan).microseconds(device)
 
     def serves_all_sizes(self, plan: RowPlan, analysis: Analysis) -> bool:
         return plan.looped or not any(analysis.shape[axis].sizes for axis in kinds(analysis.fusion)[-1])

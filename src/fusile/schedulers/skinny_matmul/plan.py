@@ -11,7 +11,7 @@ from typing import ClassVar
 from fusile.ir.device import WARP
 from fusile.ir.expr import ONE, divides
 from fusile.ir.fusion import Fusion
-from fusile.ir.mma import INSTRUCTIONS, MMA, QUADS, WORD_BYTES, factors
+from fusile.ir.mma import INSTRUCTIONS, MMA, QUADS, WORD_BYTES, matmul_operands
 from fusile.ir.ops import Elementwise, Reduce, Tensor
 from fusile.schedule.domain import IterDomain
 from fusile.schedule.primitives import Schedule
@@ -34,8 +34,8 @@ def sources(fusion: Fusion, wanted: Iterable[Tensor]) -> set[Tensor]:
 class _Loops:
     """Those of the reference that the factors and the results treat each in their own way."""
 
-    turns: IterDomain
-    batch: IterDomain
+    iterations: IterDomain
+    unroll: IterDomain
     tiles: IterDomain
     quad: IterDomain
     lane: IterDomain  # along the sum
@@ -46,18 +46,18 @@ class _Loops:
 
 
 @dataclass(frozen=True)
-class ProductPlan(SchedulePlan):
+class SkinnyMatmulPlan(SchedulePlan):
     instruction: str
-    rows: tuple[int, ...]  # the axes that only the large factor has
-    columns: tuple[int, ...]  # and those that only the small one has
-    tiles: int  # for each block: of 16 rows with mma, and of one row with dp4a
-    width: int  # the same for columns, of which mma takes 8
+    n_axes: tuple[int, ...]  # the axes that only the large factor has
+    m_axes: tuple[int, ...]  # and those that only the small one has
+    n_tiles: int  # for each block: of 16 rows with mma, and of one row with dp4a
+    m_tiles: int  # the same for columns, of which mma takes 8
     warps: int
-    lanes: int  # adjacent terms of the sum that a thread loads of each row
-    batch: int = 1  # such runs in each turn
+    vector_width: int  # adjacent terms of the sum that a thread loads of each row
+    unroll: int = 1  # such runs in each turn
     cluster: int = 1  # blocks that share each sum
     prefetch: int = 0  # the factors that are loaded one turn ahead: none, the large one, or both
-    resident: int = 1  # blocks that must fit on an SM
+    blocks_per_sm: int = 1  # blocks that must fit on an SM
     parts: ClassVar[int] = 1
 
     @property
@@ -82,40 +82,40 @@ class ProductPlan(SchedulePlan):
             else:
                 self._hold_results(stage, twins[stage], loops)
 
-        limits = {stage: depth for stage, depth in hoisted(twins, loops.turns).items() if stage.op.out in before}
+        limits = {stage: depth for stage, depth in hoisted(twins, loops.iterations).items() if stage.op.out in before}
         for transfer in transfers(s.fusion):
             stage = s[transfer.op.out]
             if stage.op.out in before and stage not in limits and limits.keys() >= set(s.producers(stage)):
                 move_run(stage, [twins[stage][axis] for axis in loops.run])
-                stage.bind({twins[stage][loops.batch]: UNROLL})
-                is_large = transfer.spans(self.rows[-1:])
+                stage.bind({twins[stage][loops.unroll]: UNROLL})
+                is_large = transfer.spans(self.n_axes[-1:])
                 stage.prefetch = self.prefetch >= (1 if is_large else 2)
         s.inline_most({stage: stage.loop.index(twins[stage][loops.tiles]) + 1 for stage in pairs} | limits)
-        return Scheduled(s, resident=self.resident)
+        return Scheduled(s, blocks_per_sm=self.blocks_per_sm)
 
     def _cut(self, reference: Stage, unpacks: bool) -> _Loops:
         assert isinstance(reference.op, Reduce)
         summed, (height, width, lanes) = reference.op.axes, self.tile
-        others = [a for k, a in enumerate(reference.root) if k not in (*summed, *self.rows, *self.columns)]
-        blocks, rows = reference.split(merged(reference, self.rows), height)
-        blocks, tiles = reference.split(blocks, self.tiles)
+        others = [a for k, a in enumerate(reference.root) if k not in (*summed, *self.n_axes, *self.m_axes)]
+        blocks, rows = reference.split(merged(reference, self.n_axes), height)
+        blocks, tiles = reference.split(blocks, self.n_tiles)
         half, quad = reference.split(rows, min(height, QUADS))
         column, across = None, []
-        if self.columns:
-            rest, column = reference.split(merged(reference, self.columns), width)
-            rest, *across = reference.split(rest, self.width)
+        if self.m_axes:
+            rest, column = reference.split(merged(reference, self.m_axes), width)
+            rest, *across = reference.split(rest, self.m_tiles)
             others.append(rest)
-        runs, run = cut_runs(reference, [reference.root[k] for k in summed], self.lanes)
-        run, terms = _woven(reference, run) if unpacks else (run, run)
-        turns, lane = reference.split(runs, lanes)
-        turns, batch = reference.split(turns, self.batch)
-        turns, warps = reference.split(turns, self.warps)
-        turns, cluster = reference.split(turns, self.cluster)
+        runs, run = cut_runs(reference, [reference.root[k] for k in summed], self.vector_width)
+        run, terms = _interleaved(reference, run) if unpacks else (run, run)
+        iterations, lane = reference.split(runs, lanes)
+        iterations, unroll = reference.split(iterations, self.unroll)
+        iterations, warps = reference.split(iterations, self.warps)
+        iterations, cluster = reference.split(iterations, self.cluster)
         blocks = reference.merge(blocks, *others)  # neighbours may read the same rows, and find them in the cache
         inner = *across, half, *([column] if column else [])
-        reference.reorder(blocks, cluster, warps, turns, batch, tiles, quad, lane, *inner, *terms)
+        reference.reorder(blocks, cluster, warps, iterations, unroll, tiles, quad, lane, *inner, *terms)
         reference.bind({blocks: BLOCK_X, cluster: CLUSTER, warps: THREAD_Z})
-        return _Loops(turns, batch, tiles, quad, lane, half, column, run, terms)
+        return _Loops(iterations, unroll, tiles, quad, lane, half, column, run, terms)
 
     def _hold_results(self, stage: Stage, ours: Twins, loops: _Loops) -> list[IterDomain]:
         """Lay a stage across the lanes as the instruction leaves its sums. Returns the loop of a lane's columns."""
@@ -127,7 +127,10 @@ class ProductPlan(SchedulePlan):
         return [pair]
 
     def _tensorize(self, s: Schedule, stage: Stage, ours: Twins, loops: _Loops) -> None:
-        instruction, pair = INSTRUCTIONS[self.instruction], factors(stage.op, s.fusion.producers, converted=True)
+        instruction, pair = (
+            INSTRUCTIONS[self.instruction],
+            matmul_operands(stage.op, s.fusion.producers, converted=True),
+        )
         assert pair is not None
         columns = self._hold_results(stage, ours, loops)
         _, terms = stage.split(stage.merge(*(ours[axis] for axis in loops.terms)), instruction.terms(pair[0].dtype))
@@ -140,7 +143,7 @@ class ProductPlan(SchedulePlan):
         s.tensorize(stage, fragment, instruction)
 
 
-def _woven(reference: Stage, run: list[IterDomain]) -> tuple[list[IterDomain], list[IterDomain]]:
+def _interleaved(reference: Stage, run: list[IterDomain]) -> tuple[list[IterDomain], list[IterDomain]]:
     """A run's loops as in memory, and in an order that pairs FP4 codes half a word apart, which decode the quickest."""
     if len(run) < 2 or run[-1].extent.value != 2 or not divides(WORD_BYTES, run[-2].extent):
         return run, run

@@ -8,41 +8,41 @@ from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.column.scheduler import ColumnScheduler
 from fusile.schedulers.row.scheduler import RowScheduler
 from fusile.schedulers.scheduler import Scheduler
-from fusile.schedulers.skinny_matmul.plan import ProductPlan
-from fusile.schedulers.skinny_matmul.search import ProductWork
+from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
+from fusile.schedulers.skinny_matmul.search import SkinnyMatmulSearch
 from fusile.space.outline import Outline
 
 
-class SkinnyMatmulScheduler(Scheduler[ProductPlan]):
+class SkinnyMatmulScheduler(Scheduler[SkinnyMatmulPlan]):
     """At sizes where tensor cores do not pay, the matmuls run as plain reductions, so that must be legal too."""
 
-    plan_type = ProductPlan
+    plan_type = SkinnyMatmulPlan
 
     def claims(self, outline: Outline) -> bool:
-        return bool(outline.kinds) and any(member.body.factors for member in outline.space.members)
+        return bool(outline.kinds) and any(member.body.matmul_operands for member in outline.space.members)
 
-    def refusal(self, outline: Outline, device: Device) -> str | None:
+    def reject_reason(self, outline: Outline, device: Device) -> str | None:
         members = outline.space.members
-        types = {member.body.factors[0].dtype for member in members if member.body.factors}
-        has_other_work = any(member.axes == outline.axes and not member.body.factors for member in members)
+        types = {member.body.matmul_operands[0].dtype for member in members if member.body.matmul_operands}
+        has_other_work = any(member.axes == outline.axes and not member.body.matmul_operands for member in members)
         if len(types) > 1 or len(outline.kinds) > 1 or outline.blocks or has_other_work:
             return "a skinny matmul shares a kernel only with others like it, and with its epilogue"
-        return _as_reduction(outline).refusal(outline, device)
+        return _as_reduction(outline).reject_reason(outline, device)
 
     def estimate(self, outline: Outline, device: Device) -> float:
         return _as_reduction(outline).estimate(outline, device)
 
-    def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[ProductPlan]:
-        search = None if analysis.has_fixed_order else ProductWork.of(analysis, device)
+    def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[SkinnyMatmulPlan]:
+        search = None if analysis.has_fixed_order else SkinnyMatmulSearch.of(analysis, device)
         return search.ranked(pressure, analysis.is_finish) if search else []
 
-    def timer(self, analysis: Analysis, device: Device) -> Callable[[ProductPlan], float]:
-        search = ProductWork.of(analysis, device)
+    def timer(self, analysis: Analysis, device: Device) -> Callable[[SkinnyMatmulPlan], float]:
+        search = SkinnyMatmulSearch.of(analysis, device)
 
-        def microseconds(plan: ProductPlan) -> float:
-            if search is None or search.axes != (plan.rows, plan.columns):
+        def microseconds(plan: SkinnyMatmulPlan) -> float:
+            if search is None or search.axes != (plan.n_axes, plan.m_axes):
                 return math.inf
-            return search.run(plan).microseconds(device)
+            return search.cost(plan).microseconds(device)
 
         return microseconds
 

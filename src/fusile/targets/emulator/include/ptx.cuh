@@ -70,18 +70,18 @@ FUSILE_DEVICE void cluster_wait() { fusile_cluster_wait(); }
 FUSILE_DEVICE int cluster_rank() { return fusile_cluster_rank(); }
 FUSILE_DEVICE char* in_block(char* shared, int rank) { return fusile_in_block(shared, rank); }
 
-FUSILE_DEVICE void open_inboxes(void* inboxes, int count) {
+FUSILE_DEVICE void init_mbarriers(void* mbarriers, int count) {
   if (threadIdx.x | threadIdx.y | threadIdx.z) return;
-  for (int k = 0; k < count; ++k) fusile_mbarrier_init((char*)inboxes + 8 * k, 1);
+  for (int k = 0; k < count; ++k) fusile_mbarrier_init((char*)mbarriers + 8 * k, 1);
 }
 
-FUSILE_DEVICE void receive(void* inbox, int bytes, int phase) {
-  if (!(threadIdx.x | threadIdx.y | threadIdx.z)) fusile_mbarrier_arrive((char*)inbox, bytes);
-  fusile_mbarrier_wait((char*)inbox, phase);
+FUSILE_DEVICE void receive(void* mbarrier, int bytes, int phase) {
+  if (!(threadIdx.x | threadIdx.y | threadIdx.z)) fusile_mbarrier_arrive((char*)mbarrier, bytes);
+  fusile_mbarrier_wait((char*)mbarrier, phase);
 }
 
-FUSILE_DEVICE void send_bits(char* to, unsigned bits, char* inbox) { *(unsigned*)to = bits, fusile_mbarrier_count(inbox, 4); }
-FUSILE_DEVICE void send_bits(char* to, uint2 bits, char* inbox) { *(uint2*)to = bits, fusile_mbarrier_count(inbox, 8); }
+FUSILE_DEVICE void send_bits(char* to, unsigned bits, char* mbarrier) { *(unsigned*)to = bits, fusile_mbarrier_count(mbarrier, 4); }
+FUSILE_DEVICE void send_bits(char* to, uint2 bits, char* mbarrier) { *(uint2*)to = bits, fusile_mbarrier_count(mbarrier, 8); }
 
 FUSILE_DEVICE void wait_for_inputs() { fusile_wait_for_inputs(); }
 FUSILE_DEVICE void release_dependents() {}
