@@ -12,7 +12,7 @@ import torch
 
 from fusile.host.ordering import check_ordering
 from fusile.host.passes import build_program
-from fusile.host.program import LaunchKernel, Program, Run, walk
+from fusile.host.program import BoxedFunction, LaunchKernel, Program, walk
 from fusile.host.subprograms import inline_subprograms
 from fusile.ir.concurrent import Loop
 from fusile.ir.device import H100
@@ -38,7 +38,7 @@ from fusile.targets.emulator.target import Emulator
 class Compiled:
     program: Program
     runners: Mapping[Segment, SegmentRunner | HandRunner]  # segments of equal structure share one
-    run: Run
+    run: BoxedFunction
     hints: Mapping[Var, int]  # the value of each size symbol in the first call
 
     @property

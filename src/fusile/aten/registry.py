@@ -35,12 +35,12 @@ class Unsupported(Exception):
 
 
 @dataclass(frozen=True)
-class Rule:
+class AtenRule:
     write: Callable[..., Any]
     alias: bool  # each result is a view of the first argument, written as one index map, or is laid out already
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, AtenRule] = {}
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -50,7 +50,7 @@ def rule(names: str, alias: bool = False) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
         for name in names.split():
             full = (f"aten.{name}.default", f"aten.{name}", name)[name.count(".")]
-            RULES[full] = Rule(function, alias)
+            RULES[full] = AtenRule(function, alias)
         return function
 
     return register

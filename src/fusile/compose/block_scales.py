@@ -85,7 +85,7 @@ def dequantize_nvfp4(b: Builder, packed: Tensor, scales: Tensor, global_scale: T
     )
 
 
-def nvfp4_factor(b: Builder, packed: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+def nvfp4_operand(b: Builder, packed: Tensor, scales: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
     """Each code times its scale, exactly, in one multiply: a 16-bit tensor, and the power of two that it lacks."""
     kind = torch.finfo(dtype)
     boost = 2.0 ** math.floor(math.log2(kind.max / LARGEST_E4M3))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusile.distributed.parts import Parts, Way, operands, ways, write_part
+from fusile.distributed.parts import Parts, Strategy, operands, strategies, write_part
 from fusile.distributed.propagation import Cuts
 from fusile.ir.builder import Builder
 from fusile.ir.concurrent import Chunk, Collective, Loop
@@ -49,13 +49,17 @@ def in_chunks(fusion: Fusion, given: Mapping[Tensor, Chunking]) -> Fusion:
 
 
 def _with_loops(fusion: Fusion, given: Mapping[Tensor, int | None], parts: Parts) -> Fusion:
-    def options(op: Op) -> list[Way]:
+    def options(op: Op) -> list[Strategy]:
         is_excluded = op.has_effect or any(given.get(t, 0) is None for t in op.outputs)
         used = [k for k, t in enumerate(op.outputs) if fusion.consumers[t] or t in fusion.output_tensors]
         return (
             []
             if is_excluded
-            else [way for way in ways(op, parts) if all(way.results[k] is not None for k in (0, *used))]
+            else [
+                strategy
+                for strategy in strategies(op, parts)
+                if all(strategy.results[k] is not None for k in (0, *used))
+            ]
         )
 
     cuts = Cuts(fusion, given, options)
@@ -83,10 +87,10 @@ def _phases(cuts: Cuts) -> dict[Op, int]:
         earliest = max(phases.values(), default=0) if op.has_effect else floor
         for t, axis in cuts.reads(op):
             if producer := cuts.fusion.producers.get(t):
-                way = cuts.ways.get(producer)
-                is_aligned = way is None or way.results[producer.outputs.index(t)] == axis
+                strategy = cuts.strategies.get(producer)
+                is_aligned = strategy is None or strategy.results[producer.outputs.index(t)] == axis
                 earliest = max(earliest, phases[producer] + (not is_aligned))
-        phases[op] = earliest + (earliest % 2 != (op in cuts.ways))
+        phases[op] = earliest + (earliest % 2 != (op in cuts.strategies))
         floor = phases[op] if op.has_effect else floor
     return phases
 
@@ -106,9 +110,11 @@ class _Body:
                 places[op.inputs[0]] = places[op.out]
         outputs = []
         for op in ops:
-            way, given = self.cuts.ways[op], [self._read(t, axis) for t, axis in self.cuts.reads(op)]
-            made = write_part(self.b, op, way, self.parts, given, {t: whole.strides for t, whole in places.items()})
-            for t, axis, part in zip(op.outputs, way.results, made, strict=True):
+            strategy, given = self.cuts.strategies[op], [self._read(t, axis) for t, axis in self.cuts.reads(op)]
+            made = write_part(
+                self.b, op, strategy, self.parts, given, {t: whole.strides for t, whole in places.items()}
+            )
+            for t, axis, part in zip(op.outputs, strategy.results, made, strict=True):
                 self.values[t, axis] = part
                 if t in places and axis is not None:
                     outputs.append(self._chunk(part, places[t], axis))
@@ -127,7 +133,7 @@ class _Body:
                 and isinstance(op, IndexMap)
                 and op.only_moves
                 and not op.alias
-                and op not in self.cuts.ways
+                and op not in self.cuts.strategies
             ):
                 (part,) = write_part(self.b, op, None, self.parts, [self._read(x, None) for x in operands(op)])
             else:

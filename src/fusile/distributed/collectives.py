@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fusile.distributed.world import Row
+from fusile.distributed.world import RankGroup
 from fusile.torch_api.distributed import has_nccl
 
 Started = tuple[torch.Tensor | None, Callable[[], object]]
@@ -54,51 +54,51 @@ def _owners(window: Window, each: int) -> Iterator[tuple[int, slice]]:
         yield place, slice(max(place * each - start, 0), min((place + 1) * each - start, length))
 
 
-def all_gather(x: torch.Tensor, axis: int, row: Row, window: Window | None = None) -> Started:
+def all_gather(x: torch.Tensor, axis: int, peers: RankGroup, window: Window | None = None) -> Started:
     x = _leading(x, axis)
-    whole = x.new_empty(window[1] if window else len(x) * len(row.ranks), *x.shape[1:])
+    whole = x.new_empty(window[1] if window else len(x) * len(peers.ranks), *x.shape[1:])
     if window is None:
-        return whole.movedim(0, axis), _waiting(_gather_into(_flat(whole), _flat(x), row.group, async_op=True))
+        return whole.movedim(0, axis), _waiting(_gather_into(_flat(whole), _flat(x), peers.group, async_op=True))
     works = []
     for place, part in _owners(window, len(x)):
-        if place == row.place:
+        if place == peers.place:
             whole[part] = x.narrow(0, window[0] + part.start - place * len(x), part.stop - part.start)
-        works.append(dist.broadcast(_flat(whole[part]), row.ranks[place], row.group, async_op=True))
+        works.append(dist.broadcast(_flat(whole[part]), peers.ranks[place], peers.group, async_op=True))
     return whole.movedim(0, axis), _waiting(*works)
 
 
-def all_reduce(x: torch.Tensor, row: Row) -> Started:
+def all_reduce(x: torch.Tensor, peers: RankGroup) -> Started:
     """In place."""
     dense = _dense(x)
-    return _in_place(x, dense, [dist.all_reduce(_terms(dense), group=row.group, async_op=True)])
+    return _in_place(x, dense, [dist.all_reduce(_terms(dense), group=peers.group, async_op=True)])
 
 
-def reduce_scatter(x: torch.Tensor, axis: int, each: int, row: Row, window: Window | None = None) -> Started:
+def reduce_scatter(x: torch.Tensor, axis: int, each: int, peers: RankGroup, window: Window | None = None) -> Started:
     """In place: only the `each` positions that a rank owns hold sums afterwards."""
-    dense, how = _leading(x, axis), {"group": row.group, "async_op": True}
+    dense, how = _leading(x, axis), {"group": peers.group, "async_op": True}
     if window is None:
-        works = [_scatter_sums(_terms(dense.narrow(0, row.place * each, each)), _terms(dense), **how)]
+        works = [_scatter_sums(_terms(dense.narrow(0, peers.place * each, each)), _terms(dense), **how)]
     else:
-        works = [dist.reduce(_terms(dense[part]), row.ranks[place], **how) for place, part in _owners(window, each)]
+        works = [dist.reduce(_terms(dense[part]), peers.ranks[place], **how) for place, part in _owners(window, each)]
     return _in_place(x, dense.movedim(0, axis), works)
 
 
-def all_to_all(x: torch.Tensor, axis: int, row: Row) -> Started:
+def all_to_all(x: torch.Tensor, axis: int, peers: RankGroup) -> Started:
     """Part j of rank i becomes part i of rank j."""
     result = torch.empty_like(x := _leading(x, axis))
-    work = dist.all_to_all_single(_flat(result), _flat(x), group=row.group, async_op=True)
+    work = dist.all_to_all_single(_flat(result), _flat(x), group=peers.group, async_op=True)
     return result.movedim(0, axis), _waiting(work)
 
 
 Kind = tuple[Sequence[int], torch.dtype, torch.device]
 
 
-def broadcast(x: torch.Tensor | None, kind: Kind, root: int, row: Row) -> Started:
+def broadcast(x: torch.Tensor | None, kind: Kind, root: int, peers: RankGroup) -> Started:
     """Only the root's `x` matters."""
     result = torch.empty(kind[0], dtype=kind[1], device=kind[2])
-    if x is not None and row.ranks[row.place] == root:
+    if x is not None and peers.ranks[peers.place] == root:
         result.copy_(x)
-    return result, _waiting(dist.broadcast(_flat(result), root, row.group, async_op=True))
+    return result, _waiting(dist.broadcast(_flat(result), root, peers.group, async_op=True))
 
 
 def send_receive(x: torch.Tensor | None, kind: Kind, pairs: Sequence[tuple[int, int]]) -> Started:

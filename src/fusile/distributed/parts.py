@@ -54,7 +54,7 @@ class Parts:
 
 
 @dataclass(frozen=True)
-class Way:
+class Strategy:
     """The axis along which each of `operands(op)` and each result is cut. With None, an operand is needed whole."""
 
     key: int | str  # an axis of the op's domain, or a label of a call
@@ -76,9 +76,9 @@ def operands(op: Op) -> list[Tensor]:
     return [x for x in leaves(_given(op)) if isinstance(x, Tensor)]
 
 
-def ways(op: Op, parts: Parts) -> list[Way]:
+def strategies(op: Op, parts: Parts) -> list[Strategy]:
     if isinstance(op, Call):
-        return _labelled_ways(op, parts)
+        return _labelled_strategies(op, parts)
     if isinstance(op, Write) and op.scatters:
         return []
     found = []
@@ -91,16 +91,16 @@ def ways(op: Op, parts: Parts) -> list[Way]:
             axes[0] = _source_axis(op, k, parts)
         elif isinstance(op, Reduce):
             result = None if k in op.axes else k - sum(axis < k for axis in op.axes)
-        found.append(Way(k, tuple(axes), (result,) * len(op.outputs)))
+        found.append(Strategy(k, tuple(axes), (result,) * len(op.outputs)))
     return found
 
 
-def _labelled_ways(op: Call, parts: Parts) -> list[Way]:
+def _labelled_strategies(op: Call, parts: Parts) -> list[Strategy]:
     tensors, found = [*operands(op), *op.outputs], []
     for label in dict.fromkeys("".join(op.labels).replace(".", "")):
         axes = [labels.find(label) if label in labels else None for labels in op.labels]
         if all(axis is None or parts.fit(t.shape[axis]) for t, axis in zip(tensors, axes, strict=True)):
-            found.append(Way(label, tuple(axes[: -len(op.outputs)]), tuple(axes[-len(op.outputs) :])))
+            found.append(Strategy(label, tuple(axes[: -len(op.outputs)]), tuple(axes[-len(op.outputs) :])))
     return found
 
 
@@ -126,12 +126,12 @@ def _source_axis(op: IndexMap, k: int, parts: Parts) -> int | None:
 def write_part(
     b: Builder,
     op: Op,
-    way: Way | None,
+    strategy: Strategy | None,
     parts: Parts,
     given: Sequence[Tensor],
     strides: Mapping[Tensor, Shape] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Append one part of `op`, or with no `way` all of it, on new operands. Returns its results.
+    """Append one part of `op`, or with no `strategy` all of it, on new operands. Returns its results.
 
     These keep their order in memory, unless they have `strides`. A view stays one if it can.
     """
@@ -141,38 +141,38 @@ def write_part(
         layout = (strides or {}).get(t) or dense_strides(shape, t.slowest_first())
         return replace(t, name=b.name(f"{t.name}_{b.prefix}"), shape=shape, strides=layout)
 
-    results = tuple(map(resized, op.outputs, way.results if way else [None] * len(op.outputs)))
+    results = tuple(map(resized, op.outputs, strategy.results if strategy else [None] * len(op.outputs)))
     remaining = iter(given)
     fields = map_leaves(lambda x: next(remaining) if isinstance(x, Tensor) else x, _given(op))
     if isinstance(op, Call):
         renamed: dict[Any, Any] = dict(zip(op.outputs, results, strict=True))
         renamed |= {op.work: Opaque(b.name(f"{op.work}_{b.prefix}"))} if isinstance(op, Collective) else {}
         fields["result"] = map_leaves(lambda x: renamed.get(x, x), op.result)
-    if way:
-        fields |= _window(op, way, parts) if isinstance(op, Call) else _indices(op, way, parts)
+    if strategy:
+        fields |= _window(op, strategy, parts) if isinstance(op, Call) else _indices(op, strategy, parts)
     if isinstance(op, IndexMap):
         fields |= {"alias": False, "reshapes": False}
     b.ops.append(replace(op, **fields, outputs=results))
     return (b.as_view(results[0]),) if isinstance(op, IndexMap) and op.alias else results
 
 
-def _window(op: Call, way: Way, parts: Parts) -> dict[str, Any]:
-    if way.key != op.window:
+def _window(op: Call, strategy: Strategy, parts: Parts) -> dict[str, Any]:
+    if strategy.key != op.window:
         return {}
-    cut = zip([*operands(op), *op.outputs], [*way.operands, *way.results], strict=True)
+    cut = zip([*operands(op), *op.outputs], [*strategy.operands, *strategy.results], strict=True)
     n = next(t.shape[axis] for t, axis in cut if axis is not None)
     start, _ = op.kwargs.get("window", (0, n))
     return {"kwargs": {**op.kwargs, "window": (parts.start(n) + start, parts.length(n))}}
 
 
-def _indices(op: Op, way: Way, parts: Parts) -> dict[str, Any]:
-    k = int(way.key)
+def _indices(op: Op, strategy: Strategy, parts: Parts) -> dict[str, Any]:
+    k = int(strategy.key)
     domain = parts.shape(op.domain, k)
     old, new = coordinates(op.domain)[k], coordinates(domain)[k]
     inside, overall = binding([old], [new]), binding([old], [parts.start(op.domain[k]) + new])
     match op:
         case IndexMap():
-            moved = overall if way.operands[0] is None else inside
+            moved = overall if strategy.operands[0] is None else inside
             return {"index": tuple(e.substitute(moved) for e in op.index), "mask": op.mask.substitute(overall)}
         case Write():
             return {"index": coordinates(domain)}

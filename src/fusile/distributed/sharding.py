@@ -11,10 +11,10 @@ import torch
 
 from fusile.distributed import collectives
 from fusile.distributed.mesh import MESH_AXES, DeviceMesh, Sharding, extent, position, rows
-from fusile.distributed.parts import Parts, Way, slice_of, ways, write_part
+from fusile.distributed.parts import Parts, Strategy, slice_of, strategies, write_part
 from fusile.distributed.propagation import Cuts
 from fusile.distributed.transfers import for_one_rank, with_transfers
-from fusile.distributed.world import Communicator, row_among
+from fusile.distributed.world import Communicator, rank_group
 from fusile.ir.builder import Builder
 from fusile.ir.combiners import SUM
 from fusile.ir.concurrent import COMMUNICATION, Collective
@@ -56,7 +56,7 @@ def shard(
         asked = {t: dict(given[t]._axes).get(name) if t in given else None for t in (*given, *local)}
         wanted = {new: asked[t] for t in (*given, *local) for new in versions.get(t, [])[-1:]}  # an input's own is last
         uncut = {(new, k) for t, k in streamed.items() if asked.get(t, 0) is None for new in versions.get(t, [])}
-        step = _Step(fusion, name, wanted, uncut, meshes, world)
+        step = _MeshAxisPass(fusion, name, wanted, uncut, meshes, world)
         for axes, t in zip(cuts, fusion.outputs, strict=True):
             axes += [(name, axis)] if (axis := step.cuts.axes[t]) is not None else []
         fusion, meshes = step.rewritten(), step.new_meshes
@@ -68,7 +68,7 @@ def shard(
     return Sharded(fusion, versions, tuple(shardings), positions)
 
 
-class _Step:
+class _MeshAxisPass:
     """For one axis. A tensor's collectives start as soon as it is computed, and its slices are taken where needed."""
 
     def __init__(
@@ -93,17 +93,17 @@ class _Step:
             self._parts[mesh] = Parts(count, place := symbol(f"{name}{number}", 0, count - 1) if count > 1 else ZERO)
             self.positions.update({place: position(mesh, name, world.rank())} if isinstance(place, Var) else {})
         self._only = next(iter(meshes.values())) if len(self._parts) == 2 else None  # serves tensors that have no mesh
-        self.cuts = Cuts(fusion, given, self._ways, kept=fusion.output_tensors)
+        self.cuts = Cuts(fusion, given, self._strategies, kept=fusion.output_tensors)
 
     def _mesh(self, op: Op) -> DeviceMesh | None:
         return self.meshes.get(op.out, self._only) if op.outputs else None
 
-    def _ways(self, op: Op) -> list[Way]:
+    def _strategies(self, op: Op) -> list[Strategy]:
         """A product that is wanted whole, in chunks of a sharded axis, gathers its operand: only that can overlap."""
         mesh = self._mesh(op)
-        found = ways(op, self._parts[mesh]) if mesh and extent(mesh, self.name) else []
-        is_product = isinstance(op, Call) and op.fills
-        return [way for way in found if not (is_product and (op.out, way.results[0]) in self.uncut)]
+        found = strategies(op, self._parts[mesh]) if mesh and extent(mesh, self.name) else []
+        is_matmul = isinstance(op, Call) and op.fills
+        return [strategy for strategy in found if not (is_matmul and (op.out, strategy.results[0]) in self.uncut)]
 
     def versions_of(self, t: Tensor) -> list[Tensor]:
         """The last is the one that is sharded as was asked, if there is such a one."""
@@ -127,32 +127,32 @@ class _Step:
         return Fusion(tuple(inputs), tuple(self.b.ops), tuple(map(self._results.get, self.fusion.outputs))).pruned()
 
     def _write(self, op: Op) -> None:
-        way, b = self.cuts.ways.get(op), self.b
-        mesh = self._mesh(op) if way or (op.outputs and op.out in self.meshes) else None
+        strategy, b = self.cuts.strategies.get(op), self.b
+        mesh = self._mesh(op) if strategy or (op.outputs and op.out in self.meshes) else None
         self.meshes.update(dict.fromkeys(op.outputs, mesh) if mesh else {})
         b.origin, start = op.origin, len(b.ops)
         given = [self._read(t, axis, mesh) for t, axis in self.cuts.reads(op)]
         if isinstance(op, Collective) and op.aliases and b.storage(given[0]) is not given[0]:
             given = [self._laid_out(given[0], dense_strides(given[0].shape, op.out.slowest_first()), force=True)]
-        if way and self._only_reshards(op, way):
+        if strategy and self._only_reshards(op, strategy):
             results: Sequence[Tensor] = given
         else:
-            results = write_part(b, op, way, self._parts[mesh], given)
+            results = write_part(b, op, strategy, self._parts[mesh], given)
         self._place(start, mesh)
-        if way and way.reduces and isinstance(op, Reduce) and op.combiner is not SUM:
-            results, way = self._combined(op, results), None
+        if strategy and strategy.reduces and isinstance(op, Reduce) and op.combiner is not SUM:
+            results, strategy = self._combined(op, results), None
         for k, (t, part) in enumerate(zip(op.outputs, results, strict=True)):
-            if way and way.reduces:
+            if strategy and strategy.reduces:
                 self._partials[t], self._forms[t] = part, {}
             else:
-                self._forms[t] = {way.results[k] if way else None: part}
+                self._forms[t] = {strategy.results[k] if strategy else None: part}
             self._communicate(t)
 
-    def _only_reshards(self, op: Op, way: Way) -> bool:
+    def _only_reshards(self, op: Op, strategy: Strategy) -> bool:
         """Whether it is a copy that only collectives would read."""
         is_copy = isinstance(op, Elementwise) and op.function is COPY and bool(op.inputs)
         is_same = is_copy and (op.inputs[0].shape, op.inputs[0].dtype) == (op.out.shape, op.out.dtype)
-        return is_same and way.results[0] not in self._needs(op.out)
+        return is_same and strategy.results[0] not in self._needs(op.out)
 
     def _needs(self, t: Tensor) -> list[int | None]:
         return list(dict.fromkeys([*self.cuts.needs(t), *[self.cuts.axes[t]] * (t in self.fusion.output_tensors)]))
@@ -175,8 +175,8 @@ class _Step:
     def _result(self, t: Tensor) -> Tensor:
         """What a collective left in another order, or inside a larger tensor, is copied."""
         axis, op = self.cuts.axes[t], self.fusion.producers.get(t)
-        part, way = self._read(t, axis, None), self.cuts.ways.get(op) if op else None
-        computed = axis if op is None else way.results[op.outputs.index(t)] if way else None
+        part, strategy = self._read(t, axis, None), self.cuts.strategies.get(op) if op else None
+        computed = axis if op is None else strategy.results[op.outputs.index(t)] if strategy else None
         strides = dense_strides(part.shape, t.slowest_first())
         if computed == axis and t not in self._partials:
             return part
@@ -200,7 +200,7 @@ class _Step:
             ((axis, part),) = forms.items()
             assert axis is not None
             forms[wanted] = (
-                self._gathered(part, axis, mesh) if wanted is None else self._turned(part, axis, wanted, mesh)
+                self._gathered(part, axis, mesh) if wanted is None else self._resharded(part, axis, wanted, mesh)
             )
         self._place(start, mesh)
 
@@ -215,7 +215,7 @@ class _Step:
         shape = replaced(part.shape, axis, part.shape[axis] * self._parts[mesh].count)
         return self._start(collectives.all_gather, part, shape, axis, mesh)
 
-    def _turned(self, part: Tensor, old: int, new: int, mesh: DeviceMesh) -> Tensor:
+    def _resharded(self, part: Tensor, old: int, new: int, mesh: DeviceMesh) -> Tensor:
         """Sharded along `new` in place of `old`. A kernel first lays what goes to each rank along the old axis."""
         parts, n = self._parts[mesh], part.shape[old]
         step = parts.step(part.shape[new])
@@ -261,7 +261,7 @@ class _Step:
             Collective(
                 outputs=(out,),
                 target=target,
-                args=(x, *[axis] * (axis is not None), *more, row_among(self.world, rows(mesh, self.name))),
+                args=(x, *[axis] * (axis is not None), *more, rank_group(self.world, rows(mesh, self.name))),
                 kwargs={},
                 result=(out, Opaque(self.b.name(f"work_{self.b.prefix}"))),
                 reason=COMMUNICATION,

@@ -11,7 +11,7 @@ import torch
 
 from fusile.distributed import collectives
 from fusile.distributed.mesh import DeviceMesh, ranks_of
-from fusile.distributed.world import Communicator, row_among
+from fusile.distributed.world import Communicator, rank_group
 from fusile.errors import ScheduleError
 from fusile.ir.builder import Builder
 from fusile.ir.concurrent import COMMUNICATION, Collective
@@ -23,7 +23,7 @@ Meshes = dict[Tensor, DeviceMesh]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Transfer(Call):
+class MeshTransfer(Call):
     """Its argument, on another mesh. Between meshes of one shape, each shard goes to its counterpart."""
 
     source: DeviceMesh
@@ -60,10 +60,10 @@ def with_transfers(fusion: Fusion, given: Mapping[Tensor, DeviceMesh]) -> tuple[
     return replace(fusion, ops=tuple(ops)), meshes
 
 
-def _transfer(t: Tensor, name: str, source: DeviceMesh, destination: DeviceMesh, reader: Op) -> Transfer:
+def _transfer(t: Tensor, name: str, source: DeviceMesh, destination: DeviceMesh, reader: Op) -> MeshTransfer:
     out = replace(t, name=name, strides=dense_strides(t.shape))
     labels = ascii_letters[: len(t.shape)]
-    return Transfer(
+    return MeshTransfer(
         outputs=(out,),
         target=collectives.send_receive,
         args=(t,),
@@ -80,9 +80,9 @@ def _transfer(t: Tensor, name: str, source: DeviceMesh, destination: DeviceMesh,
 
 def with_one_draw(fusion: Fusion, seed: Tensor, world: Communicator) -> Fusion:
     """All ranks take the first one's `seed`, so a random tensor is the same wherever a part of it is computed."""
-    own, row = replace(seed, name=f"{seed}_own"), row_among(world, [tuple(range(world.size()))])
+    own, peers = replace(seed, name=f"{seed}_own"), rank_group(world, [tuple(range(world.size()))])
     draw = fusion.producers[seed]
-    ops = [draw.rewire({seed: own}), _collective(collectives.broadcast, own, seed, (0, row), draw.origin)]
+    ops = [draw.rewire({seed: own}), _collective(collectives.broadcast, own, seed, (0, peers), draw.origin)]
     return replace(fusion, ops=tuple(new for op in fusion.ops for new in (ops if op is draw else [op])))
 
 
@@ -94,7 +94,7 @@ def for_one_rank(fusion: Fusion, meshes: Meshes, world: Communicator) -> Fusion:
 
     b = Builder(torch.device("meta"), "absent")
     for op in fusion.ops:
-        if isinstance(op, Transfer):
+        if isinstance(op, MeshTransfer):
             b.ops += _communication(op, world)
         elif all(map(is_here, op.outputs)):
             b.ops.append(op)
@@ -105,7 +105,7 @@ def for_one_rank(fusion: Fusion, meshes: Meshes, world: Communicator) -> Fusion:
     return Fusion(fusion.inputs, tuple(b.ops), tuple(outputs))
 
 
-def _communication(op: Transfer, world: Communicator) -> list[Op]:
+def _communication(op: MeshTransfer, world: Communicator) -> list[Op]:
     senders, receivers, rank = ranks_of(op.source), ranks_of(op.destination), world.rank()
     if op.source.shape == op.destination.shape:
         pairs = list(zip(senders, receivers, strict=True))
@@ -115,9 +115,9 @@ def _communication(op: Transfer, world: Communicator) -> list[Op]:
     target: Callable[..., Any] = collectives.send_receive
     rest: tuple[object, ...] = (pairs,)
     if len(remote) > 1 and remote[0][0] == remote[1][0]:
-        row = row_among(world, [tuple(sorted({senders[0], *(b for _, b in remote)}))])
-        if rank in row.ranks:
-            target, rest = collectives.broadcast, (senders[0], row)
+        peers = rank_group(world, [tuple(sorted({senders[0], *(b for _, b in remote)}))])
+        if rank in peers.ranks:
+            target, rest = collectives.broadcast, (senders[0], peers)
     if rank not in senders + receivers:
         return []
     return [_collective(target, op.inputs[0] if rank in senders else None, op.out, rest, op.origin)]

@@ -19,7 +19,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 @dataclass(frozen=True)
-class Row:
+class RankGroup:
     """Ranks that communicate, and this one's place among them."""
 
     ranks: tuple[int, ...]
@@ -109,12 +109,12 @@ def _new_group(ranks: Sequence[int], backend: str | None = None) -> weakref.ref[
     return weakref.ref(group if dist.get_rank() in ranks else dist.group.WORLD)
 
 
-def row_among(world: Communicator, rows: list[tuple[int, ...]]) -> Row:
+def rank_group(world: Communicator, rows: list[tuple[int, ...]]) -> RankGroup:
     """The row that has this rank, or else the first. Every rank must ask for the same rows in the same order."""
     for ranks in (ranks for ranks in rows if ranks not in world._groups):
         world._groups[ranks] = _new_group(ranks)
     ranks = next((ranks for ranks in rows if world.rank() in ranks), rows[0])
-    return Row(ranks, ranks.index(world.rank()) if world.rank() in ranks else 0, world._groups[ranks])
+    return RankGroup(ranks, ranks.index(world.rank()) if world.rank() in ranks else 0, world._groups[ranks])
 
 
 def compare_notes(world: Communicator, note: str) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fusile.host.program import (
     Allocate,
+    BoxedFunction,
     Compiler,
     Conform,
     Deallocate,
@@ -14,7 +15,6 @@ from fusile.host.program import (
     Node,
     Pooled,
     Program,
-    Run,
     Separate,
     SetCurrentStream,
     ShardByStream,
@@ -29,7 +29,7 @@ from fusile.ir.interpret.reference import Environment
 from fusile.ir.ops import Call
 
 
-def evaluator(program: Program, compiler: Compiler) -> Run:
+def evaluator(program: Program, compiler: Compiler) -> BoxedFunction:
     kernels = {node.segment: compiler(node.segment) for node in walk(program.nodes) if isinstance(node, LaunchKernel)}
 
     def run(arguments: list[Any]) -> list[Any]:

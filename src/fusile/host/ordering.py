@@ -62,7 +62,7 @@ class _Reach:
 
 def check_ordering(program: Program) -> None:
     """Raises VerifyError unless events order every two uses of memory of which one writes or frees it."""
-    run = _Run()
+    run = _Simulation()
     shared = _Buffer("the inputs' memory", run.main, holders=1)  # they may be views of each other
     for given in (given for given in program.inputs if isinstance(given, Tensor | Opaque)):
         run.bind(given, run.fresh(given, [(shared, None)]))
@@ -91,7 +91,7 @@ def _overlap(a: Part, b: Part) -> bool:
     return a is None or b is None or a[:2] != b[:2] or max(a[2], b[2]) < min(a[3], b[3])
 
 
-class _Run:
+class _Simulation:
     def __init__(self) -> None:
         self.current = self.main = _Stream("the caller's stream")
         self.streams: dict[object, _Stream] = {}  # by pooled index, or by the value that names a stream or a collective

@@ -24,7 +24,7 @@ class _Place(NamedTuple):
         return span(self.shape, strides) * self.itemsize
 
 
-def sharing(written: Sequence[Tensor], read: Sequence[Tensor]) -> list[int]:
+def sharing_storage(written: Sequence[Tensor], read: Sequence[Tensor]) -> list[int]:
     """The numbers in `(*written, *read)` of the tensors whose storages may share memory with a written one's.
 
     This runs on every call, for the thousands of tensors of an optimizer's step, and mostly finds nothing.
@@ -36,11 +36,11 @@ def sharing(written: Sequence[Tensor], read: Sequence[Tensor]) -> list[int]:
         if len(changed) == len(written) and changed.isdisjoint(storages[len(written) :]):
             return []
     starts, lengths = tuple(map(UntypedStorage.data_ptr, storages)), tuple(map(UntypedStorage.nbytes, storages))
-    return _sharing(starts, lengths, len(written))
+    return _intersecting(starts, lengths, len(written))
 
 
 @lru_cache(64)
-def _sharing(starts: tuple[int, ...], lengths: tuple[int, ...], written: int) -> list[int]:
+def _intersecting(starts: tuple[int, ...], lengths: tuple[int, ...], written: int) -> list[int]:
     runs: list[list[int]] = []  # each holds storages whose addresses overlap one another's
     end = 0
     for start, length, number in sorted(zip(starts, lengths, range(len(starts)), strict=True)):
@@ -55,7 +55,7 @@ def _sharing(starts: tuple[int, ...], lengths: tuple[int, ...], written: int) ->
 
 def overlapping(written: Sequence[Tensor], read: Sequence[Tensor]) -> frozenset[int]:
     """The numbers in `(*written, *read)` of the tensors that may share a byte with another which is written."""
-    if not (numbers := sharing(written, read)):
+    if not (numbers := sharing_storage(written, read)):
         return frozenset()
     tensors = (*written, *read)
     suspects = ((number, tensors[number]) for number in numbers)

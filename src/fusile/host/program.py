@@ -17,7 +17,7 @@ from fusile.ir.segments import Segment
 # Given a segment, the function that runs it: run(sizes, *inputs, *outputs).
 Compiler = Callable[[Segment], Callable[..., None]]
 # A program as a function. It empties its list of arguments, so that they can be freed early.
-Run = Callable[[list[Any]], list[Any]]
+BoxedFunction = Callable[[list[Any]], list[Any]]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusile.host.program import Program, Run, SetCurrentStream, walk
+from fusile.host.program import BoxedFunction, Program, SetCurrentStream, walk
 
 
 class Streams(dict[int, Any]):
@@ -59,13 +59,13 @@ def streams_of(device: torch.device) -> Streams:
     return (GpuStreams if device.type == "cuda" else Streams)(device)
 
 
-def guarded(run: Run, program: Program) -> Run:
+def guarded(run: BoxedFunction, program: Program) -> BoxedFunction:
     for device in {node.device for node in walk(program.nodes) if isinstance(node, SetCurrentStream)}:
         run = partial(_restoring, run, streams_of(device))
     return run
 
 
-def _restoring(run: Run, streams: Streams, arguments: list[Any]) -> list[Any]:
+def _restoring(run: BoxedFunction, streams: Streams, arguments: list[Any]) -> list[Any]:
     """After an error, the caller's stream is current again, and waits for the others before any tensor is freed."""
     with streams.on_device():
         main = streams.current()

@@ -145,7 +145,7 @@ def _empty_storage(scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Ten
 @custom_op("fusile::grouped_matmul", mutates_args=())
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Each group of rows times its matrix, by the library. Rows past the last end give zeros."""
-    result: Tensor = _empty_product(x, matrices, ends)
+    result: Tensor = _empty_grouped_result(x, matrices, ends)
     wrong = f"the ends of the groups must ascend from 0 to at most {len(x)}"
     is_aligned = all(n * x.itemsize % _ROW_BYTES == 0 for n in matrices.shape[1:])
     with torch.autocast(x.device.type, enabled=False):
@@ -164,7 +164,7 @@ def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 @grouped_matmul.register_fake
-def _empty_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+def _empty_grouped_result(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     checks.offsets("the ends", ends, x, matrices.shape[0])
     return x.new_empty(x.shape[0], matrices.shape[2])
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusile.host.program import Run
+from fusile.host.program import BoxedFunction
 from fusile.host.tensors import allocator
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.ops import span
@@ -52,7 +52,7 @@ class Signature:
 class Replayer:
     """Call it like `run`, from any thread. The first call with a key runs, the second records, and others replay."""
 
-    def __init__(self, run: Run, launches: int, signature: Signature, recorder: GraphRecorder) -> None:
+    def __init__(self, run: BoxedFunction, launches: int, signature: Signature, recorder: GraphRecorder) -> None:
         self.run, self.launches, self.signature, self.recorder = run, launches, signature, recorder
         self.recordings: dict[object, Recording] = {}
         self._in_place = [i in signature.in_place for i in range(max(signature.in_place, default=-1) + 1)]
@@ -96,7 +96,7 @@ class Replayer:
         copies = COPY_MICROSECONDS * len(sizes) + 2 * sum(sizes) / self.recorder.bytes_per_microsecond
         return REPLAY_MICROSECONDS + copies < LAUNCH_MICROSECONDS * self.launches
 
-    def _record(self, key: object, size: int, arguments: list[Any]) -> Run | None:
+    def _record(self, key: object, size: int, arguments: list[Any]) -> BoxedFunction | None:
         with _LOCK:
             room = len(self.recordings) < MOST_RECORDINGS and self._held + size <= MOST_BYTES
             if room and not self._failed and key not in self.recordings:
@@ -116,7 +116,9 @@ def warn_unrecorded(reason: str) -> None:
 class Recording:
     """It keeps no argument alive: a call that finds it has tensors at the very addresses that it recorded."""
 
-    def __init__(self, run: Run, arguments: list[Any], copied: Sequence[int], recorder: GraphRecorder) -> None:
+    def __init__(
+        self, run: BoxedFunction, arguments: list[Any], copied: Sequence[int], recorder: GraphRecorder
+    ) -> None:
         self._allocate = allocator(recorder.device)
         self._copied = [i for i in copied if arguments[i] is not None]
         # A tensor with gaps or overlaps is copied as the stretch of memory that it spans.

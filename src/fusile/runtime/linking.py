@@ -2,11 +2,11 @@
 
 from fusile.host.evaluator import evaluator
 from fusile.host.jit import Jit
-from fusile.host.program import Compiler, Program, Run
+from fusile.host.program import BoxedFunction, Compiler, Program
 from fusile.options import Options
 
 
-def link(program: Program, kernels: Compiler, options: Options) -> Run:
+def link(program: Program, kernels: Compiler, options: Options) -> BoxedFunction:
     """The JIT normally runs the program. Under `check`, the evaluator does, since it defines the program's meaning."""
     if options.check:
         return evaluator(program, kernels)

@@ -14,7 +14,7 @@ import torch
 
 from fusile.codegen.printer import print_kernel
 from fusile.errors import CompileError
-from fusile.host.program import Program, Run
+from fusile.host.program import BoxedFunction, Program
 from fusile.host.subprograms import build_subprogram
 from fusile.ir.device import Device
 from fusile.ir.expr import Var
@@ -143,7 +143,7 @@ class Variant(Launcher):
         super().__init__(generated.kernel, str(plan), origins, context, count, generated.blocks_per_sm)
         self.plan, self.factors, self.finish = plan, specialization.factors, generated.finish
         self.subprogram = _subprogram(analysis.fusion, generated, origins)
-        self._run_subprogram: Run | None = None
+        self._run_subprogram: BoxedFunction | None = None
 
     @property
     def fits(self) -> bool:

@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"fusile {VERSION}")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     commands.add_parser("demo", help="train a small transformer, check it against eager, and show what was fused")
-    commands.add_parser("doctor", help="check the installation, and say how to mend what is wrong")
+    commands.add_parser("doctor", help="check the installation, and say how to fix what is wrong")
     about_cache = commands.add_parser("cache", help="show or clear the disk cache of compiled code")
     about_cache.add_argument("--clear", action="store_true", help="remove every entry, and no other file")
     given = parser.parse_args(arguments)

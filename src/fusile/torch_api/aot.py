@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusile.gc_pause import without_collections
+from fusile.gc_pause import gc_paused
 from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
 from fusile.torch_api.patches.backward_autocast import BackwardAutocast
 from fusile.torch_api.patches.double_backward import refused_double_backward
@@ -24,7 +24,7 @@ def aot_compile(
     compiler: Callable[[str, torch.fx.GraphModule], Callable[[list[Any]], list[Any]]],
     decompositions: Mapping[Any, Callable[..., Any]],
     prepare_joint: Callable[[torch.fx.Graph], None],
-    mend_passes: Callable[[torch.fx.Graph, torch.fx.Graph, int], None],
+    fix_partition: Callable[[torch.fx.Graph, torch.fx.Graph, int], None],
     lazy_backward: bool,
     changes: Changes,
 ) -> Callable[..., Any]:
@@ -44,7 +44,7 @@ def aot_compile(
 
     def compiler_of(kind: str) -> Callable[..., Any]:
         def compile_graph(graph: torch.fx.GraphModule, _: Any) -> Callable[[list[Any]], list[Any]]:
-            with unset_fake_temporarily(), without_collections():
+            with unset_fake_temporarily(), gc_paused():
                 run = compiler(kind, graph)
             if kind == "backward":
                 run = _without_autocast(run)
@@ -82,7 +82,7 @@ def aot_compile(
         backward_autocast.check(joint.graph)
         prepare_joint(joint.graph)
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-        mend_passes(forward.graph, backward.graph, user_results)
+        fix_partition(forward.graph, backward.graph, user_results)
         return forward, backward
 
     trace = aot_autograd(
@@ -97,7 +97,7 @@ def aot_compile(
     def trace_with_patches() -> Callable[..., Any]:
         patches = _patches(gm, changes, lazy_backward, backward_autocast, lambda: has_gradients)
         # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
-        with applied(*patches) as scope, without_collections():
+        with applied(*patches) as scope, gc_paused():
             traced: Callable[..., Any] = trace(gm, example_inputs)
         scope.require_use()
         return traced

@@ -22,15 +22,15 @@ _TRAMPOLINES = ("flat_apply", "trampoline_autograd_apply")
 
 
 @dataclass(frozen=True)
-class Body:
+class OpaqueBody:
     nodes: list[Node]
     arguments: dict[Node, Node]  # for each placeholder among `nodes`, the node of Dynamo's graph that it stands for
     results: list[Node]  # the nodes of the tensors that the function returns
 
 
-def bodies_of(nodes: Sequence[Node]) -> dict[Node, Body | None]:
+def bodies_of(nodes: Sequence[Node]) -> dict[Node, OpaqueBody | None]:
     """The body of each opaque call among the nodes, which are in order. It is None if the function raised."""
-    bodies: dict[Node, Body | None] = {}
+    bodies: dict[Node, OpaqueBody | None] = {}
     is_recording = torch.is_grad_enabled()
     autocasts: list[Any] = []
     for node in nodes:
@@ -63,7 +63,7 @@ def _is_opaque(node: Node) -> bool:
     return is_allowed or getattr(node.target, "__name__", "").startswith(_TRAMPOLINES)
 
 
-def _record(call: Any) -> Body:
+def _record(call: Any) -> OpaqueBody:
     from torch._dispatch.python import enable_python_dispatcher
 
     def value_of(node: Any) -> Any:
@@ -79,7 +79,7 @@ def _record(call: Any) -> Body:
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), enable_python_dispatcher(), recorder:
         returned = call.target(*args, **kwargs)
     results = [recorder.node_of(t) for t in pytree.tree_leaves(returned) if isinstance(t, torch.Tensor)]
-    return Body(list(recorder.graph.nodes), arguments, results)
+    return OpaqueBody(list(recorder.graph.nodes), arguments, results)
 
 
 class _Recorder(TorchFunctionMode):

@@ -174,9 +174,9 @@ def test_autograd_notices_that_a_saved_tensor_was_overwritten(method):
     with FusionDefinition() as fd:
         a, b = fd.define_tensor(**MATRIX), fd.define_tensor(**MATRIX)
         fd.add_output(fd.ops.add(a, b), alias_input=b)
-    w, read, written = normal(3, 5).requires_grad_(), normal(3, 5), normal(3, 5)
+    ctx, read, written = normal(3, 5).requires_grad_(), normal(3, 5), normal(3, 5)
     for _ in range(2):  # the second call takes the quick path
-        unharmed, spoiled = (w * read).sum(), (w * written).sum()
+        unharmed, spoiled = (ctx * read).sum(), (ctx * written).sum()
         getattr(fd, method)([read, written])
         unharmed.backward()
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

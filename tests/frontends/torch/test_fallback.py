@@ -75,8 +75,8 @@ def fusile_warnings(caught):
 @pytest.mark.parametrize(
     ("module", "name"),
     [
-        (backend, "respell"),
-        (capture, "share_equal_nodes"),
+        (backend, "rewrite_dynamo_graph"),
+        (capture, "eliminate_common_subexpressions"),
         (capture, "save_old_values"),
         (backend, "translate"),
         (pipeline, "cut"),

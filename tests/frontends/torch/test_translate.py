@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from fusile.aten.registry import RULES, Rule
+from fusile.aten.registry import RULES, AtenRule
 from fusile.aten.support import ON_THE_CPU
 from fusile.frontends.torch.translate import graph as translator
 from fusile.frontends.torch.translate.graph import translate
@@ -228,7 +228,7 @@ def test_an_internal_error_is_raised_only_when_strict(monkeypatch, no_warning_ye
         site.apply("cos", x)
         raise KeyError("planted")
 
-    monkeypatch.setitem(RULES, "aten.sin.default", Rule(broken, alias=False))
+    monkeypatch.setitem(RULES, "aten.sin.default", AtenRule(broken, alias=False))
     x = torch.randn(3)
     graph = make_fx(lambda x: [x.sin() + 1], tracing_mode="fake")(x)
     with pytest.raises(KeyError, match="planted"):

@@ -38,7 +38,7 @@ def _linear(
     s: Site, x: Tensor, packed: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None, ends: Tensor | None
 ) -> Tensor:
     b, groups = s.b, ends and groups_of(s, ends, x.shape[0])
-    weights, lacking = block_scales.nvfp4_factor(b, packed, scales, x.dtype)
+    weights, lacking = block_scales.nvfp4_operand(b, packed, scales, x.dtype)
     sums = groups.multiply(x, weights, s.sizes.example) if groups else multiply(b, x, weights)
     overall = block_scales.for_each_matrix(b, global_scale, 1)
     overall = groups.spread(overall) if groups and s.sizes.example(overall.shape[0]) > 1 else overall

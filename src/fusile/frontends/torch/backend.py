@@ -14,10 +14,10 @@ from fusile.frontends.torch.fallback import compile_or_run_in_eager
 from fusile.frontends.torch.origins import origin_of
 from fusile.frontends.torch.recordable import with_replays
 from fusile.frontends.torch.translate.graph import translate
-from fusile.frontends.torch.workarounds.dynamo_rewrites import respell
+from fusile.frontends.torch.workarounds.dynamo_rewrites import rewrite_dynamo_graph
 from fusile.frontends.torch.workarounds.eager_strides import checked_strides
-from fusile.frontends.torch.workarounds.unsupported_patterns import mistraced
-from fusile.host.program import Run
+from fusile.frontends.torch.workarounds.unsupported_patterns import find_unsupported_patterns
+from fusile.host.program import BoxedFunction
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion
 from fusile.torch_api.patches.mechanism import warn_of_untested_pytorch
@@ -41,7 +41,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
     An observed backward graph is compiled together with its forward graph, and not on first use.
     """
 
-    def compile_graph(options: Options, static: set[str], kind: str, graph: torch.fx.GraphModule) -> Run:
+    def compile_graph(options: Options, static: set[str], kind: str, graph: torch.fx.GraphModule) -> BoxedFunction:
         options.show("aten", graph.graph)
         fusion, hints = translate(graph, options)
         compiled = compile_fusion(fusion, hints, options, lazy=observe is None and not options.strict)
@@ -53,8 +53,8 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         reproducer = GraphReproducer.of(gm, options)
         ours = replace(options, reproduce=cache(reproducer.write))
         with reported(ours):
-            respell(gm)
-            fault = next(mistraced(gm, example_inputs), None)
+            rewrite_dynamo_graph(gm)
+            fault = next(find_unsupported_patterns(gm, example_inputs), None)
         if fault:
             _leave_to_eager(*fault)
         with checked_strides(gm, example_inputs, _leave_to_eager):

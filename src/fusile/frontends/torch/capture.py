@@ -10,7 +10,7 @@ from fusile.frontends.reproducer import reported
 from fusile.frontends.torch.decompose.decompositions import decompositions
 from fusile.frontends.torch.fallback import compile_or_run_through_aten
 from fusile.frontends.torch.passes.class_sums import use_known_class_sums
-from fusile.frontends.torch.passes.cse import share_equal_nodes
+from fusile.frontends.torch.passes.cse import eliminate_common_subexpressions
 from fusile.frontends.torch.passes.integer_guards import guard_integers
 from fusile.frontends.torch.passes.randoms import draw_seeds
 from fusile.frontends.torch.passes.reinplace import write_in_place
@@ -25,9 +25,9 @@ from fusile.frontends.torch.passes.scatters import compare_instead_of_scattering
 from fusile.frontends.torch.passes.ties import compares_computed_values, preserve_ties
 from fusile.frontends.torch.passes.window_saving import save_less_for_windows
 from fusile.frontends.torch.workarounds.changed_inputs import return_views_of_inputs, save_old_values
-from fusile.frontends.torch.workarounds.input_guards import Places
+from fusile.frontends.torch.workarounds.input_guards import InputAssumptions
 from fusile.frontends.torch.workarounds.regions import inline_regions
-from fusile.host.program import Run
+from fusile.host.program import BoxedFunction
 from fusile.options import Options
 from fusile.torch_api.aot import aot_compile
 from fusile.torch_api.patches.aliased_inputs import restore_size_symbols
@@ -35,42 +35,44 @@ from fusile.torch_api.patches.aliased_inputs import restore_size_symbols
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
 
-def capture(compiler: Callable[[str, GraphModule], Run], options: Options, lazy_backward: bool) -> Backend:
+def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Options, lazy_backward: bool) -> Backend:
     """A backend that hands each ATen graph, with its kind, to `compiler`."""
 
     def fusile(gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         table = decompositions(options)
-        mend_passes = reported(options)(save_old_values)
-        places = Places()
-        compile_one, prepare = partial(compile_or_fall_back, places), partial(prepare_joint, places)
+        fix_partition = reported(options)(save_old_values)
+        assumptions = InputAssumptions()
+        compile_one, prepare = partial(compile_or_fall_back, assumptions), partial(prepare_joint, assumptions)
         with reported(options):
             inline_regions(gm)
             restore_size_symbols(gm, example_inputs)
-        run = aot_compile(gm, example_inputs, compile_one, table, prepare, mend_passes, lazy_backward, places.changes)
+        run = aot_compile(
+            gm, example_inputs, compile_one, table, prepare, fix_partition, lazy_backward, assumptions.changes
+        )
         with reported(options):
-            return places.guarded(run, gm, example_inputs)
+            return assumptions.guarded(run, gm, example_inputs)
 
-    def compile_or_fall_back(places: Places, kind: str, gm: GraphModule) -> Run:
+    def compile_or_fall_back(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
         """A backward graph needs a safety net of its own, since it may be compiled after the backend has returned."""
-        build = partial(compile_graph, places, kind, gm)
+        build = partial(compile_graph, assumptions, kind, gm)
         return compile_or_run_through_aten(build, gm, options) if kind == "backward" else build()
 
     @reported(options)
-    def prepare_joint(places: Places, graph: Graph) -> None:
-        places.note(graph)
+    def prepare_joint(assumptions: InputAssumptions, graph: Graph) -> None:
+        assumptions.note(graph)
         ease_recomputation(graph)
         save_less_for_windows(graph, options)
         _rewrite(graph, options)
-        share_equal_nodes(graph)
+        eliminate_common_subexpressions(graph)
         preserve_ties(graph)
 
     @reported(options)
-    def compile_graph(places: Places, kind: str, gm: GraphModule) -> Run:
+    def compile_graph(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
         if kind == "inference":
-            places.note(gm.graph)
+            assumptions.note(gm.graph)
             _rewrite(gm.graph, options)
             if compares_computed_values(gm.graph):
-                share_equal_nodes(gm.graph)
+                eliminate_common_subexpressions(gm.graph)
         write_in_place(gm.graph, options)
         fill_constant_scalars(gm)
         return compiler(kind, gm)

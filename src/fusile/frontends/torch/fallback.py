@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from fusile.errors import ToolchainError
 from fusile.frontends.torch.origins import origin_of
-from fusile.host.program import Run
+from fusile.host.program import BoxedFunction
 from fusile.options import Options
 from fusile.torch_api import tracing
 from fusile.torch_api.untraced import run_untraced
@@ -27,7 +27,7 @@ def compile_or_run_in_eager(build: Callable[[], Function], gm: GraphModule, opti
     return compiled or (lambda *inputs: run_untraced(gm, inputs))
 
 
-def compile_or_run_through_aten(build: Callable[[], Run], gm: GraphModule, options: Options) -> Run:
+def compile_or_run_through_aten(build: Callable[[], BoxedFunction], gm: GraphModule, options: Options) -> BoxedFunction:
     """Compiles a backward graph with `build`, or else returns a function that calls its ATen ops one by one.
 
     Eager is no choice here, because the compiled forward pass may have run already.

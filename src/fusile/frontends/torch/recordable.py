@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from fusile.aten import support
 from fusile.aten.graphs import tensors_of
-from fusile.host.program import LaunchKernel, Run
+from fusile.host.program import BoxedFunction, LaunchKernel
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.ops import Call, leaves
 from fusile.pipeline import Compiled
@@ -25,7 +25,7 @@ _GROUPED_MM, _OUR_GROUPED_MM = "aten._grouped_mm.default", "fusile.grouped_matmu
 _GROUPED_KERNEL_MAJORS = (9, 10)  # the compute capabilities for which PyTorch has a grouped matmul kernel
 
 
-def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) -> Run:
+def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) -> BoxedFunction:
     """`compiled.run`, through CUDA graphs if that is safe.
 
     `static` names the values whose addresses seldom change. A forward graph fills it, for its backward graph too.

@@ -11,7 +11,7 @@ import torch
 from cuda.bindings import driver
 
 from fusile.errors import LaunchError
-from fusile.gc_pause import without_collections
+from fusile.gc_pause import gc_paused
 from fusile.targets.cuda.driver import Gpu
 from fusile.torch_api.launching import current_device, current_stream
 from fusile.torch_api.recording import release_blas_workspaces
@@ -61,7 +61,7 @@ class GraphRecorder:
         current, side = torch.cuda.current_stream(), self._side
         side.wait_stream(current)
         try:
-            with torch.cuda.stream(side), without_collections():  # collecting an old graph would break the capture
+            with torch.cuda.stream(side), gc_paused():  # collecting an old graph would break the capture
                 yield side.cuda_stream
         finally:
             release_blas_workspaces()  # one in this pool must not serve a graph of another

@@ -31,7 +31,7 @@ class Emulator:
     def compile(self, source: Source) -> Binary:
         source.check_device(self.device)
         runtime = load_runtime()
-        return _Kernel(self, source, runtime, load_kernel(runtime, source, self.device))
+        return _EmulatedKernel(self, source, runtime, load_kernel(runtime, source, self.device))
 
 
 class _Launch(ctypes.Structure):
@@ -60,7 +60,7 @@ class _TensorMap(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class _EmulatedKernel:
     emulator: Emulator
     source: Source
     runtime: Runtime

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from rich import box
 from rich.table import Column, Table
 
-from fusile.tools.demo.training import Step
+from fusile.tools.demo.training import TrainingStep
 from fusile.tools.explanation.report import Explanation
 
 
@@ -28,7 +28,7 @@ def call_table(explanation: Explanation) -> Table:
     return table
 
 
-def training_table(steps: Sequence[Step]) -> Table:
+def training_table(steps: Sequence[TrainingStep]) -> Table:
     headers = "Step", "Loss", "Eager's", "Worst error against fp32", "Eager's"
     table = _table("Training", *map(_numbers, headers))
     for number, step in enumerate(steps, 1):

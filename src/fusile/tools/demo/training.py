@@ -20,7 +20,7 @@ STEPS_PER_ROUND = 10
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     loss: float
     eager_loss: float
     errors: dict[str, tuple[float, float]]  # of the loss and each gradient against fp32: Fusile's, and eager's
@@ -35,7 +35,7 @@ class Step:
                 )
 
 
-def train(model: nn.Module, compiled: Forward, batch: Sequence[Tensor], steps: int) -> Iterator[Step]:
+def train(model: nn.Module, compiled: Forward, batch: Sequence[Tensor], steps: int) -> Iterator[TrainingStep]:
     """The copies take the model's weights before each step, or rounding alone would drive them apart."""
     eager, wide = copy.deepcopy(model), copy.deepcopy(model).float()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
@@ -44,7 +44,7 @@ def train(model: nn.Module, compiled: Forward, batch: Sequence[Tensor], steps: i
             twin.load_state_dict(model.state_dict())
         ours, theirs, exact = _run(model, compiled, batch), _run(eager, eager, batch), _run(wide, wide, batch)
         errors = {name: (_error(ours[name], want), _error(theirs[name], want)) for name, want in exact.items()}
-        yield Step(ours["the loss"].item(), theirs["the loss"].item(), errors)
+        yield TrainingStep(ours["the loss"].item(), theirs["the loss"].item(), errors)
         optimizer.step()
 
 

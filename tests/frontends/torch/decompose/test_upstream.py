@@ -7,7 +7,7 @@ from cases.op_cases import SPECIAL
 from cases.reference_backend import Reference
 
 from fusile.aten.registry import DECOMPOSITIONS, RULES
-from fusile.frontends.torch.decompose.upstream import _borrow
+from fusile.frontends.torch.decompose.upstream import _upstream
 from fusile.torch_api.decompositions import decomposition
 
 ACTIVATIONS = F.elu, F.celu, F.selu, F.softplus, F.hardsigmoid, F.hardswish, F.logsigmoid, F.mish
@@ -30,7 +30,7 @@ def check(fn, *args, dynamic=False):
 
 def test_each_exists_and_none_shadows_a_rule():
     assert not {str(op) for op in DECOMPOSITIONS} & RULES.keys()
-    borrowed = [op for op, entry in DECOMPOSITIONS.items() if getattr(entry.parts, "func", None) is _borrow]
+    borrowed = [op for op, entry in DECOMPOSITIONS.items() if getattr(entry.parts, "func", None) is _upstream]
     assert borrowed and all(callable(decomposition(op)) for op in borrowed)
 
 

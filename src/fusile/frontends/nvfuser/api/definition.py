@@ -18,10 +18,10 @@ from fusile.frontends.nvfuser.execute.executor import DeviceLike, Executor, flat
 from fusile.frontends.nvfuser.execute.sharded import executor_for
 from fusile.frontends.nvfuser.execute.validation import validated
 from fusile.frontends.nvfuser.record.declared import DeclaredScalar, DeclaredTensor, compute_tensor_descriptor
-from fusile.frontends.nvfuser.record.recorder import Record
+from fusile.frontends.nvfuser.record.recorder import Recorder
 from fusile.frontends.nvfuser.record.script import function_text, input_text, script_text
-from fusile.frontends.nvfuser.record.steps import Kind, Step, needed
-from fusile.frontends.nvfuser.translate.context import Scalar, Writer
+from fusile.frontends.nvfuser.record.steps import DefinitionStep, Kind, needed
+from fusile.frontends.nvfuser.translate.context import OpContext, Scalar
 from fusile.options import Options
 
 _SHARED = LRUCache(1024)
@@ -60,7 +60,7 @@ class FusionDefinition:
             raise DefinitionError("nothing is defined yet; write `with FusionDefinition() as fd: ...`")
         return self._fusion
 
-    def _open(self) -> Record:
+    def _open(self) -> Recorder:
         return self.fusion._record
 
     def _forget(self) -> None:
@@ -198,12 +198,12 @@ class FusionDefinition:
         by_hand = by_hand and any(step.kind is Kind.SCHEDULE for step in self._open().steps)
         return script_text(self._shown(), inputs, "manual_execute" if by_hand else "execute")
 
-    def _shown(self) -> list[Step]:
+    def _shown(self) -> list[DefinitionStep]:
         kept = set(needed(steps := self._open().steps))
         return [step for step in steps if step in kept or step.kind is Kind.MATH]
 
 
-def _constant(w: Writer, value: object, dtype: DataType | None) -> Scalar:
+def _constant(ctx: OpContext, value: object, dtype: DataType | None) -> Scalar:
     if not isinstance(value, int | float | complex):
         raise DefinitionError(f"a constant must be a number, not {value!r}")
-    return w.scalar(value) if dtype in (None, DataType.Null) else Scalar.of(value, torch_dtype(dtype))
+    return ctx.scalar(value) if dtype in (None, DataType.Null) else Scalar.of(value, torch_dtype(dtype))

@@ -13,7 +13,7 @@ from fusile.frontends.nvfuser.api.handles import IterDomain, TensorView, Val, wr
 from fusile.frontends.nvfuser.execute.executor import DeviceLike, Executor
 from fusile.frontends.nvfuser.execute.sharded import executor_for
 from fusile.frontends.nvfuser.record.declared import DeclaredTensor
-from fusile.frontends.nvfuser.record.recorder import Record
+from fusile.frontends.nvfuser.record.recorder import Recorder
 from fusile.frontends.nvfuser.record.steps import Definition, Kind
 from fusile.frontends.nvfuser.schedule import steps
 from fusile.ir.ops import leaves
@@ -26,7 +26,7 @@ class Fusion:
     """Two are equal if they compute the same from the same inputs."""
 
     def __init__(self) -> None:
-        self._record = Record(wrap)
+        self._record = Recorder(wrap)
         self._outputs: list[TensorView] = []
 
     def __eq__(self, other: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from fusile.distributed.mesh import DeviceMesh
 from fusile.frontends.nvfuser.enums import DATA_TYPES, CacheOp, DataType, LoadStoreOpType, MemoryType, ParallelType
 from fusile.frontends.nvfuser.record.declared import DeclaredTensor
-from fusile.frontends.nvfuser.record.recorder import Record
+from fusile.frontends.nvfuser.record.recorder import Recorder
 from fusile.frontends.nvfuser.record.steps import Kind, Name
 from fusile.frontends.nvfuser.schedule import steps
 from fusile.frontends.nvfuser.translate.context import OPS, Scalar, Value
@@ -20,7 +20,7 @@ from fusile.schedule.stage import Stage
 class Val(Name):
     """A scalar, and the base of tensors and axes."""
 
-    def __init__(self, record: Record, name: str, value: Any) -> None:
+    def __init__(self, record: Recorder, name: str, value: Any) -> None:
         self._record, self._name, self._first = record, name, value
 
     def is_tensor(self) -> bool:
@@ -36,7 +36,7 @@ class Val(Name):
         return self._record.take(Kind.SCHEDULE, "{}." + function.__name__, function, self, *args)
 
 
-def wrap(record: Record, name: str, value: Any) -> Val:
+def wrap(record: Recorder, name: str, value: Any) -> Val:
     kind = TensorView if isinstance(value, Value) else IterDomain if isinstance(value, domain.IterDomain) else Val
     return kind(record, name, value)
 

@@ -10,19 +10,19 @@ from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser import ops  # noqa: F401
 from fusile.frontends.nvfuser.api.handles import TensorView, Val
 from fusile.frontends.nvfuser.enums import ParallelType
-from fusile.frontends.nvfuser.record.recorder import Record
+from fusile.frontends.nvfuser.record.recorder import Recorder
 from fusile.frontends.nvfuser.record.steps import Kind
 from fusile.frontends.nvfuser.schedule import steps
 from fusile.frontends.nvfuser.translate.context import OPS
 from fusile.ir.ops import leaves
 
 
-def _outside() -> Record:
+def _outside() -> Recorder:
     raise DefinitionError("this call names no tensor, so it must go through a FusionDefinition")
 
 
 class _Namespace:
-    def __init__(self, record: Callable[[], Record] = _outside) -> None:
+    def __init__(self, record: Callable[[], Recorder] = _outside) -> None:
         self._record = record
 
     def _take(self, kind: Kind, callee: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

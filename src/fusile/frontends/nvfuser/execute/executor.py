@@ -15,14 +15,14 @@ from fusile.errors import DefinitionError, ScheduleError
 from fusile.frontends.nvfuser.record.declared import DeclaredScalar, DeclaredTensor
 from fusile.frontends.nvfuser.record.script import input_text, script_text
 from fusile.frontends.nvfuser.record.steps import Definition, Kind, Place, needed
-from fusile.frontends.nvfuser.schedule.steps import Session
-from fusile.frontends.nvfuser.translate.context import Writer
+from fusile.frontends.nvfuser.schedule.steps import ScheduleSession
+from fusile.frontends.nvfuser.translate.context import OpContext
 from fusile.frontends.nvfuser.translate.extents import Extents
 from fusile.frontends.nvfuser.translate.fallback import leave_to_aten
-from fusile.frontends.nvfuser.translate.translation import Fact, Given, Writing, write
+from fusile.frontends.nvfuser.translate.translation import Fact, Given, Translation, translate
 from fusile.frontends.reproducer import environment_text, reported, save
-from fusile.gc_pause import without_collections
-from fusile.host.program import Run
+from fusile.gc_pause import gc_paused
+from fusile.host.program import BoxedFunction
 from fusile.ir.expr import ZERO
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import is_disjoint
@@ -45,9 +45,9 @@ class Prepared:
 
 
 @dataclass(frozen=True)
-class Entry:
+class DispatchEntry:
     prepared: Prepared
-    run: Run
+    run: BoxedFunction
     device: DeviceLike  # as it was asked for
     fits: Callable[..., bool]  # a quick test of other inputs, which may say no to some that do fit
 
@@ -84,8 +84,8 @@ class Executor:
         ]
         self._listed: Callable[[Iterable[Any]], list[Any]] = flattened if repr in self._keys else list
         self._placed = [k for k, d in enumerate(kinds) if isinstance(d, DeclaredTensor) and not d.is_cpu]
-        self._entries: dict[object, Entry] = {}
-        self.latest: Entry | None = None
+        self._entries: dict[object, DispatchEntry] = {}
+        self.latest: DispatchEntry | None = None
         self._compiled: dict[object, Prepared] = {}
         self._has_fixed_sizes = by_hand
         self._seen: dict[Fact, object] = {}
@@ -102,11 +102,11 @@ class Executor:
     def compare_ranks(self, inputs: Sequence[Any], device: DeviceLike) -> None:
         """Raises if other processes are about to run on inputs that do not fit these."""
 
-    def entry(self, inputs: Iterable[Any], device: DeviceLike = None) -> Entry:
+    def entry(self, inputs: Iterable[Any], device: DeviceLike = None) -> DispatchEntry:
         arguments = self._listed(inputs)
         return self.find(arguments, device) or self._enter(arguments, device)
 
-    def find(self, inputs: Sequence[Any], device: DeviceLike) -> Entry | None:
+    def find(self, inputs: Sequence[Any], device: DeviceLike) -> DispatchEntry | None:
         try:
             return self._entries.get(self._key(inputs, device))
         except (AttributeError, RuntimeError, TypeError, ValueError):  # `_enter` says what is wrong with them
@@ -116,16 +116,16 @@ class Executor:
         place = device if self._placed else self._device(inputs, device)
         return place, *[key(x) for key, x in zip(self._keys, inputs, strict=True)]
 
-    def _enter(self, inputs: Sequence[Any], device: DeviceLike) -> Entry:
+    def _enter(self, inputs: Sequence[Any], device: DeviceLike) -> DispatchEntry:
         place = self._admit(inputs, device)
-        with self._lock, without_collections():
+        with self._lock, gc_paused():
             self._given[:] = map(input_text, inputs)
             run = self._runner(prepared := self._compile(inputs, place))
             if prepared.aliased:
                 run = _counting_writes(run, prepared.aliased)
             tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
             fits = same_kinds(inputs) if self._placed and self._listed is list else lambda *_: False
-            entry = Entry(prepared, _detaching(run) if tracked else run, device, fits)
+            entry = DispatchEntry(prepared, _detaching(run) if tracked else run, device, fits)
             if len(self._entries) >= REMEMBERED_INPUTS:
                 self._entries.clear()
             self._entries[self._key(inputs, device)] = entry
@@ -135,34 +135,40 @@ class Executor:
         definition, extents = self.definition, Extents({})
         given = Given(self._whole(inputs), self._varies, definition.keyed)
 
-        def start(extents: Extents) -> Writing:
-            writer = Writer(device, extents, self.by_hand)
-            return Writing(writer, definition.inputs, definition.orders, given, definition.placements)
+        def start(extents: Extents) -> Translation:
+            context = OpContext(device, extents, self.by_hand)
+            return Translation(context, definition.inputs, definition.orders, given, definition.placements)
 
-        writing = write((step for step in self._steps if step.kind not in (Kind.SCHEDULE, Kind.QUERY)), start, extents)
-        for number in writing.aliased:
+        translation = translate(
+            (step for step in self._steps if step.kind not in (Kind.SCHEDULE, Kind.QUERY)), start, extents
+        )
+        for number in translation.aliased:
             if not is_disjoint(inputs[number].shape, inputs[number].stride()):
                 raise DefinitionError(f"{self._title(number)} is aliased, but some of its elements share their memory")
-        written = writing.fusion()
-        if (key := (self._identity(written, inputs), device)) not in self._compiled:
+        translated = translation.fusion()
+        if (key := (self._identity(translated, inputs), device)) not in self._compiled:
             with reported(self.options):
-                self._compiled[key] = replace(self._prepare(writing, written, inputs), aliased=tuple(writing.aliased))
+                self._compiled[key] = replace(
+                    self._prepare(translation, translated, inputs), aliased=tuple(translation.aliased)
+                )
         return self._compiled[key]
 
     def _whole(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The inputs as the definition sees them."""
         return inputs
 
-    def _identity(self, written: Fusion, inputs: Sequence[Any]) -> object:
-        return str(written)
+    def _identity(self, translated: Fusion, inputs: Sequence[Any]) -> object:
+        return str(translated)
 
-    def _prepare(self, writing: Writing, written: Fusion, inputs: Sequence[Any]) -> Prepared:
-        fusion = leave_to_aten(written)
-        if self.by_hand and not any(ZERO in t.shape for t in written.consumers):
-            return Prepared(fusion, compile_schedule(Session(fusion, writing).replay(self._steps), self.options))
-        return Prepared(fusion, compile_fusion(fusion, writing.w.extents.hints or {}, self.options, checked=True))
+    def _prepare(self, translation: Translation, translated: Fusion, inputs: Sequence[Any]) -> Prepared:
+        fusion = leave_to_aten(translated)
+        if self.by_hand and not any(ZERO in t.shape for t in translated.consumers):
+            return Prepared(
+                fusion, compile_schedule(ScheduleSession(fusion, translation).replay(self._steps), self.options)
+            )
+        return Prepared(fusion, compile_fusion(fusion, translation.ctx.extents.hints or {}, self.options, checked=True))
 
-    def _runner(self, prepared: Prepared) -> Run:
+    def _runner(self, prepared: Prepared) -> BoxedFunction:
         return prepared.compiled.run
 
     def _varies(self, fact: Fact, value: object) -> bool:
@@ -223,7 +229,7 @@ class Executor:
         return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def _counting_writes(run: Run, aliased: Sequence[int]) -> Run:
+def _counting_writes(run: BoxedFunction, aliased: Sequence[int]) -> BoxedFunction:
     """Bumps the version counters of the inputs that are overwritten, so that autograd notices if it saved one."""
 
     def counted(inputs: list[Any]) -> list[Any]:
@@ -233,6 +239,6 @@ def _counting_writes(run: Run, aliased: Sequence[int]) -> Run:
     return counted
 
 
-def _detaching(run: Run) -> Run:
+def _detaching(run: BoxedFunction) -> BoxedFunction:
     """Autograd must not record the part of a definition that calls and views happen to compute."""
     return lambda inputs: run([x.detach() if isinstance(x, torch.Tensor) else x for x in inputs])

@@ -20,8 +20,8 @@ from fusile.frontends.nvfuser.record.declared import DeclaredTensor
 from fusile.frontends.nvfuser.record.steps import Definition, Kind
 from fusile.frontends.nvfuser.schedule.placement import Placement
 from fusile.frontends.nvfuser.translate.fallback import leave_to_aten
-from fusile.frontends.nvfuser.translate.translation import Writing
-from fusile.host.program import Run
+from fusile.frontends.nvfuser.translate.translation import Translation
+from fusile.host.program import BoxedFunction
 from fusile.ir.expr import const
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
@@ -45,28 +45,28 @@ class ChunkedExecutor(Executor):
         self._has_fixed_sizes = True
         self._results = [step.args[0] for step in definition.steps if step.kind is Kind.OUTPUT and step.args[1] is None]
 
-    def _prepare(self, writing: Writing, written: Fusion, inputs: Sequence[Any]) -> Prepared:
-        fusion = in_chunks(leave_to_aten(written), dict(self._chunkings(writing, written)))
+    def _prepare(self, translation: Translation, translated: Fusion, inputs: Sequence[Any]) -> Prepared:
+        fusion = in_chunks(leave_to_aten(translated), dict(self._chunkings(translation, translated)))
         return Prepared(fusion, compile_fusion(fusion, {}, self.options, checked=True))
 
-    def _placed_tensors(self, writing: Writing, written: Fusion) -> Iterator[tuple[Tensor, Placement]]:
+    def _placed_tensors(self, translation: Translation, translated: Fusion) -> Iterator[tuple[Tensor, Placement]]:
         """Only an input or an output has all of an expanded axis."""
         definition = self.definition
         for name, placement in definition.placements.items():
-            if value := writing.values.get(name):
+            if value := translation.values.get(name):
                 sharding, chunking = placement.sharding, placement.chunking
                 real = [k for k, n in enumerate(value.t.shape) if n is value.shape[k]]
                 sharding = sharding and replace(
                     sharding, _axes=tuple(pair for pair in sharding._axes if pair[1] in real)
                 )
                 yield value.t, Placement(sharding, chunking if chunking and chunking.axis in real else None)
-        ends = zip((*self._results, *dict(definition.inputs)), (*written.outputs, *written.inputs), strict=True)
+        ends = zip((*self._results, *dict(definition.inputs)), (*translated.outputs, *translated.inputs), strict=True)
         for name, t in ends:
             if name in definition.placements and isinstance(t, Tensor):
                 yield t, definition.placements[name]
 
-    def _chunkings(self, writing: Writing, written: Fusion) -> Iterator[tuple[Tensor, Chunking]]:
-        return ((t, p.chunking) for t, p in self._placed_tensors(writing, written) if p.chunking)
+    def _chunkings(self, translation: Translation, translated: Fusion) -> Iterator[tuple[Tensor, Chunking]]:
+        return ((t, p.chunking) for t, p in self._placed_tensors(translation, translated) if p.chunking)
 
 
 class ShardedExecutor(ChunkedExecutor):
@@ -153,34 +153,34 @@ class ShardedExecutor(ChunkedExecutor):
             found[number] = replace(declared, contiguity=tuple(flags)).example(shape, "meta")
         return found
 
-    def _identity(self, written: Fusion, inputs: Sequence[Any]) -> object:
-        return str(written), *(inputs[number].stride() for number in self._placed)
+    def _identity(self, translated: Fusion, inputs: Sequence[Any]) -> object:
+        return str(translated), *(inputs[number].stride() for number in self._placed)
 
-    def _prepare(self, writing: Writing, written: Fusion, inputs: Sequence[Any]) -> Prepared:
-        if writing.w.draws_in_a_library:
+    def _prepare(self, translation: Translation, translated: Fusion, inputs: Sequence[Any]) -> Prepared:
+        if translation.ctx.draws_in_a_library:
             raise DefinitionError("attention with dropout cannot run on a mesh: each rank would draw other numbers")
-        given = {t: p.sharding for t, p in self._placed_tensors(writing, written) if p.sharding}
+        given = {t: p.sharding for t, p in self._placed_tensors(translation, translated) if p.sharding}
         for t, sharding in given.items():
             _check_division(t, [n.hi for n in t.shape], sharding)
-        self._check_aliases(written)
-        given = given or dict.fromkeys(written.consumers, Sharding(self.definition.meshes[0]))
+        self._check_aliases(translated)
+        given = given or dict.fromkeys(translated.consumers, Sharding(self.definition.meshes[0]))
         strides = [tuple(map(const, x.stride())) for x in inputs if isinstance(x, torch.Tensor)]
-        whole = with_one_draw(written, writing.w.seed, self._world) if writing.w.seed else written
-        asked = dict(self._chunkings(writing, written))
+        whole = with_one_draw(translated, translation.ctx.seed, self._world) if translation.ctx.seed else translated
+        asked = dict(self._chunkings(translation, translated))
         sharded = shard(whole, given, {t: c.axis for t, c in asked.items()}, strides, self._world)
         chunkings = {new: c for t, c in asked.items() for new in sharded.versions.get(t, ())}
         fusion = in_chunks(leave_to_aten(sharded.fusion), chunkings)
         compiled = compile_fusion(fusion, sharded.positions, self.options, checked=True)
         return Prepared(fusion, compiled, tuple(sharded.positions.values()), sharded.shardings)
 
-    def _runner(self, prepared: Prepared) -> Run:
+    def _runner(self, prepared: Prepared) -> BoxedFunction:
         return lambda inputs: prepared.compiled.run([*inputs, *prepared.positions])
 
-    def _check_aliases(self, written: Fusion) -> None:
+    def _check_aliases(self, translated: Fusion) -> None:
         """An output that is an input, with its new values, lies where that does."""
-        for name, t in zip(self._results, written.outputs, strict=True):
-            if t in written.inputs and (asked := self.definition.sharding_of(name)):
-                actual = self._shardings[number := written.inputs.index(t)] or Sharding(asked.mesh)
+        for name, t in zip(self._results, translated.outputs, strict=True):
+            if t in translated.inputs and (asked := self.definition.sharding_of(name)):
+                actual = self._shardings[number := translated.inputs.index(t)] or Sharding(asked.mesh)
                 if asked != actual:
                     raise ScheduleError(f"{name!r} is {asked}, but is written to {self._title(number)}: {actual}")
 

@@ -7,6 +7,6 @@ from fusile.frontends.nvfuser.ops import (  # noqa: F401
     library,
     pointwise,
     reductions,
-    scaled_products,
+    scaled_matmuls,
     views,
 )

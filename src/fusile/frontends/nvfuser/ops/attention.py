@@ -8,28 +8,28 @@ import torch.nn.functional as F
 
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.ops.library import as_typed, letters
-from fusile.frontends.nvfuser.translate.context import Value, Writer, op
+from fusile.frontends.nvfuser.translate.context import OpContext, Value, op
 from fusile.ir.expr import const
 from fusile.ir.ops import Shape, Tensor, dense_strides
 from fusile.torch_api.attention import flash, flash_backward
 
 
-def _like(w: Writer, x: Value, shape: Shape) -> Tensor:
+def _like(ctx: OpContext, x: Value, shape: Shape) -> Tensor:
     """Flash attention lays out each result like the operand that it belongs to."""
     order = [axis for axis in x.t.slowest_first() if axis != x.rank - 1]
-    return w.b.tensor(shape, x.dtype, dense_strides(shape, [*order, x.rank - 1]))
+    return ctx.b.tensor(shape, x.dtype, dense_strides(shape, [*order, x.rank - 1]))
 
 
-def _check_heads(w: Writer, query: Value, key: Value, value: Value) -> None:
+def _check_heads(ctx: OpContext, query: Value, key: Value, value: Value) -> None:
     if query.rank < 4 or len({(x.rank, x.dtype) for x in (query, key, value)}) > 1:
         raise DefinitionError("the query, the key and the value must have one dtype, and one rank of four or more")
-    w.extents.match(query.shape[-1], key.shape[-1], "the last axis of the query and the key")
-    w.extents.match(key.shape[-2], value.shape[-2], "the length of the key and the value")
+    ctx.extents.match(query.shape[-1], key.shape[-1], "the last axis of the query and the key")
+    ctx.extents.match(key.shape[-2], value.shape[-2], "the length of the key and the value")
 
 
 @op("sdpfa_fwd")
 def _attention(
-    w: Writer,
+    ctx: OpContext,
     query: Value,
     key: Value,
     value: Value,
@@ -40,19 +40,23 @@ def _attention(
     scale: object = None,
 ) -> Any:
     """The result, the log of each row's sum of exponentials, and the state of dropout's generator in two parts."""
-    _check_heads(w, query, key, value)
-    state = w.b.tensor((const(2),), torch.uint64), w.b.tensor((), torch.uint64)
-    results = _like(w, query, (*query.shape[:-1], value.shape[-1])), w.b.tensor(query.shape[:-1], torch.float32), *state
-    settings = w.on_host(dropout_p, 0.0), bool(w.on_host(is_causal)), w.on_host(scale)
-    values = w.call(partial(as_typed, _attend), (query, key, value, bias, mask, *settings), results)
-    heads = _heads(w, query, key, value, settings[0])
-    w.label(*[f"{heads}.."] * (3 + bool(bias) + bool(mask)), f"{heads}..", f"{heads}.", ".", "")
+    _check_heads(ctx, query, key, value)
+    state = ctx.b.tensor((const(2),), torch.uint64), ctx.b.tensor((), torch.uint64)
+    results = (
+        _like(ctx, query, (*query.shape[:-1], value.shape[-1])),
+        ctx.b.tensor(query.shape[:-1], torch.float32),
+        *state,
+    )
+    settings = ctx.on_host(dropout_p, 0.0), bool(ctx.on_host(is_causal)), ctx.on_host(scale)
+    values = ctx.call(partial(as_typed, _attend), (query, key, value, bias, mask, *settings), results)
+    heads = _heads(ctx, query, key, value, settings[0])
+    ctx.label(*[f"{heads}.."] * (3 + bool(bias) + bool(mask)), f"{heads}..", f"{heads}.", ".", "")
     return values
 
 
 @op("sdpfa_bwd")
 def _attention_backward(
-    w: Writer,
+    ctx: OpContext,
     grad_output: Value,
     query: Value,
     key: Value,
@@ -65,18 +69,20 @@ def _attention_backward(
     philox_offset: Value,
     scale: object,
 ) -> Any:
-    _check_heads(w, query, key, value)
-    settings = w.on_host(dropout_p, 0.0), bool(w.on_host(is_causal)), philox_seed, philox_offset, w.on_host(scale)
+    _check_heads(ctx, query, key, value)
+    settings = ctx.on_host(dropout_p, 0.0), bool(ctx.on_host(is_causal)), philox_seed, philox_offset, ctx.on_host(scale)
     operands = [grad_output, query, key, value, output, logsumexp]
-    values = w.call(_attend_backward, (operands, *settings), tuple(_like(w, x, x.shape) for x in (query, key, value)))
-    heads, state = _heads(w, query, key, value, settings[0]), ("." * x.rank for x in (philox_seed, philox_offset))
-    w.label(*[f"{heads}.."] * 5, f"{heads}.", *state, *[f"{heads}.."] * 3)
+    values = ctx.call(
+        _attend_backward, (operands, *settings), tuple(_like(ctx, x, x.shape) for x in (query, key, value))
+    )
+    heads, state = _heads(ctx, query, key, value, settings[0]), ("." * x.rank for x in (philox_seed, philox_offset))
+    ctx.label(*[f"{heads}.."] * 5, f"{heads}.", *state, *[f"{heads}.."] * 3)
     return values
 
 
-def _heads(w: Writer, query: Value, key: Value, value: Value, dropout: float) -> str:
+def _heads(ctx: OpContext, query: Value, key: Value, value: Value, dropout: float) -> str:
     """Labels for the axes along which attention is independent. What dropout draws depends on all of them."""
-    w.draws_in_a_library |= bool(dropout)
+    ctx.draws_in_a_library |= bool(dropout)
     axes = zip(letters(query.rank - 2), query.shape, key.shape, value.shape, strict=False)
     return "".join(letter if q is k is v and not dropout else "." for letter, q, k, v in axes)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DATA_TYPES
-from fusile.frontends.nvfuser.translate.context import Value, Writer, axis_of, op
+from fusile.frontends.nvfuser.translate.context import OpContext, Value, axis_of, op
 from fusile.ir.ops import Shape, replaced
 
 
@@ -27,37 +27,41 @@ def letters(count: int) -> str:
     return ascii_lowercase[:count].rjust(count, ".")
 
 
-def _product(w: Writer, target: Callable[..., Any], operands: list[Value], shape: Shape, *rest: Value) -> Value:
+def _library_matmul(
+    ctx: OpContext, target: Callable[..., Any], operands: list[Value], shape: Shape, *rest: Value
+) -> Value:
     if len({x.dtype for x in operands}) > 1:
         raise DefinitionError(
             f"the operands differ in dtype: {' and '.join(str(DATA_TYPES[x.dtype]) for x in operands)}"
         )
-    result: Value = w.call(partial(as_typed, target), (*operands, *rest), w.b.tensor(shape, operands[0].dtype))
+    result: Value = ctx.call(partial(as_typed, target), (*operands, *rest), ctx.b.tensor(shape, operands[0].dtype))
     return result
 
 
 @op("matmul")
-def _matmul(w: Writer, arg1: Value, arg2: Value) -> Value:
+def _matmul(ctx: OpContext, arg1: Value, arg2: Value) -> Value:
     if not arg1.rank or not arg2.rank:
         raise DefinitionError("each operand needs an axis")
-    w.extents.match(arg1.shape[-1], arg2.shape[-min(arg2.rank, 2)], "the axis that is summed over")
-    shape = (*w.broadcast(arg1.shape[:-2], arg2.shape[:-2]), *arg1.shape[-2:-1], *arg2.shape[1:][-1:])
-    result = _product(w, _multiply, [arg1, arg2], shape)
+    ctx.extents.match(arg1.shape[-1], arg2.shape[-min(arg2.rank, 2)], "the axis that is summed over")
+    shape = (*ctx.broadcast(arg1.shape[:-2], arg2.shape[:-2]), *arg1.shape[-2:-1], *arg2.shape[1:][-1:])
+    result = _library_matmul(ctx, _multiply, [arg1, arg2], shape)
     batch, m, n = letters(max(arg1.rank, arg2.rank, 2) - 2), "M" * (arg1.rank > 1), "N" * (arg2.rank > 1)
-    w.label(f"{batch}{m}K", f"{batch}K{n}", batch + m + n, fills=bool(m and n))
+    ctx.label(f"{batch}{m}K", f"{batch}K{n}", batch + m + n, fills=bool(m and n))
     return result
 
 
 @op("linear")
-def _linear(w: Writer, arg1: Value, arg2: Value, bias: Value | None = None) -> Value:
+def _linear(ctx: OpContext, arg1: Value, arg2: Value, bias: Value | None = None) -> Value:
     if not arg1.rank or arg2.rank not in (1, 2) or (bias and (bias.rank, arg2.rank) != (1, 2)):
         raise DefinitionError("it takes an input with an axis, a weight with one or two, and with two a bias with one")
-    w.extents.match(arg1.shape[-1], arg2.shape[-1], "the axis that is summed over")
+    ctx.extents.match(arg1.shape[-1], arg2.shape[-1], "the axis that is summed over")
     if bias:
-        w.extents.match(arg2.shape[0], bias.shape[0], "the axis of the bias")
-    result = _product(w, _affine, [arg1, arg2, *([bias] if bias else [])], (*arg1.shape[:-1], *arg2.shape[:-1]))
+        ctx.extents.match(arg2.shape[0], bias.shape[0], "the axis of the bias")
+    result = _library_matmul(
+        ctx, _affine, [arg1, arg2, *([bias] if bias else [])], (*arg1.shape[:-1], *arg2.shape[:-1])
+    )
     rows, n = letters(arg1.rank - 1), "N" * (arg2.rank > 1)
-    w.label(f"{rows}K", f"{n}K", *[n] * bool(bias), rows + n, window="K", fills=bool(rows and n))
+    ctx.label(f"{rows}K", f"{n}K", *[n] * bool(bias), rows + n, window="K", fills=bool(rows and n))
     return result
 
 
@@ -93,20 +97,20 @@ def _multiply(
     return out
 
 
-def grouped_mm(w: Writer, mat1: Value, mat2: Value, offsets: Value) -> Value:
+def grouped_mm(ctx: OpContext, mat1: Value, mat2: Value, offsets: Value) -> Value:
     """`offsets` has the end of each group, along the axis that a matrix lacks beside a batch of them."""
     ranks = mat1.rank, mat2.rank
     if ranks not in ((2, 2), (2, 3), (3, 2)) or (offsets.rank, offsets.dtype) != (1, torch.int32):
         raise DefinitionError("it takes a matrix, a matrix or a batch of them, and a vector of Int32 offsets")
-    w.extents.match(mat1.shape[-1], mat2.shape[-2], "the axis that is summed over")
+    ctx.extents.match(mat1.shape[-1], mat2.shape[-2], "the axis that is summed over")
     for batch in (x for x in (mat1, mat2) if x.rank == 3):
-        w.extents.match(batch.shape[0], offsets.shape[0], "the axis of the groups")
+        ctx.extents.match(batch.shape[0], offsets.shape[0], "the axis of the groups")
     shape = (*(offsets.shape if ranks == (2, 2) else ()), mat1.shape[-2], mat2.shape[-1])
-    result = _product(w, _grouped, [mat1, mat2], shape, offsets)
+    result = _library_matmul(ctx, _grouped, [mat1, mat2], shape, offsets)
     m, k, n = (
         "." if ranks == grouped else letter for letter, grouped in zip("MKN", [(2, 3), (2, 2), (3, 2)], strict=True)
     )
-    w.label(f".{m}{k}", f".{k}{n}", ".", f".{m}{n}")
+    ctx.label(f".{m}{k}", f".{k}{n}", ".", f".{m}{n}")
     return result
 
 
@@ -124,21 +128,21 @@ def _aligned(x: torch.Tensor) -> torch.Tensor:
 
 
 @op("topk")
-def _topk(w: Writer, arg: Value, k: object, dim: int = -1, largest: bool = True, sorted: bool = False) -> Any:
-    axis, count = axis_of(dim, arg.rank), w.extents.extent(w.size(k))
-    if w.extents.is_less(arg.shape[axis], count):
+def _topk(ctx: OpContext, arg: Value, k: object, dim: int = -1, largest: bool = True, sorted: bool = False) -> Any:
+    axis, count = axis_of(dim, arg.rank), ctx.extents.extent(ctx.size(k))
+    if ctx.extents.is_less(arg.shape[axis], count):
         raise DefinitionError(
-            f"axis {axis} has {w.extents.show(arg.shape[axis])} elements, not {w.extents.show(count)}"
+            f"axis {axis} has {ctx.extents.show(arg.shape[axis])} elements, not {ctx.extents.show(count)}"
         )
-    results = tuple(w.b.tensor(replaced(arg.shape, axis, count), dtype) for dtype in (arg.dtype, torch.int64))
-    values = w.call(torch.topk, (arg, count, axis, bool(largest), bool(sorted)), results)
-    w.label(*["".join(replaced(letters(arg.rank), axis, "."))] * 3)
+    results = tuple(ctx.b.tensor(replaced(arg.shape, axis, count), dtype) for dtype in (arg.dtype, torch.int64))
+    values = ctx.call(torch.topk, (arg, count, axis, bool(largest), bool(sorted)), results)
+    ctx.label(*["".join(replaced(letters(arg.rank), axis, "."))] * 3)
     return values
 
 
 @op("argsort")
-def _argsort(w: Writer, arg: Value, dim: int, descending: bool = False, stable: bool = False) -> Any:
+def _argsort(ctx: OpContext, arg: Value, dim: int, descending: bool = False, stable: bool = False) -> Any:
     options: dict[str, Any] = {"dim": axis_of(dim, arg.rank), "descending": bool(descending), "stable": bool(stable)}
-    order = w.call(torch.argsort, [arg], w.b.tensor(arg.shape, torch.int64), **options)
-    w.label(*["".join(replaced(letters(arg.rank), options["dim"], "."))] * 2)
+    order = ctx.call(torch.argsort, [arg], ctx.b.tensor(arg.shape, torch.int64), **options)
+    ctx.label(*["".join(replaced(letters(arg.rank), options["dim"], "."))] * 2)
     return order

@@ -16,7 +16,7 @@ from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DATA_TYPES, DataType, torch_dtype
 from fusile.frontends.nvfuser.ops.promotion import arithmetic, common, floating, is_integral, promoted
 from fusile.frontends.nvfuser.ops.quantization import cast_from_fp4, cast_to_fp4
-from fusile.frontends.nvfuser.translate.context import OPS, Number, Scalar, Term, Value, Writer, op, rounded
+from fusile.frontends.nvfuser.translate.context import OPS, Number, OpContext, Scalar, Term, Value, op, rounded
 from fusile.frontends.nvfuser.translate.extents import Extents
 from fusile.ir.builder import broadcast_shapes
 from fusile.ir.dtypes import arithmetic_type
@@ -32,7 +32,7 @@ COMPLEX = "complex numbers are not a kernel type"
 
 
 def elementwise(
-    w: Writer,
+    ctx: OpContext,
     compute: Compute,
     terms: Sequence[Term],
     types: Sequence[torch.dtype],
@@ -48,20 +48,20 @@ def elementwise(
         if all(isinstance(x.form, Number) for x in scalars):
             return Scalar(dtype, known, known, sources)
 
-    shape = w.broadcast(*(x.shape for x in values))
-    fitted = {x: w.fit(x.t, shape) for x in values}
+    shape = ctx.broadcast(*(x.shape for x in values))
+    fitted = {x: ctx.fit(x.t, shape) for x in values}
     extents = broadcast_shapes(*(t.shape for t in fitted.values()))
     given = zip(terms, types, strict=True)
-    operands = [w.b.cast(fitted[x], to) if isinstance(x, Value) else w.operand(x, to) for x, to in given]
+    operands = [ctx.b.cast(fitted[x], to) if isinstance(x, Value) else ctx.operand(x, to) for x, to in given]
     is_complex = any(t.is_complex for t in (*types, dtype))
     if is_complex or not values:
-        operands = [x if isinstance(x, Tensor) else w.b.apply("copy", x) for x in operands]
+        operands = [x if isinstance(x, Tensor) else ctx.b.apply("copy", x) for x in operands]
     if eager and is_complex:
-        result: Operand = w.call(eager, operands, w.b.tensor(extents, dtype), COMPLEX).t
+        result: Operand = ctx.call(eager, operands, ctx.b.tensor(extents, dtype), COMPLEX).t
     else:
-        result = compute(w.site(dtype, extents), *(x if isinstance(x, Tensor) else x.value for x in operands))
+        result = compute(ctx.site(dtype, extents), *(x if isinstance(x, Tensor) else x.value for x in operands))
     if isinstance(result, Constant) or result.shape != extents or result.dtype != dtype:
-        result = w.b.apply("copy", result, dtype=dtype, shape=extents)
+        result = ctx.b.apply("copy", result, dtype=dtype, shape=extents)
     if values:
         return Value(result, shape)
     return Scalar(dtype, result, known, sources)
@@ -69,7 +69,7 @@ def elementwise(
 
 def _fold(write: Callable[..., Term], scalars: Sequence[Scalar]) -> Number:
     """What an op gives for known scalars, by its reference meaning."""
-    host = Writer(torch.device("cpu"), Extents())
+    host = OpContext(torch.device("cpu"), Extents())
     result = write(host, *(Value.of(host.b.apply("copy", rounded(x.value, x.dtype))) for x in scalars))
     assert isinstance(result, Value)
     try:
@@ -79,20 +79,20 @@ def _fold(write: Callable[..., Term], scalars: Sequence[Scalar]) -> Number:
     return value
 
 
-def _on_sizes(w: Writer, name: str, terms: Sequence[Term]) -> Scalar | None:
+def _on_sizes(ctx: OpContext, name: str, terms: Sequence[Term]) -> Scalar | None:
     """Integer arithmetic stays an expression, so that it can give a size."""
     scalars = [x for x in terms if isinstance(x, Scalar) and x.dtype == torch.int64]
     forms = [expr(x.form) for x in scalars if isinstance(x.form, int | Expr)]
     if len(forms) < len(terms) or all(e.value is not None for e in forms):
         return None
     divides = name in ("div", "mod", "remainder")
-    if divides and (w.extents.is_less(forms[0], 0) or w.extents.is_less(forms[1], 1)):
+    if divides and (ctx.extents.is_less(forms[0], 0) or ctx.extents.is_less(forms[1], 1)):
         return None
-    rules = {"div": operator.floordiv, "remainder": operator.mod, "minimum": w.extents.least}
-    rules["maximum"] = lambda a, b: -w.extents.least(-a, -b)
+    rules = {"div": operator.floordiv, "remainder": operator.mod, "minimum": ctx.extents.least}
+    rules["maximum"] = lambda a, b: -ctx.extents.least(-a, -b)
     if name not in (*rules, "add", "sub", "mul", "neg", "mod"):
         return None
-    return w.integer(
+    return ctx.integer(
         (rules.get(name) or getattr(operator, name))(*forms), frozenset().union(*(x.sources for x in scalars))
     )
 
@@ -100,10 +100,10 @@ def _on_sizes(w: Writer, name: str, terms: Sequence[Term]) -> Scalar | None:
 def _define(names: str, arity: int, rule: TypeRule, compute: Compute | None = None, predicate: bool = False) -> None:
     """By default, an op is the function of the table that has its name."""
 
-    def write(name: str, w: Writer, *given: object) -> Term:
+    def write(name: str, ctx: OpContext, *given: object) -> Term:
         if len(given) != arity:
             raise DefinitionError(f"expected {arity} operands, but got {len(given)}")
-        terms = list(map(w.term, given))
+        terms = list(map(ctx.term, given))
         if compute is _copy and isinstance(terms[0], Value) and terms[0].is_plain_scales:
             return terms[0]  # with its layout
         dtype = rule(*terms)
@@ -111,7 +111,7 @@ def _define(names: str, arity: int, rule: TypeRule, compute: Compute | None = No
         result = torch.bool if predicate else dtype.to_real() if name in ("abs", "real", "imag") else dtype
         if dtype.is_complex and name in _REAL_ONLY:
             raise DefinitionError("it does not take complex numbers")
-        return _on_sizes(w, name, terms) or elementwise(w, function, terms, [dtype] * arity, result, eager)
+        return _on_sizes(ctx, name, terms) or elementwise(ctx, function, terms, [dtype] * arity, result, eager)
 
     OPS.update({name: partial(write, name) for name in names.split()})
 
@@ -207,38 +207,38 @@ for _name in ("logical_and", "logical_or"):
 
 
 @op("cast")
-def _cast(w: Writer, arg: object, dtype: DataType) -> Term:
-    x, wanted = w.term(arg), torch_dtype(dtype)
+def _cast(ctx: OpContext, arg: object, dtype: DataType) -> Term:
+    x, wanted = ctx.term(arg), torch_dtype(dtype)
     if x.dtype == wanted and (isinstance(x, Scalar) or x.is_plain_scales or wanted == FP4):
         return x
     if isinstance(x, Value) and wanted == FP4:
-        return cast_to_fp4(w, x)
+        return cast_to_fp4(ctx, x)
     if isinstance(x, Value) and x.dtype == FP4:
-        x = cast_from_fp4(w, x)
+        x = cast_from_fp4(ctx, x)
         if x.dtype == wanted:
             return x
-    return elementwise(w, lambda _, converted: converted, [x], [wanted], wanted)
+    return elementwise(ctx, lambda _, converted: converted, [x], [wanted], wanted)
 
 
 @op("complex")
-def _complex(w: Writer, real: object, imag: object) -> Term:
-    terms = w.term(real), w.term(imag)
+def _complex(ctx: OpContext, real: object, imag: object) -> Term:
+    terms = ctx.term(real), ctx.term(imag)
     dtype = _demanding("Float and Double", lambda dtype: dtype in (torch.float32, torch.float64))(*terms)
-    return elementwise(w, _copy, terms, [dtype] * 2, dtype.to_complex(), torch.complex)
+    return elementwise(ctx, _copy, terms, [dtype] * 2, dtype.to_complex(), torch.complex)
 
 
 @op("where")
-def _where(w: Writer, condition: object, a: object, b: object) -> Term:
-    terms = [w.term(x) for x in (condition, a, b)]
+def _where(ctx: OpContext, condition: object, a: object, b: object) -> Term:
+    terms = [ctx.term(x) for x in (condition, a, b)]
     if terms[0].dtype != torch.bool:
         raise DefinitionError(f"the condition must be Bool, not {DATA_TYPES[terms[0].dtype]}")
     dtype = common(*terms[1:])
-    return elementwise(w, _aten("where.self"), terms, [torch.bool, dtype, dtype], dtype, torch.where)
+    return elementwise(ctx, _aten("where.self"), terms, [torch.bool, dtype, dtype], dtype, torch.where)
 
 
 @op("lerp")
-def _lerp(w: Writer, start: object, end: object, weight: object) -> Term:
-    terms = [w.term(x) for x in (start, end, weight)]
+def _lerp(ctx: OpContext, start: object, end: object, weight: object) -> Term:
+    terms = [ctx.term(x) for x in (start, end, weight)]
     dtype = arithmetic(*terms)
     if isinstance(terms[1], Scalar) and not dtype.is_complex:  # unlike other scalars, it may widen the result
         dtype = promoted(dtype, terms[1].dtype)
@@ -246,33 +246,35 @@ def _lerp(w: Writer, start: object, end: object, weight: object) -> Term:
     def whole(s: Site, a: Argument, b: Argument, share: Argument) -> Tensor:
         return _function("add", s, a, _function("mul", s, share, _function("sub", s, b, a)))
 
-    return elementwise(w, whole if is_integral(dtype) else _aten("lerp.Tensor"), terms, [dtype] * 3, dtype, torch.lerp)
+    return elementwise(
+        ctx, whole if is_integral(dtype) else _aten("lerp.Tensor"), terms, [dtype] * 3, dtype, torch.lerp
+    )
 
 
 @op("addcmul")
-def _addcmul(w: Writer, x: object, a: object, b: object, value: object) -> Term:
-    terms = [*map(w.term, (x, a, b)), w.scalar(value)]
+def _addcmul(ctx: OpContext, x: object, a: object, b: object, value: object) -> Term:
+    terms = [*map(ctx.term, (x, a, b)), ctx.scalar(value)]
     dtype = arithmetic(*terms[:3])
 
     def compute(s: Site, x: Argument, a: Argument, b: Argument, value: Argument) -> Tensor:
         return _function("add", s, x, _function("mul", s, a, _function("mul", s, b, value)))
 
-    return elementwise(w, compute, terms, [dtype] * 4, dtype, lambda x, a, b, value: x + a * (b * value))
+    return elementwise(ctx, compute, terms, [dtype] * 4, dtype, lambda x, a, b, value: x + a * (b * value))
 
 
-def _bounded(overload: str, w: Writer, x: object, *bounds: object) -> Term:
+def _bounded(overload: str, ctx: OpContext, x: object, *bounds: object) -> Term:
     if len(bounds) != 2:
         raise DefinitionError(f"expected 3 operands, but got {1 + len(bounds)}")
-    term = w.term(x)
+    term = ctx.term(x)
     if term.dtype.is_complex:
         raise DefinitionError("it does not take complex numbers")
-    given = [w.term(bound) for bound in bounds if bound is not None or overload != "clamp.default"]
+    given = [ctx.term(bound) for bound in bounds if bound is not None or overload != "clamp.default"]
 
     def compute(s: Site, x: Tensor, *present: Any) -> Operand:
         rest = iter(present)
         return _aten(overload)(s, x, *(None if bound is None else next(rest) for bound in bounds))
 
-    return elementwise(w, compute, [term, *given], [term.dtype] * (1 + len(given)), term.dtype)
+    return elementwise(ctx, compute, [term, *given], [term.dtype] * (1 + len(given)), term.dtype)
 
 
 OPS.update({name: partial(_bounded, f"{name}.default") for name in ("clamp", "threshold")})

@@ -7,99 +7,101 @@ from fusile.aten.rules import views  # noqa: F401
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DATA_TYPES
 from fusile.frontends.nvfuser.record.declared import slowest_first
-from fusile.frontends.nvfuser.translate.context import Scalar, Value, Writer, axes_of, axis_of, op
+from fusile.frontends.nvfuser.translate.context import OpContext, Scalar, Value, axes_of, axis_of, op
 from fusile.ir.expr import ONE, ZERO, Expr, ceil_div, product
 from fusile.ir.ops import Shape, dense_strides, replaced
 
 
 @op("size")
-def _size(w: Writer, arg: Value, dim: int) -> Scalar:
-    return w.integer(arg.shape[axis_of(dim, arg.rank)])
+def _size(ctx: OpContext, arg: Value, dim: int) -> Scalar:
+    return ctx.integer(arg.shape[axis_of(dim, arg.rank)])
 
 
 @op("shape")
-def _shape(w: Writer, arg: Value) -> list[Scalar]:
-    return list(map(w.integer, arg.shape))
+def _shape(ctx: OpContext, arg: Value) -> list[Scalar]:
+    return list(map(ctx.integer, arg.shape))
 
 
 @op("broadcast")
-def _broadcast(w: Writer, arg: Value, is_broadcast_dim: Sequence[bool]) -> Value:
+def _broadcast(ctx: OpContext, arg: Value, is_broadcast_dim: Sequence[bool]) -> Value:
     added = [k for k, flag in enumerate(is_broadcast_dim) if flag]
     if len(is_broadcast_dim) - len(added) != arg.rank:
         raise DefinitionError(f"{list(is_broadcast_dim)} must have one False for each of the tensor's {arg.rank} axes")
     old = iter(arg.shape)
-    return Value(w.as_view(w.b.unsqueeze(arg.t, added)), tuple(ONE if flag else next(old) for flag in is_broadcast_dim))
+    return Value(
+        ctx.as_view(ctx.b.unsqueeze(arg.t, added)), tuple(ONE if flag else next(old) for flag in is_broadcast_dim)
+    )
 
 
 @op("expand")
-def _expand(w: Writer, arg: Value, shape: Sequence[object]) -> Value:
-    wanted = w.sizes(shape)
+def _expand(ctx: OpContext, arg: Value, shape: Sequence[object]) -> Value:
+    wanted = ctx.sizes(shape)
     if len(wanted) < arg.rank:
         raise DefinitionError(f"the shape has {len(wanted)} sizes, but the tensor has {arg.rank} axes")
     if len(wanted) > arg.rank:
-        arg = _broadcast(w, arg, [k < len(wanted) - arg.rank for k in range(len(wanted))])
+        arg = _broadcast(ctx, arg, [k < len(wanted) - arg.rank for k in range(len(wanted))])
     extents = list(arg.shape)
     for axis, (n, new) in enumerate(zip(arg.shape, wanted, strict=True)):
-        if w.extents.value(new) != -1 and n is ONE:
-            extents[axis] = w.extents.extent(new)
-        elif w.extents.value(new) != -1:
-            w.extents.match(n, new, f"axis {axis}")
-    return Value.of(w.b.expand(arg.t, tuple(extents))) if ZERO in extents else Value(arg.t, tuple(extents))
+        if ctx.extents.value(new) != -1 and n is ONE:
+            extents[axis] = ctx.extents.extent(new)
+        elif ctx.extents.value(new) != -1:
+            ctx.extents.match(n, new, f"axis {axis}")
+    return Value.of(ctx.b.expand(arg.t, tuple(extents))) if ZERO in extents else Value(arg.t, tuple(extents))
 
 
 @op("broadcast_in_dim")
-def _broadcast_in_dim(w: Writer, arg: Value, shape: Sequence[object], broadcast_dims: Sequence[int]) -> Value:
-    kept = axes_of(broadcast_dims, rank := len(w.sizes(shape)))
+def _broadcast_in_dim(ctx: OpContext, arg: Value, shape: Sequence[object], broadcast_dims: Sequence[int]) -> Value:
+    kept = axes_of(broadcast_dims, rank := len(ctx.sizes(shape)))
     if kept != sorted(kept) or len(kept) != arg.rank:
         raise DefinitionError(f"{list(broadcast_dims)} must give the places of the tensor's {arg.rank} axes, in order")
-    return _expand(w, _broadcast(w, arg, [k not in kept for k in range(rank)]), shape)
+    return _expand(ctx, _broadcast(ctx, arg, [k not in kept for k in range(rank)]), shape)
 
 
 @op("squeeze")
-def _squeeze(w: Writer, arg: Value, dims: Sequence[int], squeeze_expanded: bool = False) -> Value:
+def _squeeze(ctx: OpContext, arg: Value, dims: Sequence[int], squeeze_expanded: bool = False) -> Value:
     axes = axes_of(dims, arg.rank)
     for k in axes:
         if (arg.t if squeeze_expanded else arg).shape[k] is not ONE:
-            w.extents.match(arg.shape[k], ONE, f"axis {k}, to be squeezed,")
+            ctx.extents.match(arg.shape[k], ONE, f"axis {k}, to be squeezed,")
     kept = [k for k in range(arg.rank) if k not in axes]
     shape = tuple(arg.t.shape[k] for k in kept)
-    t = w.b.view(arg.t, shape, lambda *at: [at[kept.index(k)] if k in kept else ZERO for k in range(arg.rank)])
-    return Value(w.as_view(t), tuple(arg.shape[k] for k in kept))
+    t = ctx.b.view(arg.t, shape, lambda *at: [at[kept.index(k)] if k in kept else ZERO for k in range(arg.rank)])
+    return Value(ctx.as_view(t), tuple(arg.shape[k] for k in kept))
 
 
 @op("permute")
-def _permute(w: Writer, arg: Value, dims: Sequence[int]) -> Value:
+def _permute(ctx: OpContext, arg: Value, dims: Sequence[int]) -> Value:
     if len(order := axes_of(dims, arg.rank)) != arg.rank:
         raise DefinitionError(f"{list(dims)} is no permutation of {arg.rank} axes")
-    return Value(w.as_view(w.b.permute(arg.t, order)), tuple(arg.shape[k] for k in order))
+    return Value(ctx.as_view(ctx.b.permute(arg.t, order)), tuple(arg.shape[k] for k in order))
 
 
 @op("stride_order")
-def _stride_order(w: Writer, arg: Value, stride_order: Sequence[int]) -> Value:
+def _stride_order(ctx: OpContext, arg: Value, stride_order: Sequence[int]) -> Value:
     strides = dense_strides(arg.t.shape, slowest_first(stride_order, arg.rank))
-    return Value(w.b.lay_out(w.b.apply("copy", arg.t), strides), arg.shape)
+    return Value(ctx.b.lay_out(ctx.b.apply("copy", arg.t), strides), arg.shape)
 
 
 @op("reshape")
-def _reshape(w: Writer, arg: Value, new_shape: Sequence[object]) -> Value:
-    sizes, count = w.sizes(new_shape), product(arg.shape)
-    free = [k for k, n in enumerate(sizes) if w.extents.value(n) == -1]
-    shape = tuple(ONE if k in free else w.extents.extent(n) for k, n in enumerate(sizes))
+def _reshape(ctx: OpContext, arg: Value, new_shape: Sequence[object]) -> Value:
+    sizes, count = ctx.sizes(new_shape), product(arg.shape)
+    free = [k for k, n in enumerate(sizes) if ctx.extents.value(n) == -1]
+    shape = tuple(ONE if k in free else ctx.extents.extent(n) for k, n in enumerate(sizes))
     if len(free) > 1 or (free and ZERO in shape):
         raise DefinitionError("only one size may be -1, and then none may be 0")
     if free:
-        shape = replaced(shape, free[0], w.extents.extent(count // product(shape)))
-    if w.extents.value(count - product(shape)):
-        old, new = (", ".join(map(w.extents.show, part)) for part in (arg.shape, sizes))
+        shape = replaced(shape, free[0], ctx.extents.extent(count // product(shape)))
+    if ctx.extents.value(count - product(shape)):
+        old, new = (", ".join(map(ctx.extents.show, part)) for part in (arg.shape, sizes))
         raise DefinitionError(f"the shapes [{old}] and [{new}] differ in their number of elements")
     if ZERO in shape:
-        return Value.of(w.b.full(shape, 0, arg.dtype))
-    return Value.of(w.as_view(w.b.reshape(w.whole(arg), shape)))
+        return Value.of(ctx.b.full(shape, 0, arg.dtype))
+    return Value.of(ctx.as_view(ctx.b.reshape(ctx.whole(arg), shape)))
 
 
 @op("slice")
 def _slice(
-    w: Writer,
+    ctx: OpContext,
     arg: Value,
     start_indices: Sequence[object],
     end_indices: Sequence[object],
@@ -107,38 +109,42 @@ def _slice(
     manual_normalization: bool = False,
 ) -> Value:
     """Bounds count from the end if negative, and are clamped, as in Python."""
-    starts, ends, steps = w.sizes(start_indices), w.sizes(end_indices), w.sizes(strides or [1] * arg.rank)
+    starts, ends, steps = ctx.sizes(start_indices), ctx.sizes(end_indices), ctx.sizes(strides or [1] * arg.rank)
     if not len(starts) == len(ends) == len(steps) == arg.rank:
         raise DefinitionError(f"it needs a start, an end and a stride for each of the tensor's {arg.rank} axes")
-    if any(w.extents.is_less(step, 1) for step in steps):
+    if any(ctx.extents.is_less(step, 1) for step in steps):
         raise DefinitionError("each stride must be positive")
 
     def clamped(at: Expr, n: Expr, least: Expr) -> Expr:
-        return -w.extents.least(-least, -w.extents.least(at + n if w.extents.is_less(at, 0) else at, n))
+        return -ctx.extents.least(-least, -ctx.extents.least(at + n if ctx.extents.is_less(at, 0) else at, n))
 
     starts = [clamped(at, n, ZERO) for at, n in zip(starts, arg.shape, strict=True)]
     bounds = list(zip(starts, map(clamped, ends, arg.shape, starts), steps, strict=True))
-    shape = tuple(w.extents.extent(ceil_div(end - start, step)) for start, end, step in bounds)
-    source = w.whole(arg)
-    t = w.b.view(source, shape, lambda *at: [start + i * step for i, (start, _, step) in zip(at, bounds, strict=True)])
-    return Value.of(w.as_view(t) if w.b.storage(source) in w.in_memory else t)  # or all of the source would be stored
+    shape = tuple(ctx.extents.extent(ceil_div(end - start, step)) for start, end, step in bounds)
+    source = ctx.whole(arg)
+    t = ctx.b.view(
+        source, shape, lambda *at: [start + i * step for i, (start, _, step) in zip(at, bounds, strict=True)]
+    )
+    return Value.of(
+        ctx.as_view(t) if ctx.b.storage(source) in ctx.in_memory else t
+    )  # or all of the source would be stored
 
 
 @op("pad")
-def _pad(w: Writer, arg: Value, pad_widths: Sequence[object], value: object = None) -> Value:
+def _pad(ctx: OpContext, arg: Value, pad_widths: Sequence[object], value: object = None) -> Value:
     """The widths come in pairs, for the last axis first."""
-    widths = w.sizes(pad_widths)
+    widths = ctx.sizes(pad_widths)
     if len(widths) % 2 or len(widths) > 2 * arg.rank:
         raise DefinitionError(f"it takes two widths for each of at most {arg.rank} axes, but got {len(widths)}")
     widths += [ZERO] * (2 * arg.rank - len(widths))
     before, after = tuple(widths[::2][::-1]), widths[1::2][::-1]
-    shape = tuple(w.extents.extent(a + n + b) for a, n, b in zip(before, arg.shape, after, strict=True))
-    filling = w.operand(w.scalar(0 if value is None else value), arg.dtype, arg.rank)
-    return Value(w.b.embed(w.whole(arg), filling, shape, before, [1] * arg.rank), shape, unpadded=arg)
+    shape = tuple(ctx.extents.extent(a + n + b) for a, n, b in zip(before, arg.shape, after, strict=True))
+    filling = ctx.operand(ctx.scalar(0 if value is None else value), arg.dtype, arg.rank)
+    return Value(ctx.b.embed(ctx.whole(arg), filling, shape, before, [1] * arg.rank), shape, unpadded=arg)
 
 
 @op("cat")
-def _cat(w: Writer, tensors: Sequence[Value], dim: int = 0, manual_padding: bool = False) -> Value:
+def _cat(ctx: OpContext, tensors: Sequence[Value], dim: int = 0, manual_padding: bool = False) -> Value:
     """With `manual_padding`, each part has been padded to the result's shape already."""
     if not tensors or not all(isinstance(x, Value) for x in tensors):
         raise DefinitionError("it takes a list of one or more tensors")
@@ -152,13 +158,15 @@ def _cat(w: Writer, tensors: Sequence[Value], dim: int = 0, manual_padding: bool
             raise DefinitionError(f"the parts must agree in dtype and rank, but there are {kinds}")
         shape: Shape = replaced(first.shape, axis, x.shape[axis])
         for k, (a, b) in enumerate(zip(shape, x.shape, strict=True)):
-            w.extents.match(a, b, f"axis {k}")
-        parts.append(w.fit(w.whole(x), shape))
-    return Value.of(w.b.cat([t for t in parts if t.shape[axis] is not ZERO] or parts[:1], axis))
+            ctx.extents.match(a, b, f"axis {k}")
+        parts.append(ctx.fit(ctx.whole(x), shape))
+    return Value.of(ctx.b.cat([t for t in parts if t.shape[axis] is not ZERO] or parts[:1], axis))
 
 
 @op("triu")
-def _triu(w: Writer, arg: Value, diagonal: int = 0) -> Value:
+def _triu(ctx: OpContext, arg: Value, diagonal: int = 0) -> Value:
     if arg.rank < 2:
         raise DefinitionError(f"it takes a tensor of two or more axes, not of {arg.rank}")
-    return Value.of(RULES["aten.triu.default"].write(w.site(arg.dtype, arg.shape), w.whole(arg), w.size(diagonal)))
+    return Value.of(
+        RULES["aten.triu.default"].write(ctx.site(arg.dtype, arg.shape), ctx.whole(arg), ctx.size(diagonal))
+    )

@@ -20,13 +20,13 @@ from fusile.distributed.mesh import DeviceMesh
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DataType
 from fusile.frontends.nvfuser.record.declared import Declared
-from fusile.frontends.nvfuser.record.steps import Definition, Kind, Name, Place, Step
+from fusile.frontends.nvfuser.record.steps import Definition, DefinitionStep, Kind, Name, Place
 from fusile.frontends.nvfuser.schedule.placement import Placement, placement_of
-from fusile.frontends.nvfuser.schedule.steps import Session, stage_of
-from fusile.frontends.nvfuser.translate.context import Value, Writer
+from fusile.frontends.nvfuser.schedule.steps import ScheduleSession, stage_of
+from fusile.frontends.nvfuser.translate.context import OpContext, Value
 from fusile.frontends.nvfuser.translate.extents import Extents
 from fusile.frontends.nvfuser.translate.fallback import leave_to_aten
-from fusile.frontends.nvfuser.translate.translation import Writing, write
+from fusile.frontends.nvfuser.translate.translation import Translation, translate
 from fusile.ir.expr import ONE, Expr, Var
 from fusile.ir.ops import Origin, leaves, map_leaves
 from fusile.schedule.domain import IterDomain
@@ -39,40 +39,40 @@ _FP4_TYPES = (DataType.Float4_e2m1fn, DataType.Float4_e2m1fn_x2)
 _NOWHERE = torch.device("meta")
 
 
-class Record:
+class Recorder:
     """`wrap` makes the user's handle, given its name and its value."""
 
-    def __init__(self, wrap: Callable[[Record, str, Any], Name]) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, wrap: Callable[[Recorder, str, Any], Name]) -> None:
+        self.steps: list[DefinitionStep] = []
         self.inputs: list[tuple[Name, Declared]] = []
         self.orders: dict[Name, tuple[int, ...] | None] = {}
         self.meshes: dict[Name, DeviceMesh] = {}
-        self.draft = Writing(Writer(_NOWHERE, Extents()), self.inputs, {})
+        self.draft = Translation(OpContext(_NOWHERE, Extents()), self.inputs, {})
         self.changed: Callable[[], None] = lambda: None
         self._wrap, self._numbers = wrap, {prefix: itertools.count() for prefix in ("tv", "c", "axis")}
-        self._session: Session | None = None
+        self._session: ScheduleSession | None = None
         self._axes: dict[IterDomain, Name] = {}
 
     def take(self, kind: Kind, callee: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`callee` is the Python that makes the call; each {} in it is an argument."""
         args, kwargs = self.plain((args, kwargs))
-        return self._add(kind, spell(callee, args, kwargs), function, args, kwargs)
+        return self._add(kind, call_text(callee, args, kwargs), function, args, kwargs)
 
     def add_input(self, callee: str, declared: Declared, shown: Mapping[str, Any]) -> Any:
         number, name = len(self.inputs), Name()
         name._name = "input"
         self.inputs.append((name, declared))
-        name = self._add(Kind.INPUT, spell(callee, (), shown), Writing.receive, (number,), {})
+        name = self._add(Kind.INPUT, call_text(callee, (), shown), Translation.add_input, (number,), {})
         self.inputs[number] = name, declared
         return name
 
     def add_output(self, output: object, alias: object) -> None:
         output, alias = self.plain((output, alias))
-        text = spell("fd.add_output", (output,), {} if alias is None else {"alias_input": alias})
+        text = call_text("fd.add_output", (output,), {} if alias is None else {"alias_input": alias})
         number = next((k for k, (name, _) in enumerate(self.inputs) if name is alias), None)
         if alias is not None and number is None:
             raise DefinitionError(f"{text}: {alias!r} is not an input")
-        self._add(Kind.OUTPUT, text, Writing.give, (output, number), {})
+        self._add(Kind.OUTPUT, text, Translation.add_output, (output, number), {})
 
     def plain(self, tree: Any) -> Any:
         """A copy that holds only names, enumerations, meshes and Python's own numbers."""
@@ -80,7 +80,7 @@ class Record:
 
     def _add(self, kind: Kind, text: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         origin = Origin(text.partition("(")[0].rpartition(".")[2], _user_line())
-        step = Step(kind, text, function, args, kwargs, None, origin)
+        step = DefinitionStep(kind, text, function, args, kwargs, None, origin)
         if step.kind in (Kind.SCHEDULE, Kind.QUERY):
             session, self._session = self.session, None  # a step that fails may leave it half changed
             result, values = session.take(step), session.values
@@ -90,7 +90,7 @@ class Record:
             result, values, self._session = self.draft.take(step), self.draft.values, None
         names = map_leaves(lambda value: self._name(value, step.kind), result)
         if names is not None:
-            step = replace(step, results=names, text=f"{spell_value(names)} = {step.text}")
+            step = replace(step, results=names, text=f"{value_text(names)} = {step.text}")
             values.update(step.pairs(result))
         self.steps.append(step)
         if step.kind is not Kind.QUERY:
@@ -126,7 +126,7 @@ class Record:
         hint = "; from_pytorch defines an input like it" * isinstance(x, torch.Tensor)
         raise DefinitionError(f"a definition cannot take a {type(x).__name__}{hint}")
 
-    def _check(self, step: Step) -> None:
+    def _check(self, step: DefinitionStep) -> None:
         for x in leaves((step.args, dict(step.kwargs))):
             if isinstance(x, Name) and x not in self.draft.values:
                 raise DefinitionError(f"{step.text}: {x!r} was made by scheduling, and no op can take it")
@@ -151,16 +151,16 @@ class Record:
                 raise DefinitionError(f"{step.text}: `{name}` must be a Python integer")
 
     @property
-    def session(self) -> Session:
+    def session(self) -> ScheduleSession:
         """The schedule so far, over symbolic sizes."""
         if self._session is None:
             definition = self.definition()
 
-            def start(extents: Extents) -> Writing:
-                return Writing(Writer(_NOWHERE, extents, by_hand=True), self.inputs, {})
+            def start(extents: Extents) -> Translation:
+                return Translation(OpContext(_NOWHERE, extents, by_hand=True), self.inputs, {})
 
-            writing = write(definition.math, start, Extents(known=self.draft.w.extents.known))
-            session = Session(leave_to_aten(writing.fusion()), writing)
+            translation = translate(definition.math, start, Extents(known=self.draft.ctx.extents.known))
+            session = ScheduleSession(leave_to_aten(translation.fusion()), translation)
             session.replay(definition.steps)
             self._session, self._axes = (
                 session,
@@ -174,10 +174,10 @@ class Record:
             return (number, axis) if kind == "size" else e.value
 
         ties: dict[tuple[Place, Place | int], None] = {}
-        for pair in self.draft.w.extents.matched:
+        for pair in self.draft.ctx.extents.matched:
             for a, b in itertools.permutations(map(place, pair)):
                 ties.update({(a, b): None} if isinstance(a, tuple) and b is not None else {})
-        keyed = frozenset(self.draft.w.keyed)
+        keyed = frozenset(self.draft.ctx.keyed)
         return Definition(tuple(self.steps), tuple(self.inputs), dict(self.orders), tuple(ties), keyed)
 
     @property
@@ -217,19 +217,19 @@ def _user_line() -> str:
     return f"{os.path.basename(path)}:{frame.f_lineno}: {linecache.getline(path, frame.f_lineno).strip()}"
 
 
-def spell(callee: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
-    given, count = list(map(spell_value, args)), callee.count("{}")
-    listed = [*given[count:], *(f"{key}={spell_value(value)}" for key, value in kwargs.items())]
+def call_text(callee: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    given, count = list(map(value_text, args)), callee.count("{}")
+    listed = [*given[count:], *(f"{key}={value_text(value)}" for key, value in kwargs.items())]
     return f"{callee.format(*given[:count])}({', '.join(listed)})"
 
 
-def spell_value(x: Any) -> str:
+def value_text(x: Any) -> str:
     if isinstance(x, list | tuple):
-        return f"[{', '.join(map(spell_value, x))}]"
+        return f"[{', '.join(map(value_text, x))}]"
     if isinstance(x, dict):
-        return "{" + ", ".join(f"{spell_value(key)}: {spell_value(value)}" for key, value in x.items()) + "}"
+        return "{" + ", ".join(f"{value_text(key)}: {value_text(value)}" for key, value in x.items()) + "}"
     if isinstance(x, complex):
-        return f"complex({spell_value(x.real)}, {spell_value(x.imag)})"
+        return f"complex({value_text(x.real)}, {value_text(x.imag)})"
     if isinstance(x, float) and x - x != 0:
         return f'float("{x}")'
     return str(x) if isinstance(x, enum.Enum) else repr(x)

@@ -36,7 +36,7 @@ class Kind(enum.Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class DefinitionStep:
     kind: Kind
     text: str  # a line of Python that takes it again
     function: Callable[..., Any]  # takes a writer or a schedule, and then the arguments
@@ -54,7 +54,7 @@ class Step:
         return [(name, value) for name, value in found if isinstance(name, Name)]
 
 
-def needed(steps: Sequence[Step]) -> list[Step]:
+def needed(steps: Sequence[DefinitionStep]) -> list[DefinitionStep]:
     """Without the math and the queries whose results nothing uses."""
     wanted: set[Name] = set()
     kept = []
@@ -73,7 +73,7 @@ def _names(tree: Any) -> Iterable[Name]:
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    steps: tuple[Step, ...]
+    steps: tuple[DefinitionStep, ...]
     inputs: tuple[tuple[Name, Declared], ...]
     orders: Orders
     ties: tuple[tuple[Place, Place | int], ...]  # sizes that an op needs to be equal
@@ -89,7 +89,7 @@ class Definition:
         return tuple(dict.fromkeys(p.sharding.mesh for p in self.placements.values() if p.sharding))
 
     @cached_property
-    def math(self) -> tuple[Step, ...]:
+    def math(self) -> tuple[DefinitionStep, ...]:
         return tuple(step for step in self.steps if step.kind not in (Kind.SCHEDULE, Kind.QUERY))
 
     @cached_property

@@ -8,10 +8,10 @@ from typing import Any
 from fusile.distributed.mesh import DeviceMesh
 from fusile.errors import ScheduleError
 from fusile.frontends.nvfuser.enums import LoadStoreOpType, MemoryType, ParallelType
-from fusile.frontends.nvfuser.record.steps import Kind, Step
+from fusile.frontends.nvfuser.record.steps import DefinitionStep, Kind
 from fusile.frontends.nvfuser.schedule.placement import uncut
 from fusile.frontends.nvfuser.translate.context import Value
-from fusile.frontends.nvfuser.translate.translation import Writing
+from fusile.frontends.nvfuser.translate.translation import Translation
 from fusile.ir.expr import ONE, index
 from fusile.ir.fusion import Fusion
 from fusile.ir.mma import DP4A, MMA
@@ -49,14 +49,14 @@ _REFUSED = {
 }
 
 
-class Session:
+class ScheduleSession:
     """The schedule of one writing."""
 
-    def __init__(self, fusion: Fusion, writing: Writing) -> None:
-        self.schedule = HandSchedule(fusion, writing.helpers, symbolic=writing.given is None)
-        self.values = dict(writing.values)
+    def __init__(self, fusion: Fusion, translation: Translation) -> None:
+        self.schedule = HandSchedule(fusion, translation.helpers, symbolic=translation.given is None)
+        self.values = dict(translation.values)
 
-    def take(self, step: Step) -> Any:
+    def take(self, step: DefinitionStep) -> Any:
         result = step.take(self.schedule, self.values)
         if step.results is not None:
             if len(list(leaves(result))) != len(list(leaves(step.results))):
@@ -64,7 +64,7 @@ class Session:
             self.values.update(step.pairs(result))
         return result
 
-    def replay(self, steps: Iterable[Step]) -> HandSchedule:
+    def replay(self, steps: Iterable[DefinitionStep]) -> HandSchedule:
         for step in steps:
             if step.kind in (Kind.SCHEDULE, Kind.QUERY):
                 try:

@@ -82,7 +82,7 @@ def rounded(value: Any, dtype: torch.dtype) -> Constant:
     return Constant(cast(float, complex(value)), dtype) if dtype.is_complex else constant(value.real, dtype)
 
 
-class Writer:
+class OpContext:
     """`by_hand` keeps every view an op of the kernel."""
 
     def __init__(self, device: torch.device, extents: Extents, by_hand: bool = False) -> None:

@@ -12,8 +12,8 @@ import torch
 from fusile.aten.support import UPLOAD
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.record.declared import Declared, DeclaredScalar, DeclaredTensor
-from fusile.frontends.nvfuser.record.steps import Kind, Name, Orders, Step
-from fusile.frontends.nvfuser.translate.context import Scalar, Value, Writer, rounded
+from fusile.frontends.nvfuser.record.steps import DefinitionStep, Kind, Name, Orders
+from fusile.frontends.nvfuser.translate.context import OpContext, Scalar, Value, rounded
 from fusile.frontends.nvfuser.translate.extents import Extents
 from fusile.host.tensors import upload
 from fusile.ir.expr import LARGEST_SIZE, ONE, ZERO, Expr, Var, const, symbol
@@ -32,53 +32,53 @@ class Given:
     keyed: frozenset[int]
 
 
-class Writing:
+class Translation:
     def __init__(
         self,
-        writer: Writer,
+        context: OpContext,
         declared: Sequence[tuple[Name, Declared]],
         orders: Orders,
         given: Given | None = None,
         placed: Collection[Name] = (),
     ) -> None:
-        self.w, self.declared, self.orders, self.given, self.placed = writer, declared, orders, given, placed
+        self.ctx, self.declared, self.orders, self.given, self.placed = context, declared, orders, given, placed
         self.values: dict[Name, Any] = {}
         self.helpers: dict[Tensor, Tensor | None] = {}  # see HandSchedule
         self.symbols: dict[Var, Fact] = {}
         self._arguments: list[Tensor | Opaque | Var | None] = []
         self._outputs: list[tuple[Value, int | None]] = []
 
-    def take(self, step: Step) -> Any:
+    def take(self, step: DefinitionStep) -> Any:
         """The step's result, which is kept under the step's names if it has them yet."""
-        b, start = self.w.b, len(self.w.b.ops)
+        b, start = self.ctx.b, len(self.ctx.b.ops)
         first = next(leaves(step.results), None)
         b.origin, b.prefix = step.origin, f"{first!r}_" if first else "t"
-        extents = self.w.extents
+        extents = self.ctx.extents
         known, matches = extents.known, len(extents.matched)
         try:
-            result = step.take(self.w if step.kind is Kind.MATH else self, self.values)
+            result = step.take(self.ctx if step.kind is Kind.MATH else self, self.values)
         except DefinitionError as error:
             extents.known, extents.matched = known, extents.matched[:matches]  # the user may catch it and go on
             raise DefinitionError(f"{step.text}: {error}") from None
         if step.results is not None:
             self.values.update(step.pairs(result))
-            if step.kind is Kind.MATH and (self.w.by_hand or self.orders or self.placed):
+            if step.kind is Kind.MATH and (self.ctx.by_hand or self.orders or self.placed):
                 self._settle([name for name, value in step.pairs(result) if isinstance(value, Value)], start)
         return result
 
     def _settle(self, names: list[Name], start: int) -> None:
         """Give each result its name and its order in memory, and a tensor of its own if it is scheduled."""
-        b, changes = self.w.b, {}
+        b, changes = self.ctx.b, {}
         made = {t: op for op in b.ops[start:] for t in op.outputs}
         self.helpers.update(dict.fromkeys(made))
         for name in names:
             value, order = self.values[name], self.orders.get(name)
             op = made.get(t := value.t)
             is_free = op is not None and not isinstance(op, Call) and not (isinstance(op, IndexMap) and op.alias)
-            is_scheduled = self.w.by_hand or name in self.placed
+            is_scheduled = self.ctx.by_hand or name in self.placed
             if (order is not None and not is_free) or (is_scheduled and op is None):
                 t = b.apply("copy", t)
-            if order is None and not self.w.by_hand:
+            if order is None and not self.ctx.by_hand:
                 self.values[name] = replace(value, t=t)
                 continue
             changes[t] = replace(
@@ -98,19 +98,19 @@ class Writing:
 
     # Inputs
 
-    def receive(self, number: int) -> Value | Scalar:
+    def add_input(self, number: int) -> Value | Scalar:
         name, declared = self.declared[number]
         if isinstance(declared, DeclaredScalar):
             return self._scalar(number, repr(name), declared.dtype)
         shape, strides = self._layout(number, declared)
-        device = torch.device("cpu") if declared.is_cpu else self.w.b.device
+        device = torch.device("cpu") if declared.is_cpu else self.ctx.b.device
         self._arguments.append(t := Tensor(repr(name), shape, declared.dtype, strides, device))
-        self.w.in_memory.add(t)
-        if device != self.w.b.device:
+        self.ctx.in_memory.add(t)
+        if device != self.ctx.b.device:
             return self._uploaded(upload, t, declared.dtype)
         extents = tuple(ONE if step is ZERO and n is not ZERO else n for n, step in zip(shape, strides, strict=True))
         if extents != shape and ZERO not in shape:
-            t = self.w.as_view(self.w.b.view(t, extents, lambda *at: at), even_by_hand=True)
+            t = self.ctx.as_view(self.ctx.b.view(t, extents, lambda *at: at), even_by_hand=True)
         return Value(t, shape)
 
     def _fact(self, fact: Fact, value: int | None) -> Expr:
@@ -120,9 +120,9 @@ class Writing:
         least = 2 if value is not None else -LARGEST_SIZE if fact[1] == "value" else 1
         var = symbol("{1}{0}_{2}".format(*fact), least)
         self.symbols[var] = fact
-        if self.w.extents.hints is not None and value is not None:
-            self.w.extents.hints[var] = value
-        return var.substitute(self.w.extents.known)
+        if self.ctx.extents.hints is not None and value is not None:
+            self.ctx.extents.hints[var] = value
+        return var.substitute(self.ctx.extents.known)
 
     def _layout(self, number: int, declared: DeclaredTensor) -> tuple[Shape, Shape]:
         if self.given is None:
@@ -134,7 +134,7 @@ class Writing:
         shape = tuple(self._fact((number, "size", k), n) for k, n in enumerate(t.shape))
         strides, following = [ONE] * t.dim(), ONE
         for k in sorted((k for k in range(t.dim()) if t.size(k) != 1), key=t.stride):
-            is_dense = t.stride(k) == self.w.extents.value(following)
+            is_dense = t.stride(k) == self.ctx.extents.value(following)
             strides[k] = following if is_dense else self._fact((number, "stride", k), t.stride(k))
             following = strides[k] * shape[k] if t.stride(k) else following
         return shape, tuple(strides)
@@ -145,7 +145,7 @@ class Writing:
         if dtype == torch.int64 and (not self.given or number in self.given.keyed):
             size = self._fact(fact, value)
             self._arguments.append(next((var for var, known in self.symbols.items() if known == fact), None))
-            return self.w.integer(size, sources)
+            return self.ctx.integer(size, sources)
         if self.given and (number in self.given.keyed or not self.given.varies(fact, repr(value))):
             self._arguments.append(None)
             return Scalar.of(self.given.inputs[number], dtype)
@@ -153,8 +153,8 @@ class Writing:
         return Scalar(dtype, self._uploaded(partial(_filled, dtype), argument, dtype).t, None, sources)
 
     def _uploaded(self, target: Callable[..., torch.Tensor], argument: object, dtype: torch.dtype) -> Value:
-        self.w.b.origin = replace(self.w.b.origin, op="aten.full")
-        value: Value = self.w.call(target, (argument, self.w.b.device), self.w.b.tensor((), dtype), UPLOAD)
+        self.ctx.b.origin = replace(self.ctx.b.origin, op="aten.full")
+        value: Value = self.ctx.call(target, (argument, self.ctx.b.device), self.ctx.b.tensor((), dtype), UPLOAD)
         return value
 
     # Outputs
@@ -163,7 +163,7 @@ class Writing:
     def aliased(self) -> list[int]:
         return [number for _, number in self._outputs if number is not None]
 
-    def give(self, value: object, alias: int | None) -> None:
+    def add_output(self, value: object, alias: int | None) -> None:
         if not isinstance(value, Value):
             raise DefinitionError("only a tensor can be an output")
         if alias is not None:
@@ -175,7 +175,7 @@ class Writing:
             if len(target.shape) != value.rank or alias in self.aliased:
                 raise DefinitionError(f"{target} has another rank than the output, or is aliased already")
             for axis, (n, m) in enumerate(zip(target.shape, value.shape, strict=True)):
-                self.w.extents.match(n, m, f"axis {axis}")
+                self.ctx.extents.match(n, m, f"axis {axis}")
         self._outputs.append((value, alias))
 
     def fusion(self) -> Fusion:
@@ -183,7 +183,7 @@ class Writing:
 
         Where either of the two is an output as well, that output is the input itself, with its new values.
         """
-        w, b = self.w, self.w.b
+        ctx, b = self.ctx, self.ctx.b
         b.prefix = "out_"
         targets = [self._arguments[number] for number in self.aliased]
 
@@ -198,18 +198,18 @@ class Writing:
             for target, new in zip(targets, written, strict=True):
                 if isinstance(target, Tensor) and value.dtype == target.dtype and value in (Value.of(target), new):
                     return target
-            return w.whole(replace(value, t=spared(value.t)), in_memory=True)
+            return ctx.whole(replace(value, t=spared(value.t)), in_memory=True)
 
         written = [value for value, number in self._outputs if number is not None]
         results = [returned(value) for value, number in self._outputs if number is None]
         news = [spared(value.t) for value in written]
         for target, new in zip(targets, news, strict=True):
             assert isinstance(target, Tensor)
-            if w.by_hand:
+            if ctx.by_hand:
                 b.origin = replace(b.origin, op="aten.copy_")
-                w.call(torch.Tensor.copy_, (target, new), (), "writes to an argument")
+                ctx.call(torch.Tensor.copy_, (target, new), (), "writes to an argument")
             else:
-                b.write(target, b.cast(w.fit(new, target.shape), target.dtype), target.shape, lambda *at: at)
+                b.write(target, b.cast(ctx.fit(new, target.shape), target.dtype), target.shape, lambda *at: at)
         measures = (
             Measure(var, t, axis, stride=kind == "stride")
             for var, (number, kind, axis) in self.symbols.items()
@@ -223,11 +223,13 @@ def _filled(dtype: torch.dtype, value: complex, device: torch.device) -> torch.T
     return torch.full((), value if fits else rounded(value, dtype).value, dtype=dtype, device=device)
 
 
-def write(steps: Iterable[Step], start: Callable[[Extents], Writing], extents: Extents) -> Writing:
+def translate(
+    steps: Iterable[DefinitionStep], start: Callable[[Extents], Translation], extents: Extents
+) -> Translation:
     """A pass that finds symbols to be equal is taken again with one symbol for them, so that their axes can fuse."""
     steps, known = list(steps), None
     while known != extents.known:
-        known, writing = dict(extents.known), start(extents)
+        known, translation = dict(extents.known), start(extents)
         for step in steps:
-            writing.take(step)
-    return writing
+            translation.take(step)
+    return translation

@@ -26,7 +26,7 @@ _FOR_ALL = """deg2rad rad2deg heaviside logit mvlgamma nan_to_num sinc special_e
     block_diag channel_shuffle pixel_shuffle pixel_unshuffle rot90 _chunk_cat _unsafe_masked_index"""
 
 
-def _borrow(overload: Any, *args: Any, **kwargs: Any) -> Any:
+def _upstream(overload: Any, *args: Any, **kwargs: Any) -> Any:
     given = list(leaves((args, kwargs)))
     dtype = next(x.dtype for x in given if isinstance(x, Tensor))
     if any(overflows(x, dtype) for x in given):  # the parts could refuse a scalar that the op takes, as nan_to_num does
@@ -64,13 +64,13 @@ for _names, _integers in (_FOR_FLOATS, False), (_FOR_ALL, True):
     for _name in _names.split():
         _op, _, _form = _name.partition(".")
         _overload = getattr(getattr(aten, _op), _form or "default")
-        decomposes(_overload, integers=_integers)(functools.partial(_borrow, _overload))
+        decomposes(_overload, integers=_integers)(functools.partial(_upstream, _overload))
 
 
 @decomposes(aten.binary_cross_entropy.default)
 def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's decomposition leaves out the checks of its kernels."""
-    return _borrow(aten.binary_cross_entropy.default, as_probabilities(x), as_probabilities(target), *args, **kwargs)
+    return _upstream(aten.binary_cross_entropy.default, as_probabilities(x), as_probabilities(target), *args, **kwargs)
 
 
 # PyTorch's forms of these turn a dynamic size into a float that no kernel can take, or lose a NaN or small values.

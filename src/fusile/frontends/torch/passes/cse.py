@@ -19,7 +19,7 @@ from fusile.torch_api import recording, tracing
 _PLAIN = int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format
 
 
-def share_equal_nodes(graph: Graph) -> None:
+def eliminate_common_subexpressions(graph: Graph) -> None:
     returned = {storage for node in graph.output_node().all_input_nodes for storage in storages_of(node)}
     first: dict[object, Node] = {}
     for node in graph.nodes:

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from fusile.aten import argument_checks, support
-from fusile.aten.registry import RULES, Rule, Site, Unsupported
+from fusile.aten.registry import RULES, AtenRule, Site, Unsupported
 from fusile.aten.rules import (  # noqa: F401
     activations,
     bit_casts,
@@ -65,7 +65,7 @@ aten = torch.ops.aten
 # These only read the values of their second argument, so its layout is never seen.
 _WRITES = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default, aten.copy_.default)
 # PyTorch traces this op, which is in the gradient of index_fill, as if all its operand's values were equal.
-_MISTRACED = "aten._unique.default"
+_TRACED_WITH_WRONG_SIZES = "aten._unique.default"
 
 
 def translate(gm: GraphModule, options: Options) -> tuple[Fusion, dict[Var, int]]:
@@ -91,7 +91,7 @@ class _Translator:
         self.values: dict[Node, Any] = {}
         self.shared: dict[Any, Any] = {}
         self.uploads: dict[tuple[Tensor, torch.device], Tensor] = {}
-        self.mistraced: set[Node] = set()  # whose traced sizes may be wrong
+        self.wrongly_sized: set[Node] = set()  # whose traced sizes may be wrong
         self.started: set[Any] = set()  # the results of collectives
         self.exposed: set[Tensor] = set()  # storages that may have views which only a call knows of
 
@@ -121,7 +121,7 @@ class _Translator:
     def _operation(self, node: Node) -> Any:
         if node.op != "call_function":
             raise ValueError(f"expected a graph of ATen ops, but found the {node.op} node {node.name}")
-        if node.target is operator.getitem and self.mistraced.isdisjoint(node.all_input_nodes):
+        if node.target is operator.getitem and self.wrongly_sized.isdisjoint(node.all_input_nodes):
             source, position = node.args  # `_read` would walk all of a long list for each of its items
             if isinstance(source, Node) and isinstance(self.values[source], tuple) and isinstance(position, int):
                 return self.values[source][position]
@@ -129,9 +129,9 @@ class _Translator:
         name = tracing.aten_name(node.target)
         if name == distributed.WAIT and args[0] in self.started:  # the host program waits where it must
             return args[0]
-        if name == _MISTRACED or not self.mistraced.isdisjoint(node.all_input_nodes):
+        if name == _TRACED_WITH_WRONG_SIZES or not self.wrongly_sized.isdisjoint(node.all_input_nodes):
             if not (is_scalar := isinstance(traced, torch.Tensor) and not traced.dim()):
-                self.mistraced.add(node)
+                self.wrongly_sized.add(node)
             return self._call(node.target, args, kwargs, traced if is_scalar else UNKNOWN, support.DATA_DEPENDENT)
         if node.target is operator.getitem and isinstance(args[0], tuple) and isinstance(args[1], int):
             return args[0][args[1]]
@@ -175,7 +175,7 @@ class _Translator:
                 return "an argument, such as a float that varies, cannot be passed to a kernel"
         return "pinned memory" if node.kwargs.get("pin_memory") else None
 
-    def _generate(self, node: Node, rule: Rule, args: Any, kwargs: Any) -> Any:
+    def _generate(self, node: Node, rule: AtenRule, args: Any, kwargs: Any) -> Any:
         traced = list(leaves(node.meta["val"]))
         shapes = [layout(self.sizes, t.shape) for t in traced]
         self.b.device = traced[0].device

@@ -27,21 +27,21 @@ def layout(sizes: Sizes, traced: Any) -> Shape:
 
 def receive(traced: Any, b: Builder, sizes: Sizes) -> tuple[Any, Any, tuple[Measure, ...]]:
     """For objects that arrive at run time: their values, the pattern that binds them, and measures."""
-    arrivals: list[Any] = [UNKNOWN if tracing.is_ragged(x) or is_too_large(x) else x for x in leaves(traced)]
+    traced_values: list[Any] = [UNKNOWN if tracing.is_ragged(x) or is_too_large(x) else x for x in leaves(traced)]
     # Every place that reveals a size: (which arrival, its axis, whether a stride, the size).
     places: list[tuple[int, int | None, bool, Size]] = [
-        (k, None, False, x) for k, x in enumerate(arrivals) if isinstance(x, torch.SymInt)
+        (k, None, False, x) for k, x in enumerate(traced_values) if isinstance(x, torch.SymInt)
     ]
     for stride in (False, True):
-        for k, x in enumerate(arrivals):
+        for k, x in enumerate(traced_values):
             if _is_plain(x):
                 places += [(k, axis, stride, n) for axis, n in enumerate(x.stride() if stride else x.shape)]
     least = [-LARGEST_SIZE if axis is None else 0 for _, axis, _, _ in places]
     bound = {places[i][:3]: v for i, v in sizes.bind_missing([p[3] for p in places], least).items()}
 
-    values = [_value(x, b, sizes) for x in arrivals]
+    values = [_value(x, b, sizes) for x in traced_values]
     binders = [
-        bound.get((k, None, False)) if isinstance(x, torch.SymInt) else values[k] for k, x in enumerate(arrivals)
+        bound.get((k, None, False)) if isinstance(x, torch.SymInt) else values[k] for k, x in enumerate(traced_values)
     ]
     measures = tuple(Measure(v, values[k], axis, stride) for (k, axis, stride), v in bound.items() if axis is not None)
     return _nest(traced, iter(values)), _nest(traced, iter(binders)), measures

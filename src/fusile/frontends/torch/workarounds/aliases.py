@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from fusile.frontends.torch.workarounds.dynamo_graph import all_nodes, is_list_op, targets_of
 from fusile.ir.ops import leaves
 from fusile.torch_api import tracing
-from fusile.torch_api.opaque_calls import Body, bodies_of
+from fusile.torch_api.opaque_calls import OpaqueBody, bodies_of
 
 Storage = torch.UntypedStorage
 
@@ -38,7 +38,7 @@ class Aliases:
                 self.unseen.append(node)
             self.nodes.append(node)
 
-    def _include(self, call: Node, body: Body) -> None:
+    def _include(self, call: Node, body: OpaqueBody) -> None:
         self.nodes += body.nodes
         self.hidden.update(body.nodes)
         self._links.update({inner: [outer] for inner, outer in body.arguments.items()})

@@ -28,7 +28,7 @@ _FORGET_LAYOUTS = re.compile(
 )
 
 
-def respell(gm: GraphModule) -> None:
+def rewrite_dynamo_graph(gm: GraphModule) -> None:
     """Each rewrite gives the nodes that it has changed."""
     rewrites = (
         _index_for_expansions,

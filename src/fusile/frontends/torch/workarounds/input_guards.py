@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from fusile.aten.graphs import calls_of, storages_of, traced
 from fusile.frontends.torch.origins import origin_of
-from fusile.host.overlap import overlapping, sharing
+from fusile.host.overlap import overlapping, sharing_storage
 from fusile.ir.ops import leaves
 from fusile.torch_api import tracing
 from fusile.torch_api.partitioning import InputKey, input_keys
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 @dataclass
-class Places:
+class InputAssumptions:
     """What the graphs of one function assume."""
 
     changes: Changes = field(default_factory=Changes)
@@ -76,10 +76,10 @@ class Places:
             changed = tensors(written)
             if overlapping(changed, tensors(read)):
                 return "changes an input which overlaps another"
-            if strided and max(sharing(changed, tensors(strided)), default=-1) >= len(changed):
+            if strided and max(sharing_storage(changed, tensors(strided)), default=-1) >= len(changed):
                 return "changes a part of a tensor, and applies `as_strided` to another part"
             # Views share one version counter, so a late write would spoil the other part, if that was saved.
-            if late and sharing(tensors(late), tensors(others)):
+            if late and sharing_storage(tensors(late), tensors(others)):
                 return "changes a part of a tensor, needs its gradient, and takes another part"
             if any(given[k].storage_offset() != offset for k, offset in offsets):
                 return "has an input at another offset in its storage than the traced one, on which the graph depends"

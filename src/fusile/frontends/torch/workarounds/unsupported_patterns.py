@@ -28,7 +28,7 @@ _DETACHES = {"detach", "_get_data_attr"}
 Fault = tuple[Node, str]
 
 
-def mistraced(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[Fault]:
+def find_unsupported_patterns(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[Fault]:
     """Each such node, and what the function does there."""
     first = next((node for node in gm.graph.nodes if node.op != "placeholder"), gm.graph.output_node())
     if tracing.is_in_forward_mode():

@@ -11,9 +11,9 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from fusile.frontends.torch.workarounds.aliases import Aliases
-from fusile.frontends.torch.workarounds.dynamo_rewrites import respell
+from fusile.frontends.torch.workarounds.dynamo_rewrites import rewrite_dynamo_graph
 from fusile.frontends.torch.workarounds.eager_strides import stride_dependent
-from fusile.frontends.torch.workarounds.unsupported_patterns import mistraced
+from fusile.frontends.torch.workarounds.unsupported_patterns import find_unsupported_patterns
 
 
 def add_through_expand(x, w):
@@ -200,7 +200,7 @@ def test_an_input_of_zeros_without_memory():
 
 
 def test_the_warning_names_the_line():
-    with pytest.warns(UserWarning, match=r"test_mistraced.py:\d+: windows = x.unfold\(1, 2, 2\)"):
+    with pytest.warns(UserWarning, match=r"test_unsupported_patterns.py:\d+: windows = x.unfold\(1, 2, 2\)"):
         torch.compile(scale_windows, backend="fusile")(normal(4, 5), normal(4, 5))
 
 
@@ -538,8 +538,8 @@ def test_the_checks_of_an_optimizers_step_take_linear_work():
 
     def count_calls(gm, inputs):
         with cProfile.Profile() as profile:
-            respell(gm)
-            assert not list(mistraced(gm, inputs)) and not stride_dependent(Aliases(gm))
+            rewrite_dynamo_graph(gm)
+            assert not list(find_unsupported_patterns(gm, inputs)) and not stride_dependent(Aliases(gm))
         calls.append(sum(entry.callcount for entry in profile.getstats()))
         return gm
 

@@ -17,7 +17,7 @@ from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DataType, torch_dtype
 from fusile.frontends.nvfuser.ops import library
 from fusile.frontends.nvfuser.ops.quantization import bits, demand, demand_pairs, example, group_count, number
-from fusile.frontends.nvfuser.translate.context import Value, Writer, op
+from fusile.frontends.nvfuser.translate.context import OpContext, Value, op
 from fusile.ir.builder import constant
 from fusile.ir.combiners import SUM
 from fusile.ir.expr import ONE, ZERO, Expr, ceil_div
@@ -29,65 +29,69 @@ _MAKE_SCALES = ("nv_block_quantize", "nv_grouped_block_quantize", "preprocess_gr
 Rows = Callable[[Expr], Tensor]  # given the rows of the storage, where each of the matrix's lies
 
 
-def _factor(w: Writer, side: int, matrix: Value, scale: Value, rows: Rows | None = None) -> tuple[Tensor, Operand]:
+def _operand(
+    ctx: OpContext, side: int, matrix: Value, scale: Value, rows: Rows | None = None
+) -> tuple[Tensor, Operand]:
     """The matrix as bf16 [..., rows, K], and what its sums must yet be multiplied by: a number, or [..., rows]."""
-    b, name = w.b, f"scale{side}"
+    b, name = ctx.b, f"scale{side}"
     demand(f"mat{side}", matrix, (FP4, E4M3, torch.float8_e5m2))
     demand(name, scale, (E4M3,) if matrix.dtype == FP4 else (E8M0, _F32))
     if matrix.dtype == FP4:
         demand_pairs(f"mat{side}", matrix, -side)
     *batch, i, j = range(matrix.rank)
-    t = bits(w, matrix) if side == 1 else b.permute(bits(w, matrix), [*batch, j, i])
+    t = bits(ctx, matrix) if side == 1 else b.permute(bits(ctx, matrix), [*batch, j, i])
     if scale.dtype == _F32:
-        return b.cast(t, _BF16), _for_rows(w, name, scale, t, 2 - side)
+        return b.cast(t, _BF16), _for_rows(ctx, name, scale, t, 2 - side)
 
     each = NVFP4_BLOCK // 2 if matrix.dtype == FP4 else MXFP8_BLOCK
-    if w.extents.value(t.shape[-1] % each):
+    if ctx.extents.value(t.shape[-1] % each):
         raise DefinitionError(
-            f"the sum over mat{side} has {w.extents.show(t.shape[-1])} bytes, no multiple of a block's {each}"
+            f"the sum over mat{side} has {ctx.extents.show(t.shape[-1])} bytes, no multiple of a block's {each}"
         )
-    scales = _block_scales(w, name, scale, (*t.shape[:-1], t.shape[-1] // each), rows)
+    scales = _block_scales(ctx, name, scale, (*t.shape[:-1], t.shape[-1] // each), rows)
     if matrix.dtype != FP4:
         return b.cast(block_scales.dequantize_mxfp8(b, t, scales), _BF16), constant(1, _F32)
-    exact, lacking = block_scales.nvfp4_factor(b, t, scales, _BF16)
+    exact, lacking = block_scales.nvfp4_operand(b, t, scales, _BF16)
     return exact, constant(lacking, _F32)
 
 
-def _for_rows(w: Writer, name: str, scale: Value, matrix: Tensor, summed: int) -> Tensor:
+def _for_rows(ctx: OpContext, name: str, scale: Value, matrix: Tensor, summed: int) -> Tensor:
     """One number; or the matrix's shape with 1 for the axis that is summed over, or without that axis."""
     shape, wanted = list(scale.shape), matrix.shape[:-1]
     if all(n is ONE for n in shape):
-        return number(w, name, scale)
+        return number(ctx, name, scale)
     if len(shape) == len(matrix.shape):
-        w.extents.match(shape.pop(summed - 2), ONE, f"the axis of {name} that is summed over")
+        ctx.extents.match(shape.pop(summed - 2), ONE, f"the axis of {name} that is summed over")
     if len(shape) != len(wanted):
         raise DefinitionError(f"`{name}` must be one number, or have one for each row of the result or for each column")
     for n, m in zip(shape, wanted, strict=True):
-        w.extents.match(n, m, f"an axis of {name}")
-    return w.fit(w.b.reshape(w.whole(scale), tuple(shape)), wanted)
+        ctx.extents.match(n, m, f"an axis of {name}")
+    return ctx.fit(ctx.b.reshape(ctx.whole(scale), tuple(shape)), wanted)
 
 
-def _block_scales(w: Writer, name: str, scale: Value, shape: tuple[Expr, ...], rows: Rows | None) -> Tensor:
+def _block_scales(ctx: OpContext, name: str, scale: Value, shape: tuple[Expr, ...], rows: Rows | None) -> Tensor:
     if scale.rank != len(shape):
         raise DefinitionError(f"`{name}` must have {len(shape)} axes like its matrix, not {scale.rank}")
-    if not scale.is_plain_scales and _comes_from_scales(w, scale.t):
+    if not scale.is_plain_scales and _comes_from_scales(ctx, scale.t):
         raise DefinitionError(f"`{name}` lost its layout in an op; give it as quantization or the layout's op made it")
     *batch, height, columns = shape
     laid_out = (*batch, scale.shape[-2], scale_layout.padded_width(columns))
     for n, m in zip(scale.shape, shape if scale.is_plain_scales else laid_out, strict=True):
-        w.extents.match(n, m, f"an axis of {name}")
+        ctx.extents.match(n, m, f"an axis of {name}")
     if scale.is_plain_scales:
-        return w.fit(bits(w, scale), shape)
+        return ctx.fit(bits(ctx, scale), shape)
     least = ceil_div(height, TILE_ROWS) * TILE_ROWS
-    if w.extents.is_less(scale.shape[-2], least):
-        wanted, given = map(w.extents.show, (least, scale.shape[-2]))
+    if ctx.extents.is_less(scale.shape[-2], least):
+        wanted, given = map(ctx.extents.show, (least, scale.shape[-2]))
         raise DefinitionError(f"`{name}` must be its layout's whole storage, with {wanted} rows or more, not {given}")
-    return scale_layout.read(w.b, w.fit(bits(w, scale), laid_out), rows(scale.shape[-2]) if rows else height, columns)
+    return scale_layout.read(
+        ctx.b, ctx.fit(bits(ctx, scale), laid_out), rows(scale.shape[-2]) if rows else height, columns
+    )
 
 
-def _comes_from_scales(w: Writer, t: Tensor) -> bool:
+def _comes_from_scales(ctx: OpContext, t: Tensor) -> bool:
     sources = {t}
-    for made in reversed(w.b.ops):
+    for made in reversed(ctx.b.ops):
         if sources.intersection(made.outputs):
             if made.origin.op in _MAKE_SCALES:
                 return True
@@ -96,34 +100,34 @@ def _comes_from_scales(w: Writer, t: Tensor) -> bool:
 
 
 def _finish(
-    w: Writer, sums: Tensor, scales: list[Operand], bias: Tensor | None, beta: Value | None, dtype: DataType
+    ctx: OpContext, sums: Tensor, scales: list[Operand], bias: Tensor | None, beta: Value | None, dtype: DataType
 ) -> Value:
-    b = w.b
+    b = ctx.b
     if torch_dtype(dtype) not in FLOATS:
         raise DefinitionError(f"the result must be Float, BFloat16 or Half, not {dtype}")
     for scale in scales:
-        sums = b.apply("mul", sums, w.fit(scale, sums.shape) if isinstance(scale, Tensor) else scale)
+        sums = b.apply("mul", sums, ctx.fit(scale, sums.shape) if isinstance(scale, Tensor) else scale)
     if bias:
-        term = b.apply("mul", bias, number(w, "beta", beta), dtype=_F32) if beta else bias
-        sums = b.apply("add", sums, w.fit(term, sums.shape))
+        term = b.apply("mul", bias, number(ctx, "beta", beta), dtype=_F32) if beta else bias
+        sums = b.apply("add", sums, ctx.fit(term, sums.shape))
     return Value.of(b.cast(sums, torch_dtype(dtype)))
 
 
-def _as_column(w: Writer, scale: Operand) -> Operand:
-    return w.b.unsqueeze(scale, [1]) if isinstance(scale, Tensor) and scale.shape else scale
+def _as_column(ctx: OpContext, scale: Operand) -> Operand:
+    return ctx.b.unsqueeze(scale, [1]) if isinstance(scale, Tensor) and scale.shape else scale
 
 
-def _check_pair(w: Writer, mat1: Value, mat2: Value, rank: int, requantizes: object) -> None:
+def _check_pair(ctx: OpContext, mat1: Value, mat2: Value, rank: int, requantizes: object) -> None:
     if requantizes:
         raise DefinitionError("the product does not quantize its result; follow it with nv_block_quantize")
     if (mat1.rank, mat2.rank) != (2, rank) or (mat1.dtype == FP4) != (mat2.dtype == FP4):
         raise DefinitionError(f"it takes operands with 2 and {rank} axes, both FP4 or both FP8")
-    w.extents.match(mat1.shape[-1], mat2.shape[-2], "the axis that is summed over")
+    ctx.extents.match(mat1.shape[-1], mat2.shape[-2], "the axis that is summed over")
 
 
 @op("scaled_mm")
 def _scaled_mm(
-    w: Writer,
+    ctx: OpContext,
     mat1: Value,
     mat2: Value,
     scale1: Value,
@@ -136,26 +140,26 @@ def _scaled_mm(
     output_block_scale_dtype: DataType = DataType.BFloat16,
     output_gamma: bool = False,
 ) -> tuple[Value, None, None]:
-    _check_pair(w, mat1, mat2, 2, output_block_scale_size or output_gamma)
-    (tokens, of_rows), (weights, of_columns) = _factor(w, 1, mat1, scale1), _factor(w, 2, mat2, scale2)
+    _check_pair(ctx, mat1, mat2, 2, output_block_scale_size or output_gamma)
+    (tokens, of_rows), (weights, of_columns) = _operand(ctx, 1, mat1, scale1), _operand(ctx, 2, mat2, scale2)
     if bias:
         demand("bias", bias, FLOATS, (1,))
-        w.extents.match(bias.shape[0], weights.shape[0], "the axis of the bias")
-    if example(w, tokens.shape[0]) <= MOST_TOKENS:
-        sums = multiply(w.b, tokens, weights)
+        ctx.extents.match(bias.shape[0], weights.shape[0], "the axis of the bias")
+    if example(ctx, tokens.shape[0]) <= MOST_TOKENS:
+        sums = multiply(ctx.b, tokens, weights)
     else:
-        sums = w.call(_wide_product, (tokens, weights), w.b.tensor((tokens.shape[0], weights.shape[0]), _F32)).t
-    scales = [_as_column(w, of_rows), of_columns, *([number(w, "alpha", alpha)] if alpha else [])]
-    return _finish(w, sums, scales, w.whole(bias) if bias else None, beta, dtype), None, None
+        sums = ctx.call(_wide_matmul, (tokens, weights), ctx.b.tensor((tokens.shape[0], weights.shape[0]), _F32)).t
+    scales = [_as_column(ctx, of_rows), of_columns, *([number(ctx, "alpha", alpha)] if alpha else [])]
+    return _finish(ctx, sums, scales, ctx.whole(bias) if bias else None, beta, dtype), None, None
 
 
-def _wide_product(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def _wide_matmul(tokens: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     with torch.autocast(tokens.device.type, enabled=False):
         return torch.mm(tokens, weights.T, _F32) if tokens.is_cuda else tokens.float() @ weights.float().T
 
 
 def _grouped(
-    w: Writer,
+    ctx: OpContext,
     operands: tuple[Value, Value, Value, Value],
     groups: Groups,
     padded_starts: Tensor,
@@ -166,31 +170,33 @@ def _grouped(
 ) -> Value:
     mat1, mat2, scale1, scale2 = operands
     count = groups.ends.shape[0]
-    w.extents.match(mat2.shape[0], count, "the axis of the groups")
-    rows = partial(scale_layout.padded_rows, w.b, groups.used_rows(), groups.starts, padded_starts, example(w, count))
-    (tokens, of_rows), (weights, of_columns) = _factor(w, 1, mat1, scale1, rows), _factor(w, 2, mat2, scale2)
+    ctx.extents.match(mat2.shape[0], count, "the axis of the groups")
+    rows = partial(
+        scale_layout.padded_rows, ctx.b, groups.used_rows(), groups.starts, padded_starts, example(ctx, count)
+    )
+    (tokens, of_rows), (weights, of_columns) = _operand(ctx, 1, mat1, scale1, rows), _operand(ctx, 2, mat2, scale2)
     scales = [
-        _as_column(w, of_rows),
+        _as_column(ctx, of_rows),
         groups.spread(of_columns) if isinstance(of_columns, Tensor) and of_columns.shape else of_columns,
     ]
     if alpha and alpha.shape not in ((), (ONE,)):
         demand("alpha", alpha, (_F32,), (1,))
-        w.extents.match(alpha.shape[0], count, "the axis of alpha")
-        scales.append(groups.spread(w.whole(alpha)))
+        ctx.extents.match(alpha.shape[0], count, "the axis of alpha")
+        scales.append(groups.spread(ctx.whole(alpha)))
     elif alpha:
-        scales.append(number(w, "alpha", alpha))
+        scales.append(number(ctx, "alpha", alpha))
     if bias:
         demand("bias", bias, FLOATS, (2,))
         for n, m in zip(bias.shape, weights.shape, strict=False):
-            w.extents.match(n, m, "an axis of the bias")
-    sums = groups.multiply(tokens, weights, partial(example, w))
-    result = _finish(w, sums, scales, groups.spread(w.whole(bias)) if bias else None, beta, dtype)
+            ctx.extents.match(n, m, "an axis of the bias")
+    sums = groups.multiply(tokens, weights, partial(example, ctx))
+    result = _finish(ctx, sums, scales, groups.spread(ctx.whole(bias)) if bias else None, beta, dtype)
     return Value.of(groups.zero_the_rest(result.t))
 
 
 @op("grouped_mm")
 def _grouped_mm(
-    w: Writer,
+    ctx: OpContext,
     mat1: Value,
     mat2: Value,
     offsets: Value,
@@ -206,21 +212,21 @@ def _grouped_mm(
 ) -> Value | tuple[Value, None, None]:
     """With scales, each group's block scales start at the next multiple of 128 rows."""
     if not any((scale1, scale2, alpha, bias, beta)):
-        return library.grouped_mm(w, mat1, mat2, offsets)
+        return library.grouped_mm(ctx, mat1, mat2, offsets)
     if not (scale1 and scale2):
         raise DefinitionError("a scaled product needs both scales")
-    _check_pair(w, mat1, mat2, 3, output_block_scale_size or output_gamma)
-    group_count(w, offsets=offsets)
-    b, i, groups = w.b, Integers(w.b), Groups.of(w.b, w.whole(offsets), mat1.shape[0])
+    _check_pair(ctx, mat1, mat2, 3, output_block_scale_size or output_gamma)
+    group_count(ctx, offsets=offsets)
+    b, i, groups = ctx.b, Integers(ctx.b), Groups.of(ctx.b, ctx.whole(offsets), mat1.shape[0])
     room = i("bitwise_and", i("add", i("sub", groups.ends, groups.starts), TILE_ROWS - 1), -TILE_ROWS)
     through = room if room.shape[0] is ONE else b.scan(SUM, [room], [0], room.shape)[0]
-    result = _grouped(w, (mat1, mat2, scale1, scale2), groups, i("sub", through, room), alpha, bias, beta, dtype)
+    result = _grouped(ctx, (mat1, mat2, scale1, scale2), groups, i("sub", through, room), alpha, bias, beta, dtype)
     return result, None, None
 
 
 @op("cutlass_nvfp4_grouped_mm")
 def _by_starts(
-    w: Writer,
+    ctx: OpContext,
     mat1: Value,
     mat2: Value,
     scale1: Value,
@@ -232,13 +238,13 @@ def _by_starts(
     dtype: DataType = DataType.BFloat16,
 ) -> Value:
     """Group e has `problem_sizes[e, 0]` rows from `expert_offsets[e]` on, and must start where the one before ends."""
-    _check_pair(w, mat1, mat2, 3, False)
-    group_count(w, expert_offsets=expert_offsets, sf_offsets=sf_offsets)
+    _check_pair(ctx, mat1, mat2, 3, False)
+    group_count(ctx, expert_offsets=expert_offsets, sf_offsets=sf_offsets)
     demand("problem_sizes", problem_sizes, OFFSETS, (2,))
-    w.extents.match(problem_sizes.shape[0], expert_offsets.shape[0], "the axis of the groups")
-    b, i = w.b, Integers(w.b)
-    starts = b.cast(w.whole(expert_offsets), torch.int64)
-    ends = i("add", starts, b.view(w.whole(problem_sizes), starts.shape, lambda e: (e, ZERO)))
+    ctx.extents.match(problem_sizes.shape[0], expert_offsets.shape[0], "the axis of the groups")
+    b, i = ctx.b, Integers(ctx.b)
+    starts = b.cast(ctx.whole(expert_offsets), torch.int64)
+    ends = i("add", starts, b.view(ctx.whole(problem_sizes), starts.shape, lambda e: (e, ZERO)))
     ends = i("where", i("eq", starts, b.embed(ends, None, ends.shape, (ONE,), [1])), ends, -1)
     groups = Groups.of(b, ends, mat1.shape[0])
-    return _grouped(w, (mat1, mat2, scale1, scale2), groups, w.whole(sf_offsets), alpha, None, None, dtype)
+    return _grouped(ctx, (mat1, mat2, scale1, scale2), groups, ctx.whole(sf_offsets), alpha, None, None, dtype)
