@@ -421,12 +421,25 @@ DEPENDENT_PLACES = {
 
 
 @pytest.mark.parametrize("name", DEPENDENT_PLACES)
-def test_the_places_of_a_list_are_written_in_turn(name):
-    fn, compiled = DEPENDENT_PLACES[name], Compilation(DEPENDENT_PLACES[name])
-    ours = [integers(4) + 5, integers(4) + 5]
-    theirs = [t.cpu().clone() for t in ours]  # on a GPU, eager's places race
-    torch.testing.assert_close((compiled(*ours), ours), (fn(*theirs), theirs), rtol=0, atol=0, check_device=False)
-    assert compiled.launches
+def test_a_list_op_whose_places_depend_on_each_other_runs_in_eager(name):
+    fn = DEPENDENT_PLACES[name]
+    ours = [torch.arange(1.0, 5), torch.arange(5.0, 9)]  # on the CPU, since eager's places race on a GPU
+    theirs = [t.clone() for t in ours]
+    with pytest.warns(UserWarning, match="one place writes what another place uses"):
+        result = torch.compile(fn, backend="fusile")(*ours)
+    torch.testing.assert_close((result, ours), (fn(*theirs), theirs), rtol=0, atol=0)
+
+
+def test_a_list_op_on_parts_of_a_tensor_is_compiled_while_they_are_apart():
+    def fn(flat, end, start):
+        parts = [flat[start:], flat[:end]]
+        torch._foreach_mul_(parts, parts)
+
+    compiled = Compilation(fn, dynamic=True, fullgraph=False)
+    compiled(ours := torch.full((8,), 2.0, device=DEVICE), 3, 4)
+    assert ours.tolist() == [4, 4, 4, 2, 4, 4, 4, 4] and compiled.launches
+    with pytest.warns(UserWarning, match="one place writes what another place uses"):
+        compiled(ours, 5, 4)
 
 
 @pytest.mark.parametrize(
@@ -486,7 +499,7 @@ def hidden_reshape(x):
 
 @torch.compiler.allow_in_graph
 def hidden_list_write(x):
-    torch._foreach_add_([x, x], 1.0)
+    torch._foreach_zero_([x, x])
 
 
 @torch._dynamo.nonstrict_trace
@@ -503,7 +516,7 @@ def nonstrict_write(x):
         (lambda x: hidden_write_to_own_windows(x), "writes through `unfold`"),
         (lambda x: (pair := hidden_windows_of_a_result(x), pair[1].add_(1))[0], "writes through `unfold`"),
         (lambda x: (z := x.t() // x.new_ones(5, 4), hidden_reshape(z).add_(1))[0], "strides that `reshape` meets"),
-        (lambda x: hidden_list_write(x), "applies `_foreach_add_` inside"),
+        (lambda x: hidden_list_write(x), "one place writes what another place uses"),
     ],
 )
 def test_writes_and_views_inside_a_function_that_is_allowed_in_the_graph(fn, reason):

@@ -6,12 +6,13 @@ A node may take or give hundreds of tensors, as in an optimizer's step, so no qu
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 
 from fusile.frontends.torch.workarounds.dynamo_graph import all_nodes, is_list_op, targets_of
-from fusile.ir.ops import leaves
+from fusile.ir.ops import leaves, span
 from fusile.torch_api import tracing
 from fusile.torch_api.opaque_calls import OpaqueBody, bodies_of
 
@@ -91,22 +92,53 @@ class Aliases:
     def has_dependent_places(self, node: Node) -> bool:
         """Whether this is an in-place `_foreach` op that writes at one place what another place reads or writes.
 
+        `_foreach_add_([a, b], [b, a])` is one. It is traced as if it read all its lists first, while eager takes one
+        place at a time on the CPU, and lets the places race on a GPU. The chunks of one tensor are independent.
         Two inputs of the graph count as apart, since each call checks that they are.
         """
-        targets = targets_of(node) if is_list_op(node) else []
-        if len(targets) < 2:
+        if not is_list_op(node) or not (targets := set(targets_of(node))):
             return False
         uses = [(x, place) for argument in (*node.args, *node.kwargs.values()) for x, place in _places(argument)]
-        places: dict[Node | Storage, set[int | None]] = {}
         viewed = {s for x, _ in uses if x.op != "placeholder" or x in self.hidden for s in self.memory_of(x)}
-
-        def identities(x: Node) -> list[Node | Storage]:
-            return [storage if storage in viewed else x for storage in self.memory_of(x)]
-
+        sharers: dict[Node | Storage, list[_Use]] = {}
         for x, place in uses:
-            for identity in identities(x):
-                places.setdefault(identity, set()).add(place)
-        return any(len(places[identity]) > 1 for target in targets for identity in identities(target))
+            for storage in self.memory_of(x):
+                use = _Use(tracing.unwrapped(tracing.example_of(x)), place, x in targets)
+                sharers.setdefault(storage if storage in viewed else x, []).append(use)
+        return any(map(_may_conflict, sharers.values()))
+
+
+class _Use(NamedTuple):
+    tensor: torch.Tensor
+    place: int | None
+    is_written: bool
+
+
+def _may_conflict(uses: list[_Use]) -> bool:
+    """Whether two places use overlapping address ranges of one storage, and one of these tensors is written.
+
+    With dynamic sizes, the comparisons add guards.
+    """
+    if len({use.place for use in uses}) < 2 or not any(use.is_written for use in uses):
+        return False
+    layouts = (n for t, _, _ in uses for n in (*t.shape, *t.stride(), t.storage_offset()))
+    if None in map(tracing.example_size, layouts):
+        return True
+    runs: list[list[_Use]] = []  # each holds tensors whose address ranges overlap
+    end = 0
+    for use in sorted(uses, key=lambda use: tracing.example_size(_start(use.tensor))):
+        t = use.tensor
+        if not runs or _start(t) >= end:
+            runs.append([])
+        runs[-1].append(use)
+        if (reach := _start(t) + span(t.shape, t.stride()) * t.itemsize) > end:
+            end = reach
+    return any(len({use.place for use in run}) > 1 and any(use.is_written for use in run) for run in runs)
+
+
+def _start(t: torch.Tensor) -> int:
+    """The position of the first element in its storage, in bytes."""
+    return t.storage_offset() * t.itemsize
 
 
 def _places(argument: object) -> list[tuple[Node, int | None]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fusile.aten.graphs import replace, same_sizes
+from fusile.aten.graphs import same_sizes
 from fusile.frontends.torch.workarounds.aliases import Aliases
 from fusile.frontends.torch.workarounds.dynamo_graph import (
     expands,
@@ -32,7 +32,6 @@ def rewrite_dynamo_graph(gm: GraphModule) -> None:
     """Each rewrite gives the nodes that it has changed."""
     rewrites = (
         _index_for_expansions,
-        _take_places_in_turn,
         _count_list_writes,
         _keep_layouts,
         _lay_out_as_eager,
@@ -54,36 +53,6 @@ def _index_for_expansions(aliases: Aliases) -> Iterator[Node]:
                 view.op, view.target = "call_function", operator.getitem
                 view.args, view.kwargs = (source, (None,) * added + (...,)), {}
                 yield view
-
-
-def _take_places_in_turn(aliases: Aliases) -> Iterator[Node]:
-    """An in-place `_foreach` op is traced as if it read all its lists first, while eager takes one place at a time.
-
-    Where that matters, as in `_foreach_add_([a, b], [b, a])`, each place becomes an op of its own.
-    """
-    for node in filter(aliases.has_dependent_places, aliases.nodes):
-        targets = targets_of(node)
-        with node.graph.inserting_before(node):
-            for place in range(len(targets)):
-                args = tuple(_at_place(node, key, x, place) for key, x in enumerate(node.args))
-                kwargs = {key: _at_place(node, key, x, place) for key, x in node.kwargs.items()}
-                step = node.graph.create_node(node.op, node.target, args, kwargs)
-                step.meta.update(node.meta, example_value=None)
-                yield step
-        for user in list(node.users):  # the op returns its targets, which Dynamo takes out one by one
-            position: Any = user.args[1]
-            replace(user, targets[position])
-        node.graph.erase_node(node)
-
-
-def _at_place(node: Node, key: int | str, argument: Any, place: int) -> Any:
-    """The part of a `_foreach` op's argument that belongs to one place of its lists."""
-    if isinstance(argument, list | tuple):
-        return [argument[place]]
-    is_scalars = name_of(node).startswith("_foreach_addc") and key in (3, "scalars") and isinstance(argument, Node)
-    if is_scalars and isinstance(tracing.example_of(argument), torch.Tensor):  # it holds a number for each place
-        return node.graph.call_function(operator.getitem, (argument, slice(place, place + 1)))
-    return argument
 
 
 def _count_list_writes(aliases: Aliases) -> Iterator[Node]:

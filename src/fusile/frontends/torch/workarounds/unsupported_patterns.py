@@ -66,8 +66,10 @@ def _list_writes(aliases: Aliases, untracked: set[Node]) -> Iterator[Fault]:
         is_tracked = node not in untracked and any(isinstance(t, torch.Tensor) and t.requires_grad for t in operands)
         if is_tracked and any(map(_is_recorded_view, targets)):  # it would keep its old history
             yield node, f"applies `{name_of(node)}` to a view, and needs its gradient"
-        if targets and node in aliases.hidden and (is_tracked or aliases.has_dependent_places(node)):
-            # Elsewhere these two are rewritten, which cannot be done inside such a function.
+        if aliases.has_dependent_places(node):
+            yield node, f"applies `{name_of(node)}` to lists in which one place writes what another place uses"
+        if targets and is_tracked and node in aliases.hidden:
+            # Elsewhere a rewrite counts its writes, which cannot be done inside such a function.
             yield node, f"applies `{name_of(node)}` inside a function marked `allow_in_graph`"
 
 
