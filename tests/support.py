@@ -74,9 +74,9 @@ def check_schedule(schedule, fusion):
         torch.testing.assert_close(got, want, rtol=0, atol=0, msg=lambda text: f"{text}\n{schedule}")
 
 
-def compile_traced(fn, *args, device=None, dynamic=False):
+def compile_traced(fn, *args, device=None, dynamic=False, pinned_plans=()):
     """Traces without Dynamo, which is much faster. `.run` takes a list of arguments."""
-    options = replace(Options.parse(), device=device)
+    options = replace(Options.parse(), device=device, pinned_plans=dict(pinned_plans))
     graph = make_fx(lambda *a: tuple(leaves(fn(*a))), tracing_mode="symbolic" if dynamic else "fake")(*args)
     return compile_fusion(*translate(graph, options), options)
 
@@ -84,9 +84,10 @@ def compile_traced(fn, *args, device=None, dynamic=False):
 class Compilation:
     """Calls `fn` through Fusile, and tells what ran where. `device` is the description to plan for."""
 
-    def __init__(self, fn, device=None, dynamic=False, fullgraph=True):
+    def __init__(self, fn, device=None, dynamic=False, fullgraph=True, pinned_plans=()):
         self.graphs = []
-        self.backend = make_backend(replace(Options.parse(), device=device), lambda _, graph: self.graphs.append(graph))
+        options = replace(Options.parse(), device=device, pinned_plans=dict(pinned_plans))
+        self.backend = make_backend(options, lambda _, graph: self.graphs.append(graph))
         self.fn = torch.compile(fn, backend=self.backend, dynamic=dynamic, fullgraph=fullgraph)
 
     def __call__(self, *args, **kwargs):

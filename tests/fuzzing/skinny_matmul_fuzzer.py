@@ -6,15 +6,14 @@ PYTHONPATH=tests python -m fuzzing.skinny_matmul_fuzzer FIRST_SEED TRIES
 import random
 import sys
 import traceback
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from schedulers.pinning import choose_plans
 from support import DEVICE, Compilation, integers
 
 from fusile import nvfp4
 from fusile.ir.device import H100, TINY
-from fusile.runtime import specialization
 from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
 
 MOST_TILES = 12  # larger kernels take long to compile
@@ -85,25 +84,28 @@ def draw(rng):
 
 @torch.no_grad()
 def check(seed):
-    """Whether a product plan ran."""
-    rng, ranked = random.Random(seed), specialization.rank_plans
+    """Runs one product under the ranking's plans, and then under random ones. Returns whether a product plan ran."""
+    rng = random.Random(seed)
     torch.manual_seed(seed)
-    torch.compiler.reset()
-
-    def shuffled(*given):
-        plans = list(ranked(*given))
-        if plans and isinstance(plans[0], SkinnyMatmulPlan):
-            plans = [plan for plan in plans if plan.n_tiles * plan.m_tiles * plan.unroll <= MOST_TILES]
-            rng.shuffle(plans)
-        return plans
-
     kind, function, reference, arguments = draw(rng)
-    compiled = Compilation(function, device=rng.choice([H100, TINY]), dynamic=None)
-    with mock.patch.object(specialization, "rank_plans", shuffled):
-        for m in rng.sample([1, 2, 3, 8, 9, 17, 24, 32], rng.choice([1, 3])):
-            given = arguments(m)
-            assert torch.equal(compiled(*given), (reference or function)(*given)), (seed, kind, m, compiled.plans)
-    return any(isinstance(plan, SkinnyMatmulPlan) for plan in compiled.plans)
+    device = rng.choice([H100, TINY])
+    calls = [arguments(m) for m in rng.sample([1, 2, 3, 8, 9, 17, 24, 32], rng.choice([1, 3]))]
+
+    def run(pinned):
+        torch.compiler.reset()
+        compiled = Compilation(function, device, dynamic=None, pinned_plans=pinned)
+        for x, ends in calls:
+            wanted = (reference or function)(x, ends)
+            assert torch.equal(compiled(x, ends), wanted), (seed, kind, len(x), compiled.plans)
+        return compiled
+
+    def shuffled(plans):
+        rng.shuffle(plans)
+        products = [plan for plan in plans if isinstance(plan, SkinnyMatmulPlan)]
+        return [plan for plan in products if plan.n_tiles * plan.m_tiles * plan.unroll <= MOST_TILES]
+
+    pinned = choose_plans(run({}).graphs, shuffled)
+    return bool(pinned) and any(isinstance(plan, SkinnyMatmulPlan) for plan in run(pinned).plans)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from support import DEVICE, Compilation, check_against_eager, normal
 
 from fusile.ir.device import TINY
 from fusile.kernel_ir.nodes import Access, Apply, Copy, If, statements, walk
-from fusile.runtime import specialization
 from fusile.schedule.stage import Memory
 from fusile.schedulers.row.plan import RowPlan
 
@@ -20,8 +19,8 @@ def bf16(*shape):
     return normal(*shape, dtype=torch.bfloat16)
 
 
-def last_variant(fn, *args):
-    compiled = Compilation(fn)
+def last_variant(fn, *args, plan=None):
+    compiled = Compilation(fn, pinned_plans={type(plan): plan} if plan else {})
     check_against_eager(compiled, fn, *args)
     (variant,) = compiled.runners[-1].chosen
     return variant
@@ -32,22 +31,17 @@ def text_of(variant):
     return source.text
 
 
-def force(monkeypatch, plan):
-    monkeypatch.setattr(specialization, "rank_plans", lambda *_: [plan])
-
-
 SHIFTED = RowPlan(vector_width=8, threads_per_row=8, rows_per_block=4, unroll=5, shifted=True)
 
 
-def test_odd_rows_of_several_axes_move_in_vectors(monkeypatch):
-    force(monkeypatch, SHIFTED)
-    variant = last_variant(lambda x, s: (x * s).softmax(-1), bf16(3, 37, 301), bf16(37, 1))
+def test_odd_rows_of_several_axes_move_in_vectors():
+    variant = last_variant(lambda x, s: (x * s).softmax(-1), bf16(3, 37, 301), bf16(37, 1), plan=SHIFTED)
     assert {s.width for s in statements(variant.kernel.body) if isinstance(s, Copy)} == {8}
 
 
-def test_only_the_first_and_last_vectors_of_a_row_are_ragged(monkeypatch):
-    force(monkeypatch, SHIFTED)
-    loads = re.findall(r"load<8(, Index)?>", text_of(last_variant(lambda x: x.softmax(-1), bf16(12, 301))))
+def test_only_the_first_and_last_vectors_of_a_row_are_ragged():
+    variant = last_variant(lambda x: x.softmax(-1), bf16(12, 301), plan=SHIFTED)
+    loads = re.findall(r"load<8(, Index)?>", text_of(variant))
     assert loads == [", Index", "", ", Index"]
 
 
@@ -61,13 +55,12 @@ def test_a_vector_computes_only_its_piece_of_a_cat(seam, branches):
 
 
 @pytest.mark.parametrize(("name", "held"), [("exp2", False), ("sin", True)])
-def test_only_a_costly_function_is_held_rather_than_repeated(name, held, monkeypatch):
+def test_only_a_costly_function_is_held_rather_than_repeated(name, held):
     def fn(x):
         y = getattr(x.float(), name)()
         return (y * y.sum(-1, keepdim=True)).to(x.dtype)
 
-    force(monkeypatch, replace(SHIFTED, shifted=False))
-    body = last_variant(fn, bf16(12, 320)).kernel.body
+    body = last_variant(fn, bf16(12, 320), plan=replace(SHIFTED, shifted=False)).kernel.body
     loops = [s for s in body if any(isinstance(x, Apply) and x.function.name == name for x in walk([s]))]
     assert len(loops) == (1 if held else 2)
 

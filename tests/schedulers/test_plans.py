@@ -7,12 +7,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from schedulers.pinning import choose_plans
 from schedulers.planted import lose_the_last_element
 from support import DEVICE, Compilation, check_against_eager, normal
 
 from fusile.ir.device import A100, B200, H100, TINY
-from fusile.runtime import specialization
-from fusile.schedulers.registry import rank_plans
 from fusile.schedulers.row.plan import RowPlan
 from fusile.targets.cuda.nvrtc import compile_cubin
 
@@ -107,29 +106,30 @@ def features(plan):
     return frozenset(found)
 
 
-def force(monkeypatch, choice):
-    """Make each kernel take a plan with its `choice`-th distinct set of features. Returns how many there are."""
-    counts = []
+def with_features(choice, counts, plans):
+    """The plans in a random order, but first those with the `choice`-th distinct set of features.
 
-    def ranked(analysis, device, pressure=0):
-        plans = rank_plans(analysis, device, pressure)
-        random.Random(choice).shuffle(plans)
-        kinds = sorted({features(plan) for plan in plans}, key=sorted)
-        counts.append(len(kinds))
-        return sorted(plans, key=lambda plan: features(plan) != kinds[choice % len(kinds)])
-
-    monkeypatch.setattr(specialization, "rank_plans", ranked)
-    return counts
+    Appends to `counts` how many distinct sets there are.
+    """
+    random.Random(choice).shuffle(plans)
+    kinds = sorted({features(plan) for plan in plans}, key=sorted)
+    counts.append(len(kinds))
+    return sorted(plans, key=lambda plan: features(plan) != kinds[choice % len(kinds)])
 
 
-def variants(monkeypatch, fn):
-    """Yields `fn` compiled with each distinct set of features in turn. Call each before asking for the next."""
-    choice, choices = 0, 1
-    while choice < choices:
+def variants(fn):
+    """Yields `fn` compiled with the ranking's plans, and then with each distinct set of features in turn.
+
+    Call each before asking for the next.
+    """
+    yield (ranked := Compilation(fn, TINY))
+    choice, counts = 0, [1]
+    while choice < max(counts):
         torch.compiler.reset()
-        counts = force(monkeypatch, choice)
-        yield Compilation(fn, TINY)
-        choice, choices = choice + 1, max(counts)
+        pinned = choose_plans(ranked.graphs, partial(with_features, choice, counts))
+        yield (compiled := Compilation(fn, TINY, pinned_plans=pinned))
+        assert set(compiled.plans) <= set(pinned.values())
+        choice += 1
 
 
 def with_spikes(x, axis):
@@ -173,10 +173,10 @@ def unseen(expected, seen):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_every_variant_is_right(name, monkeypatch):
+def test_every_variant_is_right(name):
     fn, make, expected = PROGRAMS[name]
     seen = set()
-    for compiled in variants(monkeypatch, fn):
+    for compiled in variants(fn):
         check_on_all_inputs(compiled, fn, make())
         assert not compiled.calls
         seen.update(map(features, compiled.plans))
@@ -215,7 +215,7 @@ def test_a_variant_fails_if_it_loses_its_last_element(name, is_hit, expected, mo
     fn, make, _ = PROGRAMS[name]
     lose_the_last_element(monkeypatch, is_hit)
     seen = set()
-    for compiled in variants(monkeypatch, fn):
+    for compiled in variants(fn):
         with pytest.raises(AssertionError, match="too far from the exact value"):
             check_on_all_inputs(compiled, fn, make())
         seen.update(map(features, compiled.plans))

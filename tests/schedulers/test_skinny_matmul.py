@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fuzzing import skinny_matmul_fuzzer
+from schedulers.pinning import choose_plans
 from schedulers.planted import lose_the_last_element
 from support import DEVICE, Compilation, compile_traced, integers
 
 from fusile import DataType, FusionDefinition, ParallelType, ScheduleError
 from fusile.ir.device import A100, B200, TINY
-from fusile.runtime import specialization
 from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
 from fusile.targets.cuda.nvrtc import compile_cubin
 
@@ -69,31 +69,35 @@ def test_dequantization_written_as_tensor_code_fuses(fn, m, n, k, dtype):
     assert sum(isinstance(plan, SkinnyMatmulPlan) for plan in compiled.plans) == 1
 
 
-def by_a_random_plan(seed, monkeypatch):
+def by_a_random_plan(seed):
     """An int8 product and its exact value. Even seeds take mma, and odd ones dp4a."""
     rng = random.Random(seed)
     m, n, k = rng.choice([1, 2, 9, 20, 32][: 5 - seed % 2 * 2]), rng.randint(33, 90), rng.choice([72, 77, 256, 1000])
     a, w = whole_range(m, k), whole_range(n, k)
-    instruction, ranked = ["mma", "dp4a"][seed % 2], specialization.rank_plans
+    instruction = ["mma", "dp4a"][seed % 2]
 
-    def one_at_random(*given):
-        plans = [p for p in ranked(*given) if p.instruction == instruction and p.tiles * p.width <= 20]
-        return [rng.choice(plans)]
+    def product(a, w):
+        return torch._int_mm(a, w.T)
 
-    monkeypatch.setattr(specialization, "rank_plans", one_at_random)
-    compiled = compile_traced(lambda a, w: torch._int_mm(a, w.T), a, w, device=TINY)
+    def shuffled(plans):
+        rng.shuffle(plans)
+        return [plan for plan in plans if plan.instruction == instruction and plan.n_tiles * plan.m_tiles <= 20]
+
+    pinned = choose_plans([compile_traced(product, a, w, device=TINY)], shuffled)
+    assert len(pinned) == 1
+    compiled = compile_traced(product, a, w, device=TINY, pinned_plans=pinned)
     return compiled.run([a, w])[0].double(), exact(a, w)
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_plan_is_exact(seed, monkeypatch):
-    assert torch.equal(*by_a_random_plan(seed, monkeypatch))
+def test_any_plan_is_exact(seed):
+    assert torch.equal(*by_a_random_plan(seed))
 
 
 @pytest.mark.parametrize("seed", range(2), ids=["mma", "dp4a"])
 def test_a_plan_that_loses_its_last_element_is_not_exact(seed, monkeypatch):
     lose_the_last_element(monkeypatch)
-    assert not torch.equal(*by_a_random_plan(seed, monkeypatch))
+    assert not torch.equal(*by_a_random_plan(seed))
 
 
 def test_what_lies_past_the_end_of_the_sum_adds_nothing():
