@@ -134,7 +134,7 @@ def test_the_gradient_of_chunks_of_which_one_changes():
         return torch.autograd.grad(f(t[..., :2], t[..., 2:]).sum(), w)
 
     w = integers(2, 3, 4).requires_grad_()
-    with pytest.warns(UserWarning, match=r"needs its gradient(?s:.*)test_input_places.py:\d+: "):
+    with pytest.warns(UserWarning, match=r"needs its gradient(?s:.*)test_input_guards.py:\d+: "):
         torch.testing.assert_close(gradient(Compilation(fn)), gradient(fn), rtol=0, atol=0)
 
 
