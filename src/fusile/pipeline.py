@@ -1,4 +1,11 @@
-"""The stages of the compiler, in order."""
+"""The compiler's table of contents: this file calls every stage, in order.
+
+simplify           rewrites the whole fusion                              (rewrite/)
+cut                decides which ops share a kernel                       (segment/)
+build_program      surrounds the launches with allocations and calls      (host/)
+_compile_kernels   plans, schedules, lowers and compiles each segment     (runtime/, which asks schedulers/)
+_link              turns the host program into a Python function          (runtime/linking.py)
+"""
 
 from __future__ import annotations
 
@@ -36,27 +43,31 @@ from fusile.targets.emulator.target import Emulator
 
 @dataclass(frozen=True)
 class Compiled:
+    """A compiled fusion. `run` takes the list of its arguments, and returns the list of its results."""
+
     program: Program
-    runners: Mapping[Segment, SegmentRunner | HandRunner]  # segments of equal structure share one
+    runners: Mapping[Segment, SegmentRunner | HandRunner]  # Segments of equal structure share one runner.
     run: BoxedFunction
-    hints: Mapping[Var, int]  # the value of each size symbol in the first call
+    hints: Mapping[Var, int]  # Each size symbol had this value in the first call.
 
     @property
     def whole_program(self) -> Program:
-        """The host program with the workspaces and finishing kernels of the plans in use."""
+        """Return the host program, with the workspaces and finishing kernels of the plans that are in use."""
         return inline_subprograms(self.program, lambda segment: self.runners[segment].subprogram(segment.sizes))
 
 
 def compile_fusion(
     fusion: Fusion, hints: Mapping[Var, int], options: Options, lazy: bool = False, checked: bool = False
 ) -> Compiled:
-    """`hints` has a typical value for each size symbol. Strict mode also verifies the IR of every stage.
+    """Compile a fusion with the automatic schedulers. Strict mode also verifies the IR after every stage.
 
-    If `lazy`, kernels may still be compiling when this returns, and their first launches wait for them.
-    If `checked`, the caller sees to it that the inputs have the fusion's types and strides.
+    `hints` has a typical value for each size symbol. If `lazy` is set, kernels may still be compiling when this
+    returns, and their first launches wait for them. If `checked` is set, the caller guarantees that the inputs have the
+    fusion's types and strides.
     """
     loops = [op for op in fusion.ops if isinstance(op, Loop)]
-    hints = {**hints, **{v: n for loop in loops for v, n in loop.first_turn.items()}}
+    for loop in loops:
+        hints = {**hints, **loop.first_iteration}
     bodies: dict[Call, Segmented] = {loop: _segment(loop.body, hints, options) for loop in loops}
     segmented = replace(_segment(fusion, hints, options), bodies=bodies)
     options.show("segments", segmented)
@@ -69,7 +80,7 @@ def compile_fusion(
 
 
 def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
-    """A program that was scheduled by hand, at constant sizes. What is illegal is refused here, before any launch."""
+    """Compile a program that was scheduled by hand, at constant sizes. An illegal schedule raises before any launch."""
     segmented, states = schedule.divide()
     program = build_program(segmented, checked=True)
     runners = {s: HandRunner(state, s.origins, _context(s, options)) for s, state in states.items()}
@@ -77,6 +88,7 @@ def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
 
 
 def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segmented:
+    """Simplify a fusion, and cut it into kernels and library calls."""
     fusion = simplify(fusion, hints, options.batch_invariant)
     options.show("fusion", fusion)
     if options.strict:
@@ -89,11 +101,13 @@ def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segm
 def _link(
     program: Program, runners: Mapping[Segment, SegmentRunner | HandRunner], hints: Mapping[Var, int], options: Options
 ) -> Compiled:
+    """Connect the host program's launches to their runners, and make it callable."""
+
     def launcher(segment: Segment) -> Callable[..., None]:
         runner = runners[segment]
         if options.check and isinstance(runner, SegmentRunner):
             return Checked(runner, segment)
-        return runner.__call__  # a bound method is quicker to call
+        return runner.__call__  # A bound method is quicker to call than the object.
 
     compiled = Compiled(program, runners, link(program, launcher, options), hints)
     if options.strict or "host" in options.dump:
@@ -107,7 +121,11 @@ def _link(
 def _compile_kernels(
     segments: list[Segment], hints: Mapping[Var, int], options: Options, lazy: bool
 ) -> dict[Segment, SegmentRunner]:
-    """Each distinct segment is lowered in turn, while other threads compile those before it. The longest go first."""
+    """Give each segment a runner, and compile one kernel for each distinct segment.
+
+    This thread lowers the segments one by one, while the pool runs NVRTC on those already lowered. The longest segments
+    go first, since they take the longest to compile.
+    """
     distinct: dict[object, SegmentRunner] = {}
     runners, waits = {}, []
     for segment in sorted(segments, key=lambda segment: -len(segment.fusion.ops)):
@@ -117,7 +135,9 @@ def _compile_kernels(
             distinct[key] = SegmentRunner(segment.fusion, segment.origins, context, segment.count)
             waits.append(distinct[key].prepare(tuple(size.evaluate(hints) for size in segment.sizes)))
         runners[segment] = distinct[key]
-    for wait in waits[:1] if lazy else waits:  # the first shows whether there is a toolchain
+    if lazy:
+        waits = waits[:1]  # The first kernel is still waited for, since it shows whether there is a toolchain.
+    for wait in waits:
         wait()
     return runners
 
@@ -132,5 +152,5 @@ def _target(device: torch.device, options: Options) -> Target:
 
 @cache
 def _pool(process: int) -> Executor:
-    """One for each process: threads do not survive a fork."""
+    """Return the threads that run NVRTC. Each process has its own pool, because threads do not survive a fork."""
     return ThreadPoolExecutor(os.cpu_count(), "fusile")

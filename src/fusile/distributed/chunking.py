@@ -184,7 +184,7 @@ def _evaluate(loop: Loop, *arguments: Any) -> list[torch.Tensor]:
     values = Environment(zip(loop.args, arguments, strict=True))
     for t in loop.outputs:
         values[t] = torch.empty_strided(*values.read((t.shape, t.strides)), dtype=t.dtype, device=t.device)
-    for _ in values.turns(loop.index, loop.count, loop.lengths):
+    for _ in values.iterations(loop.index, loop.count, loop.lengths):
         for chunk in loop.chunks:
             values.take_chunk(chunk)
         for t, result in zip(loop.body.outputs, evaluate(loop.body, values.read(loop.body.inputs)), strict=True):

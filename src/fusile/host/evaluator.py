@@ -65,7 +65,7 @@ def evaluator(program: Program, compiler: Compiler) -> BoxedFunction:
                 case Wait():
                     values[node.collective.work]()
                 case ForLoop():
-                    for _ in values.turns(node.index, node.count, node.lengths):
+                    for _ in values.iterations(node.index, node.count, node.lengths):
                         take(node.body, values)
                 case GetCurrentStream():
                     values[node.stream] = streams_of(node.device).current()

@@ -118,7 +118,7 @@ class _Simulation:
                 case Call():
                     self.call(node)
                 case ForLoop():
-                    for _ in self.sizes.turns(node.index, node.count, node.lengths):
+                    for _ in self.sizes.iterations(node.index, node.count, node.lengths):
                         self.take(node.body)
                 case GetCurrentStream():
                     self.streams[node.stream] = self.current

@@ -1,4 +1,4 @@
-"""Appends ops to a fusion. Shapes broadcast as in NumPy; types are never promoted, the caller names them."""
+"""`Builder`, which appends ops to a fusion. Shapes broadcast as in NumPy, but types are never promoted."""
 
 from __future__ import annotations
 
@@ -38,14 +38,15 @@ Positions = Callable[..., Sequence[Expr | Tensor]]
 
 
 def constant(value: Number, dtype: torch.dtype) -> Constant:
-    """`value` converted as `Tensor.to` would: floats round, and integers wrap."""
+    """Convert `value` as `Tensor.to` would, so that floats round and integers wrap."""
     return Constant(_converted(repr(value), value, dtype), dtype)
 
 
 @lru_cache(1024)
 def _converted(_: str, value: Number, dtype: torch.dtype) -> Number:
-    """The text tells apart what `==` does not, such as the two zeros."""
-    wide = torch.float64 if isinstance(value, float) else torch.int64 if value < 2**63 else torch.uint64
+    """Convert a number. The first argument is its text, so that the cache tells 0.0 from -0.0, which `==` does not."""
+    integer_type = torch.int64 if value < 2**63 else torch.uint64
+    wide = torch.float64 if isinstance(value, float) else integer_type
     return torch.tensor(value, dtype=wide, device="cpu").to(dtype).item()
 
 
@@ -55,12 +56,18 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 class Builder:
+    """Collects ops in `ops`. Each method appends one or a few, and returns the resulting tensor.
+
+    total = b.reduce(SUM, [x], axes=[1])[0]
+    y = b.apply("div", x, b.unsqueeze(total, [1]))
+    """
+
     def __init__(self, device: torch.device, prefix: str = "t") -> None:
         self.ops: list[Op] = []
-        self.device = device  # of the tensors to come
-        self.origin = Origin()  # of the ops to come
-        self.prefix = prefix  # of their names
-        self._storages: dict[Tensor, Tensor] = {}  # of the views
+        self.device = device  # New tensors get this device.
+        self.origin = Origin()  # New ops get this origin.
+        self.prefix = prefix  # The names of new tensors begin with this.
+        self._storages: dict[Tensor, Tensor] = {}  # For each view, this is the tensor that owns its memory.
         self._numbers = itertools.count()
 
     def name(self, prefix: str = "") -> str:
@@ -74,7 +81,7 @@ class Builder:
         return op.out
 
     def lay_out(self, t: Tensor, strides: Shape, *, alias: bool = False) -> Tensor:
-        """Give strides to the result of the latest op. With `alias`, that index map is a view of its source."""
+        """Set the strides of the latest op's result. With `alias`, that op, an index map, becomes a view of its source."""
         last = self.ops[-1]
         if t not in last.outputs or isinstance(last, Call) or (alias and not isinstance(last, IndexMap)):
             raise ValueError(f"{t} is not the result of the latest op, or not that of an index map")
@@ -85,7 +92,7 @@ class Builder:
         return new
 
     def as_view(self, t: Tensor) -> Tensor:
-        """Let the result of the latest op, an index map, share its source's memory if strides can say how."""
+        """Make the result of the latest op, an index map, a view of its source if strides can express the map."""
         op = self.ops[-1]
         assert isinstance(op, IndexMap)
         offset = op.source.offset(op.index)
@@ -94,7 +101,7 @@ class Builder:
         return t if len(strides) < len(steps) or ZERO in t.shape else self.lay_out(t, strides, alias=True)
 
     def storage(self, t: Tensor) -> Tensor:
-        """The tensor that owns the memory of `t`."""
+        """Return the tensor that owns the memory of `t`."""
         return self._storages.get(t, t)
 
     # Elementwise
@@ -102,7 +109,10 @@ class Builder:
     def apply(
         self, name: str, *operands: Operand, dtype: torch.dtype | None = None, shape: Shape | None = None
     ) -> Tensor:
-        """A function of the table. Unless given, the type is the first tensor's, a condition aside."""
+        """Apply a function of `functions.py`.
+
+        By default the result has the type of the first tensor that is not a condition.
+        """
         function = FUNCTIONS[name]
         tensors = [t for t in operands if isinstance(t, Tensor)]
         shape = broadcast_shapes(*(t.shape for t in tensors)) if shape is None else shape
@@ -121,18 +131,18 @@ class Builder:
         return self.apply("copy", constant(value, dtype), shape=shape)
 
     def iota(self, shape: Shape, value: Callable[..., Expr], dtype: torch.dtype = torch.int64) -> Tensor:
-        """The tensor whose element at (i, j, ...) is `value(i, j, ...)`."""
+        """Return the tensor whose element at (i, j, ...) is `value(i, j, ...)`."""
         out = self.tensor(shape, dtype)
         return self.add(Iota(outputs=(out,), value=value(*coordinates(shape)), origin=self.origin))
 
     def random_words(self, key: Tensor, shape: Shape) -> Tensor:
-        """32 random bits in each int64, which depend only on the key and on the element's place."""
+        """Return int64 elements with 32 random bits each, which depend only on the key and on the element's position."""
         place = flat(coordinates(shape), shape)
         counter, word = self.iota(shape, lambda *_: place // 4), self.iota(shape, lambda *_: place % 4)
         return self.apply("philox", key, counter, word, shape=shape)
 
     def _strides_like(self, operands: Sequence[Operand], shape: Shape) -> Shape | None:
-        """A result follows the order in memory of its first whole operand, as in eager."""
+        """Return strides in the memory order of the first operand that is not broadcast, as eager would choose them."""
         for t in operands:
             if isinstance(t, Tensor) and t.shape == shape and ZERO not in t.strides:
                 return dense_strides(shape, t.slowest_first())
@@ -174,15 +184,16 @@ class Builder:
     # Index maps
 
     def view(self, x: Tensor, shape: Shape, position: Callable[..., Sequence[Expr]], reshapes: bool = False) -> Tensor:
-        """The tensor whose element at (i, j, ...) is `x[position(i, j, ...)]`."""
+        """Return the tensor whose element at (i, j, ...) is `x[position(i, j, ...)]`."""
         at, out = tuple(position(*coordinates(shape))), self.tensor(shape, x.dtype)
         return self.add(IndexMap(outputs=(out,), source=x, index=at, reshapes=reshapes, origin=self.origin))
 
     def with_rank(self, x: Tensor, rank: int) -> Tensor:
+        """Prepend axes of one element until `x` has this rank."""
         return x if len(x.shape) == rank else self.unsqueeze(x, range(rank - len(x.shape)))
 
     def unsqueeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        """With new axes of one element at the positions `axes` of the result."""
+        """Insert axes of one element, at the positions `axes` of the result."""
         extents = iter(x.shape)
         shape = tuple(ONE if axis in axes else next(extents) for axis in range(len(x.shape) + len(axes)))
         return self.view(x, shape, lambda *at: [i for axis, i in enumerate(at) if axis not in axes])
@@ -206,12 +217,16 @@ class Builder:
         return self.view(x, shape, position, reshapes=True)
 
     def slice(self, x: Tensor, axis: int, start: Expr, length: Expr) -> Tensor:
-        """`length` elements from `start`, which must all exist."""
+        """Take `length` elements from `start` along `axis`. They must all exist."""
         shape = replaced(x.shape, axis, length)
         return self.view(x, shape, lambda *at: replaced(at, axis, start + at[axis]))
 
     def embed(self, x: Tensor, background: Operand | None, shape: Shape, starts: Shape, steps: Sequence[int]) -> Tensor:
-        """`background` (or zero) of `shape`, with element i of `x` at `starts + i * steps` where that exists."""
+        """Place `x` in a tensor of `shape` that is otherwise filled with `background`, or with zeros if that is None.
+
+        Element i of `x` goes to `starts + i * steps`, or is dropped if that lies outside. Padding, concatenation and
+        the gradient of a slice are all built from this.
+        """
         at, mask = [], TRUE
         for i, n, start, step in zip(coordinates(shape), x.shape, starts, steps, strict=True):
             at.append(ZERO if n is ONE else (i - start) // step)
@@ -222,11 +237,12 @@ class Builder:
         )
 
     def pad(self, x: Tensor, before: Shape, after: Shape) -> Tensor:
-        """Each axis grows by `before` and `after` zeros; negative amounts cut."""
+        """Pad each axis with `before` and `after` zeros. A negative amount cuts elements off."""
         shape = tuple(a + n + b for a, n, b in zip(before, x.shape, after, strict=True))
         return self.embed(x, constant(0, x.dtype), shape, before, [1] * len(shape))
 
     def cat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        """Concatenate by embedding each part, with the later parts as its background."""
         ends = list(itertools.accumulate(part.shape[axis] for part in parts))
         shape = replaced(parts[0].shape, axis, ends[-1])
         result = None
@@ -237,9 +253,9 @@ class Builder:
         return result
 
     def gather(self, x: Tensor, shape: Shape, position: Positions) -> Tensor:
-        """Like `view`, but a position may be an integer tensor that broadcasts to `shape`.
+        """Index `x` as `view` does, except that a position may be an integer tensor that broadcasts to `shape`.
 
-        A value of such a tensor outside [0, extent) fails a device-side assertion.
+        If a value of such a tensor is outside [0, extent), the kernel fails a device-side assertion.
         """
         at, lookups = self._look_up(x, shape, position)
         out = self.tensor(shape, x.dtype)
@@ -248,10 +264,11 @@ class Builder:
     def write(
         self, target: Tensor, value: Operand, shape: Shape, position: Positions, combiner: Combiner | None = None
     ) -> None:
-        """The reverse of `gather`: each element of `value`, broadcast to `shape`, goes to its position in `target`."""
+        """Scatter each element of `value`, broadcast to `shape`, to its position in `target`. This reverses `gather`."""
         at, lookups = self._look_up(target, shape, position)
         if isinstance(value, Tensor):
-            overlaps = self.storage(value) is self.storage(target)  # then all is read before any is written
+            # Then a copy makes sure that all is read before any is written.
+            overlaps = self.storage(value) is self.storage(target)
             value = self.with_rank(self.apply("copy", value) if overlaps else value, len(shape))
         written = (self.tensor(shape, target.dtype),)
         self.add(
@@ -267,7 +284,7 @@ class Builder:
         )
 
     def place(self, x: Tensor, size: Expr, offset: Expr, lookups: tuple[Lookup, ...] = ()) -> Tensor:
-        """New storage of `size` elements, with each of `x` at an `offset` of its own. The rest holds zeros."""
+        """Lay `x` out in new storage of `size` elements, each element at an `offset` of its own. The rest holds zeros."""
         storage = self.tensor((size,), x.dtype)
         self.add(LayoutStorage.of(storage, size - product(x.shape), self.origin))
         written = (self.tensor(x.shape, x.dtype),)
@@ -285,12 +302,14 @@ class Builder:
         return storage
 
     def _look_up(self, x: Tensor, shape: Shape, position: Positions) -> tuple[Shape, tuple[Lookup, ...]]:
+        """Return the index into `x`, in which each tensor position has become a bounds-checked lookup variable."""
         at, lookups = [], []
         for axis, i in enumerate(position(*coordinates(shape))):
             if isinstance(i, Tensor):
                 extent = self.iota((), lambda axis=axis: x.shape[axis])
                 checked = self.apply("checked_index", self.cast(i, torch.int64), extent, constant(1, torch.int64))
-                # Even the only position of an axis stays a variable, or its check would be dropped as unused.
+                # The variable gets at least two values, or it would simplify to zero and its check would be dropped as
+                # unused.
                 i = new_axis(f"g{axis}", const(2) if x.shape[axis] is ONE else x.shape[axis])
                 lookups.append((i, self.with_rank(checked, len(shape))))
             at.append(i)

@@ -18,10 +18,10 @@ State = Sequence[torch.Tensor]
 @dataclass(frozen=True, eq=False)
 class Combiner:
     name: str
-    cuda: str  # a struct in reduce.cuh
-    identity: Callable[[torch.dtype], tuple[Number, ...]]  # given the type of the state's first value
-    reference: Callable[[State], State]  # reduces the last axis
-    cost: int = 1  # roughly, instructions for each element
+    cuda: str  # This names a struct in reduce.cuh.
+    identity: Callable[[torch.dtype], tuple[Number, ...]]  # It is given the type of the state's first value.
+    reference: Callable[[State], State]  # It reduces the last axis, in PyTorch.
+    cost: int = 1  # It takes roughly this many instructions for each element.
 
     def __repr__(self) -> str:
         return self.name
@@ -57,17 +57,18 @@ PROD = Combiner("prod", "Product", lambda _: (1,), lambda s: [s[0].prod(-1, dtyp
 MAX = Combiner("max", "Max", lambda dtype: (_limits(dtype)[0],), lambda s: [s[0].amax(-1)])
 MIN = Combiner("min", "Min", lambda dtype: (_limits(dtype)[1],), lambda s: [s[0].amin(-1)])
 
-# The elementwise function that merges two states, for those whose state is one value.
+# For each combiner whose state is one value, this names the elementwise function that merges two states.
 PAIRWISE = {SUM: "add", PROD: "mul", MAX: "maximum", MIN: "minimum"}
 
-# (value, position): the first of the largest or the smallest values, where NaN beats them all.
+# The state is (value, position). The first of the largest or smallest values wins, and NaN beats them all.
 ARG_MAX = Combiner("arg_max", "ArgMax", lambda dtype: (_limits(dtype)[0], -1), partial(_extreme, torch.amax), 6)
 ARG_MIN = Combiner("arg_min", "ArgMin", lambda dtype: (_limits(dtype)[1], -1), partial(_extreme, torch.amin), 6)
 
-SELECTIONS = (MAX, MIN, ARG_MAX, ARG_MIN)  # these pick an element, and so never round
+SELECTIONS = (MAX, MIN, ARG_MAX, ARG_MIN)  # These pick an element, and so never round.
 
-# (mean, sum of squared deviations, count); an element x is (x, 0, 1).
+# The state is (mean, sum of squared deviations, count). An element x enters as (x, 0, 1).
 WELFORD = Combiner("welford", "Welford", lambda _: (0, 0, 0), _welford, 10)
 
-# (largest, sum of exp(x - largest)); an element x is (x, 1). Equal infinities differ by zero here.
+# This is online softmax. The state is (largest, sum of exp(x - largest)), and an element x enters as (x, 1). The
+# difference of two equal infinities counts as zero here.
 MAX_SUM = Combiner("max_sum", "MaxSum", lambda _: (-math.inf, 0), _max_sum, 9)

@@ -1,4 +1,4 @@
-"""The two calls whose work runs beside other work: a collective, and a loop over chunks."""
+"""The two kinds of call whose work overlaps with other work: a collective, and a loop over chunks."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ COMMUNICATION = "communication"
 class Collective(Call):
     """Starts communication. The target returns its results, and a function that waits for them.
 
-    If it `aliases`, it works in the memory of its first argument, which is no view and has no other use.
+    If `aliases` is set, it works in place in its first argument, which then is not a view and has no other use.
     """
 
     result: tuple[Any, Opaque]
@@ -38,19 +38,21 @@ class Chunk:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Loop(Call):
-    """Runs `body` for each value of `index`. No turn needs another's results. The target is its reference meaning.
+    """Runs `body` for each value of `index`. The iterations are independent, so they may run on different streams.
 
-    The body reads tensors from outside, or chunks of them. Each of its outputs is a chunk of one of the loop's.
+    The body reads tensors from outside the loop, or chunks of them. Each of its outputs is a chunk of one of the loop's
+    outputs. The call's `target` is the reference meaning of the whole loop.
     """
 
     index: Var
     count: int
-    lengths: tuple[tuple[Var, Expr], ...]  # of uneven chunks, in terms of the index
+    lengths: tuple[tuple[Var, Expr], ...]  # Where chunks are uneven, this gives each length as a function of the index.
     chunks: tuple[Chunk, ...]
     body: Fusion
 
     @property
-    def first_turn(self) -> dict[Var, int]:
+    def first_iteration(self) -> dict[Var, int]:
+        """Return the index and the chunk lengths that the body's kernels are planned for."""
         return {self.index: 0} | {length: length.hi for length, _ in self.lengths}
 
     def __str__(self) -> str:

@@ -2,7 +2,7 @@
 
 import torch
 
-# Too large a number becomes NaN in PyTorch 2.11, and the largest finite one in 2.13.
+# A number that is too large for e4m3 becomes NaN in PyTorch 2.11, and the largest finite value in 2.13.
 _E4M3_SATURATES = not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 C_NAMES: dict[torch.dtype, str] = {
@@ -22,11 +22,11 @@ C_NAMES: dict[torch.dtype, str] = {
     torch.float32: "float",
     torch.float64: "double",
 }
-HALVES = (torch.float16, torch.bfloat16)  # the types that are computed two to a register
+HALVES = (torch.float16, torch.bfloat16)  # Values of these types are computed two to a register.
 
 
 def arithmetic_type(dtype: torch.dtype) -> torch.dtype:
-    """The type in which eager PyTorch computes with values of `dtype`."""
+    """Return the type in which eager PyTorch computes with values of `dtype`."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 

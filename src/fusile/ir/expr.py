@@ -32,14 +32,16 @@ MOST_PROOF_CASES = 32  # A proof tells apart no more combinations of the operand
 
 
 class Expr:
-    terms: Terms  # the constant term has the empty monomial
-    lo: int
+    """A sum of terms, each of which is an integer coefficient times a product of atoms."""
+
+    terms: Terms  # The constant term has the empty monomial.
+    lo: int  # The value is always between `lo` and `hi`, inclusive.
     hi: int
     vars: frozenset[Var]
-    sizes: frozenset[Var]  # the size symbols among `vars` and in their extents
-    value: int | None  # of a constant
-    text: str  # valid Python
-    length: int  # how many atoms the text has, counting a shared one each time that it appears
+    sizes: frozenset[Var]  # These are the size symbols among `vars` and in their extents.
+    value: int | None  # This is None unless the expression is a constant.
+    text: str  # The text is valid Python.
+    length: int  # The text has this many atoms, counting a shared one each time that it appears.
 
     def __add__(self, other: Expr | int) -> Expr:
         return _add(self, expr(other))
@@ -73,11 +75,11 @@ class Expr:
 
     @property
     def is_size(self) -> bool:
-        """Whether the value is known before a launch."""
+        """Return whether the value depends on no index, and so is known before a launch."""
         return self.vars <= self.sizes
 
     def atoms(self) -> Iterator[Atom]:
-        """Every atom, at any depth, operands first."""
+        """Yield every atom at any depth, each after its operands."""
         for monomial in self.terms:
             for atom in monomial:
                 for operand in atom.operands:
@@ -89,9 +91,9 @@ class Expr:
         return _substitute(self, used) if used else self
 
     def evaluate(self, values: Mapping[Var, Any]) -> Any:
-        """The value, where each variable is an integer or an integer tensor."""
+        """Compute the value, given an integer or an integer tensor for each variable."""
         result = 0
-        for monomial, k in self.terms.items():  # plain loops, since compiling spends much of its time here
+        for monomial, k in self.terms.items():  # These are plain loops, since compiling spends much of its time here.
             for atom in monomial:
                 k = k * atom.compute(values)
             result = result + k
@@ -99,6 +101,8 @@ class Expr:
 
 
 class Atom(Expr):
+    """A factor that the polynomial arithmetic does not look into, such as a variable or a quotient."""
+
     operands: tuple[Expr, ...]
 
     def rebuild(self, *operands: Expr) -> Expr:
@@ -161,7 +165,7 @@ class Negative(Atom):
         return 0, 1
 
     def sides(self) -> tuple[Expr, Expr]:
-        """The condition as `left < right`, with no minus sign."""
+        """Return `left` and `right` such that the condition is `left < right`, with no minus sign."""
         left = _polynomial({m: k for m, k in self.operands[0].terms.items() if k > 0})
         return left, _polynomial({m: -k for m, k in self.operands[0].terms.items() if k < 0})
 
@@ -278,7 +282,7 @@ def _polynomial(terms: Terms) -> Expr:
 
 
 def _rank(monomial: Monomial, k: int) -> tuple[bool, int, int, list[str]]:
-    """Terms stand in order of falling stride, the constant last."""
+    """Return the key that orders terms by falling stride, with the constant last."""
     return not monomial, -sum(a.is_size for a in monomial), -abs(k), [a.text for a in monomial]
 
 
@@ -291,11 +295,17 @@ def _term_range(monomial: Monomial, k: int, range_of: Callable[[Atom], Range]) -
 
 
 def render(e: Expr, atom: Callable[[Atom], str]) -> str:
-    """`e` as a sum of products, with each atom written by `atom`."""
+    """Write `e` as a sum of products, with each atom written by `atom`."""
     text = ""
     for monomial, k in sorted(e.terms.items(), key=lambda term: term[1] < 0):
-        factors = [atom(a) for a in monomial] + [str(abs(k))] * (abs(k) != 1 or not monomial)
-        text += ((" - " if k < 0 else " + ") if text else "-" * (k < 0)) + " * ".join(factors)
+        factors = [atom(a) for a in monomial]
+        if abs(k) != 1 or not monomial:
+            factors.append(str(abs(k)))
+        if text:
+            text += " - " if k < 0 else " + "
+        elif k < 0:
+            text = "-"
+        text += " * ".join(factors)
     return text or "0"
 
 
@@ -316,25 +326,25 @@ ONE = TRUE = _polynomial({(): 1})
 
 
 def symbol(name: str, lo: int = 1, hi: int = LARGEST_SIZE) -> Var:
-    """A size that is known only at run time, and lies in [lo, hi]."""
+    """Return a size that is known only at run time, and lies in [lo, hi]."""
     return _variable(name, (lo, hi), None)
 
 
 def index(name: str, extent: Expr | int) -> Expr:
-    """A variable in [0, extent); with only one value to take, that value."""
+    """Return an index variable in [0, extent), or zero if that is the only value that it could take."""
     extent = expr(extent)
     return ZERO if extent.hi <= 1 else _variable(name, (0, extent.hi - 1), extent)
 
 
 def new_axis(name: str, extent: Expr | int) -> Var:
-    """An index that is known to have more than one value to take."""
+    """Return an index variable, where the caller knows that `extent` can exceed one."""
     axis = index(name, extent)
     assert isinstance(axis, Var)
     return axis
 
 
 def extent(axis: Var) -> Expr:
-    """Of a variable that is known to be an index."""
+    """Return the extent of a variable that the caller knows to be an index."""
     assert axis.extent is not None
     return axis.extent
 
@@ -367,23 +377,30 @@ def less(a: Expr | int, b: Expr | int) -> Expr:
 
 
 def within(position: Expr, extent: Expr) -> Expr:
-    """The condition that `position` lies in [0, extent)."""
+    """Return the condition that `position` lies in [0, extent)."""
     return less(-1, position) & less(position, extent)
 
 
 def conjuncts(condition: Expr) -> tuple[Expr, ...]:
-    """The comparisons that must all hold."""
+    """Split a condition into the comparisons that must all hold."""
     return (FALSE,) if condition is FALSE else next(iter(condition.terms))
 
 
 def coefficient(e: Expr, var: Var) -> Expr | None:
-    """The size by which `e` grows with each step of `var`, if there is one."""
+    """Return the stride of `e` along `var`, or None if `e` is not linear in it.
+
+    In `i * n + j // 2`, the coefficient of `i` is `n`, and `j` has none.
+    """
     step = _polynomial({rest: k for m, k in e.terms.items() if (rest := _without(m, (var,))) is not None})
     return step if step.is_size and var not in (e - step * var).vars else None
 
 
 def steps_along(e: Expr, variables: Sequence[Expr], sizes: Mapping[Var, int]) -> dict[int, int]:
-    """How far `e` moves with the first step of each variable, by its number, for those that move it."""
+    """Measure how far `e` moves when each variable goes from 0 to 1, at the given sizes.
+
+    The result maps a variable's position in `variables` to that distance, and omits those that do not move `e`. Unlike
+    `coefficient`, this also gives an answer where `e` is not linear.
+    """
     steps = _first_steps(e, tuple((v, sizes.get(v, 0)) for v in e.vars))
     return {k: steps[v] for k, v in enumerate(variables) if steps.get(v)}
 
@@ -396,11 +413,12 @@ def _first_steps(e: Expr, start: tuple[tuple[Var, int], ...]) -> dict[Expr, int]
 
 
 def divides(divisor: Expr | int, e: Expr) -> bool:
+    """Return whether `e` can be proven to be a multiple of `divisor`."""
     return e % divisor is ZERO
 
 
 def magnitude(e: Expr, sizes: Mapping[Var, int]) -> int:
-    """A bound on the absolute value of everything computed on the way to `e`, at the given sizes."""
+    """Bound the absolute value of every intermediate result of `e` at the given sizes, to choose the index width."""
     largest = 0
 
     def atom_range(atom: Atom) -> Range:
@@ -408,7 +426,7 @@ def magnitude(e: Expr, sizes: Mapping[Var, int]) -> int:
             return (sizes[atom], sizes[atom]) if atom.extent is None else (0, sum_range(atom.extent)[1])
         return atom.range(*map(sum_range, atom.operands))
 
-    @cache  # subexpressions are shared, often many times over
+    @cache  # Subexpressions are shared, often many times over.
     def sum_range(e: Expr) -> Range:
         nonlocal largest
         ranges = [_term_range(m, k, atom_range) for m, k in e.terms.items()]
@@ -424,7 +442,7 @@ def magnitude(e: Expr, sizes: Mapping[Var, int]) -> int:
 
 @lru_cache(_MEMO)
 def nonnegative(e: Expr) -> bool:
-    """Whether `e >= 0` can be proven, from ranges and from each index being below its extent."""
+    """Return whether `e >= 0` can be proven, from ranges and from each index being below its extent."""
     if e.lo >= 0 or e.hi < 0:
         return e.lo >= 0
     if _holds_by_cases(e):
@@ -485,7 +503,7 @@ def _positive_terms_dominate(e: Expr) -> bool:
 
 
 def _at_most(e: Expr) -> Expr:
-    """An upper bound of `e` in terms of sizes alone."""
+    """Return an upper bound of `e` in terms of sizes alone."""
 
     def greatest(atom: Atom) -> Expr:
         if isinstance(atom, Var) and atom.extent is not None:
@@ -501,12 +519,19 @@ def _at_most(e: Expr) -> Expr:
     def bound(monomial: Monomial, k: int) -> Expr:
         if any(a.lo < 0 for a in monomial):
             return const(_polynomial({monomial: k}).hi)
-        return k * product(a if a.is_size else greatest(a) if k > 0 else const(a.lo) for a in monomial)
+        factors: list[Expr] = []
+        for atom in monomial:
+            if atom.is_size:
+                factors.append(atom)
+            else:
+                factors.append(greatest(atom) if k > 0 else const(atom.lo))
+        return k * product(factors)
 
     return total(bound(m, k) for m, k in e.terms.items())
 
 
 def _below(e: Expr, limit: Expr) -> bool:
+    """Return whether `0 <= e < limit` can be proven."""
     return nonnegative(e) and nonnegative(limit - e - 1)
 
 
@@ -529,13 +554,19 @@ def _add(a: Expr, b: Expr) -> Expr:
 
 
 def _combine(parts: Iterable[Expr]) -> Expr:
-    """The sum, in which the digits of a number are put together again: x // c * c + x % c is x."""
+    """Add the parts, and put the digits of a number together again.
+
+    The sum `x // c * c + x % c` becomes `x`, and `x // c % d * c + x % c` becomes `x % (c * d)`. This is what cancels a
+    split of an axis against a later merge.
+    """
     terms: Terms = {}
     for part in parts:
         for monomial, k in part.terms.items():
             terms[monomial] = terms.get(monomial, 0) + k
+    if len(terms) <= 1:
+        return _polynomial(terms)
     digits = [(m, a) for m, k in terms.items() if k for a in m if isinstance(a, Remainder)]
-    for monomial, low in digits if len(terms) > 1 else ():
+    for monomial, low in digits:
         x, c = low.operands
         weight = _polynomial({_without(monomial, (low,)) or (): terms[monomial]})
         candidates = [(x // c, None)] + [(a, a.operands[1]) for _, a in digits if a is not low]
@@ -578,6 +609,7 @@ def _extremum(kind: type[Extremum], operands: tuple[Expr, ...]) -> Expr:
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    """Divide a monomial by `factors`, or return None if it lacks one of them."""
     rest = list(monomial)
     for factor in factors:
         if factor not in rest:
@@ -587,7 +619,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def _long_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """Some q and r with a = q * b + r, where q takes what it can."""
+    """Return some q and r with `a = q * b + r`, moving as many terms into q as possible. The range of r is not bounded."""
     lead, c = next(iter(b.terms.items()))
     quotient: Terms = {}
     for monomial, k in a.terms.items():
@@ -601,7 +633,10 @@ def _long_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
 
 
 def _radices(e: Expr, bound: Expr | None = None) -> Iterator[Expr]:
-    """The sizes that divide `bound` and ever more of the leading terms of `e`."""
+    """Yield the common divisors of `bound` and of the first term of `e`, then of the first two terms, and so on.
+
+    For `i * 64 + j * 8 + k` they are 64 and 8. Each is a candidate for splitting `e` into a high and a low digit.
+    """
     if bound is not None and len(bound.terms) > 1:
         return
     common, g = next(iter(bound.terms.items())) if bound is not None else (None, 0)
@@ -616,6 +651,10 @@ def _radices(e: Expr, bound: Expr | None = None) -> Iterator[Expr]:
 
 @lru_cache(_MEMO)
 def _divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """Return the simplified quotient and remainder.
+
+    With `j < 8`, `i * 8 + j` divided by 32 gives `i // 4` and `i % 4 * 8 + j`.
+    """
     if b.hi < 1:
         raise ValueError(f"cannot divide {a} by {b}: a divisor must be positive")
     q, r = _long_division(a, b)
@@ -628,7 +667,7 @@ def _divmod(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         if radix is not b and _below(low, radix):
             high_q, high_r = _divmod(high, _long_division(b, radix)[0])
             return q + high_q, high_r * radix + low
-    if b.value and r.lo < 0 and not r.sizes:  # C divides a number that is never negative with less work
+    if b.value and r.lo < 0 and not r.sizes:  # C divides a number that is never negative with less work.
         shift = r.lo // b.value
         q, r = q + shift, _polynomial(r.terms | {(): r.terms.get((), 0) - shift * b.value})
     return q + _quotient(r, b), _remainder(r, b)
@@ -652,7 +691,7 @@ def _remainder(a: Expr, b: Expr) -> Expr:
         if len(monomial) == 1 and isinstance(inner := monomial[0], Remainder):
             x, c = inner.operands
             j = a.terms.get((high,), 0) if isinstance(high := x // c, Quotient) else 0
-            if divides(b, k * c - j):  # then k (x % c) + j (x // c) leaves the same remainder as k x
+            if divides(b, k * c - j):  # Then k (x % c) + j (x // c) leaves the same remainder as k x.
                 return _combine((_polynomial(a.terms | {monomial: 0}), -j * high, k * x)) % b
     quotient = _atom(Quotient, a, b)
     return _atom(Remainder, a, b) if quotient.value is None else a - quotient * b
@@ -660,6 +699,7 @@ def _remainder(a: Expr, b: Expr) -> Expr:
 
 @lru_cache(_MEMO)
 def _negative(e: Expr) -> Expr:
+    """Return the simplified condition `e < 0`. A low digit cannot change the sign, so it is dropped."""
     if nonnegative(e):
         return FALSE
     if nonnegative(-e - 1):

@@ -1,4 +1,4 @@
-"""A tensor program, and its verifier."""
+"""`Fusion`, a program in the tensor IR, and its verifier."""
 
 from __future__ import annotations
 
@@ -35,14 +35,16 @@ from fusile.ir.ops import (
 
 @dataclass(frozen=True, eq=False)
 class Fusion:
-    inputs: tuple[Value | None, ...]  # None is an argument that is not used
-    ops: tuple[Op, ...]  # in an order in which they can run
-    outputs: tuple[Any, ...]  # values, sizes and plain objects
-    measures: tuple[Measure, ...] = ()  # binds the size symbols that are not inputs themselves
+    """A tensor program. The same class holds a whole graph and the part of it that becomes one kernel."""
+
+    inputs: tuple[Value | None, ...]  # None stands for an argument that is not used.
+    ops: tuple[Op, ...]  # Each op comes after those that it depends on.
+    outputs: tuple[Any, ...]  # These are values, sizes and plain objects.
+    measures: tuple[Measure, ...] = ()  # These bind the size symbols that are not inputs themselves.
 
     @cached_property
     def identity(self) -> Identity:
-        """This is equal for the fusions of segments that can share their kernels."""
+        """Return a key that is equal for fusions that can share their kernels."""
         return Identity(self)
 
     @cached_property
@@ -71,12 +73,12 @@ class Fusion:
 
     @cached_property
     def overwritten(self) -> tuple[Tensor, ...]:
-        """The inputs whose memory a kernel's outputs fill."""
+        """Return the inputs whose memory a kernel's outputs fill in place."""
         names = {t.overwrites for t in self.output_tensors}
         return tuple(t for t in self.input_tensors if t.name in names)
 
     def pruned(self) -> Fusion:
-        """Without the ops that no output, call or write needs."""
+        """Return the fusion without its dead code: the ops that no output, call or write needs."""
         needed, kept = set(self.output_tensors), []
         for op in reversed(self.ops):
             if isinstance(op, Call | Write) or not needed.isdisjoint(op.outputs):
@@ -85,7 +87,11 @@ class Fusion:
         return replace(self, ops=tuple(reversed(kept)))
 
     def with_sizes(self, sizes: Mapping[Var, Expr]) -> Fusion:
-        """With size symbols replaced, each by a multiple of a new symbol, which takes its place as an input."""
+        """Replace each size symbol by a multiple of a new symbol, which takes its place as an input.
+
+        This is how a kernel learns about divisibility: with `{n: 8 * m}`, rows of length `n` provably hold whole
+        vectors of 8.
+        """
         tensors: dict[Tensor, Tensor] = {}
 
         def change(leaf: Any) -> Any:
@@ -110,6 +116,7 @@ class Fusion:
         return "\n  ".join([*lines, f"return {describe(self.outputs)}"])
 
     def verify(self) -> None:
+        """Raise `VerifyError` at the first op that is malformed."""
         defined = set(self.input_tensors)
         for op in self.ops:
             if problem := _problem(op, defined):
@@ -120,6 +127,8 @@ class Fusion:
 
 
 def _problem(op: Op, defined: set[Tensor]) -> str | None:
+    """Return what is wrong with `op`, or None. `defined` holds the tensors that exist before it."""
+
     def broadcasts(operands: Iterable[Operand | None]) -> bool:
         shapes = [t.shape for t in operands if isinstance(t, Tensor)]
         if any(len(shape) != len(op.domain) for shape in shapes):
@@ -127,6 +136,7 @@ def _problem(op: Op, defined: set[Tensor]) -> str | None:
         return all(a is ONE or a is b for shape in shapes for a, b in zip(shape, op.domain, strict=True))
 
     def closed(expressions: Iterable[Expr], lookups: tuple[Lookup, ...]) -> bool:
+        """Return whether the expressions use only sizes, the op's own coordinates and well-formed lookups."""
         known = {*coordinates(op.domain), *(v for v, _ in lookups)}
         tensors = [t for _, t in lookups]
         typed = all(t.dtype == torch.int64 for t in tensors)
@@ -147,11 +157,8 @@ def _problem(op: Op, defined: set[Tensor]) -> str | None:
             same = all(t.dtype == op.out.dtype for t in (source, otherwise or source))
             return None if same and broadcasts([otherwise]) else "the operands do not fit the result"
         case Dot():
-            return (
-                None
-                if closed(op.offsets, ()) and op.out.dtype == torch.float32
-                else "the offsets do not fit the result"
-            )
+            fits = closed(op.offsets, ()) and op.out.dtype == torch.float32
+            return None if fits else "the offsets do not fit the result"
         case Iota():
             return None if closed([op.value], op.lookups) else "the value does not fit the result"
         case Write(target=target, value=value):

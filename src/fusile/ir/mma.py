@@ -1,4 +1,7 @@
-"""Matrix products, which are a multiply and a sum, and the instructions that do several terms at once."""
+"""The warp-level instructions for skinny matmuls, `mma` and `dp4a`, and the pattern of ops that they can compute.
+
+A skinny matmul has no op of its own. It is an elementwise multiply followed by a sum over K.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,29 +12,30 @@ from fusile.ir.combiners import SUM
 from fusile.ir.functions import COPY, FUNCTIONS, Function
 from fusile.ir.ops import Elementwise, Op, Operand, Reduce, Tensor
 
-# For each type of factor, the type in which products are exact, and are summed.
+# For each type of operand, this is the accumulator's type, in which the products are exact.
 SUM_TYPES = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.int8: torch.int32}
 WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """In a warp's `mma`, four neighbouring lanes form a quad.
+    """An instruction that adds several terms of a matmul's sum at once.
 
-    The eight quads, times two, are the rows of the result, and a quad's lanes, times two, are its columns. For the
-    factors, a quad's lanes lie along the sum; the eight quads are rows of the first, and columns of the second.
+    In `mma`, four neighbouring lanes form a quad, so a warp has eight quads. In the 16 x 8 result, each quad holds two
+    rows, and each lane of a quad two columns. In the operands, the lanes of a quad lie along K, and the quads are rows
+    of A and columns of B.
     """
 
     name: str
     types: tuple[torch.dtype, ...]
-    words: int  # along the sum, that a lane gives of each row
-    lanes: int  # that share a sum; with more than one, the whole warp takes part
+    words: int  # Each lane supplies this many 32-bit words of a row, along K.
+    lanes: int  # This many lanes share one sum. If there are several, the whole warp must take part.
 
     def __repr__(self) -> str:
         return self.name
 
     def terms(self, dtype: torch.dtype) -> int:
-        """Of a sum, for each lane."""
+        """Return how many terms of a sum each lane supplies."""
         return self.words * WORD_BYTES // dtype.itemsize
 
 
@@ -42,9 +46,12 @@ QUADS = 8
 
 
 def matmul_operands(op: Op, producers: Mapping[Tensor, Op], *, converted: bool = False) -> tuple[Tensor, Tensor] | None:
-    """If `op` sums the exact products of two tensors of one narrow type: those.
+    """If `op` is a matmul, return its two operands.
 
-    A multiply takes them as they are only where a matrix product was written so. A user's own takes them `converted`.
+    It is one if it sums the exact products of two tensors of one narrow type.
+
+    The multiply that Fusile builds for a matmul takes the narrow tensors directly. One that a user wrote takes them
+    after a conversion to the wide type, and `converted` accepts that form too.
     """
 
     def operands(x: Operand, function: Function) -> tuple[Operand, ...]:
@@ -52,7 +59,8 @@ def matmul_operands(op: Op, producers: Mapping[Tensor, Op], *, converted: bool =
         return made.operands if isinstance(made, Elementwise) and made.function is function else ()
 
     def unconverted(x: Operand) -> Operand:
-        return unconverted(source[0]) if converted and (source := operands(x, COPY)) else x
+        source = operands(x, COPY) if converted else ()
+        return unconverted(source[0]) if source else x
 
     if not isinstance(op, Reduce) or op.combiner is not SUM or not op.axes:
         return None

@@ -1,4 +1,9 @@
-"""The tensor IR: seven kinds of op, in a flat list. Each tensor is defined once, and only a write changes it."""
+"""The tensors and ops of the tensor IR.
+
+A program is a flat list of ops in SSA form: each tensor is defined once, and only a `Write` or a mutating `Call`
+changes it afterwards. The kinds of op are `Elementwise`, `IndexMap`, `Iota`, `Reduce`, `Scan`, `Write` and `Call`, and
+the GEMM `Dot` of `matmul.py`.
+"""
 
 from __future__ import annotations
 
@@ -20,36 +25,37 @@ Shape = tuple[Expr, ...]
 
 @lru_cache(4096)
 def coordinates(shape: Shape) -> tuple[Expr, ...]:
-    """The variables by which an op's expressions name the element of its result."""
+    """Return the index variables i0, i1, ... by which an op's expressions refer to an element of its result."""
     return tuple(index(f"i{axis}", extent) for axis, extent in enumerate(shape))
 
 
 def binding(variables: Sequence[Expr], values: Sequence[Expr]) -> dict[Var, Expr]:
-    """A substitution. An axis of one element has no variable, and is skipped."""
+    """Pair variables with values, for `Expr.substitute`. An axis of one element has no variable, and is skipped."""
     return {v: value for v, value in zip(variables, values, strict=True) if isinstance(v, Var)}
 
 
 def replaced(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    """Return `items` with `item` in place of the one at `axis`."""
     return (*items[:axis], item, *items[axis + 1 :])
 
 
 def at_origin(e: Expr, shape: Shape) -> Expr:
-    """The value of `e` at the first element of a result of this shape."""
+    """Return the value of `e` at the first element of a result of this shape."""
     return e.substitute(binding(coordinates(shape), [ZERO] * len(shape)))
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from a tensor's first to its last."""
+    """Count the elements of memory from a tensor's first element to its last, gaps included."""
     return 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) if all(shape) else 0
 
 
 def has_strides(t: torch.Tensor, strides: Sequence[int]) -> bool:
-    """But for axes of one element, whose strides say nothing."""
+    """Return whether `t` has these strides. Axes of one element are ignored, since their strides mean nothing."""
     return all(n == 1 or a == b for n, a, b in zip(t.shape, t.stride(), strides, strict=True))
 
 
 def is_disjoint(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether each element has an address of its own."""
+    """Return whether each element has an address of its own, so that the tensor does not overlap itself."""
     reach = 0
     for stride, n in sorted(zip(strides, shape, strict=True)):
         if n > 1 and stride <= reach:
@@ -59,7 +65,7 @@ def is_disjoint(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
-    """Strides with no gaps; `order` lists the axes from slowest to fastest."""
+    """Return the strides of a tensor with no gaps. `order` lists the axes from slowest to fastest."""
     strides, step = [ONE] * len(shape), ONE
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis], step = step, step * shape[axis]
@@ -67,36 +73,52 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
 
 
 def flat(position: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
-    """The number of an element in row-major order."""
+    """Return the row-major number of the element at `position`."""
     return total(i * step for i, step in zip(position, dense_strides(tuple(shape)), strict=True))
 
 
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that a reshape turns into each other. Axes of one element are in none."""
-    ours, theirs = ([k for k, n in enumerate(shape) if n is not ONE] for shape in (old, new))
-    ends = {product(new[k] for k in theirs[:j]): j for j in range(1, len(theirs))}
-    inner = [(i, j) for i in range(1, len(ours)) if (j := ends.get(product(old[k] for k in ours[:i])))]
-    cuts = [(0, 0), *inner, (len(ours), len(theirs))] if ours and theirs else []
-    return [(ours[a:c], theirs[b:d]) for (a, b), (c, d) in pairwise(cuts)]
+    """Match the axes of a reshape's operand with those of its result, in groups that are as small as possible.
+
+    For [2, 3, 20] -> [6, 4, 5], the groups are ([0, 1], [0]) and ([2], [1, 2]). An axis of one element is in no group.
+    """
+    old_axes = [k for k, n in enumerate(old) if n is not ONE]
+    new_axes = [k for k, n in enumerate(new) if n is not ONE]
+    if not old_axes or not new_axes:
+        return []
+    # A group ends wherever the leading axes of both shapes have the same number of elements.
+    new_ends = {product(new[k] for k in new_axes[:j]): j for j in range(1, len(new_axes))}
+    cuts = [(0, 0)]
+    for i in range(1, len(old_axes)):
+        elements = product(old[k] for k in old_axes[:i])
+        if elements in new_ends:
+            cuts.append((i, new_ends[elements]))
+    cuts.append((len(old_axes), len(new_axes)))
+    return [(old_axes[a:c], new_axes[b:d]) for (a, b), (c, d) in pairwise(cuts)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
+    """An SSA value. Two tensors are equal only if they are the same object."""
+
     name: str
     shape: Shape
     dtype: torch.dtype
-    strides: Shape  # how it lies in memory, if it ever does
+    strides: Shape  # This is its layout if it is ever stored. Most tensors live only in registers.
     device: torch.device
-    is_scalar: bool = False  # stands for a number on the CPU, which eager does not round to its neighbours' type
-    overwrites: str = ""  # for an output of a kernel: the name of the input whose memory it fills
+    # It stands for a number on the CPU, which eager does not round to the other operands' type.
+    is_scalar: bool = False
+    overwrites: str = ""  # For a kernel's output that is written in place, this names the input whose memory it fills.
 
     def __repr__(self) -> str:
         return self.name
 
     def offset(self, position: Sequence[Expr]) -> Expr:
+        """Return the offset in memory, in elements, of the element at `position`."""
         return total(i * stride for i, stride in zip(position, self.strides, strict=True))
 
     def slowest_first(self) -> list[int]:
+        """Return the axes in order of falling stride."""
         return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis].hi)
 
     def describe(self) -> str:
@@ -107,7 +129,7 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Opaque:
-    """A Python object, or a tensor that no kernel can touch. Only calls make and use these."""
+    """A Python object, or a tensor that no kernel can touch. Only calls produce and consume these."""
 
     name: str
 
@@ -133,12 +155,16 @@ Value = Tensor | Opaque | Var
 
 @dataclass(frozen=True)
 class Origin:
-    op: str = ""  # what the user called, such as "aten.add"
-    line: str = ""  # "file.py:12: y = x + 1"
+    """The place in the user's program that an op came from, for error messages and the headers of kernels."""
+
+    op: str = ""  # For example, "aten.add".
+    line: str = ""  # For example, "file.py:12: y = x + 1".
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
+    """The base of all ops. `arguments` lists every operand, and `inputs` the distinct tensors among them."""
+
     outputs: tuple[Tensor, ...]
     origin: Origin = field(default_factory=Origin, compare=False)
 
@@ -148,7 +174,7 @@ class Op:
 
     @property
     def domain(self) -> Shape:
-        """The extents over which the op iterates."""
+        """Return the extents over which the op iterates. Except in a reduction, they are the result's shape."""
         return self.out.shape
 
     @property
@@ -157,7 +183,7 @@ class Op:
 
     @property
     def has_effect(self) -> bool:
-        """Whether it changes a tensor that exists already."""
+        """Return whether the op changes a tensor that already exists."""
         return False
 
     @cached_property
@@ -165,17 +191,17 @@ class Op:
         return tuple(dict.fromkeys(a for a in self.arguments if isinstance(a, Tensor)))
 
     def rewire(self, tensors: Mapping[Tensor, Tensor]) -> Op:
-        """The same op with some of its inputs and outputs replaced."""
+        """Return a copy of the op in which some inputs and outputs are replaced."""
         return self.transform(lambda leaf: tensors.get(leaf, leaf) if isinstance(leaf, Tensor) else leaf)
 
     def transform(self, change: Callable[[Any], Any]) -> Op:
-        """The same op with `change` applied to each leaf of each field."""
+        """Return a copy of the op with `change` applied to each leaf of each field."""
         return replace(self, **{name: map_leaves(change, getattr(self, name)) for name in self.__dataclass_fields__})
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Elementwise(Op):
-    """Operands have the result's rank, and an extent of 1 broadcasts."""
+    """Applies a function to each element. The operands have the result's rank, and an extent of 1 broadcasts."""
 
     function: Function
     operands: tuple[Operand, ...]
@@ -188,22 +214,28 @@ class Elementwise(Op):
         return f"{self.function}({', '.join(map(str, self.operands))})"
 
 
-# A variable that stands for the value of an int64 tensor at the element being computed. The tensor
-# broadcasts like an operand, and its values are in the variable's range.
+# A lookup lets an index expression depend on data, as in a gather. The variable stands for the value of an int64 tensor
+# at the element being computed. That tensor broadcasts like an operand, and its values are in the variable's range.
 Lookup = tuple[Var, Tensor]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class IndexMap(Op):
-    """`source[index] if mask else otherwise`: every broadcast, permute, reshape, slice, pad, cat and gather."""
+    """Computes `source[index] if mask else otherwise`.
+
+    Every broadcast, permute, reshape, slice, pad, cat and gather is one.
+
+    For example, `x.T` is `x[i1, i0]`, and padding a vector of 8 elements with one zero in front is `x[i0 - 1] if 0 < i0
+    else 0`.
+    """
 
     source: Tensor
     index: tuple[Expr, ...]
     mask: Expr = TRUE
-    otherwise: Operand | None = None  # broadcasts like an operand; zero if None
+    otherwise: Operand | None = None  # It broadcasts like an operand. None means zero.
     lookups: tuple[Lookup, ...] = ()
-    alias: bool = False  # in memory, the result is a strided view of the source's storage
-    reshapes: bool = False  # the elements keep their row-major order
+    alias: bool = False  # In memory, the result is a strided view of the source's storage.
+    reshapes: bool = False  # The elements keep their row-major order.
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
@@ -211,11 +243,11 @@ class IndexMap(Op):
 
     @property
     def only_moves(self) -> bool:
-        """Whether it only renames elements: it has no mask, and looks nothing up."""
+        """Return whether the op only rearranges elements, with no mask and no lookup."""
         return self.mask is TRUE and not self.lookups
 
     def source_position(self, at: Sequence[Expr]) -> tuple[Expr, ...]:
-        """Where the result's element `at` lies in the source."""
+        """Return the position in the source that the result's element `at` is read from."""
         mapping = binding(coordinates(self.domain), at)
         return tuple(i.substitute(mapping) for i in self.index)
 
@@ -226,7 +258,7 @@ class IndexMap(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Iota(Op):
-    """An integer expression as a tensor: a range, a mask or a size."""
+    """Turns an integer expression into a tensor, such as a range, a mask or a size."""
 
     value: Expr
     lookups: tuple[Lookup, ...] = ()
@@ -241,9 +273,10 @@ class Iota(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Reduce(Op):
-    """Combines the states that `operands`, broadcast to `extents`, form along `axes`, and drops those axes.
+    """Broadcasts `operands` to `extents`, and reduces them along `axes`, which the result lacks.
 
-    There is one output for each operand, of the same type, and that is the type that is accumulated.
+    Together the operands form the combiner's state, such as (value, position) for an argmax. There is one output for
+    each operand. It has the operand's type, which is also the type of the accumulator.
     """
 
     combiner: Combiner
@@ -261,7 +294,7 @@ class Reduce(Op):
 
     @property
     def rounds(self) -> bool:
-        """Whether its bits depend on the order of the elements."""
+        """Return whether the result's bits depend on the order in which the elements are combined."""
         return self.out.dtype.is_floating_point and self.combiner not in SELECTIONS
 
     def __str__(self) -> str:
@@ -270,7 +303,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scan(Op):
-    """Each element's state, combined with all before it along `axes`, of which the last is the fastest."""
+    """An inclusive scan: each element is combined with all before it along `axes`, of which the last is the fastest."""
 
     combiner: Combiner
     operands: tuple[Operand, ...]
@@ -286,9 +319,10 @@ class Scan(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Write(Op):
-    """`target[index] = value`, or with a combiner `target[index] += value`: every mutation and scatter.
+    """Performs `target[index] = value`, or `target[index] += value` with a combiner. Every mutation and scatter is one.
 
-    Later ops see the change through every view of the target. The result holds nothing; its shape is the domain.
+    Later ops see the change through every view of the target. The op's own result holds no data, and its shape only
+    gives the extents to iterate over.
     """
 
     target: Tensor
@@ -296,7 +330,8 @@ class Write(Op):
     value: Operand
     lookups: tuple[Lookup, ...] = ()
     combiner: Combiner | None = None
-    is_layout: bool = False  # it gives each element a place of its own in a new target, as an allocation domain does
+    # The write only lays a value out in new memory, each element in a place of its own, as an allocation domain does.
+    is_layout: bool = False
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
@@ -308,7 +343,7 @@ class Write(Op):
 
     @property
     def scatters(self) -> bool:
-        """Otherwise it replaces each element of the target by the value's at the same position."""
+        """Return False only for a plain overwrite, in which each element of the target gets the value at its position."""
         return bool(self.combiner) or self.domain != self.target.shape or self.index != coordinates(self.domain)
 
     def __str__(self) -> str:
@@ -320,25 +355,27 @@ class Write(Op):
 class Call(Op):
     """Runs any Python callable, usually an ATen op.
 
-    `args` and `kwargs` are nested lists, tuples and dicts of values, sizes and plain objects. `result` mirrors
-    what the target returns: a value binds it (a size symbol binds an int), a tuple unpacks it, None drops it.
-    Once they are bound, `measures` binds size symbols that only the resulting tensors reveal.
+    `args` and `kwargs` are nested lists, tuples and dicts of values, sizes and plain objects. `result` is a pattern
+    that mirrors what the target returns: a value is bound to it (a size symbol to an int), a tuple unpacks it, and None
+    drops it. After that, `measures` binds the size symbols that only the resulting tensors reveal, as for `nonzero`.
 
-    `labels` say how it can be computed in parts. As in einsum, they name the axes of each tensor argument and then of
-    each result; one that the first result lacks is summed over. An axis labelled "." is needed whole.
+    `labels` say how the call can be sharded or chunked. As in einsum, they name the axes of each tensor argument and
+    then of each result, so a matmul has ("mk", "kn", "mn"). A label that the first result lacks is summed over, and an
+    axis labelled "." cannot be divided.
     """
 
     target: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     result: Any
-    reason: str  # why this is not generated
+    reason: str  # This tells the user why no kernel is generated for the op.
     measures: tuple[Measure, ...] = ()
     mutates: bool = False
-    aliases: bool = True  # a result may share memory with an argument
+    aliases: bool = True  # A result may share memory with an argument.
     labels: tuple[str, ...] = ()
-    window: str = ""  # a part along this label is told its start and length, as `window=`
-    fills: bool = False  # the target can write its result to `out=`
+    # When the call is divided along this label, each part is passed its start and length as `window=`.
+    window: str = ""
+    fills: bool = False  # The target can write its result to an `out=` argument.
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
@@ -359,9 +396,9 @@ class Call(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LayoutStorage(Call):
-    """New memory that a layout's write fills, but for its padding, which holds zeros."""
+    """Allocates the memory that a layout's write will fill. The padding, which the write skips, holds zeros."""
 
-    padding: Expr  # the number of elements that the write leaves out
+    padding: Expr  # The write leaves out this many elements.
 
     @staticmethod
     def of(t: Tensor, padding: Expr, origin: Origin) -> LayoutStorage:
@@ -392,6 +429,7 @@ class Measure:
 
 
 def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply `change` to each leaf of nested lists, tuples and dicts."""
     if isinstance(tree, dict):
         return {key: map_leaves(change, value) for key, value in tree.items()}
     if isinstance(tree, list | tuple):

@@ -2,12 +2,13 @@
 
 import torch
 
-SEED_BOUNDS = -(2**63) + 1, 2**63 - 1  # between which `torch.randint` draws a key
+SEED_BOUNDS = -(2**63) + 1, 2**63 - 1  # `torch.randint` draws a key between these.
 
 _WORD = 0xFFFFFFFF
 
 
 def philox(key: torch.Tensor, counter: torch.Tensor, word: torch.Tensor) -> torch.Tensor:
+    """Return word number `word` of the four random words that belong to a key and a counter."""
     low, high = _halves(key)
     (a, b), c, d = _halves(counter), torch.zeros_like(counter), torch.zeros_like(counter)
     for _ in range(10):

@@ -11,13 +11,13 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.identity import Identity
 from fusile.ir.ops import Call, Origin, Tensor
 
-SPAN = symbol("span")  # the extent of a flat input, which no kernel needs to know
+SPAN = symbol("span")  # This is the extent of every flat input. No kernel needs to know its value.
 
 _T = TypeVar("_T")
 
 
 def runs(items: Sequence[_T], count: int) -> list[Sequence[_T]]:
-    """The inputs, the outputs or the sizes of a batch, for each of its `count` runs."""
+    """Divide the inputs, outputs or sizes of a multi-tensor segment among its `count` runs."""
     each = len(items) // count
     return [items[k * each : (k + 1) * each] for k in range(count)]
 
@@ -26,40 +26,45 @@ def runs(items: Sequence[_T], count: int) -> list[Sequence[_T]]:
 class Segment:
     """The work of one kernel, rebuilt over one iteration space.
 
-    Every tensor of `fusion` has that space's axes, slowest first, each with its full extent or 1; only a
-    reduction drops axes, and an index map puts them back at once. Inputs are flat, and only index maps (the
-    loads) read them. Each output is a plain copy (a store) with the strides of the tensor that it fills, or else a
-    scatter into an input.
+    Every tensor of `fusion` has the axes of that space, slowest first, each with its full extent or with 1. Only a
+    reduction drops axes, and an index map puts them back at once. The inputs are flat memory, and only index maps read
+    them: those are the kernel's loads. Each output is a store, which is either a plain copy with the strides of the
+    tensor that it fills, or a scatter into an input.
     """
 
     fusion: Fusion
-    inputs: tuple[Tensor, ...]  # these three are what the whole program passes for the fusion's own
+    # The next three are the whole program's values that are passed for the inputs, outputs and sizes of `fusion`.
+    inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     sizes: tuple[Expr, ...]
     origins: tuple[Origin, ...]
-    in_place: frozenset[Tensor] = frozenset()  # the outputs that exist already
-    count: int = 1  # of independent runs of the fusion; inputs, outputs and sizes list those of each in turn
+    in_place: frozenset[Tensor] = frozenset()  # These outputs exist before the launch.
+    # A multi-tensor launch runs the fusion this many times. The inputs, outputs and sizes list those of each run in
+    # order.
+    count: int = 1
     # An output that is a piece of a new tensor is a view of it. This gives that tensor, and where the piece starts.
     pieces: Mapping[Tensor, tuple[Tensor, Expr]] = field(default_factory=dict)
-    cuts: Mapping[Tensor, str] = field(default_factory=dict)  # why an input is another kernel's output
+    # For an input that another kernel computes, this says why the two were not fused.
+    cuts: Mapping[Tensor, str] = field(default_factory=dict)
 
     @property
     def structure(self) -> tuple[int, Identity]:
-        """This is equal for segments that can share their kernels."""
+        """Return a key that is equal for segments that can share their kernels."""
         return self.count, self.fusion.identity
 
     def __str__(self) -> str:
-        return f"{list(self.outputs)} = segment{[*self.inputs, *self.sizes]}\n  " + str(self.fusion).replace(
-            "\n", "\n  "
-        )
+        body = str(self.fusion).replace("\n", "\n  ")
+        return f"{list(self.outputs)} = segment{[*self.inputs, *self.sizes]}\n  {body}"
 
 
 @dataclass(frozen=True, eq=False)
 class Segmented:
+    """The result of the cut: the kernels and library calls of a fusion, in the order in which they run."""
+
     fusion: Fusion
     steps: tuple[Segment | Call, ...]
-    views: Mapping[Tensor, tuple[Tensor, Expr]]  # for each alias: its storage, and where it starts in it
-    bodies: Mapping[Call, Segmented] = field(default_factory=dict)  # of the loops
+    views: Mapping[Tensor, tuple[Tensor, Expr]]  # For each view, this gives its storage and its offset there.
+    bodies: Mapping[Call, Segmented] = field(default_factory=dict)  # The body of each loop is cut on its own.
 
     def __str__(self) -> str:
         def show(step: Segment | Call) -> str:

@@ -1,1 +1,1 @@
-"""Rewrites of a whole fusion, before it is cut into segments."""
+"""Rewrites of a whole fusion that run before it is cut into segments. `simplify.py` lists them in order."""

@@ -1,4 +1,8 @@
-"""Spreads a long scan over the device: each chunk is scanned alone, and then combined with all before it."""
+"""Spreads a long scan over the GPU, when it has too few rows to give each SM work.
+
+Each chunk is scanned alone. The chunks' totals are scanned too, and each chunk is then combined with the total of all
+before it. With chunks of two, `cumsum([1, 2, 3, 4])` is `[1, 3], [3, 7]` plus `[0], [3]`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,9 +13,9 @@ from fusile.ir.expr import ONE, ZERO, Var, ceil_div, const, divides, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Op, Scan, Tensor, replaced
 
-ENOUGH_BLOCKS = 96  # a scan whose rows or columns give this many is left whole
-ROW_CHUNK, COLUMN_CHUNK = 4096, 256  # elements
-LEAST_CHUNKS = 8  # with fewer, the extra launches take longer than they save
+ENOUGH_BLOCKS = 96  # A scan whose rows or columns fill this many blocks is left whole.
+ROW_CHUNK, COLUMN_CHUNK = 4096, 256  # A chunk has this many elements along the scan.
+LEAST_CHUNKS = 8  # With fewer chunks, the extra launches take longer than they save.
 COLUMNS_OF_A_BLOCK = 32
 
 
@@ -20,6 +24,7 @@ def scan_in_chunks(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
 
 
 def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
+    """Return the ops that compute `op` in chunks, or `op` alone if it is not a scan that would gain from that."""
     if not isinstance(op, Scan) or op.combiner not in (SUM, PROD) or not op.inputs or op.inputs[0].shape != op.domain:
         return [op]
     (x,), (axis,), shape = op.inputs, op.axes, op.domain
@@ -34,6 +39,7 @@ def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
     count, identity = ceil_div(length, chunk), constant(op.combiner.identity(x.dtype)[0], x.dtype)
 
     def moved(t: Tensor, extent: object, by: int) -> Tensor:
+        """Shift `t` by `by` along the scanned axis, and pad it to `extent` with the identity."""
         zeros = (ZERO,) * len(shape)
         return b.embed(t, identity, replaced(shape, axis, extent), replaced(zeros, axis, const(by)), [1] * len(shape))
 
@@ -41,7 +47,9 @@ def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
     padded = moved(x, count * chunk, 0)
     parts = b.view(padded, split, lambda *at: (*at[:axis], at[axis] * chunk + at[axis + 1], *at[axis + 2 :]))
     (inside,) = b.scan(op.combiner, [parts], [axis + 1], split)
-    if divides(chunk, length):  # then the last two steps are one kernel, which must not wait for itself
+    if divides(chunk, length):
+        # The scan inside the chunks then fuses with the final combination. That kernel runs after the totals are
+        # scanned, so the totals cannot be read from its results.
         (totals,) = b.reduce(op.combiner, [parts], [axis + 1])
     else:
         last = const(chunk - 1)

@@ -1,4 +1,4 @@
-"""Rewrites of a whole fusion, before it is cut."""
+"""The rewrites of a whole fusion: online softmax, reductions in two steps, and quick forms of functions."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,15 +14,16 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Elementwise, IndexMap, Op, Reduce, Scan, Tensor, Write, coordinates, dense_strides
 from fusile.rewrite.chunked_scans import scan_in_chunks
 
-SHORT_RUN = 64  # adjacent elements; fewer, and a reduction over them is better finished separately
-LOOK_BACK = 12  # ops
+SHORT_RUN = 64  # A reduction over fewer adjacent elements than this is better finished in a separate step.
+LOOK_BACK = 12  # The search for the tensor that a reduction reads goes back through at most this many ops.
 # These pass on a small error in an operand as a small one. A sine or a floor, say, may not.
 GENTLE = {"copy", "where", "add", "sub", "mul", "div", "quick_div", "fma", "neg", "abs", "maximum", "minimum"}
 
 
 def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fusion:
+    """Apply all the rewrites, in order. `is_invariant` asks for batch invariance."""
     fusion = share_conversions(fusion.pruned())
-    if is_invariant:  # the others change a row's bits, and whether they apply depends on sizes and layouts
+    if is_invariant:  # The other rewrites change a row's bits, and whether they apply depends on sizes and layouts.
         return scan_in_chunks(fusion, hints).pruned()
     fusion = sum_exponentials_online(fusion)
     fusion = reduce_rows_first(fusion, hints)
@@ -50,16 +51,20 @@ def share_conversions(fusion: Fusion) -> Fusion:
         converts = isinstance(op, Elementwise) and op.function.name == "copy" and bool(op.inputs)
         if converts and op.inputs[0].shape == op.out.shape:
             earlier = first.setdefault((op.inputs[0], op.out.dtype), op.out)
-            same.update({op.out: earlier} if earlier is not op.out else {})
+            if earlier is not op.out:
+                same[op.out] = earlier
         ops.append(op)
     return replace(fusion, ops=tuple(ops))
 
 
 def sum_exponentials_online(fusion: Fusion) -> Fusion:
-    """`sum(exp(x - max x))` and that max become one reduction, which needs one pass over x."""
+    """Merge `sum(exp(x - max(x)))` and that maximum into one reduction, which needs one pass over x (online softmax)."""
     replaced: dict[Op, list[Op]] = {}
     for op in fusion.ops:
-        if isinstance(op, Reduce) and op.combiner is SUM and (peak := _peak_of(op, fusion)) and peak not in replaced:
+        if not isinstance(op, Reduce) or op.combiner is not SUM:
+            continue
+        peak = _peak_of(op, fusion)
+        if peak and peak not in replaced:
             b = _builder(op, "m")
             largest, total = b.reduce(MAX_SUM, [peak.inputs[0], constant(1, op.out.dtype)], op.axes)
             replaced[peak] = [b.ops.pop().rewire({largest: peak.out})]
@@ -70,17 +75,22 @@ def sum_exponentials_online(fusion: Fusion) -> Fusion:
 
 
 def _peak_of(total: Reduce, fusion: Fusion) -> Reduce | None:
+    """If `total` is `sum(exp(x - max(x)))`, with both reductions over the same axes, return the maximum's op."""
+
     def operands(t: object, name: str) -> tuple[object, ...]:
         op = fusion.producers.get(t) if isinstance(t, Tensor) else None
         matches = isinstance(op, Elementwise) and op.function is FUNCTIONS[name] and op.domain == total.extents
         return op.arguments if op and matches and all(x.dtype == total.out.dtype for x in (op.out, *op.inputs)) else ()
 
     difference = [x for power in operands(total.operands[0], "exp") for x in operands(power, "sub")]
-    if not difference or not isinstance(shift := difference[1], Tensor):
+    if not difference or not isinstance(difference[1], Tensor):
         return None
+    shift = difference[1]
     at = coordinates(shift.shape)
-    while isinstance(op := fusion.producers.get(shift), IndexMap) and op.only_moves:
-        shift, at = op.source, op.source_position(at)
+    op = fusion.producers.get(shift)
+    while isinstance(op, IndexMap) and op.only_moves:
+        at = op.source_position(at)
+        op = fusion.producers.get(op.source)
     kept = tuple(i for axis, i in enumerate(coordinates(total.extents)) if axis not in total.axes)
     if not isinstance(op, Reduce) or at != kept:
         return None
@@ -89,22 +99,28 @@ def _peak_of(total: Reduce, fusion: Fusion) -> Reduce | None:
 
 
 def reduce_long_axes_first(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
-    """Where only a short run of adjacent elements is reduced, with far-apart ones, do the far-apart ones first.
+    """Where a reduction covers a short run of adjacent elements and also slower axes, reduce the slower axes first.
 
-    That first step streams whole vectors, as over the channels of a channels-last group norm, and leaves little.
+    A channels-last group norm reduces over H, W and a few adjacent channels. Reducing over H and W first reads whole,
+    coalesced vectors of channels, and leaves little data for the second step.
     """
     ops: list[Op] = []
     for op in fusion.ops:
-        if isinstance(op, Reduce) and (short := _short_run(op, steps := _steps_in_memory(op, fusion, hints), hints)):
-            ops += _in_two_steps(op, [axis for axis in op.axes if axis not in short], steps)
-        else:
-            ops.append(op)
+        if isinstance(op, Reduce):
+            steps = _steps_in_memory(op, fusion, hints)
+            if short := _short_run(op, steps, hints):
+                ops += _in_two_steps(op, [axis for axis in op.axes if axis not in short], steps)
+                continue
+        ops.append(op)
     return replace(fusion, ops=tuple(ops))
 
 
 def reduce_rows_first(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
-    """A total of normalized rows is taken for each row first, in the kernel that holds the row."""
-    rows: dict[Tensor, Reduce] = {}  # a reduction over the last axis that each value is computed from
+    """Where normalized rows are reduced further, reduce each row first, in the kernel that already holds the row.
+
+    In `log_softmax(x, -1).sum()`, the sum over everything becomes a sum of each row and a small sum of those.
+    """
+    rows: dict[Tensor, Reduce] = {}  # For each value, this is a reduction over the last axis that it depends on.
     ops: list[Op] = []
     for op in fusion.ops:
         earlier = next((rows[t] for t in op.inputs if t in rows), None)
@@ -121,7 +137,7 @@ def reduce_rows_first(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
 
 
 def _in_two_steps(op: Reduce, first: list[int], steps: Mapping[int, int]) -> list[Op]:
-    """The partial results lie in memory in the order of the `steps` of their axes."""
+    """Reduce over the axes `first`, and then over the rest. The partial results keep the memory order of `steps`."""
     b = _builder(op, "r")
     left = [axis for axis in range(len(op.extents)) if axis not in first]
     partials = b.reduce(op.combiner, op.operands, first, op.extents)
@@ -132,7 +148,7 @@ def _in_two_steps(op: Reduce, first: list[int], steps: Mapping[int, int]) -> lis
 
 
 def _steps_in_memory(op: Reduce, fusion: Fusion, hints: Mapping[Var, int]) -> dict[int, int]:
-    """How far a step along each axis goes in the tensor that the reduction's operand is computed from."""
+    """Return the stride along each axis of the tensor that the reduction's operand is computed from."""
     source: Op | None = op
     t, at = None, coordinates(op.extents)
     for _ in range(LOOK_BACK):
@@ -146,6 +162,10 @@ def _steps_in_memory(op: Reduce, fusion: Fusion, hints: Mapping[Var, int]) -> di
 
 
 def _short_run(op: Reduce, steps: Mapping[int, int], hints: Mapping[Var, int]) -> list[int]:
+    """Return the fastest axes if they are reduced and short, and the other reduced axes are long.
+
+    Otherwise return none.
+    """
     order = sorted(steps, key=steps.__getitem__)
     run = order[: next((k for k, axis in enumerate(order) if axis not in op.axes), 0)]
     near = product(op.extents[axis] for axis in run).evaluate(hints)
@@ -154,7 +174,11 @@ def _short_run(op: Reduce, steps: Mapping[int, int], hints: Mapping[Var, int]) -
 
 
 def approximate_unseen_bits(fusion: Fusion) -> Fusion:
-    """Use the quick form of a function whose result reaches, by plain arithmetic alone, only 16-bit values."""
+    """Use the quick form of a function wherever its extra error is hidden by a later rounding to 16 bits.
+
+    That is so if every path from its result passes only through well-conditioned ops before it is rounded. In
+    `(x.float().exp() * 2).half()` the exponential may be quick. In `x.float().exp().floor().half()` it may not.
+    """
     seen = {*fusion.output_tensors, *(op.out for op in fusion.ops if isinstance(op, Write))}
     ops = []
     for op in reversed(fusion.ops):
@@ -169,7 +193,8 @@ def approximate_unseen_bits(fusion: Fusion) -> Fusion:
         if hidden and isinstance(op, Elementwise) and op.function in QUICK:
             op = replace(op, function=QUICK[op.function])
         elif isinstance(op, Elementwise) and op.function.name == "div" and op.out.dtype.itemsize == 2:
-            op = replace(op, function=FUNCTIONS["quick_div"])  # only if rounded at once, which keeps x / x at 1
+            # The quotient is rounded at once, which keeps x / x at exactly 1.
+            op = replace(op, function=FUNCTIONS["quick_div"])
         ops.append(op)
     return replace(fusion, ops=tuple(reversed(ops)))
 

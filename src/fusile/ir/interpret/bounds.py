@@ -1,7 +1,8 @@
-"""The reference meaning of a segment in interval arithmetic: what each element may be, given what a kernel may round.
+"""Evaluates a segment in interval arithmetic, to find the values that a correct kernel may give for each element.
 
-Exact ops keep an interval a point, so most elements are known to the bit. Approximate functions and reassociated sums
-widen it, and a later rounding to 16 bits mostly closes it again. Where no bound is cheap, an element is unknown.
+Exact ops keep an interval a single point, so most elements are known to the bit. Approximate functions and reassociated
+sums widen it, and a later rounding to 16 bits usually closes it again. Where no bound is cheap to compute, the element
+is marked as unknown.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from fusile.ir.ops import Constant, Elementwise, IndexMap, Iota, Op, Operand, Re
 
 
 def bound(fusion: Fusion, arguments: Sequence[Any]) -> list[Bounds]:
-    """For each output of a segment's fusion; for a scatter, that is its whole target. No argument is changed."""
+    """Return the bounds of each output of a segment, or of the whole target for a scatter. No argument is changed."""
     sizes = Environment()
     sizes.bind(fusion.inputs, arguments)
     known = {t: Bounds.exactly(sizes.pop(t)) for t in fusion.input_tensors}
@@ -39,12 +40,18 @@ def bound(fusion: Fusion, arguments: Sequence[Any]) -> list[Bounds]:
 
 
 def _sum_error(count: int, dtype: torch.dtype) -> float:
-    """Relative to the sum of the terms' sizes. No thread adds more than a small part of a long sum in turn."""
+    """Bound the error of a sum, relative to the sum of its terms' magnitudes.
+
+    The bound grows only with the square root of the count, because no thread adds more than a small part of a long sum
+    serially.
+    """
     return torch.finfo(dtype).eps * (8 + 4 * math.sqrt(count))
 
 
 @dataclass(frozen=True)
 class _OpBounds:
+    """Computes the bounds of one op's results from the `known` bounds of its inputs."""
+
     op: Op
     known: dict[Tensor, Bounds]
     sizes: Environment
@@ -72,7 +79,7 @@ class _OpBounds:
         return self.known[x]
 
     def _indexed(self, op: IndexMap | Iota) -> Bounds:
-        """A load or an integer. In a segment, any other index map only puts back the axes of a reduction."""
+        """Bound a load or an iota. In a segment, any other index map only puts back the axes of a reduction."""
         given = {t: self.known[t].low.clamp(v.lo, v.hi) for v, t in op.lookups}
         unknown = any_of([torch.tensor(False, device=op.out.device), *(self.known[t].is_open for t in given)])
         if isinstance(op, Iota):
@@ -85,6 +92,7 @@ class _OpBounds:
         return Bounds(low, high, unknown)
 
     def _combined(self, op: Reduce | Scan) -> list[Bounds]:
+        """Bound a reduction or a scan: combine the lower ends and the upper ends, and then allow for rounding."""
         extents, operands = self.sizes.read(op.domain), list(map(self._operand, op.operands))
 
         def over(combiner: Combiner, *state: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -103,7 +111,7 @@ class _OpBounds:
         first, *rest = (hull(iter([a] if a is b else [a, b]), unknown) for a, b in ends)
         if op.combiner in (ARG_MAX, ARG_MIN):
             rivals = x.is_open
-            if isinstance(op, Reduce):  # only an element that could win matters, and only if another could too
+            if isinstance(op, Reduce):  # An uncertain element matters only if it could win, and another could too.
                 best = (first.low if op.combiner is ARG_MAX else first.high).reshape(
                     [1 if axis in op.axes else n for axis, n in enumerate(extents)]
                 )
@@ -116,7 +124,7 @@ class _OpBounds:
         count = math.prod(extents[axis] for axis in op.axes)
         error, about = _sum_error(count, x.low.dtype), torch.finfo(x.low.dtype)
         if op.combiner is SUM:
-            return [first.widened(error * total(x.size))]  # infinite where some order overflows
+            return [first.widened(error * total(x.size))]  # This is infinite where some order of the terms overflows.
         if op.combiner is PROD:
             spread = total((x.width / x.low.abs().minimum(x.high.abs())).nan_to_num(0)) + count * about.eps
             may_overflow = total(x.size.log().abs().nan_to_num(0, 0)) > -math.log(about.tiny)
@@ -139,12 +147,14 @@ class _OpBounds:
         return [first]
 
     def _multiplied(self, op: Dot) -> Bounds:
+        """Bound a GEMM."""
         values, shape = self.sizes | {t: self.known[t].low for t in op.inputs}, self.sizes.read(op.domain)
         exact = Bounds.exactly(dot(op, values, torch.Tensor.float).expand(shape))
         sizes = dot(op, values, lambda x: x.float().abs())
         return exact.widened(relative_error(op, self.sizes.read(op.length)) * sizes)
 
     def _scattered(self, op: Write) -> Bounds:
+        """Bound the whole target of a write. An element that is overwritten more than once is unknown."""
         offsets = self._indexed(Iota(outputs=op.outputs, value=op.index[0], lookups=op.lookups))
         target, value = comparable(self.known[op.target].low), self._operand(op.value)
         extents = self.sizes.read(op.domain)

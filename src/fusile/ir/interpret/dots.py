@@ -1,4 +1,4 @@
-"""The reference meaning of a `Dot`."""
+"""The reference meaning of a `Dot`: a GEMM, which may be batched or grouped."""
 
 import itertools
 import math
@@ -54,7 +54,7 @@ def relative_error(op: Dot, length: int) -> float:
 
 
 def _operand(op: Dot, side: int, values: Mapping[Any, Any], shift: int = 0) -> torch.Tensor:
-    """View one operand with the result's axes, of which those that it lacks have one element, and then K."""
+    """View one operand with the result's axes and then K. Each axis that the operand lacks has one element."""
     flat: torch.Tensor = values[op.operands[side]]
     offset, shape, strides = op.offsets[side], [], []
     for i, n in zip(coordinates(op.domain), op.domain, strict=True):

@@ -1,4 +1,4 @@
-"""The meaning of every op, in PyTorch. Any fusion can be evaluated without generating code."""
+"""The reference interpreter, which defines the meaning of every op in PyTorch."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -32,13 +32,15 @@ from fusile.ir.ops import (
     span,
 )
 
-_SCATTERED = {"max": "amax", "min": "amin"}  # where scatter_reduce has another name for a combiner
+_SCATTERED = {"max": "amax", "min": "amin"}  # `scatter_reduce` has other names for these combiners.
 
 
 class Environment(dict[Any, Any]):
-    """The objects that values stand for while a program runs."""
+    """Maps the IR's values to the tensors, numbers and objects that they stand for while a program runs."""
 
     def read(self, tree: Any) -> Any:
+        """Replace each IR value and size in a nested structure by what it stands for."""
+
         def value(leaf: Any) -> Any:
             if isinstance(leaf, Expr):
                 return int(leaf.evaluate(self))
@@ -47,6 +49,7 @@ class Environment(dict[Any, Any]):
         return map_leaves(value, tree)
 
     def bind(self, pattern: Any, result: Any, measures: Iterable[Measure] = ()) -> None:
+        """Bind the values of `pattern` to the matching parts of `result`, as `Call.result` describes."""
         if isinstance(pattern, tuple):
             for part, item in zip(pattern, result, strict=True):
                 self.bind(part, item)
@@ -58,8 +61,10 @@ class Environment(dict[Any, Any]):
     def call(self, op: Call) -> None:
         self.bind(op.result, op.target(*self.read(op.args), **self.read(op.kwargs)), op.measures)
 
-    def turns(self, index: Var, count: int, lengths: Iterable[tuple[Var, Expr]]) -> Iterator[None]:
-        for self[index] in range(count):
+    def iterations(self, index: Var, count: int, lengths: Iterable[tuple[Var, Expr]]) -> Iterator[None]:
+        """Yield once for each iteration of a loop, with its index and its chunks' lengths bound."""
+        for number in range(count):
+            self[index] = number
             self.update({length: self.read(e) for length, e in lengths})
             yield
 
@@ -68,6 +73,7 @@ class Environment(dict[Any, Any]):
 
 
 def evaluate(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
+    """Run a fusion op by op, and return its outputs."""
     values = Environment()
     values.bind(fusion.inputs, arguments, fusion.measures)
     for op in fusion.ops:
@@ -88,19 +94,19 @@ def evaluate(fusion: Fusion, arguments: Sequence[Any]) -> list[Any]:
 
 
 def _as_traced(t: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """A library may return other strides."""
+    """Return `t` with the strides that it was traced with, since a library call may have returned others."""
     return t if has_strides(t, strides) else t.new_empty_strided(t.shape, strides).copy_(t)
 
 
 def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
-    """The results of `op`, before they are broadcast, rounded and laid out."""
+    """Compute the results of `op`, before they are broadcast, rounded and laid out."""
     extents, device = values.read(op.domain), op.out.device
 
     def operand(x: Operand) -> torch.Tensor:
         return torch.tensor(x.value, dtype=x.dtype, device=device) if isinstance(x, Constant) else values[x]
 
     def grid(e: Expr) -> torch.Tensor:
-        """`e` at every element of the result."""
+        """Evaluate `e` at every element of the result."""
         assert isinstance(op, IndexMap | Iota | Write)
         known = values | {v: values[t] for v, t in op.lookups}
         for axis, i in enumerate(coordinates(op.domain)):
@@ -136,7 +142,7 @@ def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
 
 
 def combine(op: Reduce | Scan, combiner: Combiner, state: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Along the axes of `op`. The state has the whole shape of its domain."""
+    """Reduce or scan `state`, which has the full shape of the op's domain, along the op's axes."""
     last = list(range(-len(op.axes), 0))
     moved = [x.movedim(op.axes, last) for x in state]
     rows = [x.flatten(last[0]) if last else x[..., None] for x in moved]
@@ -146,19 +152,19 @@ def combine(op: Reduce | Scan, combiner: Combiner, state: Sequence[torch.Tensor]
 
 
 def scatter(flat: torch.Tensor, offsets: torch.Tensor, value: torch.Tensor, combiner: Combiner | None) -> torch.Tensor:
-    """In place."""
+    """Write or accumulate `value` at `offsets` of `flat`, in place."""
     if combiner is None:
         return flat.index_put_((offsets.flatten(),), value.flatten())
     return flat.scatter_reduce_(0, offsets.flatten(), value.flatten(), _SCATTERED.get(combiner.name, combiner.name))
 
 
 def flattened(t: torch.Tensor) -> torch.Tensor:
-    """The memory from the first element of `t` to its last."""
+    """View the memory from the first element of `t` to its last as a vector."""
     return t.as_strided((span(t.shape, t.stride()),), (1,))
 
 
 def _running(combiner: Combiner, state: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """Along the last axis, by doubling the distance between the states that are combined."""
+    """Scan along the last axis, by doubling the distance between the states that are combined (Hillis-Steele)."""
     distance = 1
     while distance < state[0].shape[-1]:
         later = combiner.reference([torch.stack((x[..., :-distance], x[..., distance:]), -1) for x in state])
@@ -168,7 +174,7 @@ def _running(combiner: Combiner, state: Sequence[torch.Tensor]) -> Sequence[torc
 
 
 def _as_strided(op: IndexMap, source: torch.Tensor, values: Environment) -> torch.Tensor | None:
-    """The result as a view, where it is one: that needs no tensor of indices."""
+    """Return the result as a strided view if it is one, which needs no tensor of indices. Otherwise return None."""
     offset = sum((i * stride for i, stride in zip(op.index, source.stride(), strict=True)), ZERO)
     at = coordinates(op.domain)
     steps = [coefficient(offset, i) if isinstance(i, Var) else ZERO for i in at]

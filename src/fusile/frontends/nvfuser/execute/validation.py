@@ -71,7 +71,7 @@ def _tolerance(fusion: Fusion, inputs: Sequence[Any]) -> float:
     sizes = Environment()
     sizes.bind(fusion.inputs, inputs, fusion.measures)
     loops = [op for op in fusion.ops if isinstance(op, Loop)]
-    sizes.update(pair for loop in loops for pair in loop.first_turn.items())
+    sizes.update(pair for loop in loops for pair in loop.first_iteration.items())
     ops = [*fusion.ops, *(op for loop in loops for op in loop.body.ops)]
     counts = [math.prod(sizes.read(op.domain[k]) for k in op.axes) for op in ops if isinstance(op, Reduce | Scan)]
     types = {t.dtype for op in ops for t in op.outputs} - set(CODES)
