@@ -81,7 +81,10 @@ class Builder:
         return op.out
 
     def lay_out(self, t: Tensor, strides: Shape, *, alias: bool = False) -> Tensor:
-        """Set the strides of the latest op's result. With `alias`, that op, an index map, becomes a view of its source."""
+        """Set the strides of the latest op's result.
+
+        With `alias`, that op, an index map, becomes a view of its source.
+        """
         last = self.ops[-1]
         if t not in last.outputs or isinstance(last, Call) or (alias and not isinstance(last, IndexMap)):
             raise ValueError(f"{t} is not the result of the latest op, or not that of an index map")
@@ -136,7 +139,9 @@ class Builder:
         return self.add(Iota(outputs=(out,), value=value(*coordinates(shape)), origin=self.origin))
 
     def random_words(self, key: Tensor, shape: Shape) -> Tensor:
-        """Return int64 elements with 32 random bits each, which depend only on the key and on the element's position."""
+        """Return int64 elements with 32 random bits each, which depend only on the key and on the
+        element's position.
+        """
         place = flat(coordinates(shape), shape)
         counter, word = self.iota(shape, lambda *_: place // 4), self.iota(shape, lambda *_: place % 4)
         return self.apply("philox", key, counter, word, shape=shape)
@@ -264,7 +269,10 @@ class Builder:
     def write(
         self, target: Tensor, value: Operand, shape: Shape, position: Positions, combiner: Combiner | None = None
     ) -> None:
-        """Scatter each element of `value`, broadcast to `shape`, to its position in `target`. This reverses `gather`."""
+        """Scatter each element of `value`, broadcast to `shape`, to its position in `target`.
+
+        This reverses `gather`.
+        """
         at, lookups = self._look_up(target, shape, position)
         if isinstance(value, Tensor):
             # Then a copy makes sure that all is read before any is written.
@@ -284,7 +292,10 @@ class Builder:
         )
 
     def place(self, x: Tensor, size: Expr, offset: Expr, lookups: tuple[Lookup, ...] = ()) -> Tensor:
-        """Lay `x` out in new storage of `size` elements, each element at an `offset` of its own. The rest holds zeros."""
+        """Lay `x` out in new storage of `size` elements, each element at an `offset` of its own.
+
+        The rest holds zeros.
+        """
         storage = self.tensor((size,), x.dtype)
         self.add(LayoutStorage.of(storage, size - product(x.shape), self.origin))
         written = (self.tensor(x.shape, x.dtype),)

@@ -10,7 +10,10 @@ LARGEST = SIZES[-1]
 
 
 def encode(x: torch.Tensor) -> torch.Tensor:
-    """Round to the nearest code, ties to even, as uint8. A number that is too large saturates, and NaN becomes a zero."""
+    """Round to the nearest code, ties to even, as uint8.
+
+    A number that is too large saturates, and NaN becomes a zero.
+    """
     size, codes = x.abs(), x.signbit().to(torch.uint8) * 8
     for code, (below, above) in enumerate(pairwise(SIZES)):
         codes += (torch.ge if code % 2 else torch.gt)(size, (below + above) / 2)

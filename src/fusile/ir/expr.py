@@ -619,7 +619,10 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 def _long_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
-    """Return some q and r with `a = q * b + r`, moving as many terms into q as possible. The range of r is not bounded."""
+    """Return some q and r with `a = q * b + r`, moving as many terms into q as possible.
+
+    The range of r is not bounded.
+    """
     lead, c = next(iter(b.terms.items()))
     quotient: Terms = {}
     for monomial, k in a.terms.items():

@@ -343,7 +343,9 @@ class Write(Op):
 
     @property
     def scatters(self) -> bool:
-        """Return False only for a plain overwrite, in which each element of the target gets the value at its position."""
+        """Return False only for a plain overwrite, in which each element of the target gets the value at
+        its position.
+        """
         return bool(self.combiner) or self.domain != self.target.shape or self.index != coordinates(self.domain)
 
     def __str__(self) -> str:

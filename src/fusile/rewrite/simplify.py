@@ -58,7 +58,9 @@ def share_conversions(fusion: Fusion) -> Fusion:
 
 
 def sum_exponentials_online(fusion: Fusion) -> Fusion:
-    """Merge `sum(exp(x - max(x)))` and that maximum into one reduction, which needs one pass over x (online softmax)."""
+    """Merge `sum(exp(x - max(x)))` and that maximum into one reduction, which needs one pass over x
+    (online softmax).
+    """
     replaced: dict[Op, list[Op]] = {}
     for op in fusion.ops:
         if not isinstance(op, Reduce) or op.combiner is not SUM:

@@ -31,10 +31,13 @@ from fusile.schedule.stage import (
 
 
 class HandSchedule(Schedule):
-    """An input, and the result of a call, has a stand-in: a stage that relates axes, but computes nothing.
+    """The schedule that a user writes for a whole `FusionDefinition`, which may become several kernels.
 
-    `helpers` are the tensors inside an op that the user cannot name. Each follows the tensor that it is given
-    with, or else its first consumer.
+    Inputs, views and the results of calls are *hosted*: the host program provides them. Each has a stand-in, which is a
+    stage that relates axes but computes nothing.
+
+    `helpers` has the tensors inside a composite op, which the user cannot name and so cannot schedule. Each is
+    scheduled like the tensor that it maps to, or like its first consumer if that is None.
     """
 
     def __init__(self, program: Fusion, helpers: Mapping[Tensor, Tensor | None], symbolic: bool) -> None:
@@ -42,7 +45,10 @@ class HandSchedule(Schedule):
         self.hosted = {t: op for op in program.ops if _is_hosted(op) for t in op.outputs}
         ops = [*map(_stand_in, program.input_tensors)]
         for op in program.ops:
-            ops += (_stand_in(t, op) for t in op.outputs) if _is_hosted(op) else [op]
+            if _is_hosted(op):
+                ops += [_stand_in(t, op) for t in op.outputs]
+            else:
+                ops.append(op)
         super().__init__(Fusion((), tuple(ops), ()))
         self.stand_ins = {self[t] for t in (*program.input_tensors, *self.hosted)}
         self.layouts = {op.out: op.target for op in program.ops if isinstance(op, Write) and op.is_layout}
@@ -58,10 +64,13 @@ class HandSchedule(Schedule):
         return "\n".join(map(show, self))
 
     def computed(self, stages: Iterable[Stage] | None = None) -> list[Stage]:
+        """Return the stages that are not stand-ins."""
         return [stage for stage in (self if stages is None else stages) if stage not in self.stand_ins]
 
     def inline_only(self, limits: Mapping[Stage, int], *, most: bool) -> None:
-        """Inline these stages as deeply as is legal, or with `most` as is useful, up to their limits."""
+        """Inline only these stages, up to their limits: as deeply as is legal, or with `most` as deeply
+        as is useful.
+        """
         limits = {stage: stage.position for stage in self} | dict(limits)
         if most:
             self.inline_most(limits)
@@ -69,7 +78,7 @@ class HandSchedule(Schedule):
             self.inline_at(self.deepest(limits))
 
     def align_helpers(self) -> list[Stage]:
-        """Schedule each helper like the tensor that it serves. Returns the stages between which nothing is stored."""
+        """Schedule each helper like the tensor that it serves, and return the stages that must be inlined for that."""
         aligned = []
         for stage in reversed(self.computed()):
             leader = self.helpers.get(stage.op.out)
@@ -86,17 +95,14 @@ class HandSchedule(Schedule):
         return aligned
 
     def divide(self) -> tuple[Segmented, dict[Segment, ScheduleState]]:
-        """The program's calls and kernels. A kernel ends wherever a tensor is read back from global memory."""
-        if scatter := next((op for op in self.program.ops if isinstance(op, Write) and not op.is_layout), None):
-            raise ScheduleError(f"{scatter.origin.op} cannot be scheduled by hand; run this definition with execute")
-        if bound := next((s for s in self if not set(OUTSIDE_KERNELS).isdisjoint(s.bindings.values())), None):
-            raise ScheduleError(
-                f"{bound} is bound to a stream or a mesh, but no tensor of the definition is cut by that"
-            )
-        if factored := [t for t in self.hosted if self[t] not in self.stand_ins]:
-            raise ScheduleError(f"{factored[0]} comes from a library, so rfactor cannot divide its sum")
+        """Divide the schedule into kernels and calls.
+
+        A kernel ends wherever a tensor is read back from global memory.
+        """
+        self._check_divisible()
         inlined = self.align_helpers()
-        if self.registered:  # a mapping may lead through a stage that its kernel will not have
+        # A mapping may lead through a stage that ends up in another kernel, so each group is spelled out.
+        if self.registered:
             exact = IdModel(self).exact
             groups = exact.groups()
             self.registered = [(a, b) for a in {exact.find(a) for a, _ in self.registered} for b in groups[a]]
@@ -106,12 +112,15 @@ class HandSchedule(Schedule):
             for stage in self.computed():
                 if any(stage.parallel(axis) in GRID for axis in stage.loop if axis in stage.reduced):
                     positions[self._finish_later(stage, needed)] = positions.pop(stage)
-            for t in (t for t in dict.fromkeys(needed) if self[t] not in self.stand_ins):
-                if positions.get(stage := self[t]) or isinstance(stage.op, Scan):
+            for t in dict.fromkeys(needed):
+                stage = self[t]
+                if stage in self.stand_ins:
+                    continue
+                if positions.get(stage) or isinstance(stage.op, Scan):
                     inlined.append(self._store(t))
                 self[t].memory = Memory.GLOBAL
         for stage in self:
-            if stage.memory is Memory.GLOBAL and stage.position:  # its consumers have it at hand
+            if stage.memory is Memory.GLOBAL and stage.position:  # It is inlined, so its consumers have it at hand.
                 stage.memory = Memory.REGISTER
         results = (t for op in hosted for t in op.outputs)
         self.fusion = replace(self.fusion, outputs=(*needed, *results)).pruned()
@@ -120,8 +129,22 @@ class HandSchedule(Schedule):
             self.inline_only({stage: len(stage.loop) for stage in on_chip}, most=True)
         return self._steps(hosted)
 
+    def _check_divisible(self) -> None:
+        for op in self.program.ops:
+            if isinstance(op, Write) and not op.is_layout:
+                raise ScheduleError(f"{op.origin.op} cannot be scheduled by hand; run this definition with execute")
+        for stage in self:
+            if not set(OUTSIDE_KERNELS).isdisjoint(stage.bindings.values()):
+                raise ScheduleError(
+                    f"{stage} is bound to a stream or a mesh, but no tensor of the definition is cut by that"
+                )
+        for t in self.hosted:
+            if self[t] not in self.stand_ins:
+                raise ScheduleError(f"{t} comes from a library, so rfactor cannot divide its sum")
+
     @contextmanager
     def _before_inlining(self) -> Iterator[dict[Stage, int]]:
+        """Undo all inlining for a while, so that stages can be added. The yielded positions are restored afterwards."""
         positions = {stage: stage.position for stage in self}
         for stage in self:
             stage.position = 0
@@ -130,7 +153,7 @@ class HandSchedule(Schedule):
             stage.position = position
 
     def _finish_later(self, stage: Stage, stored: list[Tensor]) -> Stage:
-        """Each block leaves a partial result of a reduction across the grid. Returns the stage that reduces those."""
+        """Split a grid reduction, so that each block stores a partial result. Return the stage that reduces those."""
         out = stage.op.out
         if not set(stage.logical) <= set(stage.root):
             raise ScheduleError(f"{stage} comes from rfactor; only the last step of a reduction can span the grid")
@@ -138,48 +161,55 @@ class HandSchedule(Schedule):
         stage.memory, final = Memory.GLOBAL, self[out]
         final.bindings = {axis: how for axis, how in final.bindings.items() if axis not in final.reduced}
         if out in stored and not self.consumers(final) and set(THREADS).isdisjoint(final.bindings.values()):
-            final.bind({final.split(next(a for a in reversed(final.loop) if a in final.reduced), WARP)[1]: THREAD_X})
+            innermost = next(axis for axis in reversed(final.loop) if axis in final.reduced)
+            _, lanes = final.split(innermost, WARP)
+            final.bind({lanes: THREAD_X})
         return final
 
     def _store(self, t: Tensor) -> Stage:
-        """Keep `t` on the chip for its consumers, and write out a copy. Returns the stage that computes it."""
+        """Keep `t` on the chip for its consumers, and write out a copy. Return the stage that computes it."""
         stage = self.store_a_copy(t)
         self.parallelize_like(stage, [self[t]], kinds=[VECTOR])
         return stage
 
     def _steps(self, hosted: list[Op]) -> tuple[Segmented, dict[Segment, ScheduleState]]:
+        """Make one kernel of all the stored tensors that wait for the same number of earlier kernels."""
         stored = [stage for stage in self.computed() if stage.memory is Memory.GLOBAL]
-        turns: dict[Tensor, int] = {}  # the number of kernels that must end before each tensor can be computed
+        levels: dict[Tensor, int] = {}  # This many kernels must end before each tensor can be computed.
         for t, op in self.fusion.producers.items():
             operands = self.hosted[t].inputs if t in self.hosted else op.inputs
-            turns[t] = max((turns[x] + (self[x] in stored) for x in operands), default=0)
+            levels[t] = max((levels[x] + (self[x] in stored) for x in operands), default=0)
         bases: dict[Tensor, Tensor] = {}
         for view in (op for op in hosted if isinstance(op, IndexMap)):
             bases[view.out] = bases.get(view.source, view.source)
 
         kernels, steps = {}, list[Segment | Call]()
         calls = [op for op in hosted if isinstance(op, Call)]
-        for turn in range(max(turns.values(), default=0) + 1):
-            steps += (c for c in calls if turn in (turns.get(t) for t in c.outputs))
-            if stages := [stage for stage in stored if turns[stage.op.out] == turn]:
+        for level in range(max(levels.values(), default=0) + 1):
+            steps += [call for call in calls if any(levels.get(t) == level for t in call.outputs)]
+            if stages := [stage for stage in stored if levels[stage.op.out] == level]:
                 state = self._kernel(stages)
                 inputs = tuple(bases.get(t, t) for t in state.fusion.input_tensors)
                 origins = tuple(dict.fromkeys(op.origin for op in state.fusion.ops))
                 outputs = tuple(self.layouts.get(t, t) for t in state.fusion.output_tensors)
                 filled = frozenset(outputs) & {*self.layouts.values()}
-                steps.append(segment := Segment(state.fusion, inputs, outputs, (), origins, filled))
+                segment = Segment(state.fusion, inputs, outputs, (), origins, filled)
+                steps.append(segment)
                 kernels[segment] = state
         steps += (call for call in calls if call.mutates)
         return Segmented(self.program, tuple(steps), {t: (base, ZERO) for t, base in bases.items()}), kernels
 
     def _kernel(self, stored: list[Stage]) -> ScheduleState:
-        """What these stages need from the chip is computed again in each kernel."""
+        """Return the schedule of the kernel that stores these stages.
+
+        Each kernel recomputes the on-chip values it needs.
+        """
         outputs = tuple(t for stage in stored for t in stage.op.outputs)
         ops = tuple(s.op for s in self.computed() if s in stored or s.memory is not Memory.GLOBAL)
         fusion = Fusion((), ops, outputs).pruned()
         inputs = dict.fromkeys(t for op in fusion.ops for t in op.inputs if t not in fusion.producers)
         for stage in stored:
-            stage.allocation = None  # the strides say it all
+            stage.allocation = None  # In global memory, the strides describe the layout.
         return ScheduleState(
             replace(fusion, inputs=tuple(inputs)), {t: self[t] for t in fusion.producers}, self.registered
         )
@@ -190,7 +220,10 @@ def _is_hosted(op: Op) -> bool:
 
 
 def _stand_in(t: Tensor, op: Op | None = None) -> Op:
-    """That of a matrix product ends with the axis that is summed over."""
+    """Return an op that only gives `t` its axes.
+
+    For a library matmul it is a reduction, so that it has a K axis too.
+    """
     if isinstance(op, Call) and op.labels and op.labels[0][-1:] not in f".{op.labels[-1]}":
         extents, axes = (*t.shape, op.inputs[0].shape[-1]), (len(t.shape),)
         return Reduce(outputs=(t,), combiner=SUM, operands=(constant(0, t.dtype),), extents=extents, axes=axes)

@@ -1,4 +1,8 @@
-"""Iteration domains, and the transforms that make new ones from old."""
+"""Iteration domains, which are the axes of a schedule, and the transforms that make new axes from old ones.
+
+Each transform rule has three methods. `shapes` names and sizes its outputs, `forward` computes their indices from those
+of its inputs, and `backward` does the reverse.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,9 @@ class IterDomain:
 
     name: str
     extent: Expr
-    broadcast: bool = False  # a single element, which stands for every element of a consumer's axis
+    broadcast: bool = False  # It has a single element, which stands for every element of a consumer's axis.
     definition: Transform | None = None
-    owner: object = None  # the stage
+    owner: object = None  # This is the stage that has the axis.
 
     def __repr__(self) -> str:
         return f"{self.name}{{{'b' if self.broadcast else self.extent}}}"
@@ -30,31 +34,35 @@ class IterDomain:
 
     @cached_property
     def lineage(self) -> tuple[IterDomain, ...]:
-        """This axis and everything it was made from, outer axes before inner ones."""
+        """Return this axis and all that it was made from, outer axes before inner ones."""
         parents = self.definition.inputs if self.definition else ()
         return (*dict.fromkeys(a for parent in parents for a in parent.lineage), self)
 
     @cached_property
     def parents(self) -> tuple[IterDomain, ...]:
-        """What scheduling made it from. An axis that comes out of a reshape starts anew, like a root."""
+        """Return the axes that scheduling made this one from.
+
+        An axis that comes out of a reshape has none, like a root.
+        """
         return self.definition.inputs if self.definition and not self.definition.reshapes else ()
 
     @cached_property
     def descent(self) -> tuple[IterDomain, ...]:
-        """The lineage, back to the latest reshape."""
+        """Return the part of the lineage that follows the latest reshape."""
         return (*dict.fromkeys(a for parent in self.parents for a in parent.descent), self)
 
 
 @dataclass(frozen=True)
 class Split:
-    """n becomes (⌈n / factor⌉, factor), or with `outer` (factor, ⌈n / factor⌉)."""
+    """Splits an axis of n into (⌈n / factor⌉, factor), or with `outer` into (factor, ⌈n / factor⌉)."""
 
     factor: Expr
     outer: bool = False
 
     def shapes(self, axis: IterDomain) -> list[tuple[str, Expr]]:
-        extents = (ceil_div(axis.extent, self.factor), self.factor)[:: -1 if self.outer else 1]
-        return [(f"{axis.name}o", extents[0]), (f"{axis.name}i", extents[1])]
+        rest = ceil_div(axis.extent, self.factor)
+        outer, inner = (self.factor, rest) if self.outer else (rest, self.factor)
+        return [(f"{axis.name}o", outer), (f"{axis.name}i", inner)]
 
     def forward(self, t: Transform, at: Exprs) -> Exprs:
         return at[0] // t.outputs[1].extent, at[0] % t.outputs[1].extent
@@ -65,7 +73,7 @@ class Split:
 
 @dataclass(frozen=True)
 class Merge:
-    """(m, n) becomes m * n."""
+    """Merges axes of m and n into one of m * n."""
 
     def shapes(self, outer: IterDomain, inner: IterDomain) -> list[tuple[str, Expr]]:
         return [(f"({outer.name}*{inner.name})", outer.extent * inner.extent)]
@@ -79,7 +87,7 @@ class Merge:
 
 @dataclass(frozen=True)
 class Pad:
-    """n becomes `extent`, which must be no smaller; the positions past n hold nothing."""
+    """Grows an axis of n to `extent`, which must be no smaller. The positions past n hold nothing."""
 
     extent: Expr
 
@@ -94,7 +102,7 @@ class Pad:
 
 @dataclass(frozen=True)
 class Flip:
-    """The same positions, last to first."""
+    """Walks an axis from its last position to its first."""
 
     def shapes(self, axis: IterDomain) -> list[tuple[str, Expr]]:
         return [(f"{axis.name}f", axis.extent)]
@@ -109,8 +117,11 @@ class Flip:
 class Shift:
     """Starts an axis `offset` positions early, which can put its start on an aligned address.
 
-    The offset may depend on other axes: `variables` stand for the indices of `along`, which follow the
-    transform's own in `at`.
+    With rows of 1,001 elements and vectors of 4, row 1 begins one element past an aligned address. Shifted by 1, its
+    first vector is ragged and all the others are aligned.
+
+    As in that example, the offset may depend on other axes. `variables` stand for the indices of the axes `along`,
+    which follow the transform's own index in `at`.
     """
 
     offset: Expr
@@ -132,21 +143,24 @@ TransformRule = Split | Merge | Pad | Flip | Shift
 
 @dataclass(frozen=True, eq=False)
 class Transform:
+    """One application of a rule to some axes."""
+
     rule: TransformRule
     inputs: tuple[IterDomain, ...]
     outputs: tuple[IterDomain, ...]
-    reshapes: bool = False  # it is a step of a reshape, or repeats or undoes one
+    reshapes: bool = False  # It is a step of a reshape, or it repeats or undoes such a step.
 
     @property
     def along(self) -> tuple[IterDomain, ...]:
-        """The other axes whose indices the rule needs."""
+        """Return the other axes whose indices the rule needs."""
         return self.rule.along if isinstance(self.rule, Shift) else ()
 
 
 def transform(rule: TransformRule, *inputs: IterDomain, reshaped: Exprs = ()) -> Transform:
-    """Apply a rule. What is made from broadcasts alone is a broadcast too. A reshape knows the extents it gives.
+    """Apply a rule to axes. A step of a reshape passes the extents that it must give as `reshaped`.
 
-    An axis of one element does not grow. Its index is always zero, so no later one could show a position past its end.
+    An axis that is made from broadcasts alone is a broadcast too. An axis of one element does not grow when it is split
+    or padded: its index is always zero, so no predicate could tell a position past its end.
     """
     broadcast = all(axis.broadcast for axis in inputs)
     names, extents = zip(*rule.shapes(*inputs), strict=True)
@@ -161,7 +175,7 @@ def transform(rule: TransformRule, *inputs: IterDomain, reshaped: Exprs = ()) ->
 
 
 def refactored(axes: Sequence[IterDomain], extents: Exprs) -> list[IterDomain]:
-    """The axes that a reshape to `extents` makes of `axes`: it merges them all, and splits off one after another."""
+    """Return the axes that a reshape to `extents` makes of `axes`, by merging them all and splitting the result."""
     rest, made = axes[0], []
     for axis in axes[1:]:
         (rest,) = transform(Merge(), rest, axis, reshaped=[rest.extent * axis.extent]).outputs
@@ -172,7 +186,7 @@ def refactored(axes: Sequence[IterDomain], extents: Exprs) -> list[IterDomain]:
 
 
 def history(axes: Iterable[IterDomain]) -> list[Transform]:
-    """The transforms that led to `axes`, each after those it builds on."""
+    """Return the transforms that led to `axes`, each after those that it builds on."""
     found: dict[Transform, None] = {}
 
     def visit(axis: IterDomain) -> None:

@@ -1,4 +1,4 @@
-"""The scheduling language. `Stage` transforms the loops of one op; `Schedule` relates ops to each other."""
+"""`Schedule`, with the primitives that relate stages to each other. `Stage` has those for the loops of one op."""
 
 import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,7 +18,10 @@ from fusile.schedule.stage import FRAGMENT, Memory, Parallel, ScheduleState, Sta
 
 
 class Schedule(ScheduleState):
-    """Starts with one serial loop nest for each op. Caches come first, then transforms, then inlining."""
+    """The schedule of one kernel, which starts with a separate serial loop nest for each op.
+
+    The primitives change it in place. Caches must be added first, loops are transformed next, and inlining comes last.
+    """
 
     def __init__(self, fusion: Fusion) -> None:
         super().__init__(fusion, {}, [])
@@ -46,7 +49,7 @@ class Schedule(ScheduleState):
     def _insert(
         self, new: Stage, after: Stage | None, rewired: Mapping[Tensor, Tensor], stages: Iterable[Stage]
     ) -> Stage:
-        """Add a stage, and replace tensors in the ops of others."""
+        """Insert a stage after another, or first if `after` is None, and replace tensors in the ops of `stages`."""
         order = list(self)
         self._check_not_inlined("caches and rfactor")
         order.insert(order.index(after) + 1 if after else 0, new)
@@ -67,7 +70,7 @@ class Schedule(ScheduleState):
     # Caches
 
     def cache_after(self, t: Tensor, memory: Memory = Memory.REGISTER) -> Stage:
-        """A copy of `t` that its consumers read instead."""
+        """Add a copy of `t` that its consumers read instead, and return the copy's stage."""
         cached = self._copy_of(t, "_read")
         stage = self._copy(t, cached)
         stage.memory = memory
@@ -75,7 +78,7 @@ class Schedule(ScheduleState):
         return self._insert(stage, self.stages.get(t), {t: cached}, consumers)
 
     def cache_before(self, t: Tensor, memory: Memory = Memory.REGISTER) -> Stage:
-        """Compute `t` into a new tensor, and make `t` a copy of that. Returns the stage that computes."""
+        """Compute `t` into a new tensor, and make `t` a copy of that. Return the stage that computes."""
         cached, producer = self._copy_of(t, "_value"), self[t]
         copy = self._copy(cached, t)
         copy.memory = producer.memory
@@ -85,7 +88,7 @@ class Schedule(ScheduleState):
         return producer
 
     def store_a_copy(self, t: Tensor) -> Stage:
-        """Like `cache_before`, but the consumers of `t` read the new tensor."""
+        """Do what `cache_before` does, but let the consumers of `t` read the new tensor."""
         producer = self.cache_before(t, Memory.SHARED if self[t].memory is Memory.SHARED else Memory.REGISTER)
         self._rewire({t: self[t].op.inputs[0]}, self.consumers(self[t]))
         return producer
@@ -95,7 +98,11 @@ class Schedule(ScheduleState):
         return Stage.of(Elementwise(outputs=(out,), function=COPY, operands=(source,)))
 
     def rfactor(self, stage: Stage, axes: Sequence[IterDomain]) -> Stage:
-        """Reduce over the loops `axes` first, into partial results; a new stage reduces those. Returns the first."""
+        """Reduce in two steps: `stage` reduces the loops `axes` into partial results, and a new stage reduces those.
+
+        For a sum over loops (serial, threads), `rfactor(stage, [serial])` leaves one partial sum for each thread. The
+        stage of the first step is returned.
+        """
         op = stage.op
         if not isinstance(op, Reduce) or not set(axes) <= stage.reduced & set(stage.loop):
             raise ScheduleError(f"{list(axes)} are not reduced loops of {stage}")
@@ -114,7 +121,10 @@ class Schedule(ScheduleState):
         return stage
 
     def tensorize(self, stage: Stage, axes: Sequence[IterDomain], instruction: Instruction) -> None:
-        """Let one instruction do all turns of the last loops of a sum of products. The multiply's stage goes."""
+        """Replace the innermost loops of a matmul by one instruction.
+
+        The sum absorbs the multiply, whose stage is removed.
+        """
         self._check_not_inlined("tensorize")
         op, pair = stage.op, matmul_operands(stage.op, self.fusion.producers, converted=True)
         if pair is None or pair[0].dtype not in instruction.types or not isinstance(op, Reduce):
@@ -140,7 +150,7 @@ class Schedule(ScheduleState):
     # Ending a kernel early
 
     def export(self, t: Tensor, strides: Shape) -> tuple[Stage, Twins]:
-        """Add an output that is a copy of `t`, and is scheduled like it."""
+        """Add an output that is a copy of `t` and is scheduled like it, such as a workspace of partial results."""
         out = replace(self._copy_of(t, "s"), strides=strides)
         stage = self._copy(t, out)
         stage.memory = Memory.GLOBAL
@@ -158,13 +168,16 @@ class Schedule(ScheduleState):
     # Propagation
 
     def register(self, a: IterDomain, b: IterDomain) -> None:
-        """Declare two axes exactly the same, though no dataflow says so."""
+        """Declare that two axes are exactly the same, although no flow of data says so."""
         if a.extent is not b.extent:
             raise ScheduleError(f"{a.title} and {b.title} cannot be the same axis: their extents differ")
         self.registered.append((a, b))
 
     def propagate(self, reference: Stage, stages: Iterable[Stage] | None = None) -> dict[Stage, Twins]:
-        """Give untransformed stages the reference's splits, merges, order, threads and blocks."""
+        """Give the stages that are not yet scheduled the reference's splits, merges, order, threads and blocks.
+
+        The result tells, for each stage, which of its axes follows each axis of the reference.
+        """
         fresh = [s for s in (self if stages is None else stages) if s.loop == s.root and not s.bindings]
         twins = self.transform_like(reference, fresh)
         for stage, ours in twins.items():
@@ -172,7 +185,10 @@ class Schedule(ScheduleState):
         return twins
 
     def transform_like(self, reference: Stage, stages: Iterable[Stage]) -> dict[Stage, Twins]:
-        """Give stages the reference's splits, merges and order, in place of their own where the two clash."""
+        """Give stages the reference's splits, merges and order.
+
+        Their own transforms are kept where they do not clash.
+        """
         find, theirs = IdModel(self).broadcast.find, reference.axes()
         steps = crossings(self, reference, find)
         twins = {reference: {axis: axis for axis in theirs}}
@@ -196,15 +212,17 @@ class Schedule(ScheduleState):
         depth: int | None = None,
         kinds: Collection[Parallel] = tuple(Parallel),
     ) -> None:
-        """Bind the loops that line up with the reference's first `depth` as those are, if that is one of `kinds`."""
+        """Copy the bindings of the reference's first `depth` loops to the loops that line up with them,
+        if of `kinds`.
+        """
         model = IdModel(self)
         wanted = [axis for axis in reference.loop[:depth] if reference.parallel(axis) in {*kinds} - {FRAGMENT}]
         for stage in stages:
-            found = {a: next((b for b in wanted if model.correspond(a, b)), None) for a in stage.loop}
-            stage.bind({a: reference.parallel(b) for a, b in found.items() if b})
+            found = {axis: next((b for b in wanted if model.correspond(axis, b)), None) for axis in stage.loop}
+            stage.bind({axis: reference.parallel(match) for axis, match in found.items() if match})
 
     def loop_like(self, stage: Stage, reference: Stage) -> None:
-        """Give a stage the reference's very loops, with a clone of each real axis that it lacks or broadcasts."""
+        """Give a stage exactly the reference's loops, with a clone of each real axis that it lacks or broadcasts."""
         if stage.loop != stage.root or stage.bindings or stage.reduced:
             raise ScheduleError(f"{stage} is a reduction, or is scheduled already")
         find = IdModel(self).exact.find
@@ -230,7 +248,9 @@ class Schedule(ScheduleState):
         self._inline(positions, MaxPosCalculator(self))
 
     def check_positions(self, positions: Mapping[Stage, int], limits: Mapping[Stage, int]) -> None:
-        """That stages can be inlined this deeply, where all others are inlined up to their limits, or no further."""
+        """Raise unless stages can be inlined at `positions`, while the others go up to their `limits` or stay as they
+        are.
+        """
         deepest = self.deepest({stage: limits.get(stage, stage.position) for stage in self})
         for stage, position in positions.items():
             if not 0 <= position <= deepest[stage]:
@@ -241,13 +261,14 @@ class Schedule(ScheduleState):
                 )
 
     def deepest(self, limits: Mapping[Stage, int]) -> dict[Stage, int]:
-        """The deepest legal positions, up to the limits."""
+        """Return the deepest legal inline position of each stage, up to its limit."""
         return MaxPosCalculator(self).max_positions(limits)
 
     def positions_like(self, reference: Stage, depth: int, stages: Iterable[Stage]) -> dict[Stage, int]:
-        """How many of each stage's first loops line up with some of the reference's first `depth`, in order."""
+        """Count the outer loops of each stage that line up, in order, with some of the reference's first `depth`."""
         model, positions = IdModel(self), {}
         for stage in stages:
+            # All the stage's loops draw on this one iterator, which keeps the matches in order.
             theirs = iter(reference.loop[:depth])
             matches = (any(model.correspond(a, b) for b in theirs) for a in stage.loop)
             positions[stage] = len(list(itertools.takewhile(bool, matches)))

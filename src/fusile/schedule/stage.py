@@ -27,6 +27,8 @@ from fusile.schedule.domain import (
 
 
 class Parallel(enum.Enum):
+    """What a loop can be bound to."""
+
     SERIAL = "serial"
     UNROLL = "unroll"
     VECTOR = "vector"
@@ -36,8 +38,8 @@ class Parallel(enum.Enum):
     BLOCK_X = "blockIdx.x"
     BLOCK_Y = "blockIdx.y"
     BLOCK_Z = "blockIdx.z"
-    CLUSTER = "cluster.x"  # the blocks of one cluster; BLOCK_X then counts clusters
-    FRAGMENT = "fragment"  # all its turns are one instruction
+    CLUSTER = "cluster.x"  # It runs over the blocks of one cluster. BLOCK_X then counts clusters.
+    FRAGMENT = "fragment"  # All its iterations are one tensor core or dp4a instruction.
     STREAM = "stream"
     MESH_Z = "mesh_z"
     MESH_Y = "mesh_y"
@@ -51,7 +53,7 @@ THREADS = (THREAD_X, THREAD_Y, THREAD_Z)
 GRID = (BLOCK_X, BLOCK_Y, BLOCK_Z)
 BLOCKS = (*GRID, CLUSTER)
 CONCURRENT = THREADS + BLOCKS
-OUTSIDE_KERNELS = (*MESH, STREAM)  # in the order in which they may cut one axis
+OUTSIDE_KERNELS = (*MESH, STREAM)  # They may cut one axis in this order.
 
 
 class Memory(enum.Enum):
@@ -62,26 +64,35 @@ class Memory(enum.Enum):
 
 @dataclass(eq=False, repr=False)
 class Stage:
-    """One op's domains. Outputs of the same op are siblings, and share them."""
+    """The loops and the storage of one op. If the op has several outputs, they share these.
+
+    A sum of [M, N] over N has the root domain (M, N) and the logical domain (M). After `split(N, 32)`, its loop domain
+    is (M, ⌈N / 32⌉, 32).
+    """
 
     op: Op
-    root: tuple[IterDomain, ...]  # what the op iterates over, and what its producers line up with
-    logical: tuple[IterDomain, ...]  # what consumers see
-    loop: tuple[IterDomain, ...]  # how it is computed
+    root: tuple[IterDomain, ...]  # The op iterates over these axes, and its producers line up with them.
+    logical: tuple[IterDomain, ...]  # Consumers see these axes.
+    loop: tuple[IterDomain, ...]  # These are its loops, the outermost first.
     reduced: set[IterDomain]
-    allocation: tuple[IterDomain, ...] | None = None  # how it is stored; by default, as it loops or by its strides
+    # It is stored along these axes. By default that is as it loops, or by its strides in global memory.
+    allocation: tuple[IterDomain, ...] | None = None
     bindings: dict[IterDomain, Parallel] = field(default_factory=dict)
     memory: Memory = Memory.REGISTER
-    position: int = 0  # this many loops are shared with the consumers
-    prefetch: bool = False  # a load starts one turn ahead of the serial loop that it is inlined into
-    instruction: Instruction | None = None  # of a tensorized sum, whose operands are then its two factors
-    max_producer_position: int = 0  # this many loops are shared with some producer
-    source: tuple[IterDomain, ...] | None = None  # of a reshape: the operand's axes, from which the root is made
-    start: tuple[IterDomain, ...] = ()  # the loops before the transforms that may be taken back
+    position: int = 0  # This many outer loops are shared with the consumers.
+    prefetch: bool = False  # The load is issued one iteration ahead, in the serial loop that it is inlined into.
+    # This is set for a tensorized sum, whose operands are then those of the matmul.
+    instruction: Instruction | None = None
+    max_producer_position: int = 0  # This many outer loops are shared with some producer.
+    # For a reshape, these are the operand's axes, from which the root is made.
+    source: tuple[IterDomain, ...] | None = None
+    start: tuple[IterDomain, ...] = ()  # Propagation resets the loops to these before it replays a reference.
     _made: dict[tuple[TransformRule | IterDomain | bool, ...], Transform] = field(default_factory=dict)
 
     @staticmethod
     def of(op: Op) -> Stage:
+        """Return the stage of an op that is not yet scheduled: one serial loop for each axis."""
+
         def axes(shape: Sequence[Expr]) -> tuple[IterDomain, ...]:
             return tuple(IterDomain(f"i{k}", n, broadcast=n is ONE) for k, n in enumerate(shape))
 
@@ -105,7 +116,7 @@ class Stage:
         return self.bindings.get(axis, SERIAL)
 
     def scans(self, axis: IterDomain) -> bool:
-        """Whether the op is a scan along something that `axis` is made from."""
+        """Return whether the op is a scan along an axis that `axis` is made from."""
         return isinstance(self.op, Scan) and any(self.root[k] in axis.lineage for k in self.op.axes)
 
     def split(self, axis: IterDomain, factor: Expr | int, *, outer: bool = False) -> tuple[IterDomain, ...]:
@@ -114,21 +125,21 @@ class Stage:
         return self.apply(Split(expr(factor), outer), axis)
 
     def merge(self, *axes: IterDomain) -> IterDomain:
-        """One axis for all of `axes`, the last the fastest."""
+        """Merge `axes` into one, in which the last is the fastest."""
         merged = axes[0]
         for axis in axes[1:]:
             (merged,) = self.apply(Merge(), merged, axis)
         return merged
 
     def pad(self, axis: IterDomain, extent: int) -> IterDomain:
-        """Give `axis` a constant extent. That it is no larger is checked at each new size."""
+        """Give `axis` a constant extent. The runtime checks at each new size that the real extent is no larger."""
         return self.apply(Pad(expr(extent)), axis)[0]
 
     def flip(self, axis: IterDomain) -> IterDomain:
         return self.apply(Flip(), axis)[0]
 
     def shift(self, axis: IterDomain, offset: Expr) -> IterDomain:
-        """Start `axis` early by `offset`: a small expression in the op's coordinates along its other axes."""
+        """Start `axis` early by `offset`, which is a small expression in the op's coordinates along its other axes."""
         roots = dict(zip(coordinates(self.op.domain), self.root, strict=True))
         variables = tuple(v for v in binding(list(roots), list(roots)) if v in offset.vars)
         if offset.lo < 0 or offset.hi > 2**20 or any(roots[v] in axis.lineage for v in variables):
@@ -136,41 +147,50 @@ class Stage:
         return self.apply(Shift(offset, variables, tuple(roots[v] for v in variables)), axis)[0]
 
     def apply(self, rule: TransformRule, *axes: IterDomain, reshaped: Sequence[Expr] = ()) -> tuple[IterDomain, ...]:
-        """Put the result of a transform in the place of its first input. Applied again, it gives the same axes."""
+        """Transform loops, and put the results in the place of the first. The same call again gives the same axes."""
         for axis in axes:
             if axis not in self.loop[self.fixed :] or axis in self.bindings or axes.count(axis) > 1:
                 raise ScheduleError(f"{axis} is not a loop of {self}, is given twice, or is bound or inlined already")
         if len({axis in self.reduced for axis in axes}) > 1:
             raise ScheduleError(f"cannot merge {axes} of {self}: only one of them is reduced")
-        outputs = self._made.setdefault(
-            (rule, *axes, bool(reshaped)), transform(rule, *axes, reshaped=reshaped)
-        ).outputs
+        key = (rule, *axes, bool(reshaped))
+        outputs = self._made.setdefault(key, transform(rule, *axes, reshaped=reshaped)).outputs
         if axes[0] in self.reduced:
             self.reduced.update(outputs)
-        self.loop = tuple(a for old in self.loop for a in (outputs if old is axes[0] else [old]) if a not in axes)
+        loop: list[IterDomain] = []
+        for axis in self.loop:
+            if axis is axes[0]:
+                loop += outputs
+            elif axis not in axes:
+                loop.append(axis)
+        self.loop = tuple(loop)
         return outputs
 
     def reorder(self, *axes: IterDomain) -> None:
-        """Make `axes` the outermost loops; the others follow in the order they had."""
+        """Make `axes` the outermost loops. The others follow in the order that they had."""
         loop = (*axes, *(axis for axis in self.loop if axis not in axes))
         if len(loop) != len(self.loop) or loop[: self.fixed] != self.loop[: self.fixed]:
             raise ScheduleError(f"{axes} are not distinct loops of {self}, or would move an inlined loop")
         self.loop = loop
 
     def bind(self, bindings: Mapping[IterDomain, Parallel]) -> None:
+        """Bind loops to threads, blocks, unrolling and so on. Binding a loop to SERIAL unbinds it."""
         merged = {axis: how for axis, how in (self.bindings | dict(bindings)).items() if how is not SERIAL}
         for axis, how in merged.items():
             if axis not in self.loop:
                 raise ScheduleError(f"cannot bind {axis}: it is not a loop of {self}")
             rivals = [other for other in merged if merged[other] is how and other is not axis]
-            if how in MESH:  # the devices that share a sum may also share its result
+            if how in MESH:  # One axis of a mesh may shard both a sum's terms and its result, as in a reduce-scatter.
                 rivals = [other for other in rivals if (other in self.reduced) == (axis in self.reduced)]
             if how not in (UNROLL, FRAGMENT) and rivals:
                 raise ScheduleError(f"two axes of {self} would be bound to {how.value}")
         self.bindings = merged
 
     def fragment(self) -> tuple[IterDomain, ...]:
-        """The loops that the stage's instruction stands for. An mma with only one column needs no loop for it."""
+        """Return the loops that the stage's instruction stands for, and check that they have its shape.
+
+        An mma with only one column needs no loop for the columns.
+        """
         axes = tuple(axis for axis in self.loop if self.parallel(axis) is FRAGMENT)
         if self.instruction is None:
             return axes
@@ -178,7 +198,7 @@ class Stage:
         forms = [[terms]]
         if self.instruction is MMA:
             forms = [["2", *columns, f"reduce {MMA.lanes}", terms] for columns in (["2"], ["1"], [])]
-        found = [f"{'reduce ' * (axis in self.reduced)}{axis.extent}" for axis in axes]
+        found = [f"reduce {axis.extent}" if axis in self.reduced else str(axis.extent) for axis in axes]
         if found not in forms or axes != self.loop[-len(axes) :]:
             raise ScheduleError(
                 f"for {self.instruction}, the last loops of {self} must have the extents [{', '.join(forms[0])}], "
@@ -188,16 +208,16 @@ class Stage:
 
     @property
     def fixed(self) -> int:
-        """How many loops are shared with other stages, and can no longer change."""
+        """Return how many outer loops are shared with other stages, and so can no longer change."""
         return max(self.position, self.max_producer_position)
 
     def transforms(self) -> list[Transform]:
-        """Those from the root to the loops."""
+        """Return the transforms that lead from the root to the loops."""
         earlier = history(self.root) if self.source else ()
         return [t for t in history(self.loop) if t not in earlier]
 
     def axes(self) -> list[IterDomain]:
-        """Every axis on the way from the root to the loops. Those that only shape storage are not among them."""
+        """Return every axis on the way from the root to the loops. Axes that only shape storage are left out."""
         made = [axis for t in self.transforms() for axis in (*t.inputs, *t.outputs)]
         return list(dict.fromkeys([*self.root, *made, *self.loop]))
 
@@ -207,7 +227,8 @@ class Stage:
     def describe_loops(self) -> str:
         def show(axis: IterDomain) -> str:
             how = "" if self.parallel(axis) is SERIAL else f":{self.parallel(axis).value}"
-            return f"{'reduce ' * (axis in self.reduced)}{axis}{how}"
+            role = "reduce " if axis in self.reduced else ""
+            return f"{role}{axis}{how}"
 
         loops = list(map(show, self.loop))
         loops.insert(self.position, "|")
@@ -217,14 +238,14 @@ class Stage:
 
 @dataclass(eq=False)
 class ScheduleState:
-    """Inputs are only read and outputs only written, both in global memory; all else lives on the chip."""
+    """The stages of a kernel. Its inputs are only read and its outputs only written, and all else lives on the chip."""
 
     fusion: Fusion
     stages: dict[Tensor, Stage]
-    registered: list[tuple[IterDomain, IterDomain]]  # axes declared to be exactly the same
+    registered: list[tuple[IterDomain, IterDomain]]  # These axes are declared to be exactly the same.
 
     def __iter__(self) -> Iterator[Stage]:
-        """The stages, producers first."""
+        """Iterate over the stages, producers first."""
         return (self.stages[op.out] for op in self.fusion.ops)
 
     def __getitem__(self, t: Tensor) -> Stage:
@@ -242,7 +263,10 @@ class ScheduleState:
 
 
 def axis_pairs(producer: Stage, consumer: Stage) -> Sequence[tuple[IterDomain, IterDomain]]:
-    """The producer's logical axes, each with the consumer's root axis that reads it one to one or broadcasts it."""
+    """Pair each logical axis of the producer with the consumer's root axis that reads it one to one, or broadcasts it.
+
+    An axis that is sliced, padded or gathered has no pair.
+    """
     op = consumer.op
     if isinstance(op, Write) and op.target in producer.op.outputs:
         return []
@@ -259,7 +283,8 @@ def axis_pairs(producer: Stage, consumer: Stage) -> Sequence[tuple[IterDomain, I
                 pairs.append((axis, consumer.root[k]))
         elif i in at and op.domain[at.index(i)] is axis.extent and not consumer.root[at.index(i)].broadcast:
             pairs.append((axis, consumer.root[at.index(i)]))
-    if len(at) == len(op.index):  # an axis of one element leaves no trace in the index when it is moved
+    # An axis of one element leaves no trace in the index, so those that are left pair up in order.
+    if len(at) == len(op.index):
         paired = {axis for pair in pairs for axis in pair}
         left = ([a for a in axes if a.broadcast and a not in paired] for axes in (producer.logical, consumer.root))
         pairs += zip(*left, strict=False)

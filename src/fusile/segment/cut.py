@@ -24,6 +24,7 @@ from fusile.space.space import Space
 
 
 def cut(fusion: Fusion, hints: Mapping[Var, int], device: Device, options: Options) -> Segmented:
+    """Decide the kernels of a fusion, and return them with its library calls in the order in which they run."""
     anchors = Anchors(fusion, hints)
     matmuls = {op for op in fusion.ops if isinstance(op, Matmul) and may_generate(op, hints, device, options.matmul)}
     merger = Merger(anchors, matmuls, device, options.batch_invariant)
@@ -49,7 +50,7 @@ def cut(fusion: Fusion, hints: Mapping[Var, int], device: Device, options: Optio
 
 
 def _step(group: Group, merger: Merger, stored: set[Tensor]) -> Segment | Call | None:
-    """A group has no step if a batch has taken over its work, or if nothing needs its results."""
+    """Return a group's step, or None if a multi-tensor launch has taken over its work or nothing needs its results."""
     work = group.work
     if isinstance(work, Space):
         space = work.in_memory_order(merger.anchors.hints)

@@ -1,4 +1,4 @@
-"""The steps of a fusion before any is merged, and the order that they must keep."""
+"""The groups that the segmenter starts from, one for each anchor and call, and the dependencies between them."""
 
 from __future__ import annotations
 
@@ -16,20 +16,24 @@ from fusile.space.space import Space
 
 @dataclass(eq=False)
 class Group(OrderNode):
+    """A future kernel or call. Its work is None once another group's multi-tensor launch has taken it over."""
+
     work: Space | Segment | Call | None = None
     epoch: int = 0
-    calls: int = 0  # that come before it in the fusion
-    refused: dict[object, str] = field(default_factory=dict)  # the work of later groups, with the reasons
+    calls: int = 0  # This many calls come before it in the fusion.
+    # The work of these later groups could not be merged with it, for these reasons.
+    refused: dict[object, str] = field(default_factory=dict)
 
 
 def single_groups(anchors: Anchors, matmuls: Collection[Matmul]) -> dict[Op, Group]:
-    """One group for each anchor and each call. Those `matmuls` that could be generated count as anchors.
+    """Make one group for each anchor and each call. Those `matmuls` that could be generated count as anchors.
 
-    Calls keep their order, a fence ends its epoch, and a write keeps its place among the uses of its target.
+    Besides the flow of data, three rules order the groups. Calls keep their order, a fence follows everything in its
+    epoch, and a write keeps its place among the reads and writes of its target.
     """
     groups: dict[Op, Group] = {}
-    writers: dict[Tensor, Group] = {}  # the latest
-    readers: dict[Tensor, list[Group]] = {}  # since then
+    writers: dict[Tensor, Group] = {}  # This is the latest group to write each tensor.
+    readers: dict[Tensor, list[Group]] = {}  # These groups have read each tensor since then.
     epoch: list[Group] = []
     calls: list[Group] = []
     call_count = 0
@@ -38,15 +42,18 @@ def single_groups(anchors: Anchors, matmuls: Collection[Matmul]) -> dict[Op, Gro
         if not isinstance(op, Call) and op not in bodies:
             continue
         group = groups[op] = Group(len(groups), epoch=anchors.epochs[op], calls=call_count)
-        call_count += isinstance(op, Call) and not isinstance(op, LayoutStorage)
+        if isinstance(op, Call) and not isinstance(op, LayoutStorage):
+            call_count += 1
         earlier: list[Group] = []
         if isinstance(op, LayoutStorage):
             group.work, needs = op, []
         elif isinstance(op, Call) and op not in bodies:
             group.work, needs = op, list(map(anchors.storage, op.inputs))
-            earlier = [*calls[-1:], *(epoch if is_fence(op) else [])]
+            earlier = calls[-1:]
             calls.append(group)
-            epoch = [] if is_fence(op) else epoch
+            if is_fence(op):
+                earlier += epoch
+                epoch = []
         else:
             body = bodies[op]
             group.work, needs = Space.of(body), [read.tensor for read in body.reads]

@@ -7,13 +7,13 @@ MAX_TENSORS = 128  # This is far inside the limit on a kernel's parameters.
 
 
 def is_manageable(*spaces: Space) -> bool:
-    """Whether one kernel for all these spaces would be short enough to compile quickly."""
+    """Return whether one kernel for all these spaces would be short enough to compile quickly."""
     terms = sum(member.body.size for space in spaces for member in space.members)
     return terms <= MAX_TERMS and len({t for space in spaces for t, _ in space.accesses}) <= MAX_TENSORS
 
 
 def writes_safely(space: Space) -> bool:
-    """Whether no thread could overwrite an element that some thread has yet to read, or has yet to write.
+    """Return whether no thread could overwrite an element that some thread has yet to read, or has yet to write.
 
     `x.copy_(x * 2)` is safe, since each thread reads the old value only to compute the new one at the same position.
     `x.copy_(x.flip(0))` is not, since one thread's store could come before another thread's load.
@@ -24,6 +24,7 @@ def writes_safely(space: Space) -> bool:
 
 
 def _is_read_only_for_itself(write: Member, space: Space) -> bool:
+    """Return whether the target's old value is read only to compute its new value, at the same position."""
     target = write.body.target
     readers = [member for member in space.members if target in dict(member.reads)]
     if not readers:

@@ -1,4 +1,8 @@
-"""Gathers independent elementwise segments that differ only in length, as an optimizer's do, into single launches."""
+"""Multi-tensor apply: runs many independent elementwise segments that differ only in length as one launch.
+
+An optimizer's step has one such segment for each parameter. Their pointers and lengths are passed in the kernel's
+parameters, where each block looks up its own.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -14,20 +18,24 @@ from fusile.space.anchors import Anchors
 from fusile.space.dissolve import dissolve
 from fusile.space.space import Space
 
-LEAST_BATCH = 4
-PARAMETER_WORDS = MAX_PARAMETER_BYTES // 8  # a batch gives 8 bytes to each pointer and each size
+LEAST_BATCH = 4  # Fewer segments than this keep their own launches.
+PARAMETER_WORDS = MAX_PARAMETER_BYTES // 8  # Each pointer and each size takes 8 bytes.
 
 
 def gather_batches(groups: Iterable[Group], stored: set[Tensor], anchors: Anchors) -> None:
-    """The first group of each batch gets it as its work, and the others are left with none."""
+    """Gather like segments into batches.
+
+    The first group of each gets the batch as its work, and the others get none.
+    """
     similar: dict[object, list[tuple[Group, Space]]] = {}
     for group in groups:
-        if isinstance(space := group.work, Space) and not any(
-            m.reduced or m.scanned or m.scatters or m.is_matmul for m in space.members
-        ):
-            work = tuple((m.body.size, m.body.anchor.out.dtype, m.body.anchor.out.device) for m in space.members)
-            place = group.calls if space.axes else None  # across a call, a batch would keep memory alive for long
-            similar.setdefault((group.epoch, place, work), []).append((group, space))
+        space = group.work
+        if not isinstance(space, Space) or not _is_elementwise(space):
+            continue
+        work = tuple((m.body.size, m.body.anchor.out.dtype, m.body.anchor.out.device) for m in space.members)
+        # A batch that reached across a call would keep memory alive for long, unless its tensors are scalars.
+        place = group.calls if space.axes else None
+        similar.setdefault((group.epoch, place, work), []).append((group, space))
     for candidates in (c for c in similar.values() if len(c) >= LEAST_BATCH):
         alike: dict[object, list[tuple[Group, Segment]]] = {}
         segments = [dissolve(space.in_memory_order(anchors.hints), stored, any_length=True) for _, space in candidates]
@@ -38,11 +46,16 @@ def gather_batches(groups: Iterable[Group], stored: set[Tensor], anchors: Anchor
             _gather(members)
 
 
+def _is_elementwise(space: Space) -> bool:
+    return not any(m.reduced or m.scanned or m.scatters or m.is_matmul for m in space.members)
+
+
 def _gather(members: list[tuple[Group, Segment]]) -> None:
+    """Merge segments of one structure into as few launches as the parameters and the dependencies allow."""
     first = members[0][1]
     most = PARAMETER_WORDS // (len(first.inputs) + len(first.outputs) + len(first.sizes) + 1)
     launches = ceil_div(len(members), most)
-    size = ceil_div(len(members), launches)  # launches of equal counts share a kernel
+    size = ceil_div(len(members), launches)  # Launches of equal counts share a kernel.
     leader, batch = members[0]
     for group, segment in members[1:]:
         a, b = sorted((leader, group), key=lambda g: g.place)

@@ -42,10 +42,12 @@ def _groups(segments: Sequence[Segment], key: Callable[[Segment], object]) -> li
 
 
 def _outline(segment: Segment) -> object:
+    """Return a cheap key that is equal for segments that might differ only in offsets."""
     return tuple((type(op), op.domain, op.out.dtype) for op in segment.fusion.ops)
 
 
 def _without_offsets(segment: Segment) -> object:
+    """Return a key that is equal exactly for the segments that differ only in offsets."""
     unknowns = (symbol(f"offset{k}", -LARGEST_SIZE) for k in itertools.count())
     return replace(segment, fusion=_with_offsets(segment.fusion, lambda _: next(unknowns))).structure
 

@@ -1,4 +1,4 @@
-"""A graph of steps that stays in topological order as steps are merged (after Pearce and Kelly)."""
+"""A dependency graph that stays in topological order as its nodes are merged (after Pearce and Kelly)."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False)
 class OrderNode:
+    """A step of the program.
+
+    `place` is its position in the order, and `before` and `after` are its direct neighbours.
+    """
+
     place: int
     before: set[OrderNode] = field(default_factory=set)
     after: set[OrderNode] = field(default_factory=set)
@@ -19,7 +24,7 @@ class OrderNode:
 
 
 def _reach(start: OrderNode, neighbours: Callable[[OrderNode], set[OrderNode]], low: int, high: int) -> set[OrderNode]:
-    """What `start` leads to, strictly between two places. Only these steps can be affected by a merge."""
+    """Return the steps that `start` leads to, strictly between two places. A merge can affect only these."""
     found: set[OrderNode] = set()
     pending = [start]
     while pending:
@@ -30,12 +35,16 @@ def _reach(start: OrderNode, neighbours: Callable[[OrderNode], set[OrderNode]], 
 
 
 def can_merge(first: OrderNode, second: OrderNode) -> bool:
-    """Whether no third step lies on a path from `first` to `second`, which comes later."""
+    """Return whether merging makes no cycle: no third step may lie on a path from `first` to the later `second`."""
     return _reach(first, lambda s: s.after, first.place, second.place).isdisjoint(second.before)
 
 
 def merge(first: OrderNode, second: OrderNode) -> None:
-    """Let `first` stand for both. What `second` needs moves ahead of it, and what needs `first` behind it."""
+    """Let `first` stand for both steps, and restore the order.
+
+    Of the steps between them, those that `second` depends on move ahead of the merged step, and those that depend on
+    `first` move behind it.
+    """
     ahead = sorted(_reach(second, lambda s: s.before, first.place, second.place), key=lambda s: s.place)
     behind = sorted(_reach(first, lambda s: s.after, first.place, second.place), key=lambda s: s.place)
     places = sorted(step.place for step in (first, second, *ahead, *behind))

@@ -1,6 +1,7 @@
-"""Chooses the anchors: the values that are computed in one place. Any other is computed again wherever it is used.
+"""Chooses the anchors: the values that are computed in one place. Every other value is recomputed wherever it is used.
 
-An anchor reaches memory only if something outside its own kernel needs it.
+In `y = x.exp(); z = y / y.sum(-1, keepdim=True)`, the sum and the output `z` are anchors. `y` is not, so both of them
+compute the exponential from `x`. An anchor reaches memory only if something outside its own kernel needs it.
 """
 
 from __future__ import annotations
@@ -27,10 +28,11 @@ from fusile.ir.ops import (
     leaves,
 )
 
-COSTLY = 60  # instructions for each element that are worth a trip through memory to save
-COSTLY_TO_REPEAT = 8  # a division or a transcendental, which a broadcast would repeat for every element
-WIDE_READ = 2.5  # a value with several users is stored if computing it reads this many times its own bytes
-MANY_REPEATS = 4  # a broadcast counts as repeating a value if it grows it by this factor
+COSTLY = 60  # To save this many instructions for each element, a trip through memory pays.
+# A division or a transcendental costs this much, which a broadcast should not repeat for every element.
+COSTLY_TO_REPEAT = 8
+WIDE_READ = 2.5  # A value with several users is stored if computing it reads this many times its own bytes.
+MANY_REPEATS = 4  # A broadcast counts as repeating a value if it grows it by this factor.
 # These two bound the work of inlining into one anchor. `Body` has a third budget, for the index expressions.
 MAX_DEPTH = 48
 MAX_READS = 32
@@ -38,7 +40,9 @@ MAX_READS = 32
 
 @dataclass(frozen=True)
 class Cone:
-    """What computing a value from anchors takes."""
+    """What it takes to compute a value from anchors: the tensors read, the instructions, and the longest
+    chain of ops.
+    """
 
     reads: frozenset[Tensor]
     cost: int = 0
@@ -46,16 +50,19 @@ class Cone:
 
 
 class Anchors:
+    """The anchors of a fusion, in `tensors`, and what is known about its views and its order."""
+
     def __init__(self, fusion: Fusion, hints: Mapping[Var, int]) -> None:
         self.fusion, self.hints = fusion, hints
-        self.views: dict[Tensor, tuple[Tensor, Expr]] = {}  # for each alias: its storage, and where it starts in it
-        self.epochs: dict[Op, int] = {}  # nothing moves past a call that writes memory or reveals a size
-        self.stored: set[Tensor] = set()  # what calls and the caller need in memory
-        self.tensors = set(fusion.input_tensors)  # the anchors, with the inputs and the results of calls
+        # For each view, this gives its storage and its offset there.
+        self.views: dict[Tensor, tuple[Tensor, Expr]] = {}
+        self.epochs: dict[Op, int] = {}  # A new epoch begins after each fence, and no op may move to another epoch.
+        self.stored: set[Tensor] = set()  # Calls and the caller need these in memory.
+        self.tensors = set(fusion.input_tensors)  # These are the anchors, the inputs and the results of calls.
         self.matmuls = {op: pair for op in fusion.ops if (pair := matmul_operands(op, fusion.producers))}
         self._mark_required()
         self._mark_outdated()
-        self._mark_profitable(self._mark_factors())
+        self._mark_profitable(self._mark_matmul_operands())
 
     def storage(self, t: Tensor) -> Tensor:
         return self.views[t][0] if t in self.views else t
@@ -64,6 +71,7 @@ class Anchors:
         return math.prod(n.evaluate(self.hints) for n in shape)
 
     def _mark_required(self) -> None:
+        """Mark reductions, scans, writes, and the values that a call, the caller or a later epoch needs."""
         epoch = 0
         for op in self.fusion.ops:
             self.epochs[op] = epoch
@@ -86,10 +94,16 @@ class Anchors:
         self.tensors |= self.stored
 
     def _mark_outdated(self) -> None:
-        """A value cannot be computed again once what it reads is overwritten, nor by the write itself."""
+        """Mark the values that cannot be recomputed at their use, because a write has changed what they read.
+
+        In `y = x + 1; x.zero_(); z = y * 2`, recomputing `y` inside `z` would read the zeros, so `y` is an anchor.
+        """
         versions = {self.storage(op.target): 0 for op in self.fusion.ops if isinstance(op, Write)}
-        seen: dict[Tensor, dict[Tensor, int]] = {}  # the version of each such tensor that a value is computed from
-        for op in self.fusion.ops if versions else ():
+        if not versions:
+            return
+        # For each value, this has the version of every written tensor that it is computed from.
+        seen: dict[Tensor, dict[Tensor, int]] = {}
+        for op in self.fusion.ops:
             if isinstance(op, Write):
                 versions[self.storage(op.target)] += 1
             reads: dict[Tensor, int] = {}
@@ -102,10 +116,11 @@ class Anchors:
                     reads |= seen[t]
             seen.update(dict.fromkeys(op.outputs, reads))
 
-    def _mark_factors(self) -> set[Tensor]:
-        """Each block of a product reads all of the small factor, so that is computed beforehand.
+    def _mark_matmul_operands(self) -> set[Tensor]:
+        """Mark the small operand of each skinny matmul. Every block reads all of it, so it is computed beforehand.
 
-        Returns what leads to the factors. The columns of a block share the large one, so nothing there is repeated.
+        Return both operands and the tensors that they are views of. The matmul broadcasts those, but a block computes
+        each element once for all its tokens, so that broadcast repeats no work.
         """
         shared: set[Tensor] = set()
         for pair in self.matmuls.values():
@@ -120,6 +135,7 @@ class Anchors:
         return shared
 
     def _mark_profitable(self, shared: set[Tensor]) -> None:
+        """Mark the values that are cheaper to store than to recompute, or whose inlining would grow too large."""
         uses, repeated = self._demand(shared)
         cones: dict[Tensor, Cone] = {}
         for op in self.fusion.ops:
@@ -141,6 +157,7 @@ class Anchors:
                 self.tensors.add(self.storage(op.out))
 
     def _pays(self, t: Tensor, cone: Cone, uses: int, repeated: bool) -> bool:
+        """Return whether storing `t` is likely to be faster than recomputing it at each of its uses."""
         if repeated and cone.cost >= COSTLY_TO_REPEAT:
             return True
         count = self.elements(t.shape)
@@ -148,14 +165,16 @@ class Anchors:
         return uses > 1 and (cone.cost > COSTLY or read >= WIDE_READ * count * t.dtype.itemsize)
 
     def _demand(self, shared: set[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
-        """How many ops use each value, and which values are broadcast along any axis but the last.
+        """Count the ops that use each value, and find the values that are broadcast along any axis but the last.
 
-        A broadcast along the last axis costs little: a thread's whole vector shares one value.
+        A broadcast along the last axis costs little, because a thread's whole vector shares one value.
         """
         uses = dict.fromkeys(self.fusion.consumers, 0)
         repeated: set[Tensor] = set()
         for op in reversed(self.fusion.ops):
-            for t in () if isinstance(op, Call) else op.inputs:
+            if isinstance(op, Call):
+                continue
+            for t in op.inputs:
                 uses[t] += uses[op.out] if _moves(op) else 1
                 if isinstance(op, IndexMap) and t is op.source:
                     last = coordinates(op.domain)[-1:]
@@ -169,6 +188,7 @@ class Anchors:
 
 
 def is_fence(call: Call) -> bool:
+    """Return whether nothing may move past the call, because it writes memory or reveals a size."""
     return call.mutates or bool(call.measures) or any(isinstance(leaf, Var) for leaf in leaves(call.result))
 
 

@@ -1,4 +1,8 @@
-"""The body of an anchor: its value as a function of its position, with every index map moved onto the reads."""
+"""The body of an anchor: its value as an expression tree, with every index map folded into the offsets of the reads.
+
+For a 4 x 4 input, the body of `(x + x.T).exp()` is `exp(add(x[i0 * 4 + i1], x[i1 * 4 + i0]))`. The transpose is gone,
+and only the offset of the second read shows it.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +43,7 @@ LONGEST_POSITION = 200
 
 @dataclass(frozen=True, eq=False)
 class Read:
-    """An element of an anchor, or zero where the mask is false."""
+    """A read of one element of an input or an anchor. It gives zero where the mask is false."""
 
     tensor: Tensor
     offset: Expr
@@ -48,12 +52,16 @@ class Read:
 
 @dataclass(frozen=True, eq=False)
 class Integer:
+    """An index expression that is used as a value."""
+
     value: Expr
     dtype: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Compute:
+    """An elementwise function of other terms."""
+
     function: Function
     operands: tuple[Term, ...]
     dtype: torch.dtype
@@ -76,18 +84,20 @@ Term = Read | Integer | Compute | Accumulator | Constant
 
 
 class Body:
+    """One anchor, with all its producers inlined as far back as other anchors. `results` has the roots of the tree."""
+
     def __init__(self, anchor: Op, anchors: Anchors) -> None:
         self.anchor, self._anchors = anchor, anchors
-        self.matmul_operands = anchors.matmuls.get(anchor)  # if it is a matrix product
+        self.matmul_operands = anchors.matmuls.get(anchor)  # This is None unless the anchor is a skinny matmul.
         self.reads: list[Read] = []
-        self.integers: list[Expr] = []  # every expression apart from the offsets of the reads
-        self.lookups: dict[Var, Term] = {}  # the variables that stand for data
+        self.integers: list[Expr] = []  # These are all the index expressions apart from the offsets of the reads.
+        self.lookups: dict[Var, Term] = {}  # These variables stand for data, as in a gather.
         self.origins: dict[Origin, None] = {}
         self._terms: dict[tuple[Tensor, Position, Expr], Term] = {}
         at = coordinates(anchor.domain)
         element = [i for k, i in enumerate(at) if not (isinstance(anchor, Reduce) and k in anchor.axes)]
-        self.offsets = [t.offset(element) for t in anchor.outputs]  # where the results go
-        self.target: Tensor | None = None  # the storage that a write changes
+        self.offsets = [t.offset(element) for t in anchor.outputs]  # The results are written at these offsets.
+        self.target: Tensor | None = None  # If the anchor is a write, this is the storage that it changes.
         if isinstance(anchor, Reduce | Scan):
             self.results = [self._operand(x, at, TRUE) for x in anchor.operands]
         elif isinstance(anchor, Write):
@@ -112,7 +122,10 @@ class Body:
         return self._element(x, tuple(ZERO if n.value == 1 else i for n, i in zip(x.shape, at, strict=True)), live)
 
     def _element(self, t: Tensor, at: Position, live: Expr) -> Term:
-        """The term for `t[at]`. Its value matters, and `at` is in range, only where `live` holds."""
+        """Return the term for `t[at]`.
+
+        Its value matters, and `at` is in range, only where the condition `live` holds.
+        """
         anchors = self._anchors
         while anchors.storage(t) not in anchors.tensors:
             op = anchors.fusion.producers[t]
@@ -140,6 +153,7 @@ class Body:
         return term
 
     def _expand(self, op: Op, at: Position, live: Expr) -> Term:
+        """Return the term for the element `at` of an op that is inlined."""
         dtype = op.out.dtype
         match op:
             case Elementwise(function=function):
@@ -156,6 +170,7 @@ class Body:
                 mask, *inner = _moved([op.mask, *op.index], op, at, found)
                 if mask & live is live:
                     return self._with_checks(self._element(op.source, tuple(inner), live), found)
+                # `otherwise` is live where the mask fails. That can be stated only if the mask is a single comparison.
                 rest = live & less(-1, mask.operands[0]) if isinstance(mask, Negative) else live
                 otherwise = self._operand(op.otherwise or constant(0, dtype), at, rest)
                 if mask is FALSE:
@@ -165,7 +180,7 @@ class Body:
         raise TypeError(f"cannot dissolve {op}")
 
     def _with_checks(self, value: Term, found: dict[Var, Expr]) -> Term:
-        """Makes `value` depend on each looked-up index that no address uses, so that its range check still runs.
+        """Make `value` depend on each looked-up index that no address uses, so that its range check still runs.
 
         The rows of an expanded table, for example, all lie at one address. A checked index is never negative, so the
         C++ compiler removes the select and keeps the assertion.
@@ -181,10 +196,10 @@ class Body:
         return value
 
     def _matmul(self, op: Matmul, at: Position) -> Term:
-        """All arguments of a call are in memory, so nothing is inlined here."""
+        """Return the term of a GEMM with its scales and bias. Its operands are in memory, so nothing is inlined."""
 
         def read(t: Tensor, position: Position) -> Read:
-            """The position is aligned with the last axes of `t`, and an axis of one element broadcasts."""
+            """Read `t`, whose axes line up with the last ones of `position`. An axis of one element broadcasts."""
             own = position[len(position) - len(t.shape) :]
             term = self._operand(t, own, TRUE)
             assert isinstance(term, Read)
@@ -212,6 +227,7 @@ class Body:
         return Integer(value, dtype)
 
     def _look_up(self, lookups: Sequence[Lookup], at: Position, live: Expr) -> dict[Var, Expr]:
+        """Give each of an op's lookups a variable of this body, and return the substitution."""
         fresh: dict[Var, Expr] = {}
         for var, t in lookups:
             term = self._operand(t, at, live)
@@ -223,7 +239,7 @@ class Body:
 def build_bodies(anchors: Anchors, matmuls: Collection[Matmul]) -> dict[Op, Body]:
     """Build the body of each anchor, and of each of `matmuls`.
 
-    The last goes first, since a body may make an earlier tensor an anchor too.
+    They are built from last to first, because building one may turn an earlier tensor into an anchor too.
     """
     bodies = {}
     for op in reversed(anchors.fusion.ops):
@@ -237,5 +253,6 @@ def _length(position: Position) -> int:
 
 
 def _moved(expressions: Sequence[Expr], op: Op, at: Position, lookups: dict[Var, Expr]) -> Position:
+    """Rewrite expressions in the coordinates of `op` for the position `at`."""
     mapping = binding(coordinates(op.domain), at) | lookups
     return tuple(e.substitute(mapping) for e in expressions)

@@ -1,4 +1,8 @@
-"""Rebuilds the anchors of a space as one fusion, in which only broadcasts and reductions relate the tensors."""
+"""Turns a space into a `Segment`, in which all views have dissolved into the offsets of loads and stores.
+
+The segment's fusion has flat inputs, and every tensor in it has the axes of the space. Only broadcasts and reductions
+then relate its tensors, so the schedulers never meet a reshape, a permute or a slice.
+"""
 
 from __future__ import annotations
 
@@ -33,13 +37,16 @@ from fusile.ir.segments import SPAN, Segment
 from fusile.space.body import Accumulator, Compute, Integer, Read, Term
 from fusile.space.space import Access, Member, Space
 
-FEW_PIECES = 8
+FEW_PIECES = 8  # A mask is checked position by position only if it tells apart at most this many.
 
 _LENGTH = symbol("length")
 
 
 def dissolve(space: Space, stored: Collection[Tensor], any_length: bool = False) -> Segment:
-    """`stored` are the tensors that must reach memory. With `any_length`, a lone axis's extent is an argument."""
+    """Build the segment of a space. `stored` has the tensors that must reach memory.
+
+    With `any_length`, the extent of a space with one axis becomes an argument, so that one kernel serves all lengths.
+    """
     space, arguments = _coalesced(space).renamed("i"), {}
     if any_length and len(space.axes) == 1:
         axis, arguments = new_axis("i0", _LENGTH), {_LENGTH: extent(space.axes[0])}
@@ -50,11 +57,14 @@ def dissolve(space: Space, stored: Collection[Tensor], any_length: bool = False)
     outputs = rebuilder.outputs
     fusion = Fusion(tuple(rebuilder.inputs.values()), tuple(rebuilder.builder.ops), tuple(outputs.values())).pruned()
 
+    # The size symbols are renamed n0, n1, ... in order of appearance, so that equal segments come out identical.
     sizes: dict[Var, None] = {}
 
     def note(leaf: object) -> object:
-        for e in (*leaf.shape, *leaf.strides) if isinstance(leaf, Tensor) else [leaf]:
-            sizes.update(dict.fromkeys(sorted(e.sizes - {SPAN}, key=str) if isinstance(e, Expr) else ()))
+        expressions = (*leaf.shape, *leaf.strides) if isinstance(leaf, Tensor) else [leaf]
+        for e in expressions:
+            if isinstance(e, Expr):
+                sizes.update(dict.fromkeys(sorted(e.sizes - {SPAN}, key=str)))
         return leaf
 
     for op in fusion.ops:
@@ -71,17 +81,22 @@ def dissolve(space: Space, stored: Collection[Tensor], any_length: bool = False)
 
 
 def _expressions(member: Member) -> list[Expr]:
+    """Return every index expression of a member, in terms of the space's axes."""
     mapping = binding(coordinates(member.body.anchor.domain), member.position)
     integers = (e.substitute(mapping) for e in member.body.integers)
     return [*(e for _, e in member.reads + member.writes), *integers, *(member.position if member.scanned else ())]
 
 
 def _divisions(e: Expr) -> int:
+    """Count the divisions that a kernel would have to do to compute `e`."""
     return len({atom for atom in e.atoms() if isinstance(atom, Quotient | Remainder) and not atom.is_size})
 
 
 def _coalesced(space: Space) -> Space:
-    """With neighbouring axes that everything treats alike merged into one."""
+    """Merge neighbouring axes wherever that adds no division to any index.
+
+    Adding two contiguous [8, 128, 512] tensors needs one axis. Adding a bias of [512] needs two: [1024, 512].
+    """
     for k in reversed(range(len(space.axes) - 1)):
         outer, inner = space.axes[k : k + 2]
         roles = [axes for m in space.members for axes in (m.axes, m.reduced, m.scanned)]
@@ -97,20 +112,23 @@ def _coalesced(space: Space) -> Space:
 
 
 def _only_chooses(mask: Expr, offset: Expr) -> bool:
-    """Whether the mask picks among a few positions that all have this one offset, as in a `stack`. Then it is valid."""
+    """Return whether a load may drop its mask, because the mask only picks among a few positions that share one offset.
+
+    In a `stack`, each input is read at an offset that ignores the stacked axis. If the mask holds at any position along
+    that axis, then the offset is in range at all of them.
+    """
     axes = sorted(mask.vars, key=str)
-    if (
-        not axes
-        or mask.sizes
-        or not mask.vars.isdisjoint(offset.vars)
-        or math.prod(a.hi + 1 for a in axes) > FEW_PIECES
-    ):
+    if not axes or mask.sizes or not mask.vars.isdisjoint(offset.vars):
+        return False
+    if math.prod(axis.hi + 1 for axis in axes) > FEW_PIECES:
         return False
     positions = itertools.product(*(range(axis.hi + 1) for axis in axes))
     return any(mask.evaluate(dict(zip(axes, at, strict=True))) for at in positions)
 
 
 class _Rebuilder:
+    """Emits the ops of a space's members, one member after another. Equal loads and computations are emitted once."""
+
     def __init__(self, space: Space, stored: Collection[Tensor]) -> None:
         self.space, self.stored = space, stored
         self.extents = tuple(map(extent, space.axes))
@@ -125,16 +143,19 @@ class _Rebuilder:
         self.lookups: dict[Var, Tensor] = {}
 
     def add(self, member: Member) -> None:
+        """Emit one anchor: its loads and arithmetic, its reduction or scan, and its store if it needs one."""
         body, op = member.body, member.body.anchor
         mapping = binding(coordinates(op.domain), member.position)
         terms: dict[Term, Operand] = {}
 
         def placed(e: Expr) -> Expr:
+            """Rewrite an expression of the body in terms of the space's axes."""
             for var in sorted(e.vars & body.lookups.keys() - mapping.keys(), key=str):
                 mapping[var] = self._lookup(rebuilt(body.lookups[var]), extent(var))
             return e.substitute(mapping)
 
         def rebuilt(term: Term) -> Operand:
+            """Emit the ops of a term, and return its value."""
             if term not in terms:
                 match term:
                     case Constant():
@@ -173,8 +194,9 @@ class _Rebuilder:
         for (t, offset), result in zip(member.writes, results, strict=True):
             self.values.setdefault(t, {})[offset] = result
         if not isinstance(op, Write):
-            for t, offset in (write for write in member.writes if write[0] in self.stored):
-                self._store(self._piece(t, offset), self.values[t][offset], offset)
+            for t, offset in member.writes:
+                if t in self.stored:
+                    self._store(self._piece(t, offset), self.values[t][offset], offset)
         elif body.target and op.scatters:
             self._scatter(op, body.target, results[0], placed(body.offsets[0]), self._shape(member.axes))
         else:
@@ -206,7 +228,7 @@ class _Rebuilder:
         return self.builder.add(op)
 
     def _store(self, t: Tensor, value: Operand, offset: Expr, storage: Tensor | None = None) -> None:
-        """Fills `t`, which is new unless it is a view of some `storage`."""
+        """Store `value` to `t`, which is newly allocated unless it is a view of an existing `storage`."""
         strides = tuple(step for axis in self.space.axes if (step := coefficient(offset, axis)) is not None)
         out = self.builder.apply("copy", value, dtype=t.dtype, shape=self._shape(offset.vars))
         self.builder.ops[-1] = self.builder.ops[-1].rewire(
@@ -221,15 +243,18 @@ class _Rebuilder:
         )
 
     def _output(self, t: Tensor, like: Tensor, storage: Tensor | None) -> Tensor:
-        self.in_place += [t] if storage else []
+        if storage:
+            self.in_place.append(t)
         overwrites = self.inputs[storage].name if storage in self.inputs else ""
         self.outputs[t] = replace(like, name=f"out{len(self.outputs)}", overwrites=overwrites)
         return self.outputs[t]
 
     def _flat(self, t: Tensor) -> Tensor:
+        """Return the flat input of the segment that stands for `t`."""
         return self.inputs.setdefault(t, Tensor(f"in{len(self.inputs)}", (SPAN,), t.dtype, (ONE,), t.device))
 
     def _shape(self, used: frozenset[Var], operands: Sequence[Operand] = ()) -> Shape:
+        """Return the shape that spans the axes `used` and those of the operands, and has 1 on the others."""
         shapes = [t.shape for t in operands if isinstance(t, Tensor)]
         return tuple(
             n if axis in used or any(shape[k] is not ONE for shape in shapes) else ONE
@@ -248,7 +273,7 @@ class _Rebuilder:
         return var
 
     def _indexed(self, *expressions: Expr) -> tuple[Shape, tuple[Lookup, ...]]:
-        """The shape of a tensor made from these expressions, and the data that they look up."""
+        """Return the shape of a tensor that is made from these expressions, and the lookups that they use."""
         used = frozenset(v for e in expressions for v in e.vars)
         lookups = tuple((var, t) for var, t in self.lookups.items() if var in used)
         return self._shape(used, [t for _, t in lookups]), lookups

@@ -35,17 +35,17 @@ class Outline:
 
     @cached_property
     def blocks(self) -> list[Axes]:
-        """The sets of reduced axes that are nested in another, as the blocks of a quantized row are."""
+        """Return the sets of reduced axes that are nested in another, as the blocks of a quantized row are."""
         return [block for block in self._reduced if any(block < other for other in self._reduced)]
 
     @cached_property
     def kinds(self) -> list[Axes]:
-        """The other distinct sets of reduced axes."""
+        """Return the distinct sets of reduced axes, apart from the `blocks`."""
         return [reduced for reduced in self._reduced if reduced not in self.blocks]
 
     @cached_property
     def normalized(self) -> list[Axes]:
-        """The kinds whose results are broadcast back along the axes that they reduce."""
+        """Return the kinds whose results are broadcast back along the axes that they reduce."""
         return [reduced for reduced in self.kinds if self.broadcasts_back(reduced)]
 
     @cached_property
@@ -75,7 +75,11 @@ class Outline:
 
     @property
     def fits_one_grid(self) -> bool:
-        """Whether every reduction spans all axes, and every other anchor spans them all or those that one keeps."""
+        """Return whether one grid of threads suits all the anchors.
+
+        Every reduction must span all axes. Every other anchor must span them all too, or exactly those that some
+        reduction keeps.
+        """
         kept = [self.axes - reduced for reduced in self._reduced]
         return all(m.axes == self.axes or (not m.reduced and m.axes in kept) for m in self.space.members)
 
@@ -83,7 +87,7 @@ class Outline:
         return math.prod(int(extent(axis).evaluate(self.hints)) for axis in axes)
 
     def broadcasts_back(self, reduced: Axes) -> bool:
-        """Whether some anchor that spans the `reduced` axes depends on the result of a reduction over them."""
+        """Return whether some anchor that spans the `reduced` axes depends on the result of a reduction over them."""
         after: set[Tensor] = set()
         for member in self.space.members:
             follows = any(t in after for t, _ in member.reads)

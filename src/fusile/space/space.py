@@ -1,4 +1,4 @@
-"""Iteration spaces: anchors placed on common axes, and how two such spaces become one."""
+"""Iteration spaces, which are anchors placed on common axes, and `unite`, which fuses two spaces into one."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Reduce, Scan, Tensor, Write, binding, coordinates
 from fusile.space.body import Body
 
-Access = tuple[Tensor, Expr]  # a tensor and an offset in it
+Access = tuple[Tensor, Expr]  # This is a tensor and an offset in it.
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
-    """An anchor in a space. Each of its own axes is a run of the space's."""
+    """An anchor in a space. `position` gives each of the anchor's own coordinates in terms of the space's axes."""
 
     body: Body
     position: tuple[Expr, ...]
@@ -47,7 +47,7 @@ class Member:
 
     @cached_property
     def combined(self) -> tuple[Var, ...]:
-        """The axes of a reduction or a scan, in the order in which the program has them."""
+        """Return the axes of a reduction or a scan, in the order in which the program has them."""
         op = self.body.anchor
         at = [self.position[k] for k in op.axes] if isinstance(op, Reduce | Scan) else []
         return tuple(axis for i in at for axis in _slowest_first(i))
@@ -58,7 +58,7 @@ class Member:
 
     @property
     def rounds(self) -> bool:
-        """Whether it is a reduction, but no matrix product, whose bits depend on the order of its elements."""
+        """Return whether it is a reduction, other than a matmul, whose bits depend on the order of its elements."""
         return isinstance(self.body.anchor, Reduce) and self.body.anchor.rounds and not self.body.matmul_operands
 
     @property
@@ -74,11 +74,13 @@ class Member:
         return isinstance(self.body.anchor, Write) and self.body.anchor.is_layout
 
     def moved(self, mapping: Mapping[Var, Expr]) -> Member:
+        """Return the member with its axes replaced according to `mapping`."""
         reads, writes = (tuple((t, e.substitute(mapping)) for t, e in side) for side in (self.reads, self.writes))
         return Member(self.body, tuple(i.substitute(mapping) for i in self.position), reads, writes)
 
 
 def _slowest_first(position: Expr) -> list[Var]:
+    """Return the axes that a coordinate is made of, in order of falling stride."""
     sizes = {size: max(size.lo, 2) for size in position.sizes}
     axes = list(_indices([position]))
     steps = steps_along(position, axes, sizes)
@@ -91,13 +93,14 @@ def _indices(expressions: Iterable[Expr]) -> frozenset[Var]:
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """The summary of a segment, on which merging is decided."""
+    """A candidate kernel: some anchors, and the axes that its threads would iterate over."""
 
     axes: tuple[Var, ...]
     members: tuple[Member, ...]
 
     @staticmethod
     def of(body: Body) -> Space:
+        """Return the space of one anchor, with its axes split wherever it reads through a reshape."""
         op = body.anchor
         at = coordinates(op.domain)
         reads = tuple(dict.fromkeys((read.tensor, read.offset) for read in body.reads))
@@ -108,7 +111,11 @@ class Space:
         return space
 
     def _cuts(self) -> Iterator[tuple[Var, Expr]]:
-        """Where splitting an axis would turn a reshape's quotient or remainder into plain strides."""
+        """Yield each axis and inner extent where a split would turn a reshape's quotient or remainder into a stride.
+
+        An axis `a` of 512 that reads `x[a // 64 * 128 + a % 64]` is split into (8, 64), and then reads `x[a0 * 128 +
+        a1]`.
+        """
         for _, offset in self.accesses:
             for atom in offset.atoms():
                 if isinstance(atom, Quotient | Remainder):
@@ -130,7 +137,7 @@ class Space:
 
     @cached_property
     def stores(self) -> tuple[Access, ...]:
-        """Where the anchors' results go. A tensor appears several times if the space computes it in pieces."""
+        """Return where the anchors' results go. A tensor appears several times if the space computes it in pieces."""
         return tuple(dict.fromkeys(access for member in self.members for access in member.writes))
 
     @cached_property
@@ -139,11 +146,12 @@ class Space:
 
     @property
     def is_consistent(self) -> bool:
-        """Whether each result is read only at the very position that computes it, and so by the same thread."""
+        """Return whether each result is read only at the position that computes it, and so by the same thread."""
         stores = set(self.stores)
         return all(access in stores for access in self.accesses if access[0] in self.writes)
 
     def moved(self, axes: Sequence[Var], mapping: Mapping[Var, Expr]) -> Space:
+        """Return the space on new `axes`, where `mapping` gives the old axes in terms of them."""
         if all(old is new for old, new in mapping.items()):
             return Space(tuple(axes), self.members)
         return Space(tuple(axes), tuple(member.moved(mapping) for member in self.members))
@@ -158,32 +166,43 @@ class Space:
         return self.moved(axes, {axis: parts[0] * inner + parts[1]})
 
     def bytes(self, access: Access, hints: Mapping[Var, int]) -> int:
+        """Estimate the bytes that an access moves, counting each element once."""
         t, offset = access
         return t.dtype.itemsize * math.prod(int(extent(a).evaluate(hints)) for a in self.axes if a in offset.vars)
 
     def in_memory_order(self, hints: Mapping[Var, int]) -> Space:
-        """With the axes from slowest to fastest, as the most bytes have them."""
+        """Order the axes from slowest to fastest, as the accesses with the most bytes have them, for coalescing."""
         votes: dict[tuple[Var, ...], int] = {}
         for access in self.accesses:
             steps = steps_along(access[1], self.axes, hints)
             if len(steps) < len(access[1].vars.intersection(self.axes)):
-                continue  # as in upsampling, the first step along some axis goes nowhere
+                continue  # As in upsampling, the first step along some axis goes nowhere, so the order is unknown.
             order = tuple(self.axes[k] for k in sorted(steps, key=steps.__getitem__, reverse=True))
             votes[order] = votes.get(order, 0) + self.bytes(access, hints)
         best = max(votes, key=votes.__getitem__)
-        for order in (order for order in votes if best and best[-1] in order):  # as the two codes within a byte
-            best += tuple(axis for axis in order[order.index(best[-1]) :] if axis not in best)
+        # Another access may have an even faster axis that the winner lacks, such as the two FP4 codes of a byte.
+        for order in votes:
+            if best and best[-1] in order:
+                best += tuple(axis for axis in order[order.index(best[-1]) :] if axis not in best)
         return Space((*(axis for axis in self.axes if axis not in best), *best), self.members)
 
     def in_program_order(self) -> Space:
-        """The axes of a reduction that rounds trade places, so that no layout decides the order of its elements."""
+        """Put the reduced axes back in the program's order, so that no layout changes the rounding
+        (batch invariance).
+        """
         wanted = next((member.combined for member in self.members if member.rounds), ())
         given = iter(wanted)
         return Space(tuple(next(given) if axis in wanted else axis for axis in self.axes), self.members)
 
 
 def unite(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
-    """Return one space for both, if each reads the other's results at the very position that computes them."""
+    """Fuse two spaces, or return None if a value would have to pass from one thread to another.
+
+    Say the first space writes `y[a0 * 64 + a1]` over (64, 64). If the second reads `y[b0 + b1 * 64]`, which is `y.T`,
+    then `join` pairs a0 with b1 and a1 with b0. The read and the write become the same expression, so `y` can stay in a
+    register. If the second computes `y + y.T`, no pairing makes both of its reads equal to the write, and the spaces
+    stay apart.
+    """
     both = join(first, second, hints)
     return both.renamed("a") if both and both.is_consistent else None
 
@@ -208,7 +227,7 @@ def join(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
     for t in dict.fromkeys(t for t, _ in sorted(a.accesses, key=urgency, reverse=True) if t in shared):
         while pair := _step_alike(a, b, t):
             a, b = _joined(a, b, *pair)
-    while pair := next(((x, y) for x in _free(a, b) for y in _free(b, a) if _nested(x, y)), None):
+    while pair := _nested_pair(a, b):
         a, b = _joined(a, b, *pair)
     if _free(a, b) and _free(b, a):
         return None
@@ -216,14 +235,23 @@ def join(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
 
 
 def _free(space: Space, other: Space) -> list[Var]:
+    """Return the axes of `space` that are not yet paired with one of `other`, the fastest first."""
     return [axis for axis in reversed(space.axes) if axis not in other.axes]
 
 
 def _nested(x: Var, y: Var) -> bool:
+    """Return whether the two axes are equally long, or the longer can be split to match the shorter."""
     return divides(extent(x), extent(y)) or divides(extent(y), extent(x))
 
 
+def _nested_pair(a: Space, b: Space) -> tuple[Var, Var] | None:
+    """Find the innermost unpaired axes of the two spaces whose extents let them be paired."""
+    return next(((x, y) for x in _free(a, b) for y in _free(b, a) if _nested(x, y)), None)
+
+
 def _step_alike(a: Space, b: Space, t: Tensor) -> tuple[Var, Var] | None:
+    """Find an unpaired axis of each space such that both have the same stride in the shared tensor `t`."""
+
     def steps(space: Space, other: Space) -> list[tuple[Var, Expr | None]]:
         offset = max((e for u, e in space.accesses if u is t), key=lambda e: (len(e.vars), -len(e.terms)))
         return [(axis, coefficient(offset, axis)) for axis in _free(space, other)]

@@ -13,7 +13,10 @@ from fusile.ir.dtypes import arithmetic_type
 
 @dataclass(frozen=True)
 class Bounds:
-    """Each element lies in [low, high], unless it is marked as `unknown`. Both ends are NaN where the element is NaN."""
+    """Each element lies in [low, high], unless it is marked as `unknown`.
+
+    Both ends are NaN where the element is NaN.
+    """
 
     low: torch.Tensor
     high: torch.Tensor

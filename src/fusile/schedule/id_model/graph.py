@@ -1,4 +1,4 @@
-"""Groups of axes: union-find with congruence closure."""
+"""`Graph`, a partition of axes into groups: union-find with congruence closure."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Graph:
         return other
 
     def find(self, axis: IterDomain) -> IterDomain:
-        """The axis that stands for the group of `axis`."""
+        """Return the axis that represents the group of `axis`."""
         parent = self._parent
         while (above := parent.get(axis, axis)) is not axis:
             parent[axis] = parent[above]
@@ -38,20 +38,25 @@ class Graph:
         return found
 
     def unite(self, a: IterDomain, b: IterDomain) -> bool:
-        """Put two axes in one group; whether that changed anything."""
+        """Put two axes in one group, and return whether they were apart before."""
         a, b = self.find(a), self.find(b)
         self._parent.setdefault(a, a)
         self._parent[b] = a
         return a is not b
 
     def close(self, transforms: list[Transform]) -> Graph:
-        """Equal transforms of mapped axes give mapped axes."""
+        """Unite the outputs of equal transforms of the same groups, until nothing changes.
+
+        If `a` and `b` are in one group and each is split by 4, then their outer parts join, and so do their inner
+        parts.
+        """
         is_stale = True
-        while is_stale:  # another pass is due if a group that some transform was filed under has joined another
+        while is_stale:  # Another pass is due if a group under which some transform was filed has joined another.
             is_stale, self._transforms = False, {}
             filed: set[IterDomain] = set()
             for t in transforms:
-                if (first := self.canonical(t)) is t:
+                first = self.canonical(t)
+                if first is t:
                     filed.update(map(self.find, t.inputs))
                 else:
                     for a, b in zip(first.outputs, t.outputs, strict=True):
@@ -60,11 +65,11 @@ class Graph:
         return self
 
     def coarsened(self, pairs: Iterable[tuple[IterDomain, IterDomain]], transforms: list[Transform]) -> Graph:
-        """A copy of this graph, which is closed over `transforms`, that maps `pairs` too and is closed again."""
+        """Return a copy that also unites `pairs`, and is closed again. This graph must be closed over `transforms`."""
         other = self.copy()
         changes = [other.unite(a, b) for a, b in pairs]
         return other.close(transforms) if any(changes) else other
 
     def canonical(self, t: Transform) -> Transform:
-        """The first transform seen that does what `t` does, to the same groups."""
+        """Return the first known transform that applies the rule of `t` to the same groups."""
         return self._transforms.setdefault((t.rule, *map(self.find, t.inputs)), t)

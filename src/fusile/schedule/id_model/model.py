@@ -1,4 +1,8 @@
-"""The six graphs over the axes of a whole fusion."""
+"""`IdModel`, which has six graphs over the axes of a whole fusion. Each is a different sense of "the same axis".
+
+Propagation uses BROADCAST, inlining uses PERMISSIVE, and indexing uses ALMOST_EXACT. All three extend EXACT. LOOP says
+which axes have become one loop, and IEL serves loop promotion.
+"""
 
 from collections.abc import Iterator
 from functools import cache, cached_property
@@ -30,7 +34,7 @@ class IdModel:
 
     @cached_property
     def exact(self) -> Graph:
-        """Axes that have the same extent and the same index. A broadcast never maps to a real axis."""
+        """Group the axes that have the same extent and the same index. A broadcast never maps to a real axis."""
         graph = Graph([*self._loop_axes, *self._ends, *(a for t in self.transforms for a in t.inputs + t.outputs)])
         for a, b in [*self._pairs, *self.state.registered]:
             if a.broadcast == b.broadcast:
@@ -46,7 +50,7 @@ class IdModel:
 
     @cached_property
     def almost_exact(self) -> Graph:
-        """EXACT, and through transforms whose other axis has one element. It holds the promoted axes too."""
+        """Extend EXACT through splits and merges whose other axis has one element. The promoted axes are included."""
         graph, transforms = self.exact.copy(), history([*self._ends, *self.promotions.values()])
         for t in transforms:
             real = [axis for axis in (*t.inputs, *t.outputs) if axis.extent is not ONE]
@@ -56,25 +60,26 @@ class IdModel:
 
     @cached_property
     def broadcast(self) -> Graph:
-        """EXACT, and a broadcast with the axis that resolves it."""
+        """Extend EXACT by mapping each broadcast to the real axis that resolves it."""
         return self.exact.coarsened((p for p in self._pairs if p[0].broadcast != p[1].broadcast), self.transforms)
 
     @cached_property
     def permissive(self) -> Graph:
-        """BROADCAST, and a merge that took in a broadcast with its real input."""
+        """Extend BROADCAST by mapping the merge of a broadcast and a real axis to that real axis."""
         merges = [t for t in self.transforms if isinstance(t.rule, Merge)]
         mixed = [t for t in merges if t.inputs[0].broadcast != t.inputs[1].broadcast]
         pairs = ((axis, t.outputs[0]) for t in mixed for axis in t.inputs if not axis.broadcast)
         return self.broadcast.coarsened(pairs, self.transforms)
 
     def lines_up(self, producer: IterDomain, consumer: IterDomain) -> bool:
-        """Whether a loop over the consumer's axis can serve as the loop over the producer's.
+        """Return whether a loop over the consumer's axis can serve as the loop over the producer's.
 
-        PERMISSIVE alone says too much: a row and a column that each merged with a broadcast end up in one
-        group. So the producer's axis must also be made of the consumer's roots, in the same order.
+        PERMISSIVE alone maps too much: a row and a column that each merged with a broadcast end up in one group. So the
+        producer's axis must also be made of the consumer's roots, in the same order.
         """
         if self.exact.same(producer, consumer):
             return True
+        # Each `in` below consumes this iterator, which makes the test one for a subsequence.
         remaining = iter(self._roots(consumer))
         return self.permissive.same(producer, consumer) and all(root in remaining for root in self._roots(producer))
 
@@ -88,7 +93,10 @@ class IdModel:
 
     @cached_property
     def loop(self) -> Graph:
-        """Inlined axes with the consumers' that they share a loop with. There is no closure: a group is a loop."""
+        """Group each inlined axis with the consumer's axis whose loop it shares.
+
+        A group is a loop, so there is no closure.
+        """
         graph, group = Graph(self._loop_axes), {axis: self.permissive.find(axis) for axis in self._loop_axes}
 
         @cache
@@ -112,7 +120,7 @@ class IdModel:
 
     @cached_property
     def iel(self) -> Graph:
-        """The intersection of EXACT and LOOP."""
+        """Return the intersection of EXACT and LOOP."""
         graph = Graph(self._loop_axes)
         first: dict[tuple[IterDomain, IterDomain], IterDomain] = {}
         for axis in self._loop_axes:
@@ -121,7 +129,7 @@ class IdModel:
 
     @cached_property
     def promotions(self) -> dict[IterDomain, IterDomain]:
-        """For the LOOP group of each loop axis, the axis that gives the loop its extent."""
+        """Map the LOOP group of each loop axis to the axis that gives the loop its extent."""
         return promote_loops([a for stage in self.state for a in stage.loop], self.exact, self.loop, self.iel)
 
     def promoted(self, axis: IterDomain) -> IterDomain:

@@ -13,24 +13,26 @@ from fusile.schedule.id_model.graph import Graph
 
 
 def promote_loops(loops: list[IterDomain], exact: Graph, loop: Graph, iel: Graph) -> dict[IterDomain, IterDomain]:
-    """The promotion of each group of `loops`. Transforms that had to be replayed become known to `exact`."""
+    """Return the promoted axis of each group of `loops`. Transforms that had to be replayed are added to `exact`."""
     members: dict[IterDomain, list[IterDomain]] = {}
     for alike in iel.groups().values():
-        # Axes of one IEL group promote alike, so one speaks for all: one that remembers how it was made.
+        # The axes of one IEL group promote alike, so one represents them all. It should be one that has a history.
         members.setdefault(loop.find(alike[0]), []).append(next((a for a in alike if a.parents), alike[0]))
     factors = {exact.find(a): a.parents for group in members.values() for a in group if _is_merged(a)}
 
     @cache
     def covered(axis: IterDomain) -> frozenset[IterDomain]:
-        """The real axes, themselves not merged from others, that `axis` iterates over."""
-        if parents := axis.parents if _is_merged(axis) else factors.get(exact.find(axis)):
+        """Return the real axes, not themselves merged from others, that `axis` iterates over."""
+        parents = axis.parents if _is_merged(axis) else factors.get(exact.find(axis))
+        if parents:
             return frozenset().union(*map(covered, parents))
         return frozenset() if axis.broadcast else frozenset([exact.find(axis)])
 
     @cache
     def resolved(axis: IterDomain) -> IterDomain:
-        """`axis`, made again from the promotions of what it was made from."""
-        if (t := axis.definition) is None or t.reshapes:
+        """Rebuild `axis` from the promotions of the axes that it was made from."""
+        t = axis.definition
+        if t is None or t.reshapes:
             return axis
         inputs = [resolved(a) if loop.same(a, axis) else promoted(loop.find(a)) for a in t.inputs]
         if all(map(exact.same, inputs, t.inputs)):
@@ -45,7 +47,7 @@ def promote_loops(loops: list[IterDomain], exact: Graph, loop: Graph, iel: Graph
             raise ScheduleError(f"the loop over {group.title} is made from itself; inline less deeply")
         pending.add(group)
         candidates = [resolved(axis) for axis in members[group]]
-        # Of equals, the one whose history tells the indices of the most other axes.
+        # Among axes that cover as much, take the one whose history gives the indices of the most other axes.
         best = max(candidates, key=lambda axis: (len(covered(axis)), len(axis.descent)))
         if not all(covered(axis) <= covered(best) for axis in candidates):
             axes = ", ".join(axis.title for axis in members[group])
