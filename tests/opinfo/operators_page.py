@@ -15,7 +15,7 @@ from fusile.aten.registry import DECOMPOSITIONS, RULES
 PATH = Path(__file__).parents[2] / "docs" / "operators.md"
 
 FAMILIES = {
-    "matmul": "outer, skinny or padded products",
+    "matmul": "[some matmuls](manual.md#matmuls)",
     "randoms": "random numbers",
     "special": "elementwise",
     "views": "copies by position",
@@ -23,9 +23,9 @@ FAMILIES = {
 
 PAGE = """# Operators
 
-Which ATen ops become generated kernels, and which run as calls. `fusile.explain` gives the reason for each call in a
-program. PyTorch takes composite ops, such as `reshape` or `cross_entropy`, apart before Fusile sees them, so they
-are not listed. `make operators` writes this page.
+This page lists which ATen ops become generated kernels, and which run as library calls. `fusile.explain` gives the
+reason for each call in a program. PyTorch decomposes composite ops, such as `reshape` or `cross_entropy`, before Fusile
+sees them, so they are not listed. `make operators` writes this page.
 
 ## Generated
 
@@ -36,13 +36,13 @@ are not listed. `make operators` writes this page.
 ## Decomposed
 
 These are taken apart while tracing, and their parts are generated. Only floats take that path, but for the ops
-marked †. Unlike eager, `binary_cross_entropy` does not assert that its operands lie between 0 and 1.
+marked †.
 
 {decomposed}
 
 ## Called
 
-- Most matrix products, convolution, attention, sorting, linear algebra and FFTs, which libraries do best
+- Other matmuls, convolution, attention, sorting, linear algebra and FFTs, which libraries do best
 - Custom ops, higher-order ops, and any other op that is not above. The elementwise ones are:
   {elementwise}
 - Any op on an empty, complex, sparse, nested or lazily negated tensor, or on one whose size depends on data
@@ -57,7 +57,7 @@ marked †. Unlike eager, `binary_cross_entropy` does not assert that its operan
 
 `make opinfo` runs PyTorch's OpInfo samples and their gradients in fp32, bf16 and int64, against eager on the same
 device, and counts the entries that are generated. A result passes within `torch.testing.assert_close`'s tolerance, or
-by the [accuracy rule](architecture.md#numerics). It is meant for a GPU; `ARGS="--reference"` checks the frontend
+by the [accuracy rule](numerics.md). It is meant for a GPU; `ARGS="--reference"` checks the frontend
 alone, and `ARGS="--help"` lists the other options. `make test` runs a seeded part.
 
 On an H100 with PyTorch 2.11 and 16 cores, the whole takes about 7 minutes and finds no wrong result. 379 entries run
