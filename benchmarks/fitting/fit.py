@@ -22,7 +22,7 @@ from fusile.schedulers.skinny_matmul import search
 
 # These decide which plans there are.
 FIXED = ("WARP", "VECTOR_BYTES", "FILE_REGISTERS", "BASE_REGISTERS", "LOOP_REGISTERS", "CLUSTERED_SMS")
-FIXED += ("WORD_BYTES", "MOST_COLUMNS", "RAGGED_INSTRUCTIONS", "MOST_REGISTERS", "MAY_SPILL", "ROW_PLAN_BYTES")
+FIXED += ("WORD_BYTES", "MOST_TOKENS", "RAGGED_INSTRUCTIONS", "MOST_REGISTERS", "MAY_SPILL", "ROW_PLAN_BYTES")
 FIXED += ("NEEDED_REGISTERS", "LINE_BYTES")
 PRIOR = 0.0003  # how strongly a constant is held to its present value
 ACCURACY = 0.2  # the weight of the estimates' error

@@ -1,4 +1,8 @@
-"""What a plan is chosen from: the shape of a segment's data at one set of sizes."""
+"""`Analysis`, from which plans are chosen: a segment's loads, stores and reductions at one set of sizes.
+
+A *transfer* is a load or a store. A *full-size* transfer has every axis of the space, as the input of a layer norm does
+and its weight does not. Those decide the traffic to DRAM, and so how a kernel must coalesce and vectorize.
+"""
 
 from __future__ import annotations
 
@@ -14,21 +18,22 @@ from fusile.ir.matmul import Dot
 from fusile.ir.mma import matmul_operands
 from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, Write, binding, coordinates
 
-# Where streams disagree on the fastest axis
-LEAST_SIDE = 16  # elements that must be adjacent for each of them, for a tile to be considered
-WHOLE_SIDE, SIDE_MULTIPLE = 64, 8  # a side takes in slower axes until it is this long, and a multiple of this
-# Which transfers decide the lanes of a vector
-LARGE_PART = 8  # one is large if it moves at least one in so many of the bytes
-GOOD_PART = 3  # and at least one in so many of the bytes must move in whole vectors
-# When rows are shifted to an aligned start
-LEAST_SHIFTED = 32  # elements; shorter rows never are
-FREELY_SHIFTED = 256  # from this length on, any gain will do
-SHIFTED_GAIN = 4  # in between, the lanes must grow by this factor
+# A transpose is tiled only if each of the two layouts has at least this many adjacent elements.
+LEAST_SIDE = 16
+# A tile's side takes in slower axes until it is this long, and a multiple of this.
+WHOLE_SIDE, SIDE_MULTIPLE = 64, 8
+
+LARGE_PART = 8  # A transfer has a say in the vector width if it moves at least 1/8 of the bytes.
+GOOD_PART = 3  # At that width, at least 1/3 of the bytes must move in whole vectors.
+
+LEAST_SHIFTED = 32  # Rows of fewer elements are never shifted to an aligned start.
+FREELY_SHIFTED = 256  # Rows of this many elements are shifted for any gain.
+SHIFTED_GAIN = 4  # Rows in between are shifted only if the vector width grows by this factor.
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """A load or a store."""
+    """A load from global memory or a store to it. `offset` is the address in `memory`, counted in elements."""
 
     op: Op
     memory: Tensor
@@ -44,11 +49,12 @@ class Transfer:
 
     @property
     def is_plain_load(self) -> bool:
-        """Whether its address depends on no other load."""
+        """Return whether it is a load whose address depends on no other load."""
         return self.is_load and len(self.op.inputs) == 1
 
     @property
     def is_plain(self) -> bool:
+        """Return whether it is neither a gather nor a scatter."""
         return self.is_plain_load or not (self.is_load or isinstance(self.op, Write))
 
     @property
@@ -56,11 +62,11 @@ class Transfer:
         return isinstance(self.op, IndexMap) and self.op.mask is not TRUE
 
     def spans(self, axes: Sequence[int]) -> bool:
-        """Whether it has every one of `axes`."""
+        """Return whether it has every one of `axes`, and is not broadcast along any."""
         return all(self.op.domain[axis] is not ONE for axis in axes)
 
     def is_along(self, axis: int, step: Expr = ONE) -> bool:
-        """Whether neighbours along `axis` are neighbours in memory, or `step` apart."""
+        """Return whether its stride along `axis` is `step`. By default, that asks whether it is contiguous there."""
         i = coordinates(self.op.domain)[axis]
         return isinstance(i, Var) and coefficient(self.offset, i) is step
 
@@ -78,36 +84,36 @@ def transfers(fusion: Fusion) -> list[Transfer]:
 
 
 def reductions(fusion: Fusion) -> list[Reduce]:
-    """Without those over a small block of a row, which one thread does alone."""
+    """Return the reductions, except those over a small block of a row, which one thread does alone."""
     found = [op for op in fusion.ops if isinstance(op, Reduce) and op.axes]
     reduced = {frozenset(op.axes) for op in found}
     return [op for op in found if not any(axes > set(op.axes) for axes in reduced)]
 
 
 def block_axes(fusion: Fusion) -> set[int]:
-    """The last axes of a row, over which some reduction is nested in that over the row."""
+    """Return the last axes of a row if a nested reduction covers just them, as when block scales are computed."""
     whole = reductions(fusion)
     return {axis for op in fusion.ops if isinstance(op, Reduce) and op not in whole for axis in op.axes}
 
 
 def kinds(fusion: Fusion) -> list[tuple[int, ...]]:
-    """The distinct sets of reduced axes. Of two, that of the columns comes first, and that of the rows last."""
+    """Return the distinct sets of reduced axes. If there are two, that of the columns comes before that of the rows."""
     return sorted({op.axes for op in reductions(fusion)}, key=max)
 
 
 def widest_op(fusion: Fusion) -> Op:
-    """An op that iterates over the whole space."""
+    """Return an op that iterates over the whole space, a reduction if there is one."""
     return max([*reductions(fusion), *fusion.ops], key=lambda op: sum(n is not ONE for n in op.domain))
 
 
 def full_size_transfers(fusion: Fusion) -> list[Transfer]:
-    """The transfers that are as large as the space."""
+    """Return the loads and stores that are as large as the space."""
     shape = widest_op(fusion).domain
     return [t for t in transfers(fusion) if t.op.domain == shape]
 
 
 def row_start(fusion: Fusion) -> Expr:
-    """Where the last axis starts in the stream that most needs alignment: a store, if there is one."""
+    """Return the offset at which a row starts, in the transfer that most needs alignment: a store, if there is one."""
     rank = len(widest_op(fusion).domain)
     along = [t for t in full_size_transfers(fusion) if t.is_along(rank - 1) and t.is_plain]
     chosen = min(along, key=lambda t: t.is_load, default=None)
@@ -116,22 +122,24 @@ def row_start(fusion: Fusion) -> Expr:
 
 @dataclass(frozen=True)
 class Vectors:
-    """How some axes are cut into the vectors of threads."""
+    """A division of some axes into vectors, each of which is the adjacent elements that one thread moves together."""
 
     width: int
-    shifted: bool  # the last axis is cut alone, from an aligned address; otherwise all are merged first
+    shifted: bool  # Each row is divided alone, from an aligned address. Otherwise the axes are merged first.
     count: int
-    share: float  # of the bytes, what moves in whole vectors
-    accesses: int  # for each vector
+    share: float  # This share of the bytes moves in whole vectors.
+    accesses: int  # Each vector takes this many load and store instructions.
 
 
 @dataclass(frozen=True, eq=False)
 class Analysis:
-    fusion: Fusion  # of a Segment
+    """A segment's fusion, with the sizes and the pointer alignments of a call. Axes are numbered slowest first."""
+
+    fusion: Fusion
     sizes: Mapping[Var, int]
-    alignments: Mapping[Tensor, int]  # in bytes
-    is_finish: bool = False  # of another kernel's partial results; it leaves none of its own
-    is_invariant: bool = False  # a row's bits must not depend on the other rows
+    alignments: Mapping[Tensor, int]  # These are in bytes.
+    is_finish: bool = False  # The kernel finishes another's partial results, so it may leave none of its own.
+    is_invariant: bool = False  # A row's bits must not depend on the other rows.
 
     @cached_property
     def shape(self) -> Shape:
@@ -155,7 +163,7 @@ class Analysis:
 
     @cached_property
     def has_fixed_order(self) -> bool:
-        """Whether batch invariance fixes the order of the terms of the segment's reductions.
+        """Return whether batch invariance fixes the order of the terms of the segment's reductions.
 
         Matmuls are left out, since the kernels that take over for more tokens give other bits anyway.
         """
@@ -164,7 +172,7 @@ class Analysis:
 
     @cached_property
     def operand_alignments(self) -> list[int]:
-        """For each stride and each start of a matmul's operands, the power of two, up to a vector, that divides it."""
+        """Return the alignment in bytes, up to that of a vector, of each stride and each start of a GEMM's operands."""
         found = []
         for op in (op for op in self.fusion.ops if isinstance(op, Dot)):
             for t, offset, step in zip(op.operands, op.offsets, op.steps, strict=True):
@@ -174,16 +182,25 @@ class Analysis:
 
     @cached_property
     def crossing(self) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-        """Where streams disagree: the axes that are adjacent in memory for some of them, and those for the rest."""
-        ours = next((t for t in self.full_size if self.fastest is not None and t.is_along(self.fastest)), None)
-        for theirs in self.full_size if ours else ():
+        """Detect a transpose, in which the full-size transfers disagree on the fastest axis.
+
+        Return the axes that are contiguous for the transposed transfers, and those that are contiguous for the rest.
+        For `x + y.T` over the axes (0, 1), that is ((0,), (1,)).
+        """
+        if self.fastest is None:
+            return None
+        ours = next((t for t in self.full_size if t.is_along(self.fastest)), None)
+        if ours is None:
+            return None
+        for theirs in self.full_size:
             crossed = self._run(theirs, [self.fastest])
-            if ours and min(self.count(crossed), self.count(along := self._run(ours, crossed))) >= LEAST_SIDE:
+            along = self._run(ours, crossed)
+            if min(self.count(crossed), self.count(along)) >= LEAST_SIDE:
                 return crossed, along
         return None
 
     def _run(self, transfer: Transfer, avoided: Sequence[int | None]) -> tuple[int, ...]:
-        """The fastest axes of a transfer, the fastest last, as far as is needed for the side of a tile."""
+        """Return enough contiguous axes of a transfer to make the side of a tile, with the fastest last."""
         run: tuple[int, ...] = ()
         while self.count(run) < WHOLE_SIDE or self.count(run) % SIDE_MULTIPLE:
             step = product(self.shape[axis] for axis in run)
@@ -194,32 +211,42 @@ class Analysis:
         return run
 
     def adjacent(self, axes: Sequence[int]) -> Sequence[int]:
-        """The last of `axes` that follow each other in the space."""
+        """Return the longest tail of `axes` whose axes are neighbours in the space. For (0, 2, 3), it is (2, 3)."""
         return [axis for k, axis in enumerate(axes) if axes[-1] - axis == len(axes) - 1 - k]
 
     def count(self, axes: Sequence[int], shape: Shape | None = None) -> int:
+        """Count the elements along `axes`."""
         return math.prod(int((shape or self.shape)[axis].evaluate(self.sizes)) for axis in axes)
 
     def bytes(self, transfer: Transfer) -> int:
         return self.count(self.axes, transfer.op.domain) * transfer.itemsize
 
     def full_size_bytes(self, *, loads: bool) -> int:
-        """For each element of the space. Several loads of one tensor read the same bytes, or disjoint shares."""
+        """Return the bytes that the full-size loads, or the stores, move for each element of the space.
+
+        A tensor counts once, since several loads of it read either the same bytes or disjoint parts.
+        """
         return sum(t.dtype.itemsize for t in {t.memory for t in self.full_size if t.is_load == loads})
 
     def width(self, transfer: Transfer, axes: Sequence[int], start: Expr | None = None) -> int:
-        """How many elements of a transfer move as one when `axes` are merged, or shifted to align `start`."""
+        """Return the widest vector in which a transfer can provably move, once `axes` are merged.
+
+        If `start` is given, each row is instead shifted so that this offset is aligned.
+        """
         widest = self.alignments.get(transfer.memory, VECTOR_BYTES) // transfer.itemsize
-        return next(
-            w
-            for w in (16, 8, 4, 2, 1)
-            if w == 1 or (w <= widest and _is_vector(transfer.offset, self.shape, tuple(axes), start, w))
-        )
+        for width in (16, 8, 4, 2):
+            if width <= widest and _is_vector(transfer.offset, self.shape, tuple(axes), start, width):
+                return width
+        return 1
 
     def vectors(self, axes: Sequence[int], *, shifted: bool = False, among: Sequence[Transfer] = ()) -> Vectors:
-        """The most lanes with which a good part of the bytes moves in vectors, of at most 32 bytes a thread."""
+        """Divide `axes` into the widest vectors in which a good part of the bytes can move.
+
+        A large transfer may move at most 32 bytes for each thread, which is two accesses. Only the transfers `among`
+        are considered, if any are given.
+        """
         real = [axis for axis in axes if self.shape[axis] is not ONE]
-        # An atomic moves one element, so that neighbours in memory should belong to neighbouring threads.
+        # An atomic moves one element, so it coalesces only if neighbouring threads take neighbouring elements.
         widest = 1 if any(isinstance(op, Write) and op.combiner for op in self.fusion.ops) else VECTOR_BYTES
         moving = [t for t in among or self.transfers if real and t.spans(real[-1:])]
         widths = {t: self.width(t, axes, row_start(self.fusion) if shifted else None) for t in moving}
@@ -239,7 +266,11 @@ class Analysis:
         return Vectors(vector_width, shifted, count, whole / max(total, 1), accesses)
 
     def best_vectors(self, axes: Sequence[int]) -> Vectors:
-        """Shifted where that widens the accesses, or spares each lane its own index of the row."""
+        """Choose between plain vectors and shifted rows.
+
+        Shifting pays where it widens the accesses. It also pays where plain vectors would straddle rows, since each
+        element would then need its own index into a broadcast operand.
+        """
         plain = self.vectors(axes)
         width = self.count(axes[-1:])
         if not axes or axes[-1] != self.axes[-1] or width < LEAST_SHIFTED:
@@ -255,6 +286,7 @@ class Analysis:
 
 @lru_cache(4096)
 def _is_vector(offset: Expr, shape: Shape, axes: tuple[int, ...], start: Expr | None, width: int) -> bool:
+    """Prove that each vector of `width` elements is contiguous and aligned at `offset`."""
     lane = new_axis("lane", width)
     rest = index("vector", product(shape[axis] for axis in axes) + 2) * width + lane
     position = list(coordinates(shape))

@@ -1,4 +1,4 @@
-"""Kernels with no reduction, whose streams agree on the fastest axis."""
+"""The scheduler for elementwise kernels, which have no reduction and need no transpose."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,33 +23,37 @@ from fusile.schedulers.scheduler import NO_COMMON_GRID, Scheduled, SchedulePlan,
 from fusile.space.outline import Outline
 
 THREADS = 128
-BYTES_IN_FLIGHT = 32  # for each thread: with an SM full of threads, twice what DRAM's latency asks for
-WORTH_SHARING = 4  # instructions for each element
+BYTES_IN_FLIGHT = 32  # Each thread loads this much at once. With a full SM, that is twice what DRAM's latency needs.
+WORTH_SHARING = 4  # A thread's vectors share work only if that saves this many instructions for each element.
 MAX_UNROLL = 4
-MOST_WORDS = 96  # of a thread's batch and of what it shares, so that an SM still holds 512 threads
+MOST_WORDS = 96  # A thread's data takes at most this many registers, so that an SM still holds 512 threads.
 
-Apart = tuple[int, int]  # a thread's vectors differ along this axis alone, by this distance
+Apart = tuple[int, int]  # This is an axis and a distance. A thread's vectors lie that far apart, along that axis alone.
 
 
 @dataclass(frozen=True)
 class ElementwisePlan(SchedulePlan):
+    """Each thread computes `unroll` vectors of `vector_width` elements, and there is no loop."""
+
     vector_width: int
     threads: int
-    unroll: int  # vectors for each thread
-    shifted: bool = False
-    apart: Apart | None = None
-    blocks_per_sm: int = 1  # blocks that must fit on an SM; unless told, ptxas delays loads to save registers
+    unroll: int
+    shifted: bool = False  # Each row starts its vectors from an aligned address.
+    apart: Apart | None = None  # This places a thread's vectors so that they share loads or arithmetic.
+    blocks_per_sm: int = 1  # This goes into the launch bounds. Without it, ptxas delays loads to save registers.
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Flatten the space, and give each thread a few vectors of it."""
-        s, reference = start(fusion, [t.op.out for t in full_size_transfers(fusion) if t.is_plain_load and self.apart])
-        if not (loops := list(reference.root)):
+        early = [t.op.out for t in full_size_transfers(fusion) if t.is_plain_load] if self.apart else []
+        s, reference = start(fusion, early)
+        loops = list(reference.root)
+        if not loops:
             return Scheduled(s)
         if self.apart:
             axis, distance = self.apart
             rest, loops[axis] = reference.split(loops[axis], distance)
             rest, unroll = reference.split(rest, self.unroll)
-            loops.insert(0, rest)  # slowest, as in a kernel that reduces over this axis
+            loops.insert(0, rest)  # It becomes the slowest loop, as in a kernel that reduces over this axis.
         if not self.shifted and _unpacks(fusion, self.vector_width):
             vectors, run = cut_runs(reference, loops, self.vector_width)
         else:
@@ -57,7 +61,7 @@ class ElementwisePlan(SchedulePlan):
         blocks, threads = reference.split(vectors, self.threads)
         if not self.apart:
             blocks, unroll = reference.split(blocks, self.unroll)
-        # Start at the end: that is what the previous kernel left in the L2 cache.
+        # Blocks walk from the end to the start, because the previous kernel left the end in the L2 cache.
         blocks = reference.flip(blocks)
         reference.reorder(blocks, threads, unroll, *run)
         reference.bind({blocks: BLOCK_X, threads: THREAD_X})
@@ -69,7 +73,7 @@ class ElementwisePlan(SchedulePlan):
 
 
 class ElementwiseScheduler(Scheduler[ElementwisePlan]):
-    """It takes any space with no reduction or scan, if every anchor spans all axes. Scatters are welcome."""
+    """Takes any space with no reduction or scan, if every anchor spans all axes. It may include scatters."""
 
     plan_type = ElementwisePlan
 
@@ -88,42 +92,43 @@ class ElementwiseScheduler(Scheduler[ElementwisePlan]):
 
 
 def _unpacks(fusion: Fusion, vector_width: int) -> bool:
-    """Whether each of some adjacent elements in memory yields several lanes, as a byte of two codes does."""
+    """Return whether each loaded element yields several elements of a vector, as a byte of two FP4 codes does."""
     *outer, last = widest_op(fusion).domain
-    is_short = bool(outer) and vector_width % (last.value or vector_width + 1) == 0 and last.hi < vector_width
-    return is_short and any(
-        t.is_load and t.is_along(len(outer) - 1) and not t.spans([len(outer)]) for t in transfers(fusion)
-    )
+    if not outer or not last.value or last.value >= vector_width or vector_width % last.value:
+        return False
+    return any(t.is_load and t.is_along(len(outer) - 1) and not t.spans([len(outer)]) for t in transfers(fusion))
 
 
 def plan_elementwise(analysis: Analysis, device: Device, spilled: bool) -> list[ElementwisePlan]:
+    """Return the plans, best first by rules of thumb. Those after the first few are there for autotuning."""
     vectors = analysis.best_vectors(analysis.axes)
-    unroll = min(max(BYTES_IN_FLIGHT // (max(analysis.full_size_bytes(loads=True), 2) * vectors.width), 1), MAX_UNROLL)
+    vector_bytes = max(analysis.full_size_bytes(loads=True), 2) * vectors.width
+    unroll = min(max(BYTES_IN_FLIGHT // vector_bytes, 1), MAX_UNROLL)
     loads = [t for t in analysis.transfers if t.is_load and t.spans(analysis.axes[-1:])]
-    if vectors.shifted:  # with fewer, finding the rows' edges measures 10% slower
-        unroll = MAX_UNROLL
-    elif any(t not in analysis.full_size or t.is_masked for t in loads):  # to share small operands, or make up for gaps
-        unroll = max(unroll, 2)
+    if vectors.shifted:
+        unroll = MAX_UNROLL  # With less, finding the rows' edges measures 10% slower.
+    elif any(t not in analysis.full_size or t.is_masked for t in loads):
+        unroll = max(unroll, 2)  # This shares the loads of small operands, or makes up for masked ones.
     capacity = device.sms * device.threads_per_sm
     if vectors.count < unroll * capacity or spilled:
         unroll = 1
     flat = ElementwisePlan(vectors.width, min(THREADS, device.threads_per_sm), unroll, vectors.shifted)
     # Twice the threads measure 2% faster than two vectors for each.
     first = replace(flat, threads=2 * THREADS, unroll=1) if unroll == 2 else flat
-    widths = {vectors.width} if vectors.share == 1 else {max(vectors.width >> k, 1) for k in (0, 2)}
-    others = (
-        replace(flat, vector_width=n, threads=t, unroll=b) for t in (128, 256) for n in widths for b in (1, 2, 4, 8)
-    )
-    may_share = vectors.count >= capacity and not vectors.shifted and not spilled
-    return list(dict.fromkeys([*(_sharing(analysis, flat, device) if may_share else ()), first, flat, *others]))
+    plans = [first, flat]
+    if vectors.count >= capacity and not vectors.shifted and not spilled:
+        plans = [*_sharing(analysis, flat, device), *plans]
+    widths = {vectors.width} if vectors.share == 1 else {vectors.width, max(vectors.width // 4, 1)}
+    for threads in (128, 256):
+        for width in widths:
+            plans += [replace(flat, vector_width=width, threads=threads, unroll=n) for n in (1, 2, 4, 8)]
+    return list(dict.fromkeys(plans))
 
 
 def _sharing(analysis: Analysis, flat: ElementwisePlan, device: Device) -> Iterator[ElementwisePlan]:
-    """The plans in which a thread's vectors have work in common, as far as their data fits in registers."""
-    for unroll, (axis, distance) in (
-        *_across_pieces(analysis, flat.vector_width),
-        *_down_an_axis(analysis, flat.vector_width),
-    ):
+    """Yield the plans in which a thread's vectors have work in common, if their data fits in registers."""
+    placements = [*_across_pieces(analysis, flat.vector_width), *_down_an_axis(analysis, flat.vector_width)]
+    for unroll, (axis, distance) in placements:
         loads = (t for t in analysis.transfers if t.is_load)
         words = flat.vector_width * sum(t.itemsize * unroll if t.spans([axis]) else 4 for t in loads) // 4
         if words <= MOST_WORDS:
@@ -132,7 +137,10 @@ def _sharing(analysis: Analysis, flat: ElementwisePlan, device: Device) -> Itera
 
 
 def _across_pieces(analysis: Analysis, vector_width: int) -> Iterator[tuple[int, Apart]]:
-    """Where equal pieces of a concatenation read the same tensor, a thread computes one vector of each."""
+    """Where equal pieces of a concatenation read the same tensor, let a thread compute one vector of each.
+
+    RoPE is the example: both halves of a head read both halves of the input, and so can share their loads.
+    """
     masked = [t for t in analysis.full_size if t.is_masked]
     if len({t.memory for t in masked}) == len(masked):
         return
@@ -147,7 +155,10 @@ def _across_pieces(analysis: Analysis, vector_width: int) -> Iterator[tuple[int,
 
 
 def _down_an_axis(analysis: Analysis, vector_width: int) -> Iterator[tuple[int, Apart]]:
-    """Where much work is the same all along an axis, as for a norm's channels, a thread does it once for its batch."""
+    """Where much work is the same all along an axis, let a thread take several vectors along it and do that work once.
+
+    A batch norm is the example: a channel's scale and shift are the same for every pixel.
+    """
     moved = {t.op: t for t in analysis.transfers}
     each = {op: _instructions(op, moved.get(op), analysis, vector_width) for op in analysis.fusion.ops}
     work = {
@@ -156,9 +167,8 @@ def _down_an_axis(analysis: Analysis, vector_width: int) -> Iterator[tuple[int, 
         if divides(vector_width, product(analysis.shape[axis + 1 :]))
     }
     for axis in sorted(work, key=work.__getitem__, reverse=True):
-        distance = power_of_two(
-            WARP * vector_width // analysis.count(analysis.axes[axis + 1 :])
-        )  # a warp moves one run
+        # At this distance, the threads of a warp still move one contiguous run.
+        distance = power_of_two(WARP * vector_width // analysis.count(analysis.axes[axis + 1 :]))
         for unroll in (MAX_UNROLL, 2):
             idle = -analysis.count([axis]) % (distance * unroll)
             if work[axis] >= WORTH_SHARING * vector_width and idle <= analysis.count([axis]) / 4:
@@ -166,7 +176,7 @@ def _down_an_axis(analysis: Analysis, vector_width: int) -> Iterator[tuple[int, 
 
 
 def _instructions(op: Op, transfer: Transfer | None, analysis: Analysis, vector_width: int) -> float:
-    """For one vector."""
+    """Estimate the instructions that `op` takes for one vector."""
     real = [axis for axis in analysis.axes if varies(op.domain, [axis])]
     values = 1 if not real or divides(vector_width, product(analysis.shape[real[-1] + 1 :])) else vector_width
     if transfer:

@@ -30,7 +30,7 @@ SCHEDULERS: tuple[Scheduler[Any], ...] = (
 )
 
 GROWTH = 4  # A general plan should also suit sizes this many times as large.
-SHORTLIST = 12
+SHORTLIST = 12  # This many of the best general plans at each size are compared.
 
 
 def judge(outline: Outline, device: Device) -> float | str:

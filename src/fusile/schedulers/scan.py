@@ -1,4 +1,8 @@
-"""Kernels that scan. A team of threads walks along the axis, and each takes a run of neighbours in each turn."""
+"""The scheduler for scans, such as `cumsum`.
+
+Several threads share each scan, and loop along its axis together. In each iteration, a thread scans a few neighbouring
+elements alone, and then exchanges totals with the other threads.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +20,8 @@ from fusile.space.outline import Outline
 
 THREADS = 128
 MAX_THREADS_PER_SCAN = 512
-RUN = 8  # elements along the axis for each thread, over which the exchange between threads is spread
-LEAST_ACROSS = 8  # vectors side by side, so that each row of a block is a whole cache line
+RUN = 8  # A thread scans this many elements between two exchanges, which spreads their cost.
+LEAST_ACROSS = 8  # In a scan down columns, this many vectors lie side by side, so that a block reads whole cache lines.
 
 
 def scanned_axes(fusion: Fusion) -> tuple[int, ...]:
@@ -27,12 +31,12 @@ def scanned_axes(fusion: Fusion) -> tuple[int, ...]:
 @dataclass(frozen=True)
 class ScanPlan(SchedulePlan):
     vector_width: int
-    unroll: int  # vectors for each thread in each turn
-    threads_per_scan: int  # threads that share a scan
-    scans_per_block: int  # teams side by side
-    is_row: bool  # a vector lies along the scan, and not across it
+    unroll: int  # Each thread takes this many vectors in each iteration.
+    threads_per_scan: int
+    scans_per_block: int  # Down columns, this counts vectors of scans.
+    is_row: bool  # The vectors lie along the scan. Otherwise they lie across it, and each element has its own scan.
     shifted: bool = False
-    prefetch: bool = False
+    prefetch: bool = False  # The loads of the next iteration are issued before this one is computed.
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         early = [t.op.out for t in full_size_transfers(fusion) if t.is_plain_load]
@@ -40,22 +44,21 @@ class ScanPlan(SchedulePlan):
         axes = scanned_axes(fusion)
         others = [axis for axis in range(len(reference.root)) if axis not in axes]
         if self.is_row:
-            along, vector = cut_vectors(
-                s, reference, [reference.root[axis] for axis in axes], self.vector_width, self.shifted
-            )
+            row = [reference.root[axis] for axis in axes]
+            along, vector = cut_vectors(s, reference, row, self.vector_width, self.shifted)
             kept = [merged(reference, others)] if others else []
         else:
             along, kept = merged(reference, axes), [merged(reference, others)]
             kept[0], vector = reference.split(kept[0], self.vector_width)
-        along, run = reference.split(along, self.unroll)
+        along, unroll = reference.split(along, self.unroll)
         iterations, threads = reference.split(along, self.threads_per_scan)
         if kept:
             kept = [*reference.split(kept[0], self.scans_per_block)]
             reference.bind({kept[0]: BLOCK_X, kept[1]: THREAD_Y if self.is_row else THREAD_X})
-        reference.reorder(*kept, iterations, threads, run, vector)
+        reference.reorder(*kept, iterations, threads, unroll, vector)
         reference.bind({threads: THREAD_X if self.is_row else THREAD_Y})
 
-        move_in_vectors(s, s.propagate(reference), [vector], run)
+        move_in_vectors(s, s.propagate(reference), [vector], unroll)
         for t in early:
             s[t].prefetch = self.prefetch
         s.inline_most()
@@ -63,7 +66,7 @@ class ScanPlan(SchedulePlan):
 
 
 class ScanScheduler(Scheduler[ScanPlan]):
-    """It takes scans along one set of axes, with elementwise work before and after them."""
+    """Takes scans along one set of axes, with elementwise work before and after them."""
 
     plan_type = ScanPlan
 
@@ -85,9 +88,11 @@ class ScanScheduler(Scheduler[ScanPlan]):
 
     def timer(self, analysis: Analysis, device: Device) -> Callable[[ScanPlan], float]:
         best = plan_scans(analysis, device)[0]
-        return lambda plan: streaming_time(
-            analysis, device, plan.vector_width, plan == best, _latency(plan, analysis, device)
-        )
+
+        def microseconds(plan: ScanPlan) -> float:
+            return streaming_time(analysis, device, plan.vector_width, plan == best, _latency(plan, analysis, device))
+
+        return microseconds
 
 
 def _latency(plan: ScanPlan, analysis: Analysis, device: Device) -> float:
@@ -99,23 +104,33 @@ def _latency(plan: ScanPlan, analysis: Analysis, device: Device) -> float:
 
 
 def plan_scans(analysis: Analysis, device: Device) -> list[ScanPlan]:
+    """Return the fastest plan, and one that needs fewer registers."""
     axes = scanned_axes(analysis.fusion)
     others = [axis for axis in analysis.axes if axis not in axes]
-    is_row, length = analysis.fastest in axes or not others, analysis.count(axes)
-    vectors = analysis.best_vectors(axes) if is_row and len(axes) == 1 else analysis.vectors(axes if is_row else others)
-    vector_width = vectors.width
-    largest = min(MAX_THREADS_PER_SCAN, device.threads_per_sm)
+    is_row = analysis.fastest in axes or not others
+    length = analysis.count(axes)
+    run = min(RUN, power_of_two(length))
     if is_row:
-        run, count, across = max(min(RUN, power_of_two(length)) // vector_width, 1), analysis.count(others), 1
-        most = ceil_div(length, run * vector_width)
+        vectors = analysis.best_vectors(axes) if len(axes) == 1 else analysis.vectors(axes)
+        vector_width = vectors.width
+        unroll = max(run // vector_width, 1)
+        scans, scans_per_block = analysis.count(others), 1
+        useful_threads, least_threads = ceil_div(length, unroll * vector_width), WARP
     else:
-        vector_width = min(vector_width, VECTOR_BYTES // 4)  # each has a state of its own
-        run, count = min(RUN, power_of_two(length)), ceil_div(analysis.count(others), vector_width)
-        across, most = min(power_of_two(count), LEAST_ACROSS), ceil_div(length, run)
-    filling = ceil_div(device.sms * device.threads_per_sm // 2, count)
-    threads = min(power_of_two(most), power_of_two(max(filling, WARP * is_row)), largest // across)
-    across = max(across, min(THREADS // threads, power_of_two(count)))
-    if across * threads % WARP and others:
-        across = WARP // threads
-    plan = ScanPlan(vector_width, run, threads, across, is_row, vectors.shifted, prefetch=most > threads)
+        vectors = analysis.vectors(others)
+        vector_width = min(vectors.width, VECTOR_BYTES // 4)  # Each element of a vector needs its own accumulator.
+        unroll = run
+        scans = ceil_div(analysis.count(others), vector_width)
+        scans_per_block = min(power_of_two(scans), LEAST_ACROSS)
+        useful_threads, least_threads = ceil_div(length, unroll), 1
+
+    # Give each scan just enough threads to reach half of the GPU's occupancy.
+    wanted = max(ceil_div(device.sms * device.threads_per_sm // 2, scans), least_threads)
+    largest = min(MAX_THREADS_PER_SCAN, device.threads_per_sm) // scans_per_block
+    threads = min(power_of_two(useful_threads), power_of_two(wanted), largest)
+    scans_per_block = max(scans_per_block, min(THREADS // threads, power_of_two(scans)))
+    if scans_per_block * threads % WARP and others:
+        scans_per_block = WARP // threads
+    prefetch = useful_threads > threads
+    plan = ScanPlan(vector_width, unroll, threads, scans_per_block, is_row, vectors.shifted, prefetch)
     return [plan, replace(plan, prefetch=False, unroll=1)]

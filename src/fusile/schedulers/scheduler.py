@@ -86,27 +86,29 @@ class Scheduler(ABC, Generic[P]):
 
     @abstractmethod
     def claims(self, outline: Outline) -> bool:
-        """Whether the space is of this family's kind. The first scheduler that claims a space judges it."""
+        """Return whether the space is of this family's kind. The first scheduler that claims a space judges it."""
 
     @abstractmethod
     def reject_reason(self, outline: Outline, device: Device) -> str | None:
-        """Why no kernel of this family can compute a space that it claims, or None if one can."""
+        """Return why no kernel of this family can compute a space that it claims, or None if one can."""
 
     def estimate(self, outline: Outline, device: Device) -> float:
-        """Roughly how many microseconds that kernel would take. This only decides whether two kernels become one."""
+        """Estimate that kernel's microseconds roughly. This only decides whether two kernels become one."""
         return SAVED_LAUNCH + (outline.loaded_bytes + outline.stored_bytes) / device.bytes_per_microsecond
 
     @abstractmethod
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[P]:
-        """The plans worth trying, the best first, or none if the segment is not of this family's kind.
+        """Return the plans worth trying, the best first, or none if the segment is not of this family's kind.
 
-        After a kernel has spilled, `pressure` asks for plans that leave so many registers to spare.
+        After a kernel has spilled, `pressure` asks for plans that leave that many registers to spare.
         """
 
     @abstractmethod
     def timer(self, analysis: Analysis, device: Device) -> Callable[[P], float]:
-        """A function that gives the microseconds of any plan of this family, even one made for other sizes."""
+        """Return a function that estimates the microseconds of any plan of this family, even one made
+        for other sizes.
+        """
 
     def serves_all_sizes(self, plan: P, analysis: Analysis) -> bool:
-        """Whether the plan is right however large the segment's dynamic sizes grow."""
+        """Return whether the plan stays correct however large the segment's dynamic sizes grow."""
         return True

@@ -1,4 +1,8 @@
-"""Kernels with no reduction, whose streams disagree on the fastest axis. A tile turns in shared memory."""
+"""The scheduler for elementwise kernels that transpose, such as `x + y.T`.
+
+The full-size transfers disagree on the fastest axis, so no one order of threads coalesces them all. The *crossed* ones,
+here the load of `y`, pass through a tile in shared memory, which is written along one axis and read along the other.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,18 +22,24 @@ from fusile.schedulers.scheduler import Plan, Scheduled, SchedulePlan, Scheduler
 from fusile.space.outline import Outline
 
 BANK_BYTES = 4
-TILES = (4096, 256), (4096, 128), (8192, 256), (2048, 128), (2048, 256), (1024, 128)  # elements and threads, best first
+# These are the elements of a tile and the threads of a block, with the best choice first.
+TILES = (4096, 256), (4096, 128), (8192, 256), (2048, 128), (2048, 256), (1024, 128)
 
 
 @dataclass(frozen=True)
 class TransposePlan(SchedulePlan):
-    axes: tuple[tuple[int, ...], tuple[int, ...]]  # each pair is for the crossed streams, then for the others
+    """Each block moves one tile.
+
+    In every pair, the first item is for the crossed transfers, and the second for the rest.
+    """
+
+    axes: tuple[tuple[int, ...], tuple[int, ...]]  # These axes are contiguous for each kind of transfer.
     tile: tuple[int, int]
     vector_widths: tuple[int, int]
     threads: int
 
     def schedule(self, fusion: Fusion) -> Scheduled:
-        """The crossed streams walk the tile one way, all else walks it the other way."""
+        """Let the crossed transfers walk the tile one way, and everything else walk it the other way."""
         crossed = _crossed(full_size_transfers(fusion), self.axes[0][-1])
         early = [t.op.out for t in full_size_transfers(fusion) if t.is_plain_load]
         s, whole = start(fusion, early)
@@ -50,6 +60,7 @@ class TransposePlan(SchedulePlan):
         return Scheduled(s)
 
     def _walk(self, s: Schedule, reference: Stage, stages: list[Stage], tiles: list[Stage], fast: int) -> None:
+        """Schedule `stages` so that neighbouring threads take neighbouring vectors along the tile's side `fast`."""
         rest = [axis for k, axis in enumerate(reference.root) if k not in self.axes[0] + self.axes[1]]
         cuts = [reference.split(merged(reference, run), size) for run, size in zip(self.axes, self.tile, strict=True)]
         blocks, sides = reference.merge(*rest, *(outer for outer, _ in cuts)), [side for _, side in cuts]
@@ -61,7 +72,7 @@ class TransposePlan(SchedulePlan):
         twins = s.propagate(reference, stages)
         move_in_vectors(s, twins, [vector], unroll)
         for stage in (stage for stage in tiles if stage in twins):
-            # One more word in each row spreads a column over the banks.
+            # Padding each row by one word spreads a column over the banks, which avoids bank conflicts.
             ours, room = twins[stage], max(BANK_BYTES // stage.op.out.dtype.itemsize, 1)
             (row,) = transform(Pad(const(self.tile[fast] + room)), ours[sides[fast]]).outputs
             stage.allocation = ours[sides[1 - fast]], row
@@ -69,7 +80,7 @@ class TransposePlan(SchedulePlan):
 
 
 class TransposeScheduler(Scheduler[Any]):
-    """It is a faster way to run some elementwise segments, and so leaves the segmenter's questions to that family."""
+    """Offers a faster way to run some elementwise segments, and leaves the segmenter's questions to that family."""
 
     plan_type = TransposePlan
 
@@ -80,8 +91,9 @@ class TransposeScheduler(Scheduler[Any]):
         return ElementwiseScheduler().reject_reason(outline, device)
 
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[Plan]:
-        """The elementwise plans follow the tiled ones, in case no tile fits in shared memory."""
-        if reductions(analysis.fusion) or not (tiled := plan_transposes(analysis, device)):
+        """Return the tiled plans, and then the elementwise ones in case no tile fits in shared memory."""
+        tiled = [] if reductions(analysis.fusion) else plan_transposes(analysis, device)
+        if not tiled:
             return []
         return [*tiled, *ElementwiseScheduler().plans(analysis, device, pressure)]
 
@@ -95,9 +107,12 @@ def _crossed(transfers: list[Transfer], axis: int) -> list[Transfer]:
 
 
 def plan_transposes(analysis: Analysis, device: Device) -> list[TransposePlan]:
-    if not analysis.crossing or not (crossed := _crossed(analysis.full_size, analysis.crossing[0][-1])):
+    if not analysis.crossing:
         return []
     across, along = analysis.crossing
+    crossed = _crossed(analysis.full_size, across[-1])
+    if not crossed:
+        return []
     others = [t for t in analysis.transfers if t not in crossed]
     vector_widths = analysis.vectors(across, among=crossed).width, analysis.vectors(along, among=others).width
     tallest, widest = (power_of_two(analysis.count(run)) for run in analysis.crossing)
@@ -106,8 +121,7 @@ def plan_transposes(analysis: Analysis, device: Device) -> list[TransposePlan]:
         height = min(tallest, max(64, area // widest), area // 32)
         if area <= threads * 8 * min(vector_widths) or (area, threads) == TILES[-1]:
             tile = height, min(area // height, widest)
-            busy = min(
-                threads, device.threads_per_sm, tile[0] * tile[1] // max(vector_widths)
-            )  # none past the tile's end
+            vectors = tile[0] * tile[1] // max(vector_widths)
+            busy = min(threads, device.threads_per_sm, vectors)  # No thread may lie past the tile's end.
             plans.append(TransposePlan(analysis.crossing, tile, vector_widths, busy))
     return list(dict.fromkeys(plans))

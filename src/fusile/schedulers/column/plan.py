@@ -1,9 +1,10 @@
-"""Kernels that reduce along axes other than the fastest. They may normalize the columns, and reduce rows too."""
+"""`ColumnPlan`, and the schedule of a kernel that reduces along axes other than the fastest."""
 
 from dataclasses import dataclass
 
 from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
+from fusile.ir.ops import Tensor
 from fusile.schedule.stage import BLOCK_X, BLOCK_Y, CLUSTER, SERIAL, THREAD_X, THREAD_Y, VECTOR
 from fusile.schedulers.analysis import full_size_transfers, kinds
 from fusile.schedulers.common.partials import finish_later
@@ -15,25 +16,35 @@ from fusile.schedulers.scheduler import Scheduled, SchedulePlan
 
 @dataclass(frozen=True)
 class ColumnPlan(SchedulePlan):
+    """A block is a 2D tile of threads: along x they take neighbouring columns, which coalesces, and along y they share
+    them.
+    """
+
     vector_width: int
-    threads_across: int  # threads side by side, on neighbouring vectors
-    threads_per_column: int  # threads of a block that share a column
-    unroll: int  # rows that a thread loads at a time
-    cluster: int = 1  # blocks that share a column through shared memory
-    parts: int = 1  # blocks that leave partial results of a column
-    persistent: bool = False  # one batch is the whole column, and stays in registers
-    # Streams disagree: some are fastest along the first of these axes, and some along the second, a reduced one.
-    # A batch is then adjacent rows, and so a vector of the latter.
+    threads_across: int  # This many threads lie side by side, on neighbouring vectors.
+    threads_per_column: int  # This many threads of a block share a column.
+    unroll: int  # A thread loads this many rows at a time.
+    cluster: int = 1  # This many blocks share a column, through shared memory.
+    parts: int = 1  # This many blocks leave partial results of a column.
+    # The threads hold whole columns in registers, so `unroll` is all the rows that a thread has.
+    persistent: bool = False
+    # This is set if the kernel also transposes: some transfers are contiguous along the first of these axes, and some
+    # along the second, which is reduced. A thread's `unroll` rows are then adjacent, and form a vector of the latter.
     crossed: tuple[int, int] | None = None
-    blocks_per_sm: int = 1  # blocks that must fit on an SM
+    blocks_per_sm: int = 1  # This many blocks must fit on an SM together.
+
+    @property
+    def threads(self) -> int:
+        return self.threads_across * self.threads_per_column
 
     def schedule(self, fusion: Fusion) -> Scheduled:
-        """Each thread takes one vector of columns, and holds some of its rows or walks down them."""
+        """Give each thread one vector of columns. It holds some of their rows, or loops down them."""
         axes, *row = kinds(fusion)
+        early = held = frozenset[Tensor]()
         if self.persistent:
             fusion = in_two_passes(fusion, axes)
-        early = frozenset(t.op.out for t in full_size_transfers(fusion) if t.is_plain_load and self.persistent)
-        held = cheapest_to_hold(fusion, axes) | early if self.persistent else early
+            early = frozenset(t.op.out for t in full_size_transfers(fusion) if t.is_plain_load)
+            held = cheapest_to_hold(fusion, axes) | early
         s, reference = start(recompute(fusion, axes, held), early)
 
         kept, reduced = in_order(len(reference.root), axes, self.crossed)
@@ -46,7 +57,7 @@ class ColumnPlan(SchedulePlan):
         rows, cluster = reference.split(rows, self.cluster)
         if self.persistent:
             unroll = iterations = reference.pad(rows, self.unroll)
-            spread = blocks if row else None  # the blocks that leave partial results
+            spread = blocks if row else None  # If rows are reduced too, each block leaves partial results of them.
             reference.reorder(blocks, across, cluster, down, unroll, vector)
         else:
             if not self.crossed:
@@ -58,12 +69,14 @@ class ColumnPlan(SchedulePlan):
 
         twins = s.propagate(reference)
         move_in_vectors(s, twins, [vector], unroll)
-        for transfer in full_size_transfers(s.fusion) if self.crossed else ():
-            if transfer.is_along(reduced[-1]):
-                stage = s[transfer.op.out]
+        if self.crossed:
+            # The transfers that are contiguous down a column move a thread's rows as their vector.
+            for stage in (s[t.op.out] for t in full_size_transfers(s.fusion) if t.is_along(reduced[-1])):
                 ours = twins[stage]
                 stage.reorder(*stage.loop[:-2], ours[vector], ours[unroll])
                 stage.bind({ours[vector]: SERIAL, ours[unroll]: VECTOR})
+        # These stages share only the two outer loops, `blocks` and `across`, so that they run before the loop over
+        # rows.
         limits = dict.fromkeys([*hoisted(twins, iterations), *(s[t] for t in early)], 2)
         scheduled = finish_later(s, twins, spread, vector) if spread and spread.extent is not ONE else Scheduled(s)
         s.inline_most(limits)
@@ -71,6 +84,6 @@ class ColumnPlan(SchedulePlan):
 
 
 def in_order(rank: int, axes: tuple[int, ...], crossed: tuple[int, int] | None) -> tuple[list[int], list[int]]:
-    """The kept axes and the reduced ones, each with its fastest last."""
+    """Return the kept axes and the reduced ones, each with its fastest last."""
     order = sorted(range(rank), key=lambda axis: axis in (crossed or ()))
     return [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]

@@ -68,6 +68,7 @@ def _held(outline: Outline, device: Device) -> Persistence:
 
 
 def _reduces_columns(analysis: Analysis) -> bool:
+    """Return whether a finished segment is for this family. A kernel with both kinds is, if it normalizes columns."""
     fusion = analysis.fusion
     has_blocks = block_axes(fusion) or any(isinstance(op, Write) for op in fusion.ops)
     if not kinds(fusion) or has_blocks or analysis.has_fixed_order:

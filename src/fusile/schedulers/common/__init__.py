@@ -1,1 +1,1 @@
-"""What several schedulers share."""
+"""What several schedulers share: steps of a schedule, the choice of persistent buffers, and the cost model."""

@@ -1,4 +1,7 @@
-"""Reductions across the grid: each block leaves a partial result, and a second, small kernel finishes them."""
+"""Grid reductions: each block stores a partial result in a workspace, and a second, small kernel finishes them.
+
+That needs no atomics and no co-resident blocks, and gives the same bits on every run.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +18,11 @@ from fusile.schedulers.scheduler import Scheduled
 
 
 def finish_later(s: Schedule, twins: Mapping[Stage, Twins], parts: IterDomain, vector: IterDomain) -> Scheduled:
-    """Stop each reduction short of the loop `parts`, and move all that follows it to the finishing kernel."""
+    """Stop each reduction short of the loop `parts`, and move all that follows it to the finishing kernel.
+
+    For `x.mean(0)` of [65536, 1024] with 8 parts, the schedule then stores sums of [8, 1024]. The finishing fusion
+    loads those, adds them along the first axis, and divides by the count.
+    """
     original = s.fusion
     stages = [stage for stage in s if twins[stage].get(parts) in stage.reduced]
     finishing: dict[Op, list[Op]] = {}
@@ -41,7 +48,7 @@ def finish_later(s: Schedule, twins: Mapping[Stage, Twins], parts: IterDomain, v
             )
         finishing[op] = [*loads, replace(op, operands=tuple(load.out for load in loads), extents=extents)]
 
-    late: set[Tensor] = set()
+    late: set[Tensor] = set()  # These are the results that only the finishing kernel can compute.
     for op in original.ops:
         if op in finishing or not late.isdisjoint(op.inputs):
             late.update(op.outputs)

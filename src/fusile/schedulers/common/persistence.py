@@ -30,7 +30,7 @@ def main_axes(outline: Outline) -> Axes:
 
 
 def has_blocks(outline: Outline) -> bool:
-    """Whether the space quantizes: it reduces small blocks of a row, or stores their scales in a layout."""
+    """Return whether the space quantizes: it reduces small blocks of a row, or stores their scales in a layout."""
     return bool(outline.blocks) or any(member.lays_out for member in outline.space.members)
 
 
@@ -57,7 +57,7 @@ class Persistence:
 
     @property
     def other_axes(self) -> Axes | None:
-        """The axes of the second kind of reduction, which leaves partial results."""
+        """Return the axes of the second kind of reduction, which leaves partial results."""
         return next((axes for axes in self.outline.kinds if axes != self.axes), None)
 
     @property
@@ -66,7 +66,7 @@ class Persistence:
 
     @property
     def element_bytes(self) -> int:
-        """The bytes that are loaded for each element of the space."""
+        """Return the bytes that are loaded for each element of the space."""
         full_size = {t for t, offset in self.outline.loads if self.outline.axes <= offset.vars}
         return sum(t.dtype.itemsize for t in full_size)
 
@@ -83,7 +83,7 @@ class Persistence:
         return None
 
     def can_hold_both(self, held_bytes: int) -> bool:
-        """Whether there is room for `held_bytes` and the second kind's partial results, at each held position.
+        """Return whether there is room for `held_bytes` and the second kind's partial results, at each held position.
 
         Such a kernel cannot loop, so a dynamic size, which could outgrow the registers, rules it out.
         """
@@ -94,6 +94,7 @@ class Persistence:
         return self._fits(held_bytes + partials)
 
     def estimate(self) -> float:
+        """Estimate the microseconds from the traffic, allowing for too few rows to keep every SM busy."""
         outline, device = self.outline, self.device
         fits = self._fits(self.side_by_side * self.element_bytes)
         passes, enough = (1, HELD_SHARE) if fits else (LOOPED_PASSES, 1)

@@ -1,4 +1,8 @@
-"""Steps that all the automatic schedulers share."""
+"""Steps of a schedule that several schedulers use.
+
+Each scheduler transforms one *reference* stage, which has all the axes of the space, and then propagates its loops to
+the other stages. A *run* is the loops over the adjacent elements that one thread handles together.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +22,7 @@ def power_of_two(at_least: int) -> int:
 
 
 def start(fusion: Fusion, early: Collection[Tensor] = ()) -> tuple[Schedule, Stage]:
-    """A schedule of a segment that issues the loads `early` first, and a reference that has all its axes."""
+    """Return a new schedule of a segment, in which the loads `early` come first, and its reference stage."""
     s = Schedule(replace(fusion, ops=tuple(sorted(fusion.ops, key=lambda op: op.out not in early))))
     reference = s[widest_op(s.fusion).out]
     for stage in s:
@@ -30,14 +34,14 @@ def start(fusion: Fusion, early: Collection[Tensor] = ()) -> tuple[Schedule, Sta
 
 
 def merged(reference: Stage, axes: Sequence[int]) -> IterDomain:
-    """One loop for the given axes of the space."""
+    """Merge the given axes of the space into one loop."""
     return reference.merge(*(reference.root[axis] for axis in axes))
 
 
 def cut_vectors(
     s: Schedule, reference: Stage, loops: Sequence[IterDomain], vector_width: int, shifted: bool
 ) -> tuple[IterDomain, ...]:
-    """One loop over all the vectors of `loops`, and one over the lanes of a vector."""
+    """Turn `loops` into one loop over all their vectors, and one over the elements of a vector."""
     if not shifted:
         return reference.split(reference.merge(*loops), vector_width)
     offset = row_start(s.fusion) % vector_width
@@ -46,14 +50,17 @@ def cut_vectors(
 
 
 def cut_runs(reference: Stage, axes: Sequence[IterDomain], length: int) -> tuple[IterDomain, list[IterDomain]]:
-    """One loop over runs of `length` elements of `axes`, and the loops of a run.
+    """Turn `axes` into one loop over runs of `length` elements, and the loops within a run.
 
-    The axes that fit in a run stay apart, so that what lacks some, as a block's scale does, is computed once.
+    The axes that fit in a run are not merged. With axes of (rows, 64, 16) and a length of 32, the run's loops are (2,
+    16), so a scale that lacks the last axis is computed twice for each run, and not 32 times.
     """
     *outer, last = axes
     run: list[IterDomain] = []
     while outer and last.extent.value and length % last.extent.value == 0:
-        run, length, last = [last, *run], length // last.extent.value, outer.pop()
+        run.insert(0, last)
+        length //= last.extent.value
+        last = outer.pop()
     if not divides(length, last.extent):
         outer, last = [], reference.merge(*outer, last)
     rest, first = reference.split(last, length)
@@ -61,8 +68,9 @@ def cut_runs(reference: Stage, axes: Sequence[IterDomain], length: int) -> tuple
 
 
 def move_run(stage: Stage, run: Sequence[IterDomain]) -> None:
-    """A transfer moves all that it has of a run as vectors."""
-    stage.bind({stage.merge(*[axis for axis in run if not axis.broadcast] or run[-1:]): VECTOR})
+    """Vectorize a load or a store over all the loops of the run that it really has."""
+    real = [axis for axis in run if not axis.broadcast]
+    stage.bind({stage.merge(*(real or run[-1:])): VECTOR})
 
 
 def move_in_vectors(
@@ -72,7 +80,10 @@ def move_in_vectors(
     unroll: IterDomain,
     early: Collection[Tensor] = (),
 ) -> None:
-    """Memory moves in vectors of the `run`. Streams, and the loads `early`, are loaded a whole `batch` at a time."""
+    """Vectorize every load and store over the `run`, and unroll the full-size loads and those in `early`.
+
+    An unrolled load is not inlined into the loop `unroll`, so all its vectors are in flight before the first is used.
+    """
     shape = widest_op(s.fusion).domain
     for transfer in transfers(s.fusion):
         stage = s[transfer.op.out]
@@ -84,5 +95,5 @@ def move_in_vectors(
 
 
 def hoisted(twins: Mapping[Stage, Twins], axis: IterDomain) -> dict[Stage, int]:
-    """Limits to inlining that keep out of the loop `axis` what is the same in each of its turns."""
+    """Return limits to inlining that hoist out of the loop `axis` every stage that does not vary along it."""
     return {s: s.loop.index(ours[axis]) for s, ours in twins.items() if axis in ours and ours[axis].broadcast}

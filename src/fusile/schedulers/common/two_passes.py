@@ -1,4 +1,4 @@
-"""Where the data stays in registers, two cheap passes beat one pass of a combiner with tuple state."""
+"""Replaces Welford and online softmax by two simple reductions, which is faster where the data stays in registers."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ OVERFLOW_ROOM = 2.0**24  # It is a power of two, so scaling is exact, and over t
 
 
 def has_two_passes(op: Op, axes: tuple[int, ...]) -> bool:
-    """Whether `op` reduces plain elements, and not partial results, with a combiner that can be taken apart."""
+    """Return whether `op` reduces plain elements, and not partial results, with a combiner that can be taken apart."""
     if not isinstance(op, Reduce) or op.axes != axes or op.combiner not in (MAX_SUM, WELFORD):
         return False
     x, *rest = op.operands
@@ -26,6 +26,7 @@ def has_two_passes(op: Op, axes: tuple[int, ...]) -> bool:
 
 
 def in_two_passes(fusion: Fusion, axes: tuple[int, ...]) -> Fusion:
+    """Rewrite each reduction over `axes` that has a form in two passes."""
     ops: list[Op] = []
     results: dict[Tensor, Tensor] = {}
     for op in fusion.ops:
@@ -33,7 +34,8 @@ def in_two_passes(fusion: Fusion, axes: tuple[int, ...]) -> Fusion:
             b = Builder(op.out.device, prefix=f"{op.out.name}p")
             results.update(zip(op.outputs, _two_passes(b, op), strict=True))
             ops += b.ops
-        elif isinstance(op, IndexMap) and op.source in results:  # it puts the reduced axes back
+        # It only puts the reduced axes back, which the new results already have.
+        elif isinstance(op, IndexMap) and op.source in results:
             ops.append(Elementwise(outputs=op.outputs, function=COPY, operands=(results[op.source],)))
         else:
             ops.append(op)

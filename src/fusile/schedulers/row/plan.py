@@ -1,4 +1,4 @@
-"""Kernels that reduce along the fastest axis. They may use the result across the row, and reduce columns too."""
+"""`RowPlan`, and the schedule of a kernel that reduces along the fastest axis."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,11 @@ from fusile.schedulers.scheduler import Scheduled, SchedulePlan
 
 
 def roles(fusion: Fusion) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
-    """The axes of a row, those of the column reductions if there are any, and the others."""
+    """Sort the axes into those of a row, those that a block walks along to reduce columns, and the others.
+
+    Only a kernel that also reduces columns has the second kind, as the backward pass of a layer norm does for the
+    gradient of its weight.
+    """
     *columns, row = kinds(fusion)
     walked = columns[0] if columns else ()
     return row, walked, [axis for axis in range(len(widest_op(fusion).domain)) if axis not in row + walked]
@@ -22,21 +26,32 @@ def roles(fusion: Fusion) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
 
 @dataclass(frozen=True)
 class RowPlan(SchedulePlan):
+    """Each row goes to `threads_per_row` threads, in each of `cluster` blocks.
+
+    The plan is *persistent* unless it is `looped`: the threads hold the whole row in registers, and load it only once.
+    `RowPlan(vector_width=8, threads_per_row=32, rows_per_block=4, unroll=2)` gives each warp a row of up to 512
+    elements.
+    """
+
     vector_width: int
-    threads_per_row: int  # threads of a block for each row
-    rows_per_block: int  # for each block
-    unroll: int  # vectors that a thread loads at a time
-    cluster: int = 1  # blocks for each row, which exchange through shared memory
-    parts: int = 1  # blocks that leave partial results: of the columns if those are reduced, else of a row
-    looped: bool = False  # else one batch is the whole row, and stays in registers
-    online: bool = False  # a held row keeps its one-pass combiners
-    shifted: bool = False
-    keeps_weights: bool = False  # small operands are loaded once, with the row
-    prefetch: bool = False  # the next row is loaded while this one is worked on
-    blocks_per_sm: int = 1  # blocks that must fit on an SM
+    threads_per_row: int
+    rows_per_block: int
+    unroll: int  # A thread loads this many vectors at a time. In a persistent plan, that is all that it has.
+    cluster: int = 1  # This many blocks share a row, and exchange their results through shared memory.
+    parts: int = 1  # This many blocks leave partial results: of the columns if those are reduced, or else of a row.
+    looped: bool = False  # The threads loop over the row, once for each pass.
+    online: bool = False  # A persistent plan keeps its one-pass combiners, instead of taking two passes.
+    shifted: bool = False  # Each row starts its vectors from an aligned address.
+    keeps_weights: bool = False  # Small operands are loaded together with the row, instead of after the all-reduce.
+    prefetch: bool = False  # The next row is loaded while this one is worked on.
+    blocks_per_sm: int = 1  # This many blocks must fit on an SM together.
+
+    @property
+    def threads(self) -> int:
+        return self.threads_per_row * self.rows_per_block
 
     def schedule(self, fusion: Fusion) -> Scheduled:
-        """Give each row to a team, which holds it or loops over it. To reduce columns, a team walks many rows."""
+        """Give each row to some threads, which hold it or loop over it. To reduce columns too, they walk many rows."""
         row, walked, others = roles(fusion)
         early = frozenset() if self.looped else self._early_loads(fusion, row)
         if not self.looped and not self.online:
@@ -44,14 +59,16 @@ class RowPlan(SchedulePlan):
         held = frozenset() if self.looped else cheapest_to_hold(fusion, row) | early
         s, reference = start(recompute(fusion, row, held), early)
 
+        # Divide a row among the threads and the blocks of a cluster.
+        row_axes = [reference.root[axis] for axis in row]
         if block_axes(fusion):
-            vectors, run = cut_runs(reference, [reference.root[axis] for axis in row], self.vector_width)
+            vectors, run = cut_runs(reference, row_axes, self.vector_width)
         else:
-            vectors, *run = cut_vectors(
-                s, reference, [reference.root[axis] for axis in row], self.vector_width, self.shifted
-            )
-        rounds, team = reference.split(vectors, self.threads_per_row)
-        rounds, cluster = reference.split(rounds, self.cluster)
+            vectors, *run = cut_vectors(s, reference, row_axes, self.vector_width, self.shifted)
+        per_thread, threads = reference.split(vectors, self.threads_per_row)
+        per_thread, cluster = reference.split(per_thread, self.cluster)
+
+        # Divide the rows among the blocks.
         outer = [merged(reference, others)] if others else []
         if walked:
             iterations, rows = reference.split(merged(reference, walked), self.rows_per_block)
@@ -61,15 +78,17 @@ class RowPlan(SchedulePlan):
         elif others:
             outer = [*reference.split(outer[0], self.rows_per_block)]
             reference.bind({outer[0]: BLOCK_X, outer[1]: THREAD_Y})
+
+        # A thread either loops over its vectors, or holds them all.
         if self.looped:
-            iterations, unroll = reference.split(rounds, self.unroll)
+            iterations, unroll = reference.split(per_thread, self.unroll)
             iterations, parts = reference.split(iterations, self.parts)
             reference.bind({parts: BLOCK_Y})
-            reference.reorder(*outer, parts, cluster, team, iterations, unroll, *run)
+            reference.reorder(*outer, parts, cluster, threads, iterations, unroll, *run)
         else:
-            unroll = reference.pad(rounds, self.unroll)
-            reference.reorder(*outer, cluster, team, unroll, *run)
-        reference.bind({cluster: CLUSTER, team: THREAD_X})
+            unroll = reference.pad(per_thread, self.unroll)
+            reference.reorder(*outer, cluster, threads, unroll, *run)
+        reference.bind({cluster: CLUSTER, threads: THREAD_X})
 
         twins = s.propagate(reference)
         move_in_vectors(s, twins, run, unroll, early)
@@ -83,11 +102,12 @@ class RowPlan(SchedulePlan):
         return Scheduled(s, scheduled.finish, self.blocks_per_sm)
 
     def _early_loads(self, fusion: Fusion, row: tuple[int, ...]) -> frozenset[Tensor]:
-        """The loads to issue before anything waits: the streams, each row's scalars, and maybe the weights."""
+        """Return the loads to issue before any all-reduce: the row itself, its scalars, and maybe the weights."""
         shape = widest_op(fusion).domain
-        return frozenset(
-            t.op.out
-            for t in transfers(fusion)
-            if t.is_plain_load
-            if t.op.domain == shape or (self.keeps_weights and t.spans(row)) or not any(t.spans([k]) for k in row)
-        )
+        early = set()
+        for t in transfers(fusion):
+            is_scalar = not any(t.spans([axis]) for axis in row)
+            is_kept_weight = self.keeps_weights and t.spans(row)
+            if t.is_plain_load and (t.op.domain == shape or is_scalar or is_kept_weight):
+                early.add(t.op.out)
+        return frozenset(early)

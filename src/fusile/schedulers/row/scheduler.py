@@ -66,7 +66,9 @@ class RowScheduler(Scheduler[RowPlan]):
 
 
 def _blocks_end_rows(outline: Outline) -> bool:
-    """Whether there is one kind of row, with the fastest axis, and each block is a few of the fastest elements."""
+    """Return whether there is one kind of row, with the fastest axis, and each block is a few of the
+    fastest elements.
+    """
     lays_out = any(member.lays_out for member in outline.space.members)
     if len(outline.kinds) > 1 or (lays_out and not outline.normalized):
         return False

@@ -1,4 +1,4 @@
-"""The row plans that a segment could take, and the time of each."""
+"""Enumerates the row plans that a segment could take, and describes each to the cost model."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from fusile.schedulers.common.cost_model import Demand, GridCost, Search
 from fusile.schedulers.common.steps import power_of_two
 from fusile.schedulers.row.plan import RowPlan, roles
 
-LONG_ROW = 4096  # elements; next to these, the edges of a shifted row cost nothing
-RUN_BYTES = 2 * VECTOR_BYTES  # that a thread takes of a row with blocks; it does their scalar work once for each
+LONG_ROW = 4096  # In a row of this many elements, the ragged edges that shifting makes cost nothing.
+# In a row with blocks, a thread takes this many adjacent bytes, and does the scalar work once for them.
+RUN_BYTES = 2 * VECTOR_BYTES
 
 
 def _whole_blocks(analysis: Analysis, row: tuple[int, ...], block: int) -> Vectors:
+    """Return vectors that hold whole blocks of `block` elements, so that one thread can reduce each block alone."""
     widest = max((t.itemsize for t in analysis.full_size), default=4)
     vector_width = block * max(min(RUN_BYTES // widest, analysis.count(row)) // block, 1)
     accesses = sum(
@@ -31,27 +33,27 @@ def _whole_blocks(analysis: Analysis, row: tuple[int, ...], block: int) -> Vecto
 @dataclass(frozen=True)
 class RowSearch(Search[RowPlan]):
     device: Device
-    vectors: dict[bool, Vectors]  # of one row, by whether they are shifted
-    axes: int  # of a row
-    others: int  # rows; if columns are reduced too, groups of rows
-    walked: int  # rows in each such group, or zero
+    vectors: dict[bool, Vectors]  # These are the ways to divide one row, by whether they are shifted.
+    axes: int  # A row has this many axes.
+    others: int  # This is the number of rows, or of groups of rows if columns are reduced too.
+    walked: int  # Each such group has this many rows. It is zero if no columns are reduced.
     one_pass: Demand
     two_passes: Demand
     may_loop: bool
 
     @staticmethod
     def of(analysis: Analysis, device: Device, shifted: bool | None = None) -> RowSearch:
-        """For the plans that suit the sizes, or else for those that are `shifted` or not."""
+        """Make the search. `shifted` restricts it to plans that are shifted, or to those that are not."""
         row, walked, others = roles(analysis.fusion)
         if blocks := block_axes(analysis.fusion):
             cuts = [_whole_blocks(analysis, row, analysis.count(sorted(blocks)))]
-        elif shifted is not None or walked:  # a shift would give a walking thread other columns in each row
+        elif shifted is not None or walked:
+            # A thread that walks down the rows must keep its columns, and a shift would change them in each row.
             cuts = [analysis.vectors(row, shifted=bool(shifted))]
         else:
-            cuts = [
-                analysis.best_vectors(row),
-                *([analysis.vectors(row)] if analysis.count(row[-1:]) < LONG_ROW else []),
-            ]
+            cuts = [analysis.best_vectors(row)]
+            if analysis.count(row[-1:]) < LONG_ROW:
+                cuts.append(analysis.vectors(row))
         counts = analysis.count(others), analysis.count(walked) if walked else 0
         demands = Demand.both(analysis, row)
         # A second pass would read what the first has overwritten.
@@ -61,85 +63,103 @@ class RowSearch(Search[RowPlan]):
 
     def plans(self, pressure: int) -> Iterator[RowPlan]:
         for vectors in self.vectors.values():
-            for plan in itertools.chain(self._persistent(vectors), self._looped(vectors) if self.may_loop else ()):
-                if blocks_per_sm := cost_model.occupancy(
-                    self.device, plan.threads_per_row * plan.rows_per_block, self._registers(plan) + pressure
-                ):
+            plans = list(self._persistent(vectors))
+            if self.may_loop:
+                plans += self._looped(vectors)
+            for plan in plans:
+                blocks_per_sm = cost_model.occupancy(self.device, plan.threads, self._registers(plan) + pressure)
+                if blocks_per_sm:
                     yield from self._spread(replace(plan, blocks_per_sm=blocks_per_sm))
 
     def _demand(self, plan: RowPlan) -> Demand:
         return self.one_pass if plan.looped or plan.online else self.two_passes
 
     def _persistent(self, vectors: Vectors) -> Iterator[RowPlan]:
+        """Yield the plans that hold the row in registers. A flag is tried only where it could change the kernel."""
         onlines = {False, self.one_pass != self.two_passes}
         keeps = {False, bool(self.one_pass.weights) and not vectors.shifted}
         prefetches = {False, bool(self.walked)}
-        largest = min(MAX_BLOCK_THREADS, self.device.threads_per_sm)
+        block_sizes = (128, 256, 512) if self.walked else (128,)
+        most_rows = power_of_two(self.walked or self.others)
         for cluster in cost_model.clusters(self.device):
-            share = ceil_div(vectors.count, cluster)
-            wanted = {ceil_div(share, unroll) for unroll in range(1, 17 if vectors.width > 2 else 33)}
-            teams = {power_of_two(n) if n <= WARP else ceil_div(n, WARP) * WARP for n in wanted}
-            if not self.may_loop and min(teams) > largest:
-                teams.add(largest)
-            for team in sorted(n for n in teams if n <= largest and (cluster == 1 or n >= 4 * WARP)):
-                most = power_of_two(self.walked or self.others)
-                sizes = {max(min(threads // team, most), 1) for threads in ((128, 256, 512) if self.walked else (128,))}
-                base = RowPlan(vectors.width, team, 1, ceil_div(share, team), cluster, shifted=vectors.shifted)
-                for rows, online, keep, prefetch in itertools.product(sorted(sizes), onlines, keeps, prefetches):
+            per_block = ceil_div(vectors.count, cluster)
+            for threads in self._thread_counts(per_block, vectors.width):
+                if cluster > 1 and threads < 4 * WARP:
+                    continue
+                row_counts = sorted({max(min(size // threads, most_rows), 1) for size in block_sizes})
+                unroll = ceil_div(per_block, threads)
+                base = RowPlan(vectors.width, threads, 1, unroll, cluster, shifted=vectors.shifted)
+                for rows, online, keep, prefetch in itertools.product(row_counts, onlines, keeps, prefetches):
                     yield replace(base, rows_per_block=rows, online=online, keeps_weights=keep, prefetch=prefetch)
+
+    def _thread_counts(self, vectors: int, width: int) -> list[int]:
+        """Return the numbers of threads that could hold this many vectors: powers of two, or else whole warps."""
+        largest = min(MAX_BLOCK_THREADS, self.device.threads_per_sm)
+        most_unroll = 16 if width > 2 else 32
+        needed = {ceil_div(vectors, unroll) for unroll in range(1, most_unroll + 1)}
+        counts = {power_of_two(n) if n <= WARP else ceil_div(n, WARP) * WARP for n in needed}
+        if not self.may_loop and min(counts) > largest:
+            return [largest]  # It will spill, but there is no other plan.
+        return sorted(n for n in counts if n <= largest)
 
     def _looped(self, vectors: Vectors) -> Iterator[RowPlan]:
         clusters = cost_model.clusters(self.device) if self.one_pass.passes > 1 or self.others > 1 else [1]
-        for team, unroll, cluster in itertools.product((32, 128, 256, 512, 1024), (1, 2, 4, 8), clusters):
-            if team * unroll * cluster <= max(vectors.count, 32) and (cluster == 1 or team > WARP):
-                yield RowPlan(vectors.width, team, 1, unroll, cluster, looped=True, shifted=vectors.shifted)
+        for threads, unroll, cluster in itertools.product((32, 128, 256, 512, 1024), (1, 2, 4, 8), clusters):
+            if threads * unroll * cluster <= max(vectors.count, 32) and (cluster == 1 or threads > WARP):
+                yield RowPlan(vectors.width, threads, 1, unroll, cluster, looped=True, shifted=vectors.shifted)
 
     def _registers(self, plan: RowPlan) -> int:
         demand = self._demand(plan)
-        live = demand.live + demand.loaded * plan.prefetch + demand.partials + demand.weights * plan.keeps_weights
-        places = 2 * (self.axes > 1) + plan.shifted  # kept from the loads for the stores
-        words = plan.unroll * (ceil_div(plan.vector_width * live, 4) + places)
+        live = demand.live + demand.partials
+        if plan.prefetch:
+            live += demand.loaded
+        if plan.keeps_weights:
+            live += demand.weights
+        # The indices of each vector stay live from its load to its store.
+        indices = (2 if self.axes > 1 else 0) + (1 if plan.shifted else 0)
+        words = plan.unroll * (ceil_div(plan.vector_width * live, 4) + indices)
         return cost_model.registers(words, loops=plan.looped or bool(self.walked))
 
     def _spread(self, plan: RowPlan) -> Iterator[RowPlan]:
-        """The plan with several numbers of blocks that leave partial results, where there can be such."""
+        """Yield the plan with several numbers of `parts`, if it has a reduction that can be split over the grid."""
         slots = cost_model.slots(self.device, plan.blocks_per_sm, plan.cluster)
         if self.walked:
             parts = cost_model.parts(slots, self.others, ceil_div(self.walked, plan.rows_per_block))
-        elif plan.looped and self.one_pass.passes == plan.cluster == 1:
-            parts = cost_model.parts(
-                slots, self.others, self.vectors[plan.shifted].count // (plan.threads_per_row * plan.unroll)
-            )
+        elif plan.looped and self.one_pass.passes == 1 and plan.cluster == 1:
+            iterations = self.vectors[plan.shifted].count // (plan.threads_per_row * plan.unroll)
+            parts = cost_model.parts(slots, self.others, iterations)
         else:
             parts = [1]
         return (replace(plan, parts=n) for n in parts)
 
     def cost(self, plan: RowPlan) -> GridCost:
         demand, vectors = self._demand(plan), self.vectors[plan.shifted]
-        width, passes = vectors.count * plan.vector_width, demand.passes if plan.looped else 1
+        length = vectors.count * plan.vector_width
+        passes = demand.passes if plan.looped else 1
         wait, steps = cost_model.all_reduce(plan.threads_per_row, plan.cluster, demand.rounds)
-        wait += cost_model.RELOAD * demand.rounds * (bool(demand.weights) and not plan.keeps_weights)
+        if demand.weights and not plan.keeps_weights:
+            wait += cost_model.RELOAD * demand.rounds
+
+        # A thread runs the instructions `once` for each row, and `each` for each `unroll` vectors.
         once = steps * demand.states * cost_model.STEP_INSTRUCTIONS + cost_model.THREAD_INSTRUCTIONS + demand.once
-        once += (
-            plan.shifted
-            * plan.vector_width
-            * cost_model.EDGE_INSTRUCTIONS
-            * min(2, plan.unroll, 2 * WARP / plan.threads_per_row)
-        )
+        if plan.shifted:
+            ragged_vectors = min(2, plan.unroll, 2 * WARP / plan.threads_per_row)
+            once += plan.vector_width * cost_model.EDGE_INSTRUCTIONS * ragged_vectors
         each = plan.unroll * (
             plan.vector_width * demand.instructions
             + vectors.accesses * cost_model.ACCESS_INSTRUCTIONS
             + (self.axes - 1) * passes * cost_model.DIVISION_INSTRUCTIONS
         )
-        loads = (
-            plan.threads_per_row * plan.vector_width * plan.unroll * plan.rows_per_block
-        )  # the L1 cache gathers these, but not the stores
-        stores = loads if plan.unroll == 1 else plan.threads_per_row * plan.vector_width
-        elements = self.others * max(self.walked, 1) * width
-        loaded, stored = (elements * size for size in cost_model.traffic(demand, loads, stores))
-        run = GridCost(
+
+        # The L1 cache coalesces the loads of all of a block's vectors, but not their stores.
+        load_run = plan.threads * plan.vector_width * plan.unroll
+        store_run = load_run if plan.unroll == 1 else plan.threads_per_row * plan.vector_width
+        elements = self.others * max(self.walked, 1) * length
+        loaded, stored = (elements * size for size in cost_model.traffic(demand, load_run, store_run))
+
+        grid = GridCost(
             blocks=ceil_div(self.others, plan.rows_per_block) * plan.cluster,
-            threads=plan.threads_per_row * plan.rows_per_block,
+            threads=plan.threads,
             blocks_per_sm=plan.blocks_per_sm,
             cluster=plan.cluster,
             bytes=loaded + stored,
@@ -147,27 +167,27 @@ class RowSearch(Search[RowPlan]):
             wait=wait,
             coupled=plan.rows_per_block > 1 and plan.threads_per_row > WARP,
         )
+        partial_copies = plan.parts if plan.parts > 1 else 0
         if self.walked:
             return replace(
-                run,
+                grid,
                 blocks=self.others * plan.parts * plan.cluster,
                 iterations=ceil_div(self.walked, plan.rows_per_block * plan.parts),
                 overlapped=plan.prefetch,
                 closing=plan.unroll * plan.vector_width * demand.partials / 4 * (plan.rows_per_block - 1),
-                partials=self.others * width * demand.partials * plan.parts * (plan.parts > 1),
+                partials=self.others * length * demand.partials * partial_copies,
             )
         if plan.looped:
-            iterations = (
-                ceil_div(vectors.count, plan.threads_per_row * plan.unroll * plan.cluster * plan.parts) * passes
-            )
+            per_iteration = plan.threads_per_row * plan.unroll * plan.cluster * plan.parts
+            iterations = ceil_div(vectors.count, per_iteration) * passes
             return replace(
-                run,
-                blocks=run.blocks * plan.parts,
+                grid,
+                blocks=grid.blocks * plan.parts,
                 iterations=iterations,
                 passes=passes,
                 loaded=loaded,
                 instructions=each / passes + once / iterations,
                 wait=wait / iterations,
-                partials=self.others * demand.states * 4 * plan.parts * (plan.parts > 1),
+                partials=self.others * demand.states * 4 * partial_copies,
             )
-        return run
+        return grid

@@ -1,7 +1,8 @@
-"""Kernels for matrix products with few columns, which stream their large factor once.
+"""`SkinnyMatmulPlan`, and the schedule of a matmul with few tokens.
 
-The warps of a block take turns along the sum, and add up their tiles at the end. Whatever computes the factors runs
-before the instruction, and whatever uses the sums runs after it.
+The weights are the instruction's A operand, so N runs along the 16 rows of an mma tile, and M along its 8 columns. The
+warps of a block, and the blocks of a cluster, split K, and add up their tiles at the end. The prologue, which computes
+the operands, runs in registers before the instruction, and the epilogue after it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,79 +24,90 @@ from fusile.schedulers.scheduler import Scheduled, SchedulePlan
 
 
 def sources(fusion: Fusion, wanted: Iterable[Tensor]) -> set[Tensor]:
-    """These tensors and all that they are computed from, back to the latest sums."""
+    """Return these tensors and all that they are computed from, without looking past a matmul's sum."""
     found, sums = set(wanted), reductions(fusion)
     for op in reversed(fusion.ops):
-        found.update(op.inputs if op.out in found and op not in sums else ())
+        if op.out in found and op not in sums:
+            found.update(op.inputs)
     return found
 
 
 @dataclass(frozen=True)
 class _Loops:
-    """Those of the reference that the factors and the results treat each in their own way."""
+    """The loops of the reference that the operands, the sums and the epilogue each bind in their own way."""
 
     iterations: IterDomain
     unroll: IterDomain
-    tiles: IterDomain
-    quad: IterDomain
-    lane: IterDomain  # along the sum
-    half: IterDomain  # of the rows of a tile
-    column: IterDomain | None  # of a tile
-    run: Sequence[IterDomain]  # as in memory
-    terms: Sequence[IterDomain]  # the same loops, as they are computed
+    tiles: IterDomain  # It runs over a block's tiles along N.
+    quad: IterDomain  # It runs over the eight quads of a warp, along N.
+    lane: IterDomain  # It runs over the lanes that lie along K.
+    half: IterDomain  # It runs over the upper and the lower half of a tile's rows.
+    column: IterDomain | None  # It runs over a tile's columns, along M. There is none for a single token.
+    # These run over a thread's adjacent terms along K, in the order that they have in memory.
+    run: Sequence[IterDomain]
+    terms: Sequence[IterDomain]  # These are the same loops, in the order in which they are multiplied.
 
 
 @dataclass(frozen=True)
 class SkinnyMatmulPlan(SchedulePlan):
-    instruction: str
-    n_axes: tuple[int, ...]  # the axes that only the large factor has
-    m_axes: tuple[int, ...]  # and those that only the small one has
-    n_tiles: int  # for each block: of 16 rows with mma, and of one row with dp4a
-    m_tiles: int  # the same for columns, of which mma takes 8
-    warps: int
-    vector_width: int  # adjacent terms of the sum that a thread loads of each row
-    unroll: int = 1  # such runs in each turn
-    cluster: int = 1  # blocks that share each sum
-    prefetch: int = 0  # the factors that are loaded one turn ahead: none, the large one, or both
-    blocks_per_sm: int = 1  # blocks that must fit on an SM
+    instruction: str  # This is "mma" or "dp4a".
+    n_axes: tuple[int, ...]  # Only the weights have these axes.
+    m_axes: tuple[int, ...]  # Only the tokens have these.
+    n_tiles: int  # A block has this many tiles along N. A tile has 16 rows with mma, and one with dp4a.
+    m_tiles: int  # A block has this many tiles along M. A tile has 8 columns with mma, and one with dp4a.
+    warps: int  # This many warps of a block split K.
+    vector_width: int  # A thread loads this many adjacent terms of each row of the weights.
+    unroll: int = 1  # It loads this many such runs in each iteration.
+    cluster: int = 1  # This many blocks split K.
+    prefetch: int = 0  # At 1, the weights are loaded one iteration ahead. At 2, the tokens are too.
+    blocks_per_sm: int = 1  # This many blocks must fit on an SM together.
     parts: ClassVar[int] = 1
 
     @property
     def tile(self) -> tuple[int, int, int]:
-        """For one instruction of a warp: its rows, its columns, and the lanes along the sum."""
+        """Return the rows and the columns of one instruction's tile, and how many lanes lie along K."""
         return (2 * QUADS, 2 * MMA.lanes, MMA.lanes) if self.instruction == MMA.name else (1, 1, WARP)
 
     def schedule(self, fusion: Fusion) -> Scheduled:
-        """Give each block some tiles of the result. A turn loads all its runs, and then takes one tile at a time."""
+        """Give each block some tiles of the result.
+
+        An iteration issues all its loads, and then multiplies tile by tile.
+        """
         s, reference = start(fusion, [t.op.out for t in transfers(fusion) if t.is_plain_load])
         unpacks = any(isinstance(op, Elementwise) and op.function.name.startswith("e2m1_in") for op in fusion.ops)
-        sums, loops = [s[op.out] for op in reductions(s.fusion)], self._cut(reference, unpacks)
+        sums = [s[op.out] for op in reductions(s.fusion)]
+        loops = self._cut(reference, unpacks)
         twins = s.propagate(reference)
         for stage in sums:
             self._tensorize(s, stage, twins[stage], loops)
 
-        pairs = [s[t] for stage in sums for t in stage.op.inputs]
-        before = sources(s.fusion, (stage.op.out for stage in pairs))
-        for stage in (stage for stage in s if stage not in sums):
-            if stage.op.out in before:
+        operands = [s[t] for stage in sums for t in stage.op.inputs]
+        prologue = sources(s.fusion, (stage.op.out for stage in operands))
+        for stage in s:
+            if stage in sums:
+                continue
+            if stage.op.out in prologue:
                 _bind(stage, twins[stage], {loops.lane: THREAD_X, loops.quad: THREAD_Y, loops.column: THREAD_Y})
             else:
                 self._hold_results(stage, twins[stage], loops)
 
-        limits = {stage: depth for stage, depth in hoisted(twins, loops.iterations).items() if stage.op.out in before}
+        # What does not vary along K is hoisted out of the main loop. The loads that need nothing more are vectorized.
+        limits = {stage: depth for stage, depth in hoisted(twins, loops.iterations).items() if stage.op.out in prologue}
         for transfer in transfers(s.fusion):
             stage = s[transfer.op.out]
-            if stage.op.out in before and stage not in limits and limits.keys() >= set(s.producers(stage)):
+            if stage.op.out in prologue and stage not in limits and limits.keys() >= set(s.producers(stage)):
                 move_run(stage, [twins[stage][axis] for axis in loops.run])
                 stage.bind({twins[stage][loops.unroll]: UNROLL})
-                is_large = transfer.spans(self.n_axes[-1:])
-                stage.prefetch = self.prefetch >= (1 if is_large else 2)
-        s.inline_most({stage: stage.loop.index(twins[stage][loops.tiles]) + 1 for stage in pairs} | limits)
+                is_weight = transfer.spans(self.n_axes[-1:])
+                stage.prefetch = self.prefetch >= (1 if is_weight else 2)
+        s.inline_most({stage: stage.loop.index(twins[stage][loops.tiles]) + 1 for stage in operands} | limits)
         return Scheduled(s, blocks_per_sm=self.blocks_per_sm)
 
     def _cut(self, reference: Stage, unpacks: bool) -> _Loops:
+        """Tile the reference along N, M and K."""
         assert isinstance(reference.op, Reduce)
-        summed, (height, width, lanes) = reference.op.axes, self.tile
+        summed = reference.op.axes
+        height, width, lanes = self.tile
         others = [a for k, a in enumerate(reference.root) if k not in (*summed, *self.n_axes, *self.m_axes)]
         blocks, rows = reference.split(merged(reference, self.n_axes), height)
         blocks, tiles = reference.split(blocks, self.n_tiles)
@@ -111,26 +123,28 @@ class SkinnyMatmulPlan(SchedulePlan):
         iterations, unroll = reference.split(iterations, self.unroll)
         iterations, warps = reference.split(iterations, self.warps)
         iterations, cluster = reference.split(iterations, self.cluster)
-        blocks = reference.merge(blocks, *others)  # neighbours may read the same rows, and find them in the cache
-        inner = *across, half, *([column] if column else [])
+        # Neighbouring blocks may then read the same weights, and find them in the L2 cache.
+        blocks = reference.merge(blocks, *others)
+        inner = [*across, half]
+        if column:
+            inner.append(column)
         reference.reorder(blocks, cluster, warps, iterations, unroll, tiles, quad, lane, *inner, *terms)
         reference.bind({blocks: BLOCK_X, cluster: CLUSTER, warps: THREAD_Z})
         return _Loops(iterations, unroll, tiles, quad, lane, half, column, run, terms)
 
     def _hold_results(self, stage: Stage, ours: Twins, loops: _Loops) -> list[IterDomain]:
-        """Lay a stage across the lanes as the instruction leaves its sums. Returns the loop of a lane's columns."""
+        """Give a stage the layout of the instruction's accumulators, and return the loop over a lane's two columns."""
         _bind(stage, ours, {loops.quad: THREAD_Y})
         if self.instruction != MMA.name or loops.column is None:
             return []
         lane, pair = stage.split(ours[loops.column], 2)
-        stage.bind({lane: THREAD_X} if lane.extent is not ONE else {})
+        if lane.extent is not ONE:
+            stage.bind({lane: THREAD_X})
         return [pair]
 
     def _tensorize(self, s: Schedule, stage: Stage, ours: Twins, loops: _Loops) -> None:
-        instruction, pair = (
-            INSTRUCTIONS[self.instruction],
-            matmul_operands(stage.op, s.fusion.producers, converted=True),
-        )
+        instruction = INSTRUCTIONS[self.instruction]
+        pair = matmul_operands(stage.op, s.fusion.producers, converted=True)
         assert pair is not None
         columns = self._hold_results(stage, ours, loops)
         _, terms = stage.split(stage.merge(*(ours[axis] for axis in loops.terms)), instruction.terms(pair[0].dtype))
@@ -144,7 +158,11 @@ class SkinnyMatmulPlan(SchedulePlan):
 
 
 def _interleaved(reference: Stage, run: list[IterDomain]) -> tuple[list[IterDomain], list[IterDomain]]:
-    """A run's loops as in memory, and in an order that pairs FP4 codes half a word apart, which decode the quickest."""
+    """Return the loops of a run of FP4 codes in the order of memory, and in the order that decodes fastest.
+
+    One shift and mask turns two codes that lie half a word apart into a pair of 16-bit values. A sum does not depend on
+    the order of its terms, so both operands are multiplied in that interleaved order.
+    """
     if len(run) < 2 or run[-1].extent.value != 2 or not divides(WORD_BYTES, run[-2].extent):
         return run, run
     words, in_word = reference.split(run[-2], WORD_BYTES)
@@ -153,5 +171,5 @@ def _interleaved(reference: Stage, run: list[IterDomain]) -> tuple[list[IterDoma
 
 
 def _bind(stage: Stage, ours: Twins, places: Mapping[IterDomain | None, Parallel]) -> None:
-    """Only the axes that the stage really has: a factor lacks either the rows or the columns."""
+    """Bind only the axes that the stage really has, since an operand lacks either M or N."""
     stage.bind({ours[axis]: how for axis, how in places.items() if axis and ours[axis].extent is not ONE})

@@ -14,7 +14,9 @@ from fusile.space.outline import Outline
 
 
 class SkinnyMatmulScheduler(Scheduler[SkinnyMatmulPlan]):
-    """At sizes where tensor cores do not pay, the matmuls run as plain reductions, so that must be legal too."""
+    """At sizes where tensor cores do not pay, the matmuls run as plain reductions, so a fusion must be legal as one
+    too.
+    """
 
     plan_type = SkinnyMatmulPlan
 
