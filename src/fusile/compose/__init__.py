@@ -1,1 +1,3 @@
-"""Builders of composite ops in the tensor IR, which both frontends use."""
+"""These modules build composite ops, such as quantization and skinny matmuls, in the tensor IR. Both frontends use
+them.
+"""

@@ -1,4 +1,4 @@
-"""Arithmetic on tensors of positions."""
+"""Provides a short notation for arithmetic on tensors of positions."""
 
 import torch
 
@@ -8,7 +8,7 @@ from fusile.ir.ops import Operand, Tensor
 
 
 class Integers:
-    """Applies a function by its name. Sizes and numbers among the operands become int64."""
+    """Applies an elementwise function by its name, as in `i("add", starts, 1)`. Sizes and numbers become int64."""
 
     def __init__(self, b: Builder) -> None:
         self.b = b
@@ -22,7 +22,9 @@ class Integers:
         return x if isinstance(x, Tensor) else constant(x.lo if isinstance(x, Expr) else x, torch.int64)
 
     def pick(self, table: Tensor, at: Tensor) -> Tensor:
+        """Return `table[at]`."""
         return self.b.gather(table, at.shape, lambda *_: [at])
 
     def up_to(self, count: Expr) -> Tensor:
+        """Return the positions 0, 1, ..., count - 1."""
         return self.b.iota((count,), lambda i: i)

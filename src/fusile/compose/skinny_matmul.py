@@ -1,4 +1,4 @@
-"""Matrix products that are generated: those of a few tokens with a large matrix of weights, alone or in groups."""
+"""Builds skinny matmuls as a multiply and a sum: a few tokens times a large weight matrix, alone or in groups."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,38 +13,43 @@ from fusile.ir.expr import ONE, ZERO, Expr, const, product
 from fusile.ir.mma import SUM_TYPES
 from fusile.ir.ops import Elementwise, IndexMap, Iota, Shape, Tensor
 
-MOST_TOKENS = 32  # on average in a group; with more, arithmetic sets the pace, and a library's is faster
-LOOK_BACK = 256  # ops
-TILES = (8, 16, 32)  # rows of tokens
+# With more tokens than this in an average group, a matmul is bound by arithmetic, and the skinny form is slower.
+MOST_TOKENS = 32
+LOOK_BACK = 256  # the number of latest ops that are searched for the weights' source
+TILES = (8, 16, 32)  # the heights that a tile of tokens may have
 TILE_ROOM = 1.5  # the first tile with room for this many times the rows of an average group is taken
-# The bytes that are stored for each 16-bit weight, between which it counts as computed from narrower data.
+# A 16-bit weight counts as dequantized if it is computed from between these many stored bytes for each element.
 LEAST_BYTES, MOST_BYTES = 0.25, 1.5
 
 Example = Callable[[Expr], int]  # the typical value of a size
 
 
 def beats_library(b: Builder, weights: Tensor, example: Example) -> bool:
-    """For few tokens, and weights that lie along the sum: if they are int8, or are computed from narrower data."""
+    """Return whether a generated kernel beats the library, given few tokens and weights with contiguous K.
+
+    It does if the weights are int8, or are dequantized from narrower data, which the kernel then reads directly.
+    """
     if weights.dtype not in HALVES:
         return weights.dtype == torch.int8
     stored = {weights}
     for op in reversed(b.ops[-LOOK_BACK:]):
         if isinstance(op, Elementwise | IndexMap | Iota) and op.out in stored:
             stored = stored - {op.out} | set(op.inputs)
-            if isinstance(op, Elementwise) and any(_is_turned(t, op.out) for t in op.inputs):
+            if isinstance(op, Elementwise) and any(_is_transposed(t, op.out) for t in op.inputs):
                 return False
     elements = example(product(weights.shape))
     size = sum(example(product(t.shape)) * t.dtype.itemsize for t in stored)
     return elements * LEAST_BYTES <= size <= elements * MOST_BYTES
 
 
-def _is_turned(source: Tensor, t: Tensor) -> bool:
+def _is_transposed(source: Tensor, t: Tensor) -> bool:
+    """Return whether two tensors of one shape have different contiguous axes."""
     fastest = [{k for k, n in enumerate(x.shape) if n is not ONE and x.strides[k] is ONE} for x in (source, t)]
     return source.shape == t.shape and all(fastest) and fastest[0] != fastest[1]
 
 
 def multiply(b: Builder, tokens: Tensor, weights: Tensor) -> Tensor:
-    """[..., M, K] times [..., N, K] gives [..., M, N], in the type of the sums."""
+    """Multiply [..., M, K] by [..., N, K], which gives [..., M, N] in the accumulator's type."""
     rank, k = len(tokens.shape), tokens.shape[-1]
     weights = b.view(weights, (*weights.shape[:-1], k), lambda *at: at)  # the two may name this size differently
     pair = b.unsqueeze(tokens, [rank - 1]), b.unsqueeze(weights, [rank - 2])
@@ -53,7 +58,10 @@ def multiply(b: Builder, tokens: Tensor, weights: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Groups:
-    """Runs of rows, whose ends stay on the device. Offsets that are wrong fail a device-side assertion."""
+    """`Groups` describes consecutive ranges of rows, whose ends stay on the device.
+
+    Invalid offsets fail a device-side assertion.
+    """
 
     b: Builder
     starts: Tensor
@@ -68,14 +76,16 @@ class Groups:
         return Groups(b, starts, ends, _latest(b, starts, i("lt", starts, ends), rows))
 
     def multiply(self, tokens: Tensor, weights: Tensor, example: Example) -> Tensor:
-        """Each row of [M, K] times its group's matrix in [G, N, K]. Rows past the last end hold any number."""
+        """Multiply each row of [M, K] by its group's matrix in [G, N, K]. Rows past the last group hold any number."""
         b, i = self.b, Integers(self.b)
         (rows, _), (groups, n, _) = tokens.shape, weights.shape
         if example(rows) <= example(groups):
             sums = multiply(b, b.unsqueeze(tokens, [1]), self._matrices(weights, self.of_rows))
             return b.view(sums, (rows, n), lambda m, j: (m, ZERO, j))
 
-        # Each group gets whole tiles of rows, and starts where it would if all before it wasted the most.
+        # Each group gets whole tiles of rows. It starts where it would if every earlier group wasted as many rows as is
+        # possible, so no prefix sum is needed. With tiles of 8, groups that start at rows 0, 3 and 12 move to rows 0, 8
+        # and 24.
         tile = next((size for size in TILES if example(rows) * TILE_ROOM <= example(groups) * size), TILES[-1])
         tiles, waste = (rows + groups * (tile - 1)) // tile, b.iota((groups,), lambda g: g * (tile - 1))
         firsts = i("bitwise_and", i("add", self.starts, waste), -tile)
@@ -92,7 +102,7 @@ class Groups:
         return b.gather(sums, (rows, n), lambda _, j: (column, j))
 
     def spread(self, values: Tensor) -> Tensor:
-        """For [G] or [G, N], what each row's group has: [M, 1] or [M, N]."""
+        """Give each row its group's entry of `values`: [G] becomes [M, 1], and [G, N] becomes [M, N]."""
         group, shape = self.b.unsqueeze(self.of_rows, [1]), (*self.of_rows.shape, *(values.shape[1:] or [ONE]))
         return self.b.gather(values, shape, lambda _, j: (group, j)[: len(values.shape)])
 
@@ -102,7 +112,7 @@ class Groups:
         return b.apply("where", inside, result, constant(0, result.dtype))
 
     def used_rows(self) -> Tensor:
-        """The number of each row, or 0 past the last end."""
+        """Return the number of each row, or 0 for a row past the last group."""
         i = Integers(self.b)
         rows = i.up_to(self.of_rows.shape[0])
         return i("where", i("lt", rows, self._end()), rows, 0)
@@ -117,7 +127,7 @@ class Groups:
 
 
 def _latest(b: Builder, firsts: Tensor, has_rows: Tensor, count: Expr, step: int = 1) -> Tensor:
-    """For each of `count` positions, `step` apart: the last group with rows that has begun there, or else group 0."""
+    """Return the last nonempty group that has begun at each of `count` positions, `step` apart, or else group 0."""
     i, (groups,) = Integers(b), firsts.shape
     begun = i("le", b.unsqueeze(firsts, [1]), b.iota((ONE, count), lambda _, k: k * step))
     wanted = i("bitwise_and", begun, b.unsqueeze(has_rows, [1]))

@@ -1,4 +1,8 @@
-"""Gathers the ops that can work on chunks of an axis into loops."""
+"""Gathers the ops that can work on chunks of an axis into loops, so that each chunk can run on its own stream.
+
+For example, if the rows of `y = all_reduce(x @ w)` are bound to streams, the matmul and the collective move into one
+loop over chunks of rows. The collective of one chunk then overlaps the matmul of the next.
+"""
 
 from __future__ import annotations
 
@@ -24,21 +28,27 @@ MOST_CHUNKS = 32  # the streams in PyTorch's pool
 
 @dataclass(frozen=True)
 class Chunking:
+    """A `Chunking` is the user's request to split one axis of a tensor among streams."""
+
     axis: int
     factor: int
     outer: bool  # the factor counts the chunks; otherwise it is their length
 
     def count(self, t: Tensor) -> int:
-        """Of chunks that are not empty."""
+        """Return the number of chunks that are not empty."""
         n = max(t.shape[self.axis].hi, 1)
         asked = min(self.factor if self.outer else ceil_div(n, self.factor), MOST_CHUNKS)
         return ceil_div(n, ceil_div(n, asked))
 
 
 def in_chunks(fusion: Fusion, given: Mapping[Tensor, Chunking]) -> Fusion:
-    """Sizes must be constants. Chunks of different counts never share a loop."""
+    """Return the fusion with loops over the `given` chunks. Its sizes must be constants.
+
+    Tensors with different numbers of chunks never share a loop.
+    """
     counts = {t: chunking.count(t) for t, chunking in given.items()}
-    for count in (several := sorted(set(counts.values()) - {1})):
+    several = sorted(set(counts.values()) - {1})
+    for count in several:
         axes = {t: given[t].axis if counts[t] == count else None for t in given}
         fusion = _with_loops(fusion, axes, Parts(count, symbol("turn", 0, count - 1), uneven=True))
     if several and not any(isinstance(op, Loop) for op in fusion.ops):
@@ -49,18 +59,14 @@ def in_chunks(fusion: Fusion, given: Mapping[Tensor, Chunking]) -> Fusion:
 
 
 def _with_loops(fusion: Fusion, given: Mapping[Tensor, int | None], parts: Parts) -> Fusion:
+    """Build the loops for one number of chunks. `given` holds each tensor's chunked axis, or None if it is whole."""
+
     def options(op: Op) -> list[Strategy]:
-        is_excluded = op.has_effect or any(given.get(t, 0) is None for t in op.outputs)
+        if op.has_effect or any(t in given and given[t] is None for t in op.outputs):
+            return []
         used = [k for k, t in enumerate(op.outputs) if fusion.consumers[t] or t in fusion.output_tensors]
-        return (
-            []
-            if is_excluded
-            else [
-                strategy
-                for strategy in strategies(op, parts)
-                if all(strategy.results[k] is not None for k in (0, *used))
-            ]
-        )
+        # Partial results cannot be combined across iterations, so every used result must have the chunked axis.
+        return [s for s in strategies(op, parts) if all(s.results[k] is not None for k in (0, *used))]
 
     cuts = Cuts(fusion, given, options)
     phases: dict[int, list[Op]] = {}
@@ -69,7 +75,7 @@ def _with_loops(fusion: Fusion, given: Mapping[Tensor, int | None], parts: Parts
     needed, ops = set(fusion.output_tensors), list[Op]()
     for phase, members in sorted(phases.items(), reverse=True):
         later = members if phase % 2 == 0 else [op for op in members if isinstance(op, IndexMap) and op.alias]
-        for op in reversed(later):  # what is wanted of a view is wanted of its source
+        for op in reversed(later):  # if a view is needed, then so is its source
             if isinstance(op, Call) or op.has_effect or not needed.isdisjoint(op.outputs):
                 needed.update(op.inputs)
                 ops.append(op)
@@ -80,7 +86,10 @@ def _with_loops(fusion: Fusion, given: Mapping[Tensor, int | None], parts: Parts
 
 
 def _phases(cuts: Cuts) -> dict[Op, int]:
-    """Each op as early as it can be. An odd phase is a loop, and nothing moves past a write."""
+    """Assign each op to the earliest possible phase. Odd phases are loops, and even ones run on whole tensors.
+
+    An op shares its producer's loop only if it reads the very chunk that the producer makes. No op moves past a write.
+    """
     phases: dict[Op, int] = {}
     floor = 0
     for op in cuts.fusion.ops:
@@ -89,13 +98,17 @@ def _phases(cuts: Cuts) -> dict[Op, int]:
             if producer := cuts.fusion.producers.get(t):
                 strategy = cuts.strategies.get(producer)
                 is_aligned = strategy is None or strategy.results[producer.outputs.index(t)] == axis
-                earliest = max(earliest, phases[producer] + (not is_aligned))
-        phases[op] = earliest + (earliest % 2 != (op in cuts.strategies))
-        floor = phases[op] if op.has_effect else floor
+                earliest = max(earliest, phases[producer] if is_aligned else phases[producer] + 1)
+        is_loop_phase = earliest % 2 == 1
+        phases[op] = earliest if is_loop_phase == (op in cuts.strategies) else earliest + 1
+        if op.has_effect:
+            floor = phases[op]
     return phases
 
 
 class _Body:
+    """Builds the body of one loop, which computes one chunk of each of its ops."""
+
     def __init__(self, cuts: Cuts, parts: Parts, prefix: str) -> None:
         self.cuts, self.parts = cuts, parts
         self.b = Builder(torch.device("meta"), prefix)
@@ -125,7 +138,11 @@ class _Body:
         return part
 
     def _read(self, t: Tensor, axis: int | None) -> Tensor:
-        """What only renames the elements of a whole tensor is repeated inside, so that it need not be stored."""
+        """Return the body's version of `t`: its chunk along `axis`, or all of it if that is None.
+
+        An index map of a whole tensor, such as a transpose, is repeated inside the body, so that its result need not be
+        stored.
+        """
         if (t, axis) not in self.values:
             op = self.cuts.fusion.producers.get(t)
             if (
@@ -181,6 +198,7 @@ def _symbols(op: Op) -> set[Var]:
 
 
 def _evaluate(loop: Loop, *arguments: Any) -> list[torch.Tensor]:
+    """Run a loop through the reference interpreter, one iteration after another."""
     values = Environment(zip(loop.args, arguments, strict=True))
     for t in loop.outputs:
         values[t] = torch.empty_strided(*values.read((t.shape, t.strides)), dtype=t.dtype, device=t.device)

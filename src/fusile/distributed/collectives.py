@@ -1,7 +1,11 @@
-"""What runs for a `Collective`. Each function starts it, and returns its result with a function that waits.
+"""Implements the collectives on `torch.distributed`.
 
-`axis` is the one that ranks divide. It is slowest in memory, or else the tensor is copied to make it so. A `window`
-is the start and the length of a chunk along the whole of that axis; each rank that owns some of it is then a root.
+Each function starts one, and returns its result and a wait function.
+
+`axis` is the tensor axis that the ranks divide. It must be slowest in memory, and the tensor is copied if it is not.
+
+A `window` is the start and the length of one stream's chunk of that axis, in the whole tensor. A collective on a window
+becomes one broadcast or reduce for each rank that owns a part of the window, with that rank as the root.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -30,11 +34,12 @@ def _leading(x: torch.Tensor, axis: int) -> torch.Tensor:
 
 
 def _flat(x: torch.Tensor, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-    """Every backend can move bytes."""
+    """View a dense tensor as a vector. The default type is bytes, which every backend can move."""
     return x.as_strided((x.numel(),), (1,)).view(dtype)
 
 
 def _terms(x: torch.Tensor) -> torch.Tensor:
+    """View a dense tensor as a vector of a type that backends can add: complex numbers become pairs of reals."""
     return _flat(x, torch.int64 if x.dtype == torch.uint64 else x.dtype.to_real())
 
 
@@ -43,12 +48,15 @@ def _waiting(*works: Any) -> Callable[[], object]:
 
 
 def _in_place(x: torch.Tensor, dense: torch.Tensor, works: Sequence[Any]) -> Started:
-    """If `dense` is `x` itself, copying it back launches nothing."""
+    """Return `x` with a wait function that also copies `dense` back. That launches nothing if `dense` is `x`."""
     return x, lambda: (_waiting(*works)(), x.copy_(dense))
 
 
 def _owners(window: Window, each: int) -> Iterator[tuple[int, slice]]:
-    """The places of the ranks that own parts of a chunk, each with its part."""
+    """Yield the position of each rank that owns a part of the window, with that part as a slice of the window.
+
+    With 4 elements on each rank, the window (3, 3) gives (0, 0:1) and (1, 1:3).
+    """
     start, length = window
     for place in range(start // each, (start + length - 1) // each + 1):
         yield place, slice(max(place * each - start, 0), min((place + 1) * each - start, length))
@@ -68,13 +76,13 @@ def all_gather(x: torch.Tensor, axis: int, peers: RankGroup, window: Window | No
 
 
 def all_reduce(x: torch.Tensor, peers: RankGroup) -> Started:
-    """In place."""
+    """Sum `x` over the ranks, in place."""
     dense = _dense(x)
     return _in_place(x, dense, [dist.all_reduce(_terms(dense), group=peers.group, async_op=True)])
 
 
 def reduce_scatter(x: torch.Tensor, axis: int, each: int, peers: RankGroup, window: Window | None = None) -> Started:
-    """In place: only the `each` positions that a rank owns hold sums afterwards."""
+    """Sum `x` over the ranks, in place. Afterwards, only the `each` positions that this rank owns hold sums."""
     dense, how = _leading(x, axis), {"group": peers.group, "async_op": True}
     if window is None:
         works = [_scatter_sums(_terms(dense.narrow(0, peers.place * each, each)), _terms(dense), **how)]
@@ -94,7 +102,7 @@ Kind = tuple[Sequence[int], torch.dtype, torch.device]
 
 
 def broadcast(x: torch.Tensor | None, kind: Kind, root: int, peers: RankGroup) -> Started:
-    """Only the root's `x` matters."""
+    """Send the root's `x` to all peers. The other ranks' `x` is ignored."""
     result = torch.empty(kind[0], dtype=kind[1], device=kind[2])
     if x is not None and peers.ranks[peers.place] == root:
         result.copy_(x)
@@ -102,7 +110,7 @@ def broadcast(x: torch.Tensor | None, kind: Kind, root: int, peers: RankGroup) -
 
 
 def send_receive(x: torch.Tensor | None, kind: Kind, pairs: Sequence[tuple[int, int]]) -> Started:
-    """Each pair is a sender and a receiver, which may be one rank. Gloo takes only CPU memory."""
+    """Move `x` within each (sender, receiver) pair, which may name one rank twice. Gloo needs CPU memory for this."""
     (shape, dtype, device), rank = kind, dist.get_rank()
     place = device if has_nccl() else torch.device("cpu")
     works, result = [], None

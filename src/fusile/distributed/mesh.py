@@ -1,4 +1,4 @@
-"""Which devices hold a tensor, and which part of it each has."""
+"""Device meshes and shardings say which ranks hold a tensor, and which part of it each one has."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MESH_AXES = ("mesh_z", "mesh_y", "mesh_x")  # the names of a mesh's last three a
 
 
 class DeviceMesh:
-    """Ranks in an array of one to three axes. `mesh_x` is the last axis, and ranks ascend along each."""
+    """A mesh is an array of ranks with one to three axes. `mesh_x` is the last axis, and ranks ascend along each."""
 
     def __init__(self, devices: torch.Tensor | Sequence[Any]) -> None:
         try:
@@ -40,8 +40,9 @@ class DeviceMesh:
         return len(self._ranks)
 
     def shard_tensor(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
-        """This rank's part of `tensor`, where `axis` is sharded on `mesh_x`. With -1, all of it."""
-        return Sharding(self, (("mesh_x", axis),) * (axis != -1))._part_of(tensor).contiguous()
+        """Return this rank's part of `tensor`, with `axis` sharded on `mesh_x`. If `axis` is -1, return all of it."""
+        sharding = Sharding(self) if axis == -1 else Sharding(self, (("mesh_x", axis),))
+        return sharding._part_of(tensor).contiguous()
 
     def __repr__(self) -> str:
         return f"multidevice.DeviceMesh({self._array.tolist()})"
@@ -58,33 +59,33 @@ def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
 
 
 def extent(mesh: DeviceMesh, name: str) -> int | None:
-    """None if the mesh has no such axis."""
+    """Return the length of the named mesh axis, or None if the mesh has no such axis."""
     return dict(zip(MESH_AXES[::-1], mesh.shape[::-1], strict=False)).get(name)
 
 
 def rows(mesh: DeviceMesh, name: str) -> list[tuple[int, ...]]:
-    """The sets of ranks that differ only along one axis."""
+    """Return the groups of ranks that differ only along one axis: [[0, 1], [2, 3]] gives (0, 2), (1, 3) for mesh_y."""
     return list(map(tuple, mesh._array.movedim(MESH_AXES.index(name) - 3, -1)[None].flatten(0, -2).tolist()))
 
 
 def position(mesh: DeviceMesh, name: str, rank: int) -> int:
-    """0 for a rank outside the mesh."""
+    """Return a rank's coordinate along the named axis, or 0 if the rank is outside the mesh."""
     return next((row.index(rank) for row in rows(mesh, name) if rank in row), 0)
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """A tensor is whole along each axis of the mesh that has none of the tensor's."""
+    """A `Sharding` maps mesh axes to the tensor axes that they divide. Along other mesh axes it is replicated."""
 
     mesh: DeviceMesh
-    _axes: tuple[tuple[str, int], ...] = ()  # an axis of the mesh, and the tensor's; in the order of MESH_AXES
+    _axes: tuple[tuple[str, int], ...] = ()  # (mesh axis, tensor axis) pairs, in the order of MESH_AXES
 
     def __str__(self) -> str:
         cuts = " and ".join(f"axis {axis} on {name}" for name, axis in self._axes)
         return f"{cuts or 'replicated'} over {self.mesh}"
 
     def axis_sharded_on(self, parallel_type: Any) -> int:
-        """-1 if there is none."""
+        """Return the tensor axis that this mesh axis divides, or -1 if there is none."""
         return dict(self._axes).get(parallel_type.name, -1)
 
     def _count(self, axis: int) -> int:

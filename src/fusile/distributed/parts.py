@@ -1,4 +1,8 @@
-"""The ways in which an op can be computed in parts, and the op for one part. Devices and streams share this."""
+"""Lists the strategies for computing an op in parts, and builds the op for one part. Devices and streams share this.
+
+For example, the matmul `[M, K] @ [K, N]` has three strategies. Cutting M cuts the first operand and the result, and
+cutting N cuts the second operand and the result. Cutting K cuts both operands, and leaves each part a partial sum.
+"""
 
 from __future__ import annotations
 
@@ -31,22 +35,24 @@ from fusile.ir.ops import (
 
 @dataclass(frozen=True)
 class Parts:
-    """Cuts an axis of constant extent into `count` runs, and stands for the one at `index`."""
+    """`Parts` cuts an axis of constant extent into `count` ranges, and stands for the range at the symbolic `index`."""
 
     count: int
     index: Expr
-    uneven: bool = False  # the last run may be shorter
+    uneven: bool = False  # the last range may be shorter
 
     def step(self, n: Expr) -> int:
         return ceil_div(n.hi, self.count)
 
     def fit(self, n: Expr) -> bool:
+        """Return whether an axis of extent `n` can be cut so that no part is empty."""
         return n.hi > 0 and (n.hi % self.count == 0 or (self.uneven and self.step(n) * (self.count - 1) < n.hi))
 
     def start(self, n: Expr) -> Expr:
         return self.index * self.step(n)
 
     def length(self, n: Expr) -> Expr:
+        """Return the extent of the current part. It is a symbol if the last part is shorter than the others."""
         return symbol(f"length{n}", 1, self.step(n)) if n.hi % self.count else const(self.step(n))
 
     def shape(self, shape: Shape, axis: int | None) -> Shape:
@@ -55,7 +61,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Strategy:
-    """The axis along which each of `operands(op)` and each result is cut. With None, an operand is needed whole."""
+    """A `Strategy` gives the axis along which each of `operands(op)` and each result is cut. None means uncut."""
 
     key: int | str  # an axis of the op's domain, or a label of a call
     operands: tuple[int | None, ...]
@@ -63,7 +69,7 @@ class Strategy:
 
     @property
     def reduces(self) -> bool:
-        """Whether each part gives a partial result."""
+        """Return whether each part gives a partial result, which must still be combined with the others."""
         return self.results[0] is None
 
 
@@ -72,11 +78,12 @@ def _given(op: Op) -> dict[str, Any]:
 
 
 def operands(op: Op) -> list[Tensor]:
-    """One for each use. The source of an index map comes first, as does the target of a write."""
+    """Return the op's tensors, once for each use. An index map's source and a write's target come first."""
     return [x for x in leaves(_given(op)) if isinstance(x, Tensor)]
 
 
 def strategies(op: Op, parts: Parts) -> list[Strategy]:
+    """Return all strategies for computing `op` in these parts."""
     if isinstance(op, Call):
         return _labelled_strategies(op, parts)
     if isinstance(op, Write) and op.scatters:
@@ -96,6 +103,7 @@ def strategies(op: Op, parts: Parts) -> list[Strategy]:
 
 
 def _labelled_strategies(op: Call, parts: Parts) -> list[Strategy]:
+    """Return one strategy for each of a call's einsum-like labels, such as those of "MK", "KN" -> "MN"."""
     tensors, found = [*operands(op), *op.outputs], []
     for label in dict.fromkeys("".join(op.labels).replace(".", "")):
         axes = [labels.find(label) if label in labels else None for labels in op.labels]
@@ -105,7 +113,11 @@ def _labelled_strategies(op: Call, parts: Parts) -> list[Strategy]:
 
 
 def _source_axis(op: IndexMap, k: int, parts: Parts) -> int | None:
-    """The axis of the source whose parts are all that the parts of the result's axis `k` read, one for one."""
+    """Return the source axis whose part i is all that part i of the result's axis `k` reads, if there is one.
+
+    For a transpose, that is the axis which `k` came from. For a reshape of [8, 4] to [32] in two parts, it is axis 0,
+    since each half of the result reads four whole rows. For a flip there is none.
+    """
     i, n = coordinates(op.domain)[k], op.domain[k]
     moving = [axis for axis, e in enumerate(op.index) if i in e.vars]
     if len(moving) == 1 and op.index[moving[0]] is i and op.source.shape[moving[0]] is n:
@@ -131,9 +143,10 @@ def write_part(
     given: Sequence[Tensor],
     strides: Mapping[Tensor, Shape] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Append one part of `op`, or with no `strategy` all of it, on new operands. Returns its results.
+    """Append one part of `op` to `b`, on the operands `given`, and return its results.
 
-    These keep their order in memory, unless they have `strides`. A view stays one if it can.
+    Without a strategy, the whole op is appended. Results keep their axis order in memory, unless `strides` has an entry
+    for them. A view stays a view if it can.
     """
 
     def resized(t: Tensor, axis: int | None) -> Tensor:
@@ -146,7 +159,8 @@ def write_part(
     fields = map_leaves(lambda x: next(remaining) if isinstance(x, Tensor) else x, _given(op))
     if isinstance(op, Call):
         renamed: dict[Any, Any] = dict(zip(op.outputs, results, strict=True))
-        renamed |= {op.work: Opaque(b.name(f"{op.work}_{b.prefix}"))} if isinstance(op, Collective) else {}
+        if isinstance(op, Collective):
+            renamed[op.work] = Opaque(b.name(f"{op.work}_{b.prefix}"))
         fields["result"] = map_leaves(lambda x: renamed.get(x, x), op.result)
     if strategy:
         fields |= _window(op, strategy, parts) if isinstance(op, Call) else _indices(op, strategy, parts)
@@ -157,6 +171,7 @@ def write_part(
 
 
 def _window(op: Call, strategy: Strategy, parts: Parts) -> dict[str, Any]:
+    """Return the changed fields of a call that must be told which range of an axis it works on."""
     if strategy.key != op.window:
         return {}
     cut = zip([*operands(op), *op.outputs], [*strategy.operands, *strategy.results], strict=True)
@@ -166,6 +181,7 @@ def _window(op: Call, strategy: Strategy, parts: Parts) -> dict[str, Any]:
 
 
 def _indices(op: Op, strategy: Strategy, parts: Parts) -> dict[str, Any]:
+    """Return the index expressions of one part. An uncut source is read at the position in the whole axis."""
     k = int(strategy.key)
     domain = parts.shape(op.domain, k)
     old, new = coordinates(op.domain)[k], coordinates(domain)[k]

@@ -1,4 +1,4 @@
-"""Spreads the cuts that a user asked for over a fusion: forwards, and then backwards."""
+"""Propagates the cuts that the user asked for through a fusion, first forwards and then backwards."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from fusile.ir.ops import Call, Op, Tensor, Write
 
 
 class Cuts:
-    """`given` has the axis along which a tensor is to be cut, or None if it is to be whole.
+    """`Cuts` holds a strategy for each op that runs in parts, and the axis along which each tensor is cut.
 
-    No cut spreads backwards into what computes one of the tensors `kept` as they are.
+    `given` maps a tensor to the axis that the user asked for, or to None if it must stay whole. Backward propagation
+    leaves the producers of the `kept` tensors alone.
     """
 
     def __init__(
@@ -36,24 +37,28 @@ class Cuts:
                 self._adopt(op, self._backwards(op, options[op]))
 
     def needs(self, t: Tensor) -> list[int | None]:
-        """The axes along which the consumers of `t` want it cut."""
+        """Return the axes along which the consumers of `t` want it cut. None means that one wants it whole."""
         uses = ((x, axis) for op in self.fusion.consumers[t] for x, axis in self.reads(op))
         return list(dict.fromkeys(axis for x, axis in uses if x is t))
 
     def reads(self, op: Op) -> list[tuple[Tensor, int | None]]:
+        """Return each operand of `op`, with the axis along which the op wants it cut."""
         return [
             (t, self.strategies[op].operands[k] if op in self.strategies else None) for k, t in enumerate(operands(op))
         ]
 
     def _adopt(self, op: Op, strategy: Strategy | None) -> None:
-        self.strategies.update({op: strategy} if strategy else {})
+        if strategy:
+            self.strategies[op] = strategy
         for k, t in enumerate(op.outputs):
             self.axes[t] = self._given.get(t, strategy.results[k] if strategy else None)
 
     def _forwards(self, op: Op, options: list[Strategy]) -> Strategy | None:
-        """Best is a reduction of what is cut already, then what was asked for, and then to follow an operand.
+        """Choose an op's strategy from the cuts of its operands.
 
-        A call follows its last one, which is a weight. Any other op follows its largest.
+        The first choice is to reduce along an axis that is cut already, the second is what the user asked of the
+        result, and the third is to follow an operand. A call follows its last operand, which is a weight, and any other
+        op its largest.
         """
         tensors = operands(op)
         held = {k: axis for k, t in enumerate(tensors) if (axis := self.axes[t]) is not None}
@@ -71,6 +76,7 @@ class Cuts:
         return next(reducing, None) or next(asked, None) or next(iter(following), None)
 
     def _backwards(self, op: Op, options: list[Strategy]) -> Strategy | None:
+        """Choose a strategy that gives every consumer the cut that it needs, if there is one."""
         needs = [(k, axis) for k, t in enumerate(op.outputs) for axis in self.needs(t)]
         serving = (
             strategy

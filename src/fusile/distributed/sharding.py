@@ -1,4 +1,11 @@
-"""Turns a fusion of whole tensors into that of one rank's shards, one axis of the meshes after another."""
+"""Rewrites a fusion of whole tensors into the fusion that one rank runs on its shards.
+
+The mesh axes are handled one after another. A collective is inserted wherever a tensor is not cut as a consumer needs:
+
+- Partial sums become whole by an all-reduce, or sharded by a reduce-scatter.
+- A sharded tensor becomes whole by an all-gather, or sharded along another axis by an all-to-all.
+- A whole tensor becomes sharded by a slice, with no communication.
+"""
 
 from __future__ import annotations
 
@@ -41,9 +48,10 @@ def shard(
     strides: Sequence[Shape],
     world: Communicator,
 ) -> Sharded:
-    """Sizes must be constants. `streamed` has the axes that are bound to streams, and `strides` the input shards' own.
+    """Return this rank's fusion. The sizes of `fusion` must be constants.
 
-    A rank's position is a symbol. So all ranks decide alike, and issue the same collectives in the same order.
+    `streamed` holds the axes that are bound to streams, and `strides` holds the strides of the input shards. A rank's
+    position is a symbol, so all ranks make the same decisions and issue the same collectives in the same order.
     """
     local = {t: replace(t, strides=steps) for t, steps in zip(fusion.input_tensors, strides, strict=True)}
     versions = {t: [local.get(t, t)] for t in fusion.consumers}
@@ -52,13 +60,15 @@ def shard(
     fusion, meshes = with_transfers(fusion, {local.get(t, t): sharding.mesh for t, sharding in given.items()})
     cuts: list[list[tuple[str, int]]] = [[] for _ in outputs]
     positions: dict[Var, int] = {}
-    for name in (name for name in MESH_AXES if name == "mesh_x" or any(name in dict(s._axes) for s in given.values())):
+    used_axes = {"mesh_x", *(name for sharding in given.values() for name, _ in sharding._axes)}
+    for name in sorted(used_axes, key=MESH_AXES.index):
         asked = {t: dict(given[t]._axes).get(name) if t in given else None for t in (*given, *local)}
         wanted = {new: asked[t] for t in (*given, *local) for new in versions.get(t, [])[-1:]}  # an input's own is last
         uncut = {(new, k) for t, k in streamed.items() if asked.get(t, 0) is None for new in versions.get(t, [])}
         step = _MeshAxisPass(fusion, name, wanted, uncut, meshes, world)
         for axes, t in zip(cuts, fusion.outputs, strict=True):
-            axes += [(name, axis)] if (axis := step.cuts.axes[t]) is not None else []
+            if (axis := step.cuts.axes[t]) is not None:
+                axes.append((name, axis))
         fusion, meshes = step.rewritten(), step.new_meshes
         versions = {t: [new for old in known for new in step.versions_of(old)] for t, known in versions.items()}
         positions |= step.positions
@@ -69,7 +79,10 @@ def shard(
 
 
 class _MeshAxisPass:
-    """For one axis. A tensor's collectives start as soon as it is computed, and its slices are taken where needed."""
+    """Shards a fusion along one mesh axis.
+
+    A tensor's collectives start as soon as it has been computed, while its slices are taken only where they are needed.
+    """
 
     def __init__(
         self,
@@ -90,8 +103,10 @@ class _MeshAxisPass:
         self._parts: dict[DeviceMesh | None, Parts] = {None: WHOLE}
         for number, mesh in enumerate(dict.fromkeys(meshes.values())):
             count = extent(mesh, name) or 1
-            self._parts[mesh] = Parts(count, place := symbol(f"{name}{number}", 0, count - 1) if count > 1 else ZERO)
-            self.positions.update({place: position(mesh, name, world.rank())} if isinstance(place, Var) else {})
+            place = symbol(f"{name}{number}", 0, count - 1) if count > 1 else ZERO
+            self._parts[mesh] = Parts(count, place)
+            if isinstance(place, Var):
+                self.positions[place] = position(mesh, name, world.rank())
         self._only = next(iter(meshes.values())) if len(self._parts) == 2 else None  # serves tensors that have no mesh
         self.cuts = Cuts(fusion, given, self._strategies, kept=fusion.output_tensors)
 
@@ -99,14 +114,19 @@ class _MeshAxisPass:
         return self.meshes.get(op.out, self._only) if op.outputs else None
 
     def _strategies(self, op: Op) -> list[Strategy]:
-        """A product that is wanted whole, in chunks of a sharded axis, gathers its operand: only that can overlap."""
+        """Return the strategies that the op may use on its mesh.
+
+        If a matmul's result is wanted whole, and in stream chunks of a sharded axis, the matmul must not be cut along
+        that axis. Its operand is then gathered instead of its result, since only that gather can overlap with the
+        matmul.
+        """
         mesh = self._mesh(op)
         found = strategies(op, self._parts[mesh]) if mesh and extent(mesh, self.name) else []
         is_matmul = isinstance(op, Call) and op.fills
         return [strategy for strategy in found if not (is_matmul and (op.out, strategy.results[0]) in self.uncut)]
 
     def versions_of(self, t: Tensor) -> list[Tensor]:
-        """The last is the one that is sharded as was asked, if there is such a one."""
+        """Return the tensors that stand for `t` in the new fusion. The one that is sharded as requested comes last."""
         forms = self._forms.get(t, {})
         found = self._partials.get(t), *forms.values(), forms.get(self.cuts.axes.get(t)), self._results.get(t)
         return list(dict.fromkeys(filter(None, reversed(found))))[::-1]
@@ -117,7 +137,8 @@ class _MeshAxisPass:
             if isinstance(t, Tensor):
                 axis, mesh = self.cuts.axes[t], self.meshes.get(t)
                 inputs[number] = part = replace(t, shape=self._parts[mesh].shape(t.shape, axis))
-                self.new_meshes.update({part: mesh} if mesh else {})
+                if mesh:
+                    self.new_meshes[part] = mesh
                 self._forms[t] = {axis: part}
         for t in self.fusion.input_tensors:
             self._communicate(t)
@@ -127,9 +148,11 @@ class _MeshAxisPass:
         return Fusion(tuple(inputs), tuple(self.b.ops), tuple(map(self._results.get, self.fusion.outputs))).pruned()
 
     def _write(self, op: Op) -> None:
+        """Append this rank's part of `op`, followed by the collectives that its consumers need."""
         strategy, b = self.cuts.strategies.get(op), self.b
         mesh = self._mesh(op) if strategy or (op.outputs and op.out in self.meshes) else None
-        self.meshes.update(dict.fromkeys(op.outputs, mesh) if mesh else {})
+        if mesh:
+            self.meshes.update(dict.fromkeys(op.outputs, mesh))
         b.origin, start = op.origin, len(b.ops)
         given = [self._read(t, axis, mesh) for t, axis in self.cuts.reads(op)]
         if isinstance(op, Collective) and op.aliases and b.storage(given[0]) is not given[0]:
@@ -149,20 +172,25 @@ class _MeshAxisPass:
             self._communicate(t)
 
     def _only_reshards(self, op: Op, strategy: Strategy) -> bool:
-        """Whether it is a copy that only collectives would read."""
+        """Return whether the op is a copy that only collectives would read, and so can be left out."""
         is_copy = isinstance(op, Elementwise) and op.function is COPY and bool(op.inputs)
         is_same = is_copy and (op.inputs[0].shape, op.inputs[0].dtype) == (op.out.shape, op.out.dtype)
         return is_same and strategy.results[0] not in self._needs(op.out)
 
     def _needs(self, t: Tensor) -> list[int | None]:
-        return list(dict.fromkeys([*self.cuts.needs(t), *[self.cuts.axes[t]] * (t in self.fusion.output_tensors)]))
+        needs = self.cuts.needs(t)
+        if t in self.fusion.output_tensors and self.cuts.axes[t] not in needs:
+            needs.append(self.cuts.axes[t])
+        return needs
 
     def _place(self, start: int, mesh: DeviceMesh | None) -> None:
+        """Record that the results of the new ops from `start` on lie on `mesh`."""
         if mesh:
             for t in (t for op in self.b.ops[start:] for t in op.outputs):
                 self.new_meshes.setdefault(t, mesh)
 
     def _read(self, t: Tensor, axis: int | None, reader: DeviceMesh | None) -> Tensor:
+        """Return the version of `t` that is cut along `axis`. If none exists, it is sliced from the whole tensor."""
         if axis in (forms := self._forms[t]):
             return forms[axis]
         assert axis is not None
@@ -173,7 +201,10 @@ class _MeshAxisPass:
         return part
 
     def _result(self, t: Tensor) -> Tensor:
-        """What a collective left in another order, or inside a larger tensor, is copied."""
+        """Return the version of `t` for the caller.
+
+        It is copied if a collective left it permuted or in a larger tensor.
+        """
         axis, op = self.cuts.axes[t], self.fusion.producers.get(t)
         part, strategy = self._read(t, axis, None), self.cuts.strategies.get(op) if op else None
         computed = axis if op is None else strategy.results[op.outputs.index(t)] if strategy else None
@@ -188,6 +219,7 @@ class _MeshAxisPass:
     # Collectives
 
     def _communicate(self, t: Tensor) -> None:
+        """Start the collective that gives `t` the cut that its consumers need. If they disagree, it is made whole."""
         forms = self._forms[t]
         needs = [axis for axis in self._needs(t) if axis not in forms]
         if None in forms or not needs:
@@ -216,7 +248,10 @@ class _MeshAxisPass:
         return self._start(collectives.all_gather, part, shape, axis, mesh)
 
     def _resharded(self, part: Tensor, old: int, new: int, mesh: DeviceMesh) -> Tensor:
-        """Sharded along `new` in place of `old`. A kernel first lays what goes to each rank along the old axis."""
+        """Move the cut from axis `old` to axis `new` by an all-to-all.
+
+        A kernel first arranges the data so that the piece for rank j is the j-th range of the old axis.
+        """
         parts, n = self._parts[mesh], part.shape[old]
         step = parts.step(part.shape[new])
 
@@ -229,7 +264,10 @@ class _MeshAxisPass:
         return self._start(collectives.all_to_all, self.b.view(part, shape, source), shape, old, mesh)
 
     def _combined(self, op: Reduce, partials: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Any combiner but a sum gathers the partial states, and finishes in a kernel. That also keeps NaN."""
+        """Finish a reduction other than a sum by gathering the partial states and reducing them in a kernel.
+
+        Unlike a backend's own max or min, this propagates NaN.
+        """
         mesh, start = self.meshes[op.out], len(self.b.ops)
         self.b.device = op.out.device
         states = [self._gathered(self.b.as_view(self.b.unsqueeze(t, [0])), 0, mesh) for t in partials]
@@ -252,16 +290,18 @@ class _MeshAxisPass:
         *more: int,
         in_place: bool = False,
     ) -> Tensor:
+        """Append the collective `target` on `x`, with `axis` slowest in memory, and return its result."""
         order = sorted(range(len(shape)), key=lambda k: k != axis)
         x = self._laid_out(x, dense_strides(x.shape, order))
         out, labels = self.b.tensor(shape, x.dtype, dense_strides(shape, order)), ascii_letters[: len(shape)]
         hidden = labels if axis is None or in_place else labels.replace(labels[axis], ".")
         has_window = axis is not None and target is not collectives.all_to_all
+        axis_argument = () if axis is None else (axis,)
         return self.b.add(
             Collective(
                 outputs=(out,),
                 target=target,
-                args=(x, *[axis] * (axis is not None), *more, rank_group(self.world, rows(mesh, self.name))),
+                args=(x, *axis_argument, *more, rank_group(self.world, rows(mesh, self.name))),
                 kwargs={},
                 result=(out, Opaque(self.b.name(f"work_{self.b.prefix}"))),
                 reason=COMMUNICATION,

@@ -1,4 +1,4 @@
-"""Moves tensors from one mesh to another, and leaves each rank the ops of its own meshes."""
+"""Moves tensors between meshes, as in pipeline parallelism, and leaves each rank only the ops of its own meshes."""
 
 from __future__ import annotations
 
@@ -24,14 +24,18 @@ Meshes = dict[Tensor, DeviceMesh]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MeshTransfer(Call):
-    """Its argument, on another mesh. Between meshes of one shape, each shard goes to its counterpart."""
+    """Copies its argument to another mesh. Between meshes of one shape, each shard goes to the same position."""
 
     source: DeviceMesh
     destination: DeviceMesh
 
 
 def with_transfers(fusion: Fusion, given: Mapping[Tensor, DeviceMesh]) -> tuple[Fusion, Meshes]:
-    """An op runs on its result's mesh, or else on its first operand's. What has no mesh exists on every rank."""
+    """Assign a mesh to each op, and insert a `MeshTransfer` wherever an operand lies on another one.
+
+    An op runs on the mesh of its result, or else on that of its first operand. A tensor without a mesh exists on every
+    rank.
+    """
     meshes = {t: given[t] for t in fusion.input_tensors if t in given}
     targets = {op.target for op in fusion.ops if isinstance(op, Write)}
     moved: dict[tuple[Tensor, DeviceMesh], Tensor] = {}
@@ -79,7 +83,7 @@ def _transfer(t: Tensor, name: str, source: DeviceMesh, destination: DeviceMesh,
 
 
 def with_one_draw(fusion: Fusion, seed: Tensor, world: Communicator) -> Fusion:
-    """All ranks take the first one's `seed`, so a random tensor is the same wherever a part of it is computed."""
+    """Broadcast rank 0's `seed`, so that a random tensor is the same on every rank that computes a part of it."""
     own, peers = replace(seed, name=f"{seed}_own"), rank_group(world, [tuple(range(world.size()))])
     draw = fusion.producers[seed]
     ops = [draw.rewire({seed: own}), _collective(collectives.broadcast, own, seed, (0, peers), draw.origin)]
@@ -87,7 +91,7 @@ def with_one_draw(fusion: Fusion, seed: Tensor, world: Communicator) -> Fusion:
 
 
 def for_one_rank(fusion: Fusion, meshes: Meshes, world: Communicator) -> Fusion:
-    """An output that lies on other ranks only is empty."""
+    """Keep only this rank's ops and its side of each transfer. An output that lies on other ranks becomes empty."""
 
     def is_here(t: Tensor) -> bool:
         return t not in meshes or world.rank() in ranks_of(meshes[t])
@@ -106,6 +110,7 @@ def for_one_rank(fusion: Fusion, meshes: Meshes, world: Communicator) -> Fusion:
 
 
 def _communication(op: MeshTransfer, world: Communicator) -> list[Op]:
+    """Return this rank's side of a transfer: a broadcast if one rank sends to several, or else a send or receive."""
     senders, receivers, rank = ranks_of(op.source), ranks_of(op.destination), world.rank()
     if op.source.shape == op.destination.shape:
         pairs = list(zip(senders, receivers, strict=True))

@@ -1,4 +1,4 @@
-"""The processes of a job: their groups, and whether they agree on what to run."""
+"""Manages the process groups of a job, and checks that its ranks agree on what to run."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 @dataclass(frozen=True)
 class RankGroup:
-    """Ranks that communicate, and this one's place among them."""
+    """A `RankGroup` lists the ranks that take part in a collective. `place` is this rank's position among them."""
 
     ranks: tuple[int, ...]
     place: int
@@ -34,7 +34,7 @@ class RankGroup:
 
 
 class Communicator:
-    """PyTorch's default process group. If there is none, `instance` makes it from `torchrun`'s environment.
+    """Wraps PyTorch's default process group. `instance` starts one from `torchrun`'s environment if needed.
 
     Groups are held weakly. One that outlived `destroy_process_group` would keep threads that can abort Python's exit.
     """
@@ -71,10 +71,10 @@ class Communicator:
 
 
 def _local_size(size: int) -> int:
-    """How many of the job's `size` ranks run on this machine. `torchrun` says so, but other launchers may not.
+    """Return how many of the job's `size` ranks run on this machine.
 
-    Then a job that meets at the loopback address is all on one machine, and any other is taken to have a rank for
-    each GPU.
+    `torchrun` says so, but other launchers may not. In that case a job that meets at the loopback address is all on one
+    machine, and any other job is taken to have one rank for each GPU.
     """
     if "LOCAL_WORLD_SIZE" in os.environ:
         return int(os.environ["LOCAL_WORLD_SIZE"])
@@ -90,7 +90,7 @@ def _local_rank(rank: int, size: int) -> int:
 
 
 def _start() -> None:
-    """Gives this process its GPU and starts the default group, with NCCL only if no two ranks share a GPU."""
+    """Give this process its GPU and start the default group, with NCCL only if no two ranks share a GPU."""
     gpus = torch.cuda.device_count()
     rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if gpus and ("LOCAL_RANK" in os.environ or size > 1):  # a process on its own keeps its current device
@@ -103,22 +103,32 @@ def _start() -> None:
 
 
 def _new_group(ranks: Sequence[int], backend: str | None = None) -> weakref.ref[Any]:
-    """The barrier fails at once if a rank has died, where `new_group` would wait. Other ranks get the world."""
+    """Create a process group. Ranks outside it get the default group.
+
+    The barrier fails at once if a rank has died, whereas `new_group` would wait for it.
+    """
     dist.barrier()
     group = dist.new_group(list(ranks), backend=backend)
     return weakref.ref(group if dist.get_rank() in ranks else dist.group.WORLD)
 
 
 def rank_group(world: Communicator, rows: list[tuple[int, ...]]) -> RankGroup:
-    """The row that has this rank, or else the first. Every rank must ask for the same rows in the same order."""
-    for ranks in (ranks for ranks in rows if ranks not in world._groups):
-        world._groups[ranks] = _new_group(ranks)
+    """Return the group among `rows` that holds this rank, or else the first one.
+
+    All the groups are created, so every rank must ask for the same rows in the same order.
+    """
+    for ranks in rows:
+        if ranks not in world._groups:
+            world._groups[ranks] = _new_group(ranks)
     ranks = next((ranks for ranks in rows if world.rank() in ranks), rows[0])
     return RankGroup(ranks, ranks.index(world.rank()) if world.rank() in ranks else 0, world._groups[ranks])
 
 
 def compare_notes(world: Communicator, note: str) -> list[str]:
-    """The note of each rank, or just this one if all are equal. Raises if a rank has died. No GPU takes part."""
+    """Return every rank's `note`, or only this rank's if all are equal. This raises if a rank has died.
+
+    Equal notes cost one all-reduce of a hash, on the CPU.
+    """
     if world.size() == 1:
         return [note]
     world._side = world._side or _new_group(range(world.size()), "gloo")

@@ -1,1 +1,1 @@
-"""The two ways into the compiler: `torch.compile`, and nvFuser's `FusionDefinition`."""
+"""There are two ways into the compiler: `torch.compile`, and nvFuser's `FusionDefinition`. Both produce a `Fusion`."""

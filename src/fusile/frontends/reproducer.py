@@ -1,4 +1,4 @@
-"""Scripts that show a fault again without the user's code. Of Fusile they use only the public API."""
+"""Writes scripts that reproduce a fault without the user's code. They use only Fusile's public API."""
 
 import copy
 import operator
@@ -18,14 +18,14 @@ from fusile.options import FLAGS, Options
 from fusile.torch_api import tracing
 from fusile.version import VERSION
 
-MOST_SAVED_BYTES = 256 << 20  # of inputs; larger ones are replaced by random ones
+MOST_SAVED_BYTES = 256 << 20  # inputs that are larger in total are replaced by random ones
 
 HEADING = f"# Fusile {VERSION}, PyTorch {torch.__version__}"
 
 
 @contextmanager
 def reported(options: Options) -> Iterator[None]:
-    """Any error that is not one of Fusile's own clear ones is a bug."""
+    """Turn any exception other than Fusile's own clear errors into an internal error that names a reproducer."""
     try:
         yield
     except Exception as error:
@@ -36,7 +36,10 @@ def reported(options: Options) -> Iterator[None]:
 
 
 def save(script: Callable[[], str], inputs: object = None) -> str:
-    """Writes a private folder, and says where. The fault is still worth reporting if that fails."""
+    """Write the script and its inputs to a new private folder, and return a sentence that says where.
+
+    This never raises, since the original fault must be reported even if the reproducer cannot be written.
+    """
     try:
         text, folder = script(), Path(tempfile.mkdtemp(prefix="fusile-reproducer-"))
         if inputs is not None:
@@ -44,17 +47,19 @@ def save(script: Callable[[], str], inputs: object = None) -> str:
         (path := folder / "reproduce.py").write_text(text, encoding="utf-8")
     except Exception as error:
         return f"A reproducer could not be written: {error}"
-    return f"To see it again, run {path}" + ", beside which the inputs are saved" * (inputs is not None)
+    if inputs is None:
+        return f"To see it again, run {path}"
+    return f"To see it again, run {path}, beside which the inputs are saved"
 
 
 def environment_text(options: Options) -> list[str]:
-    """Lines that set these options, in strict mode."""
+    """Return the lines of Python that set these options, and strict mode, through the environment."""
     flags = {f"FUSILE_{name.upper()}": str(int(name == "strict" or getattr(options, name))) for name in FLAGS}
     return ["import os", f"os.environ.update({flags | {'FUSILE_TARGET': options.target}})"]
 
 
 def tensor_text(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> str:
-    """Integers are 0 or 1, which are positions along nearly any axis."""
+    """Return an expression for a random tensor of this layout. Integers are 0 or 1, so they are valid indices."""
     if dtype == torch.float4_e2m1fn_x2:
         return f"{tensor_text(shape, strides, torch.uint8, device)}.view({dtype})"
     count = span(shape, strides)
@@ -64,7 +69,10 @@ def tensor_text(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 
 @dataclass
 class GraphReproducer:
-    """Of one of Dynamo's graphs, and so of both its passes. It holds no tensor until it `watches` calls."""
+    """Writes a reproducer for one of Dynamo's graphs, which covers both of its passes.
+
+    It holds no tensor unless `watches` is used.
+    """
 
     gm: GraphModule
     options: Options
@@ -79,7 +87,7 @@ class GraphReproducer:
         return GraphReproducer(gm, options, ", ".join(state))
 
     def watches(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """`run`, keeping a copy of its latest inputs, since a wrong result may need their very values."""
+        """Wrap `run` to keep a copy of its latest inputs, since a wrong result may depend on their exact values."""
 
         def watched(*inputs: Any) -> Any:
             tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
@@ -113,10 +121,10 @@ class GraphReproducer:
             lines.append('inputs = torch.load(Path(__file__).with_name("inputs.pt"))')
         lines += (f"inputs[{k}] = inputs[{k}].requires_grad_().clone()" for k, t in tensors.items() if t.requires_grad)
         is_dynamic = any(isinstance(x, torch.SymInt) for x in traced)
-        for k, t in tensors.items() if is_dynamic else ():
-            lines.append(
-                f"torch._dynamo.mark_static(inputs[{k}], {[i for i, n in enumerate(t.shape) if type(n) is int]})"
-            )
+        if is_dynamic:
+            for k, t in tensors.items():
+                static_axes = [axis for axis, n in enumerate(t.shape) if type(n) is int]
+                lines.append(f"torch._dynamo.mark_static(inputs[{k}], {static_axes})")
         mode = f"mode={'max-autotune' if self.options.autotune else None!r}, dynamic={is_dynamic}"
         lines += [
             f"torch.use_deterministic_algorithms({torch.are_deterministic_algorithms_enabled()})",
@@ -129,7 +137,7 @@ class GraphReproducer:
 
 
 def _module_text(gm: GraphModule, name: str) -> list[str]:
-    """A class for the graph, after those for its subgraphs. The tensors that it holds are drawn at random."""
+    """Return the source of a module class for the graph, after those for its subgraphs. Its tensors are random."""
     classes, attributes = [], []
     for key in dict.fromkeys(str(node.target) for node in gm.graph.nodes if node.op == "get_attr"):
         if isinstance(held := operator.attrgetter(key)(gm), GraphModule):

@@ -1,4 +1,4 @@
-"""Interprets a host program. This is the meaning that the JIT must keep."""
+"""Interprets a host program node by node. This defines the meaning of each node, which the JIT must keep."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -23,23 +23,24 @@ from fusile.host.program import (
     Wait,
     walk,
 )
-from fusile.host.streams import guarded, streams_of
+from fusile.host.streams import streams_of, with_stream_guard
 from fusile.host.tensors import allocator, conformed, separated
 from fusile.ir.interpret.reference import Environment
 from fusile.ir.ops import Call
 
 
 def evaluator(program: Program, compiler: Compiler) -> BoxedFunction:
+    """Return a function that interprets `program`. `compiler` supplies the kernel of each segment."""
     kernels = {node.segment: compiler(node.segment) for node in walk(program.nodes) if isinstance(node, LaunchKernel)}
 
     def run(arguments: list[Any]) -> list[Any]:
         values = Environment()
         values.bind(program.inputs, arguments, program.measures)
         arguments.clear()
-        take(program.nodes, values)
+        execute(program.nodes, values)
         return list(values.read(program.outputs))
 
-    def take(nodes: Iterable[Node], values: Environment) -> None:
+    def execute(nodes: Iterable[Node], values: Environment) -> None:
         for node in nodes:
             match node:
                 case Allocate(tensor=t):
@@ -66,12 +67,15 @@ def evaluator(program: Program, compiler: Compiler) -> BoxedFunction:
                     values[node.collective.work]()
                 case ForLoop():
                     for _ in values.iterations(node.index, node.count, node.lengths):
-                        take(node.body, values)
+                        execute(node.body, values)
                 case GetCurrentStream():
                     values[node.stream] = streams_of(node.device).current()
                 case SetCurrentStream(stream=named) | Synchronize(stream=named):
                     streams = streams_of(node.device)
                     stream = streams[values.read(named.index)] if isinstance(named, Pooled) else values[named]
-                    (streams.wait if isinstance(node, Synchronize) else streams.switch)(stream)
+                    if isinstance(node, Synchronize):
+                        streams.wait(stream)
+                    else:
+                        streams.switch(stream)
 
-    return guarded(run, program)
+    return with_stream_guard(run, program)

@@ -1,4 +1,18 @@
-"""Prints a host program as Python, and compiles that."""
+"""Prints a host program as the source of one Python function, and compiles that source.
+
+Every call of a compiled graph runs this function, so it does as little as possible. A graph with one kernel gives:
+
+    def run(_arguments):
+        [t0] = _arguments
+        _arguments.clear()
+        t4 = _allocate_0((1024, 128), (128, 1), _torch_float32_1)
+        ...
+        _kernel_4((), t0, t4)
+        del t0
+        return [t4]
+
+The names with a leading underscore and a number are globals that hold Python objects, such as a kernel's runner.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -21,7 +35,7 @@ from fusile.host.program import (
     View,
     Wait,
 )
-from fusile.host.streams import guarded, streams_of
+from fusile.host.streams import streams_of, with_stream_guard
 from fusile.host.tensors import allocator, conformed, separated
 from fusile.ir.expr import ZERO, Expr, Negative
 from fusile.ir.ops import Call, Opaque, Tensor, leaves
@@ -29,7 +43,10 @@ from fusile.torch_api.launching import assert_layout, direct
 
 
 class Jit:
-    """`run` takes a list of arguments, and empties it so that they can be freed early."""
+    """A `Jit` holds a program's Python `source` and the compiled function `run`.
+
+    `run` takes a list of arguments and empties it, so that each input can be freed after its last use.
+    """
 
     def __init__(self, program: Program, compiler: Compiler) -> None:
         self._compiler = compiler
@@ -40,9 +57,10 @@ class Jit:
         lines.append(f"return {self._text(list(program.outputs))}")
         self.source = "\n    ".join(["def run(_arguments):", *lines]) + "\n"
         exec(compile(self.source, "<fusile host program>", "exec"), self._globals)
-        self.run = guarded(self._globals["run"], program)
+        self.run = with_stream_guard(self._globals["run"], program)
 
     def _lines(self, node: Node) -> Iterator[str]:
+        """Yield the lines of Python that execute one node."""
         text = self._text
         match node:
             case Allocate(tensor=t):
@@ -71,9 +89,14 @@ class Jit:
                 call = self._global(separated, "separated") + text((node.written, node.read))
                 yield from self._bind(node.read, call)
             case Call():
-                given = [*map(text, node.args), *([f"**{text(dict(node.kwargs))}"] if node.kwargs else [])]
+                given = list(map(text, node.args))
+                if node.kwargs:
+                    given.append(f"**{text(dict(node.kwargs))}")
                 call = f"{self._global(direct(node.target), node.name)}({', '.join(given)})"
-                yield from [call] if node.result is None else self._bind(node.result, call)
+                if node.result is None:
+                    yield call
+                else:
+                    yield from self._bind(node.result, call)
                 yield from map(str, node.measures)
             case Wait():
                 yield f"{node.collective.work}()"
@@ -92,6 +115,7 @@ class Jit:
                 yield f"{streams}.{'wait' if isinstance(node, Synchronize) else 'switch'}({stream})"
 
     def _bind(self, pattern: Any, text: str) -> Iterator[str]:
+        """Yield an assignment that unpacks `text` into `pattern`. Results that nothing uses are released at once."""
         yield f"{self._pattern(pattern)} = {text}"
         if any(leaf is None for leaf in leaves(pattern)):
             yield "del _"
@@ -102,13 +126,18 @@ class Jit:
         return "_" if pattern is None else str(pattern)
 
     def _text(self, tree: Any) -> str:
-        """Objects reach the code by reference, never as text, unless they are plain integers, flags or strings."""
+        """Return a Python expression for a value, or for a nested container of values.
+
+        Only integers, booleans, strings and None are printed as literals. Any other object becomes a global, so that
+        nothing depends on its `repr`.
+        """
         if isinstance(tree, dict):
             return "{" + ", ".join(f"{self._text(key)}: {self._text(value)}" for key, value in tree.items()) + "}"
         if isinstance(tree, list):
             return f"[{', '.join(map(self._text, tree))}]"
         if isinstance(tree, tuple):
-            return f"({', '.join(map(self._text, tree))}{',' * (len(tree) == 1)})"
+            trailing_comma = "," if len(tree) == 1 else ""
+            return f"({', '.join(map(self._text, tree))}{trailing_comma})"
         if isinstance(tree, Negative):
             return f"int({tree})"  # Python's comparison gives a bool
         if isinstance(tree, Tensor | Opaque | Expr):
@@ -118,6 +147,7 @@ class Jit:
         return self._global(tree, str(tree) if type(tree).__name__ == "dtype" else type(tree).__name__)
 
     def _global(self, value: object, hint: str) -> str:
+        """Return the name of the global that holds `value`. `hint` makes that name readable."""
         if id(value) not in self._names:
             word = "".join(c if c.isascii() and c.isalnum() else "_" for c in hint)
             self._names[id(value)] = name = f"_{word}_{len(self._names)}"

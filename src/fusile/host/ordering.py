@@ -1,7 +1,16 @@
-"""Proves that a host program has no race, by running it on vector clocks in place of a GPU.
+"""Proves that a host program has no race between streams, by simulating it with vector clocks.
 
-PyTorch's allocator hands freed memory to the stream that allocated it, at once. So allocating is a write on that
-stream, and at a free that stream must be past every use. A collective runs on a stream of its own.
+Each stream counts its own steps, and knows up to which step it has waited for every other stream. Two accesses to a
+buffer, of which one writes, are ordered only if the later stream has waited for the earlier step. This loop body is
+refused, for example, because stream 0 has not waited for the kernel that fills t1:
+
+    launch([t0] -> [t1])            # on the caller's stream
+    set_current_stream(streams[0])
+    launch([t1] -> [t2])            # needs synchronize(main_stream) first
+
+PyTorch's allocator gives freed memory back to the stream that allocated it, without waiting. So an allocation counts as
+a write on that stream, and at a free that stream must have waited for every use. A collective runs on a stream of its
+own.
 """
 
 from __future__ import annotations
@@ -35,38 +44,44 @@ from fusile.ir.concurrent import Chunk, Collective
 from fusile.ir.interpret.reference import Environment
 from fusile.ir.ops import Call, Opaque, Tensor, Value
 
-Part = tuple[Tensor, int, int, int] | None  # a run along one axis of a tensor, with its start and end; or everything
+# A slice of a tensor, as (tensor, axis, start, end). None stands for the whole buffer.
+Part = tuple[Tensor, int, int, int] | None
 
 
 @dataclass(eq=False)
 class _Stream:
     name: str
-    clock: Counter[_Stream] = field(default_factory=Counter)  # how many steps of each stream it is behind
+    # the last step of each stream that this one has waited for
+    clock: Counter[_Stream] = field(default_factory=Counter)
 
 
 @dataclass(eq=False)
 class _Buffer:
+    """A `_Buffer` is one allocation. `owner` is the stream that allocated it, and `holders` is its reference count."""
+
     name: str
     owner: _Stream
     holders: int = 0
-    latest: dict[tuple[_Stream, Part, bool], tuple[int, Node]] = field(default_factory=dict)  # a use, if it wrote
+    # The latest access for each (stream, part, whether it wrote), with the stream's step number and the node.
+    latest: dict[tuple[_Stream, Part, bool], tuple[int, Node]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class _Reach:
-    """The memory of a value: what it is known to keep alive, and all that it may be a view of."""
+    """A `_Reach` describes a value's memory: the buffer that it keeps alive, and all parts that it may be a view of."""
 
     held: _Buffer
     parts: frozenset[tuple[_Buffer, Part]]
 
 
 def check_ordering(program: Program) -> None:
-    """Raises VerifyError unless events order every two uses of memory of which one writes or frees it."""
+    """Raise VerifyError unless events order every two accesses to memory of which one writes or frees it."""
     run = _Simulation()
     shared = _Buffer("the inputs' memory", run.main, holders=1)  # they may be views of each other
-    for given in (given for given in program.inputs if isinstance(given, Tensor | Opaque)):
-        run.bind(given, run.fresh(given, [(shared, None)]))
-    run.take(program.nodes)
+    for given in program.inputs:
+        if isinstance(given, Tensor | Opaque):
+            run.bind(given, run.fresh(given, [(shared, None)]))
+    run.execute(program.nodes)
     if run.current is not run.main:
         raise VerifyError(f"the program ends on {run.current.name}")
     for value in values_in(program.outputs):
@@ -77,6 +92,7 @@ def check_ordering(program: Program) -> None:
 
 
 def _demand_order(buffer: _Buffer, part: Part, writes: bool, stream: _Stream, user: object) -> None:
+    """Raise unless `stream` has waited for every earlier access that conflicts with this one."""
     for (other, theirs, wrote), (step, node) in buffer.latest.items():
         if (writes or wrote) and stream.clock[other] < step and _overlap(part, theirs):
             raise VerifyError(f"a race for {buffer.name}: {user} on {stream.name} may overtake {node} on {other.name}")
@@ -88,10 +104,13 @@ def _record(buffer: _Buffer, part: Part, writes: bool, stream: _Stream, node: No
 
 
 def _overlap(a: Part, b: Part) -> bool:
+    """Return whether two parts may overlap. Only disjoint slices along one axis of one tensor are known not to."""
     return a is None or b is None or a[:2] != b[:2] or max(a[2], b[2]) < min(a[3], b[3])
 
 
 class _Simulation:
+    """A `_Simulation` tracks the streams and buffers of a program while its nodes run, with all loops unrolled."""
+
     def __init__(self) -> None:
         self.current = self.main = _Stream("the caller's stream")
         self.streams: dict[object, _Stream] = {}  # by pooled index, or by the value that names a stream or a collective
@@ -99,7 +118,7 @@ class _Simulation:
         self.buffers: list[_Buffer] = []
         self.sizes = Environment()
 
-    def take(self, nodes: Iterable[Node]) -> None:
+    def execute(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             match node:
                 case Allocate(tensor=t):
@@ -119,7 +138,7 @@ class _Simulation:
                     self.call(node)
                 case ForLoop():
                     for _ in self.sizes.iterations(node.index, node.count, node.lengths):
-                        self.take(node.body)
+                        self.execute(node.body)
                 case GetCurrentStream():
                     self.streams[node.stream] = self.current
                 case SetCurrentStream():
@@ -136,10 +155,12 @@ class _Simulation:
         return self.streams.setdefault(index, _Stream(f"stream {index}"))
 
     def fresh(self, value: Value, others: Iterable[tuple[_Buffer, Part]] = ()) -> _Reach:
+        """Allocate a buffer for `value` on the current stream. The value may also be a view of the `others`."""
         self.buffers.append(buffer := _Buffer(str(value), self.current))
         return _Reach(buffer, frozenset([(buffer, None), *others]))
 
     def narrowed(self, c: Chunk) -> _Reach:
+        """Return the memory of a chunk. If its bounds depend on the inputs' sizes, that is all of the whole tensor."""
         reach, bounds = self.values[c.whole], (c.first, c.first + c.tensor.shape[c.axis])
         if any(v not in self.sizes for v in values_in(bounds)):
             return reach
@@ -153,19 +174,25 @@ class _Simulation:
         self.values[value] = reach
 
     def release(self, reach: _Reach | None) -> None:
+        """Drop one reference to a value's buffer. A buffer that is freed by this may be reused at once."""
         if reach:
             reach.held.holders -= 1
-            for buffer in (buffer for buffer, _ in reach.parts if not buffer.holders and not reach.held.holders):
-                _demand_order(buffer, None, True, buffer.owner, "reuse after a free")
+            for buffer, _ in reach.parts:
+                if not buffer.holders and not reach.held.holders:
+                    _demand_order(buffer, None, True, buffer.owner, "reuse after a free")
 
     def use(self, node: Node, stream: _Stream, read: Iterable[Value], written: Iterable[Value]) -> None:
+        """Advance `stream` by one step, and record that step's reads and writes."""
         stream.clock[stream] += 1
         for writes, values in (False, read), (True, written):
-            for buffer, part in (pair for value in values if value in self.values for pair in self.values[value].parts):
-                _record(buffer, part, writes, stream, node)
+            for value in values:
+                if value not in self.values:  # a size has no memory
+                    continue
+                for buffer, part in self.values[value].parts:
+                    _record(buffer, part, writes, stream, node)
 
     def copy(self, node: Node, tensors: Iterable[Tensor]) -> None:
-        """Each may be replaced by a copy. On its own stream that is like writing it anew."""
+        """Simulate a node that may replace each of `tensors` by a copy, which is written on the current stream."""
         self.use(node, self.current, tensors, [])
         for t in tensors:
             if self.values[t].held.owner is not self.current:
@@ -177,7 +204,8 @@ class _Simulation:
         written = [*given] if call.mutates else [*values_in(call.kwargs.get("out"))]
         if isinstance(call, Collective):
             stream = self.streams[call.work] = _Stream(f"the stream of {call.work}", stream.clock.copy())
-            written += given[:1] * call.aliases
+            if call.aliases:  # an in-place collective overwrites its first argument
+                written += given[:1]
         self.use(call, stream, given, written)
         viewed = [pair for v in given for pair in self.values[v].parts] if call.aliases else []
         for value in (v for v in defines(call) if isinstance(v, Tensor | Opaque)):

@@ -1,4 +1,4 @@
-"""From segments to a host program: the list of passes."""
+"""Builds the host program of a segmented fusion. `build_program` lists the passes in order."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -33,14 +33,21 @@ from fusile.ir.segments import Segment, Segmented
 
 
 def build_program(segmented: Segmented, checked: bool = False) -> Program:
-    """Inputs that the caller has `checked` need not be conformed."""
+    """Return the host program. `checked` says that the caller has verified the inputs' layouts already."""
     fusion = segmented.fusion
-    program = Program(fusion.inputs, fusion.measures, tuple(sink_waits(_allocate(segmented, {}))), fusion.outputs)
-    return assign_streams(deallocate(conform(separate(program, segmented), checked)))
+    nodes = sink_waits(_allocate(segmented, {}))
+    program = Program(fusion.inputs, fusion.measures, tuple(nodes), fusion.outputs)
+    program = separate(program, segmented)
+    program = conform(program, checked)
+    program = deallocate(program)
+    return assign_streams(program)
 
 
 def _allocate(segmented: Segmented, chunks: Mapping[Tensor, Chunk]) -> Iterator[Node]:
-    """The steps, each after the views that it takes and the buffers that it fills. `chunks` are there already."""
+    """Yield each launch and call, preceded by the views that it needs and the allocations of its outputs.
+
+    In a loop's body, `chunks` holds the tensors that are slices of an outer tensor, and so need no allocation.
+    """
     pending = dict(segmented.views)
 
     def views(tensors: Iterable[Tensor]) -> Iterator[View]:
@@ -65,7 +72,7 @@ def _allocate(segmented: Segmented, chunks: Mapping[Tensor, Chunk]) -> Iterator[
 
 
 def _into_chunks(call: Call, chunks: Mapping[Tensor, Chunk]) -> Iterator[Call]:
-    """A library that cannot write where it is told to is followed by a copy."""
+    """Make a call write its results into their chunks: through `out=` if it can, and otherwise by a copy."""
     own = {t: replace(t, name=f"{t}_own") for t in call.outputs if t in chunks}
     given = chunks.get(call.inputs[0]) if isinstance(call, Collective) and call.aliases else None
     if not own or (given and given.whole is chunks[call.out].whole):
@@ -84,7 +91,10 @@ def _into_chunks(call: Call, chunks: Mapping[Tensor, Chunk]) -> Iterator[Call]:
 
 
 def sink_waits(nodes: Iterable[Node]) -> Iterator[Node]:
-    """Wait for each collective as late as can be: for its first use, a write that it might see, or the end."""
+    """Insert each collective's `Wait` as late as possible, so that communication overlaps computation.
+
+    The wait comes before the first node that uses the result or overwrites any tensor, and at the latest at the end.
+    """
     running: dict[Collective, set[Value]] = {}
     for node in nodes:
         for collective, results in list(running.items()):
@@ -102,9 +112,10 @@ def _overwrites(node: Node) -> bool:
 
 
 def separate(program: Program, segmented: Segmented) -> Program:
-    """Kernels write as early as they may, which is right only if no other input shares that memory.
+    """Insert a `Separate` node, which copies the read inputs that turn out to overlap a written input.
 
-    The test comes as late as it can, when the GPU may have work already.
+    Kernels write in place as early as the dataflow allows, which is right only if no other input shares that memory.
+    The node comes as late as possible, so that the GPU already has work while the host compares addresses.
     """
     targets = (t for node in program.nodes if isinstance(node, LaunchKernel) for t in node.segment.in_place)
     written = {segmented.views.get(t, (t,))[0] for t in targets}
@@ -118,14 +129,15 @@ def separate(program: Program, segmented: Segmented) -> Program:
 
 
 def _only_reads(node: Node) -> bool:
-    """Whether it neither writes a tensor that exists already, nor holds on to one."""
+    """Return whether the node neither overwrites an existing tensor nor keeps a reference to one."""
     return not (_overwrites(node) or isinstance(node, View | Collective) or (isinstance(node, Call) and node.aliases))
 
 
 def conform(program: Program, checked: bool = False) -> Program:
-    """Kernels have strides and types built in, and nothing holds a caller or a library to those that were traced.
+    """Insert a `Conform` node for each tensor that comes from the caller or a library and whose layout matters.
 
-    An input is checked at its first use, so that the first kernel does not wait for hundreds of checks.
+    Kernels have strides and types built in, but nothing forces a caller or a library to provide the ones that were
+    traced. An input is checked at its first use, so that the first kernel does not wait for hundreds of checks.
     """
     addressing = (node for node in walk(program.nodes) if isinstance(node, LaunchKernel | View | ShardByStream))
     indexed = {v for node in addressing for v in uses(node)}
@@ -133,8 +145,10 @@ def conform(program: Program, checked: bool = False) -> Program:
     unchecked = set() if checked else set(program.inputs)
 
     def checks(values: Iterable[Value | None], wanted: set[Value]) -> Iterator[Node]:
-        tensors = (t for t in values if isinstance(t, Tensor))
-        return (Conform(t, t in indexed) for t in tensors if t in (wanted if t.shape else indexed))
+        for t in values:
+            # A tensor without axes has no strides to correct, so it is checked only for a kernel's sake.
+            if isinstance(t, Tensor) and t in (wanted if t.shape else indexed):
+                yield Conform(t, t in indexed)
 
     def with_checks(nodes: Iterable[Node]) -> Iterator[Node]:
         for node in nodes:
@@ -151,9 +165,9 @@ def conform(program: Program, checked: bool = False) -> Program:
 
 
 def deallocate(program: Program) -> Program:
-    """Let go of every tensor after its last use, so that PyTorch's allocator can hand it out again.
+    """Release every tensor after its last use, so that PyTorch's allocator can reuse its memory.
 
-    What a loop takes from outside is held until the loop has ended.
+    A tensor that a loop takes from outside is held until the loop has ended.
     """
     needed_later = set(values_in(program.outputs))
 
@@ -168,11 +182,16 @@ def deallocate(program: Program) -> Program:
             yield from release([*uses(node), *defines(node)])
             yield replace(node, body=tuple(backwards(node.body))[::-1]) if isinstance(node, ForLoop) else node
 
-    return replace(program, nodes=(*backwards(program.nodes), *release(program.inputs))[::-1])
+    last_to_first = list(backwards(program.nodes))
+    last_to_first += release(program.inputs)  # inputs that nothing uses are released at the very start
+    return replace(program, nodes=tuple(reversed(last_to_first)))
 
 
 def assign_streams(program: Program) -> Program:
-    """Give each turn of a loop a stream of its own. It starts after the caller's stream, which then waits for all."""
+    """Run each iteration of a loop on a stream of its own.
+
+    Each such stream first waits for the caller's stream. After the loop, the caller's stream waits for all of them.
+    """
     nodes: list[Node] = []
     for node in program.nodes:
         if not isinstance(node, ForLoop):

@@ -1,4 +1,12 @@
-"""Host IR: what runs on the CPU, in order, for one call."""
+"""Defines the nodes of the host IR, and the values that each node defines and uses.
+
+A `Program` is the list of nodes that the CPU executes for one call:
+
+    t4: float32[1024, 128] = allocate()
+    conform(t0: float32[1024, 128])
+    launch([t0] -> [t4])
+    deallocate(t0)
+"""
 
 from __future__ import annotations
 
@@ -14,15 +22,16 @@ from fusile.ir.expr import Expr, Var
 from fusile.ir.ops import Call, Measure, Opaque, Tensor, Value, leaves
 from fusile.ir.segments import Segment
 
-# Given a segment, the function that runs it: run(sizes, *inputs, *outputs).
+# A `Compiler` takes a segment, and returns the function that runs it as run(sizes, *inputs, *outputs).
 Compiler = Callable[[Segment], Callable[..., None]]
-# A program as a function. It empties its list of arguments, so that they can be freed early.
+# A program is called in PyTorch's boxed convention. It takes one list of arguments and empties that list, so that each
+# argument can be freed after its last use.
 BoxedFunction = Callable[[list[Any]], list[Any]]
 
 
 @dataclass(frozen=True)
 class Allocate:
-    """A fresh tensor each time it runs."""
+    """Allocates a new tensor from PyTorch's allocator each time it runs."""
 
     tensor: Tensor
     zeroed: bool | Expr = False  # an expression asks for zeros only at the sizes where it is not 0
@@ -35,6 +44,8 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Deallocate:
+    """Drops the program's reference to a value."""
+
     value: Tensor | Opaque
 
     def __str__(self) -> str:
@@ -43,6 +54,8 @@ class Deallocate:
 
 @dataclass(frozen=True)
 class LaunchKernel:
+    """Launches a segment's kernel on the current stream."""
+
     segment: Segment
 
     def __str__(self) -> str:
@@ -51,7 +64,7 @@ class LaunchKernel:
 
 @dataclass(frozen=True)
 class View:
-    """`tensor`, with its own shape and strides, `start` elements into `base`."""
+    """Defines `tensor` as a view of `base`, with its own shape and strides, that begins `start` elements into it."""
 
     tensor: Tensor
     base: Tensor
@@ -63,7 +76,7 @@ class View:
 
 @dataclass(frozen=True)
 class Conform:
-    """Copies a tensor that Fusile did not allocate, in the rare case that its strides are not the traced ones."""
+    """Checks a tensor that Fusile did not allocate, and copies it if its strides are not the traced ones."""
 
     tensor: Tensor
     indexed: bool  # a kernel or a view relies on its shape and its type too
@@ -74,7 +87,7 @@ class Conform:
 
 @dataclass(frozen=True)
 class Separate:
-    """Copies each input that is `read` and overlaps one that is `written`. No guard rules that out."""
+    """Copies each `read` input that overlaps a `written` one. No guard of the frontend rules out such an overlap."""
 
     written: tuple[Tensor, ...]
     read: tuple[Tensor, ...]
@@ -85,7 +98,7 @@ class Separate:
 
 @dataclass(frozen=True)
 class ForLoop:
-    """What the body defines lasts for one turn."""
+    """Runs `body` `count` times. A value that the body defines lives for one iteration."""
 
     index: Var
     count: int
@@ -99,7 +112,7 @@ class ForLoop:
 
 @dataclass(frozen=True)
 class ShardByStream:
-    """A view of the chunk that one turn of a loop reads or fills."""
+    """Defines a view of the chunk that one iteration of a loop reads or fills."""
 
     chunk: Chunk
 
@@ -110,7 +123,7 @@ class ShardByStream:
 
 @dataclass(frozen=True)
 class Pooled:
-    """The stream that a device keeps for an index."""
+    """Names one of the side streams that a device keeps, by its index."""
 
     index: Expr
 
@@ -138,7 +151,7 @@ class SetCurrentStream:
 
 @dataclass(frozen=True)
 class Synchronize:
-    """The current stream waits for what `stream` has been given so far. The host does not."""
+    """Makes the current stream wait for the work that `stream` has been given so far. The host does not wait."""
 
     stream: Opaque | Pooled
     device: torch.device
@@ -149,7 +162,7 @@ class Synchronize:
 
 @dataclass(frozen=True)
 class Wait:
-    """The current stream waits for a collective, whose tensors live until then."""
+    """Makes the current stream wait for a collective. The collective's tensors stay alive until then."""
 
     collective: Collective
 
@@ -162,6 +175,7 @@ Node = Memory | LaunchKernel | Call | Wait | ForLoop | GetCurrentStream | SetCur
 
 
 def defines(node: Node) -> list[Value]:
+    """Return the tensors, objects and size symbols that the node creates."""
     match node:
         case Call():
             return [v for v in leaves(node.result) if v is not None] + [m.symbol for m in node.measures]
@@ -173,7 +187,7 @@ def defines(node: Node) -> list[Value]:
 
 
 def uses(node: Node) -> list[Value]:
-    """For a loop, what it takes from outside."""
+    """Return the values that the node needs. For a loop, these are the values that it takes from outside."""
     match node:
         case Call():
             return list(values_in((node.args, node.kwargs)))
@@ -202,6 +216,7 @@ def uses(node: Node) -> list[Value]:
 
 
 def values_in(tree: Any) -> Iterator[Value]:
+    """Yield the tensors, objects and size symbols in a nested container."""
     for leaf in leaves(tree):
         if isinstance(leaf, Expr):
             yield from leaf.vars
@@ -210,10 +225,11 @@ def values_in(tree: Any) -> Iterator[Value]:
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
-    """With each loop's body after the loop."""
+    """Yield every node, with each loop followed by the nodes of its body."""
     for node in nodes:
         yield node
-        yield from walk(node.body) if isinstance(node, ForLoop) else ()
+        if isinstance(node, ForLoop):
+            yield from walk(node.body)
 
 
 def _line(node: Node) -> str:
@@ -232,6 +248,7 @@ class Program:
         return "\n".join([f"program{self.inputs}:", *lines]).replace("\n", "\n  ")
 
     def verify(self) -> None:
+        """Raise VerifyError if a value is used before its definition or after its deallocation."""
         live = _live_after(self.nodes, {*self.inputs, *(m.symbol for m in self.measures)})
         if dead := [v for v in values_in(self.outputs) if v not in live]:
             raise VerifyError(f"the outputs {dead} are undefined or deallocated")
@@ -244,8 +261,8 @@ def _live_after(nodes: Iterable[Node], live: set[Value | None]) -> set[Value | N
         live.update(defines(node))
         if isinstance(node, Deallocate):
             live.remove(node.value)
-        if isinstance(node, ForLoop) and (
-            lost := live - _live_after(node.body, {*live, node.index, *dict(node.lengths)})
-        ):
-            raise VerifyError(f"a loop deallocates {list(lost)}, which its next turn would lack")
+        if isinstance(node, ForLoop):
+            after_body = _live_after(node.body, {*live, node.index, *dict(node.lengths)})
+            if lost := live - after_body:
+                raise VerifyError(f"a loop deallocates {list(lost)}, which its next iteration would lack")
     return live

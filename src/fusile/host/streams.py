@@ -1,4 +1,4 @@
-"""The streams of a device, as host programs use them."""
+"""Gives host programs access to the streams of a device."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from fusile.host.program import BoxedFunction, Program, SetCurrentStream, walk
 
 
 class Streams(dict[int, Any]):
-    """Has a stream for each index. On the CPU everything runs in order, so a stream is only a name."""
+    """Maps an index to a side stream, which is created on first use.
+
+    This base class serves the CPU, where everything runs in order and a stream is only a name.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._local = device, threading.local()
@@ -59,14 +62,15 @@ def streams_of(device: torch.device) -> Streams:
     return (GpuStreams if device.type == "cuda" else Streams)(device)
 
 
-def guarded(run: BoxedFunction, program: Program) -> BoxedFunction:
+def with_stream_guard(run: BoxedFunction, program: Program) -> BoxedFunction:
+    """Wrap `run` so that an exception cannot leave the caller on one of the program's side streams."""
     for device in {node.device for node in walk(program.nodes) if isinstance(node, SetCurrentStream)}:
         run = partial(_restoring, run, streams_of(device))
     return run
 
 
 def _restoring(run: BoxedFunction, streams: Streams, arguments: list[Any]) -> list[Any]:
-    """After an error, the caller's stream is current again, and waits for the others before any tensor is freed."""
+    """Run the program. After an error, restore the caller's stream and make it wait before any tensor is freed."""
     with streams.on_device():
         main = streams.current()
         try:

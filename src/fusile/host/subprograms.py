@@ -1,4 +1,4 @@
-"""Launches that stand for several steps.
+"""Handles the launches that stand for a small host program of their own.
 
 A reduction across the grid takes a workspace and two kernels. Its plan is chosen only at the sizes of a call, which is
 after the host program was built. So the plan brings a host program of its own, and the segment's launch runs that:
@@ -27,6 +27,7 @@ Subprogram = tuple[Program, Sequence[Expr]]
 def build_subprogram(
     sizes: Sequence[Var], given: Sequence[Tensor], workspaces: Sequence[Tensor], segments: Sequence[Segment]
 ) -> Program:
+    """Return a program that allocates the workspaces, launches the segments in order, and frees the workspaces."""
     nodes: list[Node] = [*map(Allocate, workspaces), *map(LaunchKernel, segments), *map(Deallocate, workspaces)]
     return Program((*sizes, *given), (), tuple(nodes), ())
 
@@ -48,6 +49,7 @@ def inline_subprograms(program: Program, subprogram_of: Callable[[Segment], Subp
 
 
 def _applied(subprogram: Program, sizes: Sequence[Expr], caller: Segment, number: int) -> Iterator[Node]:
+    """Yield the subprogram's nodes with the caller's tensors and sizes in place of its parameters."""
     actual: dict[Any, Any] = dict(zip(subprogram.inputs, (*sizes, *caller.inputs, *caller.outputs), strict=True))
     symbols = {formal: e for formal, e in actual.items() if isinstance(formal, Var)}
 

@@ -1,4 +1,4 @@
-"""Runs a kernel that was scheduled by hand. No other plan and no ATen call stands in for it."""
+"""Runs a kernel that the user scheduled by hand. If it cannot be compiled, there is no fallback."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,12 +17,12 @@ from fusile.runtime.variant import Context, Launcher, parameters
 from fusile.schedule.stage import CLUSTER, GRID, THREADS, Memory, Parallel, ScheduleState
 from fusile.target import Launch, Source
 
-# What outgrows the registers goes to local memory, which the driver sets aside for every thread that could run.
+# Arrays that outgrow the registers go to local memory, which the driver reserves for every thread that could run.
 MOST_LOCAL_BYTES = 16 * 1024
 
 
 class HandRunner:
-    """Call it as `runner((), *inputs, *outputs)`."""
+    """Compiles a hand schedule once for each set of pointer alignments. Call it as `runner((), *inputs, *outputs)`."""
 
     failure = None
 
@@ -56,9 +56,17 @@ class HandRunner:
 
 
 def _excesses(kernel: Kernel, state: ScheduleState, device: Device) -> Iterator[str]:
+    """Yield a message for each hardware limit that the kernel exceeds, naming the axes that are responsible."""
+
     def longest(*kinds: Parallel) -> str:
-        bound = [[(a, s) for s in state for a, how in s.bindings.items() if how is kind] for kind in kinds]
-        return " and ".join("{} of {}".format(*max(b, key=lambda x: x[0].extent.hi)) for b in bound if b)
+        """Name the longest axis that is bound to each of these parallel types."""
+        names = []
+        for kind in kinds:
+            bound = [(axis, stage) for stage in state for axis, how in stage.bindings.items() if how is kind]
+            if bound:
+                axis, stage = max(bound, key=lambda pair: pair[0].extent.hi)
+                names.append(f"{axis} of {stage}")
+        return " and ".join(names)
 
     for kinds, amounts, limits in (
         (GRID, [n.hi for n in kernel.grid], MAX_GRID),

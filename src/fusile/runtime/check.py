@@ -1,4 +1,7 @@
-"""`options={"check": True}`: each launch is held to the bounds of its segment's reference meaning."""
+"""Implements `options={"check": True}`, which compares each launch's results with the reference interpreter.
+
+The reference evaluates the segment in interval arithmetic, so it gives each element a range that allows for rounding.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -20,7 +23,10 @@ from fusile.runtime.variant import kernel_name
 
 @dataclass(frozen=True)
 class Checked:
-    """Call it like its runner. Segments share runners, but each has source lines of its own."""
+    """Wraps a segment's runner, and raises MismatchError if a result lies outside its bounds.
+
+    Equal segments share a runner. Each has its own `Checked`, so that an error shows the right source lines.
+    """
 
     runner: SegmentRunner
     segment: Segment
@@ -45,13 +51,13 @@ class Checked:
 
     @torch.no_grad()
     def _expected(self, sizes: Sizes, tensors: tuple[torch.Tensor, ...]) -> Iterator[tuple[torch.Tensor, Bounds]]:
-        """The memory that each output will fill, with its bounds."""
+        """Yield a view of each output's memory, with the bounds that it must lie within after the launch."""
         fusion, specializer = self.runner.fusion, self.runner.specializer
         count, memory = len(fusion.input_tensors), [flattened(t.detach()) for t in tensors]
-        for ours, given in specializer.each_run(sizes, memory):
-            read = Environment(zip(fusion.sizes, ours, strict=True)).read
+        for run_sizes, given in specializer.each_run(sizes, memory):
+            read = Environment(zip(fusion.sizes, run_sizes, strict=True)).read
             with torch.autocast(given[0].device.type, enabled=False):
-                results = bound(fusion, [*given[:count], *ours])
+                results = bound(fusion, [*given[:count], *run_sizes])
             for t, out, bounds in zip(fusion.output_tensors, given[count:], results, strict=True):
                 is_scatter = isinstance(fusion.producers[t], Write)
                 yield out if is_scatter else out.as_strided(*read((t.shape, t.strides))), bounds

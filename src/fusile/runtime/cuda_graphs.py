@@ -1,6 +1,6 @@
-"""`mode="reduce-overhead"`: records a program's launches, and replays them in place of later calls.
+"""Implements `mode="reduce-overhead"`, which records a program's launches as a CUDA graph and replays them.
 
-Results are copied out of a recording, so they are ordinary tensors that no later call overwrites.
+Results are copied out of a recording's memory, so they are ordinary tensors that no later call overwrites.
 """
 
 import threading
@@ -20,17 +20,17 @@ from fusile.ir.ops import span
 from fusile.targets.cuda.graphs import GraphRecorder
 from fusile.torch_api.recording import copy_each, is_dense
 
-# For each program.
+# These limits apply to each program.
 MOST_RECORDINGS = 64
-MOST_BYTES = 2 << 30  # of inputs and results, which its recordings hold for good
+MOST_BYTES = 2 << 30  # the inputs and results that its recordings keep allocated
 REMEMBERED_KEYS = 512
 
-# The host's time, roughly.
+# These estimates of the host's time decide whether a replay is faster than the launches.
 LAUNCH_MICROSECONDS = 6
 REPLAY_MICROSECONDS = 10
 COPY_MICROSECONDS = 2
 
-_FEW = 4  # fewer copies than this are quicker one by one
+_LEAST_FOR_FOREACH = 4  # fewer copies than this are quicker one by one than as one multi-tensor launch
 _DATA_PTR = Tensor.data_ptr
 
 # Recordings share memory, so nothing may come between a replay and its copies.
@@ -39,7 +39,7 @@ _LOCK = threading.RLock()
 
 @dataclass(frozen=True)
 class Signature:
-    """How a recording treats a program's arguments and results, by position. Other arguments are not used."""
+    """A `Signature` says how a recording treats each argument and result, by position. Other arguments are unused."""
 
     in_place: Sequence[int] = ()  # tensors that are used where they lie
     copied: Sequence[int] = ()  # tensors that are copied into the recording's buffers
@@ -50,7 +50,11 @@ class Signature:
 
 
 class Replayer:
-    """Call it like `run`, from any thread. The first call with a key runs, the second records, and others replay."""
+    """Stands in for `run`, and may be called from any thread.
+
+    A call's key consists of all that a CUDA graph has built in: the stream, the addresses that are used in place,
+    shapes, strides and scalars. The first call with a key runs normally, the second is recorded, and later ones replay.
+    """
 
     def __init__(self, run: BoxedFunction, launches: int, signature: Signature, recorder: GraphRecorder) -> None:
         self.run, self.launches, self.signature, self.recorder = run, launches, signature, recorder
@@ -84,6 +88,7 @@ class Replayer:
         return (recorded or self.run)(arguments)
 
     def _first_run(self, visit: object, arguments: list[Any]) -> list[Any]:
+        """Run the program, and note the sizes of the inputs and results that a replay would have to copy."""
         sizes = [_span(t) * t.itemsize for i in self.signature.copied if (t := arguments[i]) is not None]
         results = self.run(arguments)
         storages = {t.untyped_storage() for i in self.signature.fresh if (t := results[i]) is not None}
@@ -93,6 +98,7 @@ class Replayer:
         return results
 
     def _pays(self, sizes: list[int]) -> bool:
+        """Return whether a replay, with copies of these many bytes, is estimated to be faster than the launches."""
         copies = COPY_MICROSECONDS * len(sizes) + 2 * sum(sizes) / self.recorder.bytes_per_microsecond
         return REPLAY_MICROSECONDS + copies < LAUNCH_MICROSECONDS * self.launches
 
@@ -114,7 +120,10 @@ def warn_unrecorded(reason: str) -> None:
 
 
 class Recording:
-    """It keeps no argument alive: a call that finds it has tensors at the very addresses that it recorded."""
+    """A `Recording` is one captured CUDA graph, with the buffers through which its inputs and results are copied.
+
+    It keeps no argument alive. A call finds it only if that call's in-place tensors lie at the recorded addresses.
+    """
 
     def __init__(
         self, run: BoxedFunction, arguments: list[Any], copied: Sequence[int], recorder: GraphRecorder
@@ -137,7 +146,8 @@ class Recording:
         places = {id(t): k for k, t in known}
         bases = {t.untyped_storage(): (k, t) for k, t in known}
 
-        # A call's values are its arguments, its copies of the sources, and then what these make of them.
+        # A replay builds one list of values: its arguments, then its copies of the graph's result buffers, and then the
+        # views and constants that `_makers` derive from those. `_results` picks the results from that list.
         self._makers: list[Callable[[list[Any]], Any]] = []
         for result in results:
             if id(result) not in places:
@@ -159,6 +169,7 @@ class Recording:
         return [values[k] for k in self._results]
 
     def _as_copied(self, arguments: list[Any]) -> list[Tensor]:
+        """Return the copied arguments. One that is not dense is replaced by the flat range of memory that it spans."""
         spans = self._spans
         return [arguments[i].as_strided((spans[i],), (1,)) if i in spans else arguments[i] for i in self._copied]
 
@@ -172,7 +183,7 @@ def _span(t: Tensor) -> int:
 
 
 def _covers(results: list[Any], arguments: list[Any]) -> list[Tensor]:
-    """For each storage that only results use, a dense tensor over all of it: one of them, if there is one."""
+    """Return one dense tensor over each storage that holds results but no argument. It is a result if one fits."""
     given = {t.untyped_storage() for t in arguments if isinstance(t, Tensor) and _is_strided(t)}
     covers: dict[object, Tensor] = {}
     for t in results:
@@ -189,7 +200,7 @@ def _constant(value: object) -> Callable[[list[Any]], object]:
 
 
 def _view(like: Tensor, place: int, base: Tensor) -> Callable[[list[Any]], Tensor]:
-    """Makes the tensor that is to the value at `place` what `like` is to `base`."""
+    """Return a function that rebuilds the view `like` of `base` on a replay's own tensor, which is `values[place]`."""
     shape, strides, dtype = like.shape, like.stride(), like.dtype
     start = int(like.storage_offset()) * dtype.itemsize - int(base.storage_offset()) * base.itemsize
 
@@ -204,11 +215,11 @@ def _view(like: Tensor, place: int, base: Tensor) -> Callable[[list[Any]], Tenso
 
 
 def _copier(like: list[Tensor]) -> Callable[[list[Tensor], list[Tensor]], None]:
-    """Copies between lists of such tensors. One launch serves many, if they have one type."""
+    """Return a function that copies between two lists of tensors like these, with one launch for many of one type."""
     by_type: dict[torch.dtype, list[int]] = {}
     for k, t in enumerate(like):
         by_type.setdefault(t.dtype, []).append(k)
-    groups = [group for dtype, group in by_type.items() if len(group) >= _FEW and dtype in C_NAMES]
+    groups = [group for dtype, group in by_type.items() if len(group) >= _LEAST_FOR_FOREACH and dtype in C_NAMES]
     singles = sorted(set(range(len(like))).difference(*groups))
 
     def copy(targets: list[Tensor], sources: list[Tensor]) -> None:

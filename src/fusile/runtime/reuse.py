@@ -1,8 +1,8 @@
-"""Bounds how many kernels a segment with dynamic sizes compiles.
+"""Limits the number of kernels that a segment with dynamic sizes compiles.
 
-A new size takes a kernel that exists, unless another would be clearly faster. The last one that may be compiled is
-general: it is right at all sizes, and is planned for larger ones too. Only sizes that all of these suit very badly
-get more.
+A new size takes an existing kernel, unless the cost model finds another clearly faster. The last kernel within the
+limit is a general one: it is correct at all sizes, and is planned for larger ones too. After that, a size gets a new
+kernel only if all existing ones would be far slower.
 """
 
 import math
@@ -16,22 +16,26 @@ from fusile.schedulers.registry import microseconds
 from fusile.schedulers.row.batch_invariant import keeps_order
 
 MOST_KERNELS = 4  # finishing kernels included
-CLEARLY_SLOWER, FAR_SLOWER = (1.1, 2), (4, 50)  # each a ratio, and microseconds on top
+# A time counts as slower than another if it exceeds `other * ratio + microseconds`. Each pair holds those two numbers.
+CLEARLY_SLOWER, FAR_SLOWER = (1.1, 2), (4, 50)
 
 
 @dataclass
 class Reuse:
-    """For one segment and one alignment of its pointers."""
+    """A `Reuse` tracks the kernels of one segment, for one set of pointer alignments."""
 
     specializer: Specializer
     alignments: Sizes | None
     device: Device
-    kept: dict[Variant, Sizes] = field(default_factory=dict)  # with their factors
+    # each kernel, with the divisors that it assumes of the sizes
+    kept: dict[Variant, Sizes] = field(default_factory=dict)
+    # This becomes true once the general kernel has been compiled.
     is_complete: bool = False
     _settled: dict[object, Variant] = field(default_factory=dict)
 
     def choose(self, sizes: Sizes) -> tuple[Specialization, Variant | None]:
-        """A variant that exists with its specialization, or else the specialization to compile for."""
+        """Return an existing variant with its specialization, or the specialization to compile for and None."""
+        # Sizes within a quarter of an octave of each other, and with the same divisibility, share one decision.
         nearby = tuple((round(4 * math.log2(abs(n) + 1)), math.gcd(n, VECTOR_BYTES)) for n in sizes)
         known = self._settled.get(nearby)
         if known and (specialization := self._served(known, sizes)):
@@ -52,6 +56,7 @@ class Reuse:
         self.is_complete |= specialization.is_general
 
     def _served(self, variant: Variant, sizes: Sizes) -> Specialization | None:
+        """Return the specialization under which `variant` can run at these sizes, or None if it cannot."""
         factors = self.kept[variant]
         if any(n % k for n, k in zip(sizes, factors * self.specializer.count, strict=True)):
             return None
@@ -62,8 +67,12 @@ class Reuse:
         return specialization if serves else None
 
     def _next(self, sizes: Sizes) -> Specialization:
-        used = sum(1 + bool(variant.finish) for variant in self.kept)
-        each = 1 + may_leave_partials(self.specializer.fusion)
+        """Return the specialization for a new kernel.
+
+        It is the general one if no further kernel would fit the limit.
+        """
+        used = sum(2 if variant.finish else 1 for variant in self.kept)
+        each = 2 if may_leave_partials(self.specializer.fusion) else 1
         if not self.is_complete and (self.specializer.is_finish or used + 2 * each > MOST_KERNELS):
             return self.specializer.general(sizes, self.alignments)
         return self.specializer.at(sizes, self.alignments)

@@ -1,4 +1,14 @@
-"""Runs a segment: chooses a plan for the sizes and alignments that it meets, and compiles each plan once."""
+"""Runs a segment. For the sizes and alignments of each call it chooses a plan, and it compiles each plan once.
+
+A call whose sizes were seen before costs one dictionary lookup. New sizes take these steps:
+
+1. `Reuse` looks for a compiled kernel that is valid and fast enough at these sizes.
+2. Otherwise the best plan that fits the device is lowered, and compiled on a background thread.
+3. If that kernel spills registers, plans with lower register use are compiled too. With autotuning, several are timed.
+4. The winner is bound to the sizes, which gives a `Launch`.
+
+If compilation fails outside strict mode, the segment runs through the reference interpreter, with a warning.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +36,14 @@ from fusile.schedulers.scheduler import Plan
 from fusile.target import Launch, Source
 
 HARMLESS_SPILL = 8  # bytes
-PRESSURES = (0, 8, 24, 56)  # spare registers to plan for, after each spill in turn
+PRESSURES = (0, 8, 24, 56)  # the spare registers to plan for, at first and after each spill
 
 _T = TypeVar("_T")
 _DATA_PTR = torch.Tensor.data_ptr
 
 
 class SegmentRunner:
-    """Call it as `runner(sizes, *inputs, *outputs)`, from any thread."""
+    """Owns the kernels of one segment. Call it as `runner(sizes, *inputs, *outputs)`, from any thread."""
 
     def __init__(
         self, fusion: Fusion, origins: Sequence[Origin], context: Context, count: int = 1, is_finish: bool = False
@@ -58,7 +68,7 @@ class SegmentRunner:
         launch(*tensors)
 
     def prepare(self, sizes: Sizes, alignments: Sizes | None = None) -> Callable[[], Launch]:
-        """Start compiling for these sizes. The function that is returned waits for the launch, as does a call."""
+        """Start compiling for these sizes, and return a function that waits for the result and gives the `Launch`."""
         key = (sizes, alignments) if alignments else sizes
         if pending := self._pending.get(key):
             return pending
@@ -84,11 +94,12 @@ class SegmentRunner:
         return wait
 
     def describe(self) -> list[tuple[str, Source]]:
-        """The plan and the source of each kernel in use."""
+        """Return the plan and the source of each kernel in use."""
         found = []
         for variant in self.chosen:
             found += [(str(variant.plan), source) for source, _ in variant.built.values()]
-            found += self._finishers[variant].describe() if variant.finish else []
+            if variant.finish:
+                found += self._finishers[variant].describe()
         return found
 
     def subprogram(self, sizes: Sequence[Expr]) -> Subprogram | None:
@@ -108,13 +119,14 @@ class SegmentRunner:
         return [pinned[family] for family in families if family in pinned] or plans
 
     def candidates(self, specialization: Specialization, pressure: int = 0) -> Iterator[Variant]:
-        """The variants that fit the device, the most promising first. Each starts compiling as it is yielded."""
+        """Yield the variants that fit the device, the most promising first. Each starts compiling as it is yielded."""
         plans = self.plans(specialization, pressure)
         yield from filter(None, (self.variant(specialization, plan) for plan in plans))
         if not pressure:
             raise CompileError(f"none of {len(plans)} plans fits {self.context.device.name}")
 
     def variant(self, specialization: Specialization, plan: Plan) -> Variant | None:
+        """Lower a plan and start compiling it, with its finishing kernel. Return None if it does not fit the device."""
         key = plan, specialization.factors, specialization.alignments
         if key not in self._variants:
             self._variants[key] = Variant(specialization, plan, self.origins, self.context, self.specializer.count)
@@ -133,15 +145,16 @@ class SegmentRunner:
         return variant.bind(specialization.sizes, finisher)
 
     def _settle(self, specialization: Specialization, variant: Variant, reuse: Reuse, key: object) -> Launch:
-        """The launch of the first variant that does not spill, or else of the one that spills least."""
+        """Return the launch of the first variant that does not spill, or else of the one that spills least."""
         spills = {variant: variant.compile(specialization.sizes).result().spill_bytes}
         for pressure in PRESSURES[1:]:
-            if min(spills.values()) > HARMLESS_SPILL and (
-                other := next(self.candidates(specialization, pressure), None)
-            ):
+            if min(spills.values()) <= HARMLESS_SPILL:
+                break
+            if other := next(self.candidates(specialization, pressure), None):
                 spills[other] = other.compile(specialization.sizes).result().spill_bytes
         best = min(spills, key=spills.__getitem__)
-        if self.context.options.autotune and not self.fusion.overwritten:  # each run would change the next one's data
+        # A kernel that writes in place cannot be timed, since each run would change the data of the next.
+        if self.context.options.autotune and not self.fusion.overwritten:
             return partial(self._tune, specialization, best, reuse, key)
         return self._adopt(specialization, best, reuse)
 
@@ -173,7 +186,7 @@ class SegmentRunner:
             self.bind(specialization, default)(*tensors)
 
     def _guarded(self, step: Callable[[], _T]) -> _T | None:
-        """The safety net: whatever goes wrong in compiling, the segment can still run through ATen."""
+        """Run a step of compilation. If it fails outside strict mode, warn and return None, so that ATen takes over."""
         try:
             with self._lock:
                 return step()
@@ -190,9 +203,10 @@ class SegmentRunner:
             return None
 
     def _run_reference(self, sizes: Sizes, *tensors: torch.Tensor) -> None:
+        """Compute the segment with ATen ops, as the fallback for a kernel that could not be compiled."""
         count = len(self.fusion.input_tensors)
-        for ours, given in self.specializer.each_run(sizes, tensors):
-            results = evaluate(self.fusion, [*map(flattened, given[:count]), *ours])
+        for run_sizes, given in self.specializer.each_run(sizes, tensors):
+            results = evaluate(self.fusion, [*map(flattened, given[:count]), *run_sizes])
             for t, out, result in zip(self.fusion.output_tensors, given[count:], results, strict=True):
                 if not isinstance(self.fusion.producers[t], Write):
                     out.as_strided(result.shape, result.stride()).copy_(result)

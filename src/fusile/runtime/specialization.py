@@ -1,4 +1,9 @@
-"""A segment at the sizes and alignments of one call, and the facts about those sizes that its kernels rely on."""
+"""Specializes a segment for the divisibility of its sizes and the alignment of its pointers.
+
+A dynamic size is a kernel argument, but wide loads need to know that it is divisible. For example, rows of n = 768 bf16
+elements get the factor 8. The fusion is then rewritten with `8 * n` in place of `n`, the kernel's argument is 96, and
+the kernel serves every multiple of 8.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,10 +26,14 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Specialization:
-    """Its kernels serve sizes that are multiples of the same `factors`; a general one's serve all sizes."""
+    """A `Specialization` is a segment's analysis, together with the assumptions that its kernels may make.
+
+    Such kernels serve all sizes that are multiples of `factors`. The kernels of a general specialization serve all
+    sizes.
+    """
 
     analysis: Analysis
-    sizes: Sizes  # the kernel's arguments: the sizes over their factors
+    sizes: Sizes  # the kernel's arguments: each size divided by its factor
     factors: Sizes
     alignments: Sizes
     is_general: bool = False
@@ -34,7 +43,10 @@ class Specialization:
 
 
 class Specializer:
-    """Those of one segment, or of a batch of `count` runs of it, which are planned as one run of their total size."""
+    """Makes the specializations of one segment.
+
+    A multi-tensor segment runs its fusion `count` times in one launch. It is planned as one run of the total size.
+    """
 
     def __init__(self, fusion: Fusion, count: int, is_finish: bool, is_invariant: bool) -> None:
         self.fusion, self.count, self.is_finish, self.is_invariant = fusion, count, is_finish, is_invariant
@@ -42,17 +54,21 @@ class Specializer:
         self._specialized: dict[Sizes, Fusion] = {}
 
     def each_run(self, sizes: Sizes, tensors: Sequence[_T]) -> Iterator[tuple[Sequence[int], Sequence[_T]]]:
+        """Yield the sizes and the tensors of each of the `count` runs."""
         return zip(runs(sizes, self.count), self.pointers(tensors), strict=True)
 
     def pointers(self, items: Sequence[_T]) -> list[Sequence[_T]]:
-        """For each run, given an item for each of all inputs and then of all outputs."""
+        """Regroup a list with one item for each tensor by run.
+
+        With two runs, [in0, in1, out0, out1] becomes (in0, out0) and (in1, out1).
+        """
         inputs = len(self.fusion.input_tensors) * self.count
         return [
             (*a, *b) for a, b in zip(runs(items[:inputs], self.count), runs(items[inputs:], self.count), strict=True)
         ]
 
     def at(self, sizes: Sizes, alignments: Sizes | None = None, factors: Sizes | None = None) -> Specialization:
-        """Unless given, the factors are the least that keep vectors wide."""
+        """Return the specialization for these sizes. By default its factors are the least that keep vectors wide."""
         aligned = (VECTOR_BYTES,) * (len(self.fusion.input_tensors) + len(self.fusion.output_tensors))
         alignments = tuple(map(min, zip(*self.pointers(alignments), strict=True))) if alignments else aligned
         total = tuple(map(sum, zip(*runs(sizes, self.count), strict=True)))
@@ -67,6 +83,7 @@ class Specializer:
         )
 
     def general(self, sizes: Sizes, alignments: Sizes | None) -> Specialization:
+        """Return the specialization that assumes no divisibility."""
         return replace(self.at(sizes, alignments, (1,) * len(self.fusion.sizes)), is_general=bool(sizes))
 
     def _useful_factors(self, sizes: Sizes, alignments: Sizes) -> Sizes:
@@ -77,21 +94,24 @@ class Specializer:
 
 
 def _specialize(fusion: Fusion, factors: Sizes) -> Fusion:
-    """The fusion for sizes that are multiples of `factors`. Its size arguments are the quotients."""
+    """Rewrite the fusion for sizes that are multiples of `factors`. Its size arguments become the quotients."""
     pairs = zip(fusion.sizes, factors, strict=True)
     scaled: dict[Var, Expr] = {n: symbol(n.text, ceil_div(n.lo, k)) * k for n, k in pairs if k > 1}
     return fusion.with_sizes(scaled) if scaled else fusion
 
 
 def _analysis_at(fusion: Fusion, sizes: Sizes, factors: Sizes, alignments: Sizes) -> Analysis:
-    """The analysis of `fusion`, which is specialized for `factors`. `alignments` has one entry for each pointer."""
+    """Analyze `fusion`, which is specialized for `factors`. `alignments` has one entry for each pointer."""
     values = {n: size // k for n, size, k in zip(fusion.sizes, sizes, factors, strict=True)}
     pointers: Mapping[Tensor, int] = dict(zip(fusion.input_tensors + fusion.output_tensors, alignments, strict=True))
     return Analysis(fusion, values, pointers)
 
 
 def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes) -> Sizes:
-    """The least divisibility of each size that keeps every vector as wide as it can be."""
+    """Return the least divisibility of each size that keeps every vector as wide as it can be.
+
+    The search starts from the greatest useful factors, and lowers one at a time while no vector gets narrower.
+    """
 
     def widths(factors: Sizes) -> list[int]:
         analysis = _analysis_at(_specialize(fusion, factors), sizes, factors, alignments)

@@ -1,4 +1,4 @@
-"""`mode="max-autotune"`: times a few plans, and remembers the fastest on disk."""
+"""Implements `mode="max-autotune"`, which times a few plans and remembers the fastest in the disk cache."""
 
 import statistics
 import sys
@@ -16,11 +16,11 @@ from fusile.target import Launch, Target
 TUNED_PLANS = 8
 SAMPLES = 7
 FLUSH_BYTES = 128 << 20  # more than any L2 cache
-PROGRESS_SECONDS = 10  # of tuning, between reports
+PROGRESS_SECONDS = 10  # the time spent tuning between two progress reports
 
 
 class _Progress:
-    """No total is known, since a kernel is tuned on its first call."""
+    """Reports the time spent tuning. It cannot give a total, since each kernel is tuned on its first call."""
 
     def __init__(self) -> None:
         self.kernels, self.seconds, self.reported = 0, 0.0, 0.0
@@ -42,7 +42,7 @@ def fastest(
     tensors: Sequence[torch.Tensor],
     target: Target,
 ) -> Plan:
-    """One of `plans`. `launches` compiles them, and is not called if an earlier process has timed them."""
+    """Return the fastest of `plans`. `launches` compiles them, and is not called if the cache has the answer."""
 
     def measure() -> bytes:
         began = time.perf_counter()
@@ -56,7 +56,10 @@ def fastest(
 
 
 def microseconds(launch: Launch, tensors: Sequence[torch.Tensor]) -> float:
-    """On a GPU, with a cold cache. Reading the flush buffer also keeps the GPU busy while the host launches."""
+    """Return the median time of a launch, which on a GPU is measured with a cold L2 cache.
+
+    Reading the flush buffer also keeps the GPU busy while the host launches, so the launch overhead is not measured.
+    """
     if not tensors[0].is_cuda:
         began = time.perf_counter()
         launch(*tensors)

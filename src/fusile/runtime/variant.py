@@ -1,4 +1,7 @@
-"""A segment's kernel for one plan: lowered once, compiled for each index width, and bound to sizes."""
+"""A variant is a segment's kernel for one plan.
+
+It is lowered once, compiled for each index width, and bound to sizes.
+"""
 
 from __future__ import annotations
 
@@ -38,19 +41,21 @@ ENOUGH_BLOCKS = 2  # a plan that counts on more blocks for each SM is kept if so
 
 @dataclass(frozen=True)
 class Context:
+    """A `Context` holds what all kernels of one compilation share."""
+
     target: Target
     options: Options
-    pool: Executor  # compiles
+    pool: Executor  # the threads that run the CUDA compiler
 
     @property
     def device(self) -> Device:
-        """What to plan for."""
+        """Return the device to plan for, which the options may override."""
         return self.options.device or self.target.device
 
 
 @dataclass(frozen=True)
 class _Request:
-    """This is equal for segments of any graphs that lower alike, as when a function is compiled again."""
+    """This key of the lowering cache is equal for segments that lower alike, even in different graphs."""
 
     fusion: Identity
     alignments: tuple[int, ...]
@@ -65,7 +70,7 @@ def _lowered(request: _Request) -> Generated:
 
 
 class Launcher:
-    """Compiles a kernel, and binds it to sizes. `title` heads its source."""
+    """Compiles a kernel and binds it to sizes. `title` is printed at the top of its source."""
 
     def __init__(
         self,
@@ -77,22 +82,22 @@ class Launcher:
         blocks_per_sm: int = 1,
     ) -> None:
         self.kernel, self.title, self.origins, self.context = kernel, title, origins, context
-        self.count, self.blocks_per_sm = (
-            count,
-            blocks_per_sm,
-        )  # the runs in one launch, and the blocks that must fit on an SM
+        self.count = count  # the number of runs in a multi-tensor launch
+        self.blocks_per_sm = blocks_per_sm  # the occupancy that the plan relies on
         context.options.show("kernel", kernel)
-        self.built: dict[bool, tuple[Source, Future[Binary]]] = {}  # by whether indices are wide
+        self.built: dict[bool, tuple[Source, Future[Binary]]] = {}  # by whether indices have 64 bits
         self._is_wide = lru_cache(1)(lambda sizes: any(map(kernel.needs_wide_indices, self._values(sizes))))
 
     def _values(self, sizes: Sizes) -> list[dict[Var, int]]:
-        """Of the kernel's symbols, in each run."""
-        return [dict(zip(self.kernel.sizes, ours, strict=True)) for ours in runs(sizes, self.count)]
+        """Return the values of the kernel's size symbols, for each run."""
+        return [dict(zip(self.kernel.sizes, run_sizes, strict=True)) for run_sizes in runs(sizes, self.count)]
 
     def admits(self, sizes: Sizes) -> bool:
+        """Return whether these sizes meet the conditions under which the kernel is correct."""
         return all(map(self.kernel.requires.evaluate, self._values(sizes)))
 
     def compile(self, sizes: Sizes) -> Future[Binary]:
+        """Start compiling the kernel with the index width that these sizes need, unless that has been done."""
         if not self.admits(sizes):
             raise CompileError(f"{self.title} requires {self.kernel.requires}, but the sizes are {sizes}")
         wide = self._is_wide(sizes)
@@ -115,8 +120,10 @@ class Launcher:
         return self.context.device.has_dependent_launch and self.context.target.device.has_dependent_launch
 
     def launch(self, sizes: Sizes) -> Launch:
+        """Wait for the compiler, and return a function that launches the kernel at these sizes."""
         kernel, values = self.kernel, self._values(sizes)
         read = Environment(values[0]).read
+        # The runs of a multi-tensor launch follow one another along the grid's x axis.
         *starts, blocks = itertools.accumulate((int(kernel.grid[0].evaluate(run)) for run in values), initial=0)
         shared, cluster = kernel.shared_bytes, (kernel.cluster, 1, 1)
         _, height, depth = read(kernel.grid)
@@ -131,7 +138,7 @@ class Launcher:
 
 
 class Variant(Launcher):
-    """The kernel of one plan, for sizes that are multiples of `factors`."""
+    """A `Variant` is the kernel of one plan, for sizes that are multiples of `factors`."""
 
     def __init__(
         self, specialization: Specialization, plan: Plan, origins: Sequence[Origin], context: Context, count: int
@@ -147,11 +154,11 @@ class Variant(Launcher):
 
     @property
     def fits(self) -> bool:
-        """Whether enough blocks have room for their shared memory on one SM."""
+        """Return whether the shared memory of enough blocks fits on one SM."""
         return self.kernel.shared_bytes * min(self.blocks_per_sm, ENOUGH_BLOCKS) <= self.context.device.shared_per_block
 
     def bind(self, sizes: Sizes, finisher: Callable[..., None] | None) -> Launch:
-        """If the plan has a finishing fusion, `finisher(sizes, *inputs, *outputs)` must run it."""
+        """Return the launch for these sizes. If the plan has a finishing kernel, `finisher` must run that one."""
         if finisher is None or self.subprogram is None:
             return self.launch(sizes)
         if self._run_subprogram is None:
@@ -193,7 +200,7 @@ def parameters(fusion: Fusion) -> tuple[Tensor, ...]:
 
 
 def kernel_name(origins: Sequence[Origin]) -> str:
-    """What the profiler shows: the first few ops that the kernel computes."""
+    """Return the name that profilers show, which lists the first few ops that the kernel computes."""
     ops = (origin.op.removeprefix("aten.").removeprefix("fusile.").split(".")[0] for origin in origins)
     words = dict.fromkeys(re.sub(r"[^A-Za-z0-9]+", "_", op).strip("_") for op in ops)
     return "_".join(["fusile", *[word for word in words if word][:6]])

@@ -1,4 +1,4 @@
-"""nvFuser's enumerations, and what their members are in Fusile."""
+"""Defines nvFuser's enumerations, and maps its data types to PyTorch's."""
 
 import enum
 

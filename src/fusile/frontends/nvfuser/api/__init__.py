@@ -1,1 +1,1 @@
-"""The classes and namespaces that a user of nvFuser's API sees."""
+"""This package holds the classes and namespaces that a user of nvFuser's API sees."""

@@ -1,4 +1,4 @@
-"""`FusionDefinition`."""
+"""Defines `FusionDefinition`, the entry point of nvFuser's API."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class FusionDefinition:
         self.ops, self.sched = Ops(self._open), Sched(self._open)
         self._fusion: Fusion | None = None
         self._by_hand: Executor | None = None
-        self._by_placements: dict[object, tuple[Executor, dict[DeviceMesh, Any]]] = {}  # with the DTensors' meshes
+        # For each set of DTensor placements, this holds an executor and the PyTorch mesh for each of its own meshes.
+        self._by_placements: dict[object, tuple[Executor, dict[DeviceMesh, Any]]] = {}
         self._last_inputs: list[str] | None = None
 
     def __enter__(self) -> Self:
@@ -49,7 +50,7 @@ class FusionDefinition:
         pass
 
     def __repr__(self) -> str:
-        """The math; and the schedule if `execute` heeds it, for its allocation domains, streams or meshes."""
+        """Print the math. The schedule is included if `execute` uses it, for allocation domains, streams or meshes."""
         if not (record := self._fusion and self._open()):
             return function_text(())
         return function_text(self._shown() if record.orders or record.is_placed else record.definition().math)
@@ -64,13 +65,16 @@ class FusionDefinition:
         return self.fusion._record
 
     def _forget(self) -> None:
+        """Drop the executors, because the definition has changed."""
         vars(self).pop("fec", None)
         self._by_hand, self._by_placements = None, {}
 
     # Defining
 
     def define_tensor(self, *args: Any, **kwargs: Any) -> TensorView:
-        """From a shape, `(shape, contiguity, dtype, is_cpu, stride_order)`, or from a layout,
+        """Define a tensor input, in either of two forms.
+
+        The first gives a shape: `(shape, contiguity, dtype, is_cpu, stride_order)`. The second gives a concrete layout:
         `(sizes, strides, dtype, static_sizes, is_cpu)`.
         """
         second = args[1] if len(args) > 1 and isinstance(args[1], Sequence) else ()
@@ -89,7 +93,8 @@ class FusionDefinition:
         declared = DeclaredTensor.of(shape, contiguity, torch_dtype(dtype), is_cpu, stride_order)
         declared = declared.in_pairs() if dtype is DataType.Float4_e2m1fn else declared
         shown = {"shape": shape, "contiguity": declared.contiguity, "dtype": dtype, "is_cpu": declared.is_cpu}
-        shown |= {"stride_order": stride_order} if list(declared.order) != sorted(declared.order) else {}
+        if list(declared.order) != sorted(declared.order):
+            shown["stride_order"] = stride_order
         return cast(TensorView, self._open().add_input("fd.define_tensor", declared, shown))
 
     def _from_layout(
@@ -105,14 +110,14 @@ class FusionDefinition:
         return self._from_shape(shape, contiguity, dtype, is_cpu, stride_order)
 
     def from_pytorch(self, tensor: torch.Tensor, static_sizes: bool = False) -> TensorView:
-        """An input that is laid out like `tensor`."""
+        """Define an input that is laid out like `tensor`."""
         is_cpu = tensor.is_cpu and not tensor.dim()
         return self._from_layout(
             tensor.shape, tensor.stride(), torch_dtype_to_nvfuser_dtype(tensor.dtype), static_sizes, is_cpu
         )
 
     def define_scalar(self, value: complex | DataType | None = None, dtype: DataType | None = None) -> Val:
-        """A constant, or with no value an input."""
+        """Define a constant. Without a value, define a scalar input."""
         if isinstance(value, DataType):
             value, dtype = None, value
         if value is not None:
@@ -121,13 +126,16 @@ class FusionDefinition:
         return cast(Val, self._open().add_input("fd.define_scalar", declared, {"dtype": dtype}))
 
     def define_vector(self, size: int | Sequence[Any], dtype: DataType = DataType.Int) -> list[Any]:
-        """So many integer inputs. Given values instead, as by older reproducers, their list."""
+        """Define `size` integer inputs.
+
+        Some of nvFuser's reproducers pass values instead, which are returned as a list.
+        """
         return [self.define_scalar(dtype) for _ in range(size)] if isinstance(size, int) else list(size)
 
     def add_output(
         self, output: TensorView, alias_input: TensorView | None = None, stride_order: Sequence[int] = ()
     ) -> None:
-        """With `alias_input`, the output is written over that input, and is not returned."""
+        """Mark a tensor as an output. With `alias_input`, it is written over that input, and is not returned."""
         if stride_order:
             output = self.ops.stride_order(output, stride_order)
         self._open().add_output(output, alias_input)
@@ -144,13 +152,13 @@ class FusionDefinition:
         _enable_options: Sequence[str] | None = (),
         _disable_options: Sequence[str] | None = (),
     ) -> list[torch.Tensor]:
-        """Schedules automatically. nvFuser's options are accepted, and change nothing."""
+        """Run the fusion with automatic scheduling. nvFuser's options are accepted, but have no effect."""
         if save_repro_inputs:
             self._last_inputs = list(map(input_text, inputs := flattened(inputs)))
         return self._automatic().run(inputs, device)
 
     def manual_execute(self, inputs: Iterable[Any]) -> list[torch.Tensor]:
-        """Runs the schedule that was written by hand."""
+        """Run the fusion with the schedule that was written by hand."""
         return self._manual().run(inputs)
 
     def validate(
@@ -160,7 +168,7 @@ class FusionDefinition:
         device: DeviceLike = None,
         **options: Any,
     ) -> list[torch.Tensor]:
-        """`execute`, and an AssertionError unless the results are close to the references, or to eager's."""
+        """Call `execute`, and raise AssertionError unless the results are close to the references, or to eager's."""
         return validated(self._automatic(), flattened(inputs), reference_outputs, device)
 
     def manual_validate(
@@ -183,7 +191,7 @@ class FusionDefinition:
     # Reproducers
 
     def repro_script_for(self, inputs: Iterable[Any] | None = None) -> str:
-        """A script that defines the fusion, with its schedule, and runs it on random inputs laid out like these."""
+        """Return a script that defines and schedules the fusion, and runs it on random inputs laid out like these."""
         given = None if inputs is None else list(map(input_text, flattened(inputs)))
         return self._script(given, by_hand="fec" not in vars(self))
 
@@ -199,6 +207,7 @@ class FusionDefinition:
         return script_text(self._shown(), inputs, "manual_execute" if by_hand else "execute")
 
     def _shown(self) -> list[DefinitionStep]:
+        """Return the steps to print, which are all but the queries whose results nothing uses."""
         kept = set(needed(steps := self._open().steps))
         return [step for step in steps if step in kept or step.kind is Kind.MATH]
 

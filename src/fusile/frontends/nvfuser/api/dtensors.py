@@ -1,4 +1,4 @@
-"""Between a definition's shards and PyTorch's tensors: whole ones, and DTensors."""
+"""Converts between a definition's shards and PyTorch's tensors, which may be whole tensors or DTensors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 
 def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
-    """This rank's part of a whole tensor, as the schedule shards `tv`. It keeps its order and its expanded axes."""
+    """Return this rank's part of a whole tensor, as the schedule shards `tv`.
+
+    The part keeps the tensor's axis order in memory and its expanded axes.
+    """
     sharding = tv._record.placed_definition().sharding_of(tv)
     if not sharding or not sharding._axes:
         return tensor
@@ -33,7 +36,10 @@ def shard_tensor(tensor: torch.Tensor, tv: TensorView) -> torch.Tensor:
 
 
 def execute_with_dtensors(fd: FusionDefinition, in_dtensors: Iterable[Any]) -> list[DTensor]:
-    """An input that the schedule gives no mesh is sharded like its DTensor. A plain tensor counts as replicated."""
+    """Run a definition on DTensors, and return DTensors.
+
+    An input that has no mesh in the schedule is sharded like its DTensor. A plain tensor counts as replicated.
+    """
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     given = flattened(in_dtensors)
@@ -80,5 +86,6 @@ def _executor(fd: FusionDefinition, shardings: dict[int, Sharding]) -> Executor:
             raise DefinitionError(
                 f"input {number} ({name!r}) is scheduled as {placement.sharding}, but is {actual or 'whole'}"
             )
-        placements.update({name: replace(placement, sharding=actual)} if actual else {})
+        if actual:
+            placements[name] = replace(placement, sharding=actual)
     return executor_for(replace(definition, placements=placements), Options.parse())

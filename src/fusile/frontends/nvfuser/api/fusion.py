@@ -1,4 +1,4 @@
-"""`fd.fusion`: the recorded program as a value, which compares and prints."""
+"""Defines `fd.fusion`, which presents the recorded program as a value that can be compared and printed."""
 
 from __future__ import annotations
 
@@ -23,14 +23,16 @@ EXAMPLE_SIZE = 32
 
 
 class Fusion:
-    """Two are equal if they compute the same from the same inputs."""
+    """Two fusions are equal if they compute the same results from the same inputs."""
 
     def __init__(self) -> None:
         self._record = Recorder(wrap)
         self._outputs: list[TensorView] = []
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Fusion) and len({f._record.placed_definition().structure for f in (self, other)}) == 1
+        if not isinstance(other, Fusion):
+            return False
+        return self._record.placed_definition().structure == other._record.placed_definition().structure
 
     def inputs(self) -> list[Val]:
         return [name for name, _ in self._record.inputs if isinstance(name, Val)]
@@ -39,7 +41,7 @@ class Fusion:
         return list(self._outputs)
 
     def vals(self) -> list[Val]:
-        """The tensors and the scalars, with those that scheduling made."""
+        """Return all tensors and scalars, including those that scheduling made."""
         results = leaves([step.results for step in self._record.steps if step.kind is not Kind.QUERY])
         return [x for x in results if isinstance(x, Val)]
 
@@ -48,11 +50,11 @@ class Fusion:
         self._record.take(Kind.SCHEDULE, "fd.fusion.register_exact_mapping", steps.register_exact_mapping, id0, id1)
 
     def print_math(self, from_outputs_only: bool = True) -> str:
-        """Each op, with its loops. A bar stands after those that it shares with its consumers."""
+        """Return each op with its loops. A bar follows the loops that an op shares with its consumers."""
         return str(self._record.session.schedule)
 
     def print_kernel(self, inputs: Sequence[Any] | None = None) -> str:
-        """The CUDA of the hand schedule for these inputs; by default, for 32 in place of each symbolic size."""
+        """Return the CUDA source of the hand schedule for these inputs. By default, each symbolic size is 32."""
         options = Options.parse()
         device = "cpu" if options.target == "emulator" or not torch.cuda.is_available() else "cuda"
         if inputs is None:

@@ -1,4 +1,7 @@
-"""What a user holds while defining and scheduling: tensors, scalars and axes."""
+"""Defines the handles that a user holds while defining and scheduling: scalars, tensors and axes.
+
+A handle is only a name. Its methods record steps, and each translation of the definition gives it a new value.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from fusile.schedule.stage import Stage
 
 
 class Val(Name):
-    """A scalar, and the base of tensors and axes."""
+    """A `Val` is a scalar. It is also the base class of tensors and axes."""
 
     def __init__(self, record: Recorder, name: str, value: Any) -> None:
         self._record, self._name, self._first = record, name, value
@@ -37,13 +40,17 @@ class Val(Name):
 
 
 def wrap(record: Recorder, name: str, value: Any) -> Val:
-    kind = TensorView if isinstance(value, Value) else IterDomain if isinstance(value, domain.IterDomain) else Val
-    return kind(record, name, value)
+    """Return the right kind of handle for a value."""
+    if isinstance(value, Value):
+        return TensorView(record, name, value)
+    if isinstance(value, domain.IterDomain):
+        return IterDomain(record, name, value)
+    return Val(record, name, value)
 
 
 @dataclass(frozen=True)
 class Expr:
-    """A transform of axes."""
+    """An `Expr` is a transform of axes: a split or a merge."""
 
     inputs: Sequence[IterDomain]
     outputs: Sequence[IterDomain]
@@ -79,7 +86,7 @@ class IterDomain(Val):
         return str(self._axis)
 
     def extent(self) -> int | str:
-        """A number, or the text of a formula in the inputs' sizes."""
+        """Return the extent as a number, or as the text of a formula in the inputs' sizes."""
         extent = self._axis.extent
         return str(extent) if extent.value is None else extent.value
 
@@ -103,7 +110,7 @@ class IterDomain(Val):
         return [(Split if len(inputs) == 1 else Merge)(inputs, outputs) for inputs, outputs in found]
 
     def _relatives(self, made_it: bool) -> list[list[Sequence[IterDomain]]]:
-        """The form in which a reproducer asks."""
+        """Return the transforms as plain lists. A reproducer script calls this, so that it can unpack their axes."""
         return [[t.inputs, t.outputs] for t in self._transforms(made_it)]
 
 
@@ -181,7 +188,7 @@ class TensorView(Val):
         return partial
 
     def tensorize(self, axis: int) -> TensorView:
-        """Let one instruction do the loops from `axis` on, of a sum of products: dp4a the last alone, or else mma."""
+        """Compute the loops from `axis` on with one matrix instruction: dp4a for a single loop, and mma otherwise."""
         self._schedule(steps.tensorize, axis)
         return self
 
@@ -202,7 +209,10 @@ class TensorView(Val):
         self._schedule(steps.set_memory_type, memory_type)
 
     def set_allocation_domain(self, new_allocation_domain: Sequence[IterDomain], new_contiguity: bool) -> None:
-        """Strides can say only in which order the axes of an input or an output lie."""
+        """Set the order of the tensor's axes in memory.
+
+        For an input or an output, strides must be able to express it.
+        """
         self._schedule(steps.set_allocation_domain, new_allocation_domain, new_contiguity)
         record, order = self._record, steps.strided_order(self._stage)
         record.orders[self] = order
@@ -212,6 +222,6 @@ class TensorView(Val):
                 record.inputs[number] = name, replace(declared, order=order, contiguity=flags)
 
     def set_device_mesh(self, mesh: DeviceMesh) -> None:
-        """Each of its devices then has all of the tensor, except along the axes that are bound to the mesh's."""
+        """Place the tensor on a mesh. It is replicated, except along the axes that are bound to the mesh's axes."""
         self._schedule(steps.set_device_mesh, mesh)
         self._record.meshes[self] = mesh

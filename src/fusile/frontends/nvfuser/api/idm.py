@@ -1,4 +1,4 @@
-"""`idm`: the graphs of axes, as they are when a model is made."""
+"""Implements nvFuser's `idm` module. An `IdModel` is a snapshot of which axes of a fusion are mapped to each other."""
 
 from fusile.errors import ScheduleError
 from fusile.frontends.nvfuser.api.fusion import Fusion
@@ -25,7 +25,7 @@ class IdModel:
         return self._graphs[mode]
 
     def loop_promotion(self, axis: IterDomain) -> str:
-        """The axis that gives the loop of `axis` its extent."""
+        """Return the name of the axis that gives the loop of `axis` its extent."""
         return self._model.promoted(self._axis(axis)).title
 
     def _axis(self, handle: IterDomain) -> domain.IterDomain:
@@ -50,6 +50,9 @@ class ValGraph:
         return self._graph.same(self._owner._axis(entry0), self._owner._axis(entry1))
 
     def map_vals(self, val0: IterDomain, val1: IterDomain) -> None:
-        """In this graph alone, with all that follows. `register_exact_mapping` tells the schedule."""
+        """Map two axes, with all that follows, in this graph only.
+
+        To change the schedule, use `register_exact_mapping`.
+        """
         self._graph.unite(self._owner._axis(val0), self._owner._axis(val1))
         self._graph.close(self._owner._model.transforms)

@@ -12,9 +12,10 @@ NAME = "nvfuser_direct"
 
 
 class Version(str):
-    """Compares by its numbers, and leaves out what follows a plus."""
+    """A version string that compares by its numbers, and ignores what follows a plus sign."""
 
     def _against(self, other: object) -> int:
+        """Return -1, 0 or 1, as this version is lower than, equal to or higher than the other."""
         ours, theirs = ([int(n) for n in str(v).partition("+")[0].split(".") if n.isdigit()] for v in (self, other))
         return (ours > theirs) - (ours < theirs)
 

@@ -1,4 +1,4 @@
-"""`fd.ops` and `fd.sched`. A call goes to the definition that its tensors belong to."""
+"""Defines `fd.ops` and `fd.sched`. Each call is recorded in the definition that its tensors belong to."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Ops(_Namespace):
 
 
 class Sched(_Namespace):
-    """With no `selected_tensors`, a call applies to all."""
+    """A scheduling call applies to all tensors, unless `selected_tensors` names some."""
 
     def _schedule(self, function: Callable[..., Any], *args: Any) -> None:
         self._take(Kind.SCHEDULE, f"fd.sched.{function.__name__}", function, *args)
@@ -61,7 +61,7 @@ class Sched(_Namespace):
         self._schedule(steps.parallelize_like, reference_tv, pos, list(selected_tensors), types)
 
     def loop_domain_like(self, reference_tv: TensorView, selected_tensors: Sequence[TensorView]) -> None:
-        """Give tensors the reference's very loops, with a clone of each axis that they lack or broadcast."""
+        """Give tensors the reference's loop domain, with a clone of each axis that they lack or broadcast."""
         self._schedule(steps.loop_domain_like, reference_tv, list(selected_tensors))
 
     def inline_most(self, selected_tensors: Sequence[TensorView] = ()) -> None:

@@ -1,4 +1,4 @@
-"""The names that `fusile` shares with `nvfuser_direct`."""
+"""Collects the names that `fusile` exports in common with `nvfuser_direct`."""
 
 from types import ModuleType
 

@@ -1,1 +1,1 @@
-"""Compiles, caches, runs and validates definitions."""
+"""This package compiles, caches, runs and validates definitions."""

@@ -1,4 +1,4 @@
-"""The kernels of a fusion, and the cache through which definitions of one structure share them."""
+"""Defines nvFuser's cache classes, through which definitions of the same structure share their kernels."""
 
 import threading
 from collections import OrderedDict
@@ -37,7 +37,7 @@ class FusionExecutorCache:
         return self._fusion
 
     def get_output_shardings(self) -> list[Sharding]:
-        """Those of the latest call. There are none without a mesh."""
+        """Return the output shardings of the latest call. The list is empty if the definition has no mesh."""
         if self._executor.latest is None:
             raise DefinitionError("the outputs have no shardings until the definition has run")
         return list(self._executor.latest.prepared.shardings)
@@ -59,7 +59,9 @@ class LRUCache:
         definition = fusion._complete()
         key = definition.structure, Options.parse(), definition.meshes and Communicator.instance()
         with self._lock:
-            self._lookups, self._hits = self._lookups + 1, self._hits + (key in self._entries)
+            self._lookups += 1
+            if key in self._entries:
+                self._hits += 1
             found = self._entries[key] = self._entries.get(key) or FusionExecutorCache(fusion)
             self._entries.move_to_end(key)
             if len(self._entries) > self._most:

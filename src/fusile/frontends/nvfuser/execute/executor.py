@@ -1,4 +1,8 @@
-"""Runs a definition: checks new inputs against it, writes it for them, and compiles each distinct writing once."""
+"""Runs a definition. New inputs are checked against it, and it is translated for their sizes.
+
+There are three levels of caching. A call first tests its inputs against the previous call's, then looks them up by
+shapes and strides, and only then translates the definition. Translations that print the same are compiled once.
+"""
 
 from __future__ import annotations
 
@@ -37,23 +41,27 @@ REMEMBERED_INPUTS = 4096
 
 @dataclass(frozen=True)
 class Prepared:
+    """A `Prepared` is one compiled translation, which may serve inputs of many sizes."""
+
     fusion: Fusion
     compiled: Compiled
-    positions: tuple[int, ...] = ()  # in meshes; they follow the user's inputs
-    shardings: tuple[Sharding, ...] = ()  # of the outputs
+    positions: tuple[int, ...] = ()  # this rank's mesh coordinates, which are passed after the user's inputs
+    shardings: tuple[Sharding, ...] = ()  # one for each output
     aliased: tuple[int, ...] = ()  # the numbers of the inputs that outputs are written over
 
 
 @dataclass(frozen=True)
 class DispatchEntry:
+    """A `DispatchEntry` says what to run for inputs of one set of shapes, strides and types."""
+
     prepared: Prepared
     run: BoxedFunction
-    device: DeviceLike  # as it was asked for
+    device: DeviceLike  # the caller's `device` argument
     fits: Callable[..., bool]  # a quick test of other inputs, which may say no to some that do fit
 
 
 def flattened(inputs: Iterable[Any]) -> list[Any]:
-    """The integers of a vector may come as one list."""
+    """Flatten the inputs, since the integers of a vector may be passed as one list."""
     return [x for given in inputs for x in (given if isinstance(given, (list, tuple)) else (given,))]
 
 
@@ -62,9 +70,9 @@ def _tensor_key(t: torch.Tensor) -> object:
 
 
 class Executor:
-    """Like `torch.compile`, it takes a size, a stride or a scalar for a constant until a call brings another.
+    """Like `torch.compile`, an executor treats a size, a stride or a scalar as a constant until a call changes it.
 
-    Sizes stay constant `by_hand`, where they set the numbers of threads and registers.
+    With `by_hand`, sizes always stay constant, since they determine the numbers of threads and registers.
     """
 
     def __init__(self, definition: Definition, options: Options, by_hand: bool = False) -> None:
@@ -100,7 +108,10 @@ class Executor:
         return entry.run(arguments)
 
     def compare_ranks(self, inputs: Sequence[Any], device: DeviceLike) -> None:
-        """Raises if other processes are about to run on inputs that do not fit these."""
+        """Raise if other processes are about to run on inputs that do not fit these.
+
+        One process has nothing to check.
+        """
 
     def entry(self, inputs: Iterable[Any], device: DeviceLike = None) -> DispatchEntry:
         arguments = self._listed(inputs)
@@ -117,6 +128,7 @@ class Executor:
         return place, *[key(x) for key, x in zip(self._keys, inputs, strict=True)]
 
     def _enter(self, inputs: Sequence[Any], device: DeviceLike) -> DispatchEntry:
+        """Check inputs that were not seen before, compile for them if necessary, and remember their entry."""
         place = self._admit(inputs, device)
         with self._lock, gc_paused():
             self._given[:] = map(input_text, inputs)
@@ -154,7 +166,7 @@ class Executor:
         return self._compiled[key]
 
     def _whole(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """The inputs as the definition sees them."""
+        """Return the inputs as the definition sees them. A subclass replaces shards by whole tensors."""
         return inputs
 
     def _identity(self, translated: Fusion, inputs: Sequence[Any]) -> object:
@@ -172,6 +184,7 @@ class Executor:
         return prepared.compiled.run
 
     def _varies(self, fact: Fact, value: object) -> bool:
+        """Note the current value of a size, a stride or a scalar, and return whether it must be a run-time argument."""
         number, kind, _ = fact
         is_uploaded = kind == "value" and number not in self.definition.keyed
         if self._seen.setdefault(fact, value) != value and (is_uploaded or not self._has_fixed_sizes):
@@ -189,6 +202,7 @@ class Executor:
         return self.definition.inputs[number][1].contradictions(x)
 
     def _admit(self, inputs: Sequence[Any], device: DeviceLike) -> torch.device:
+        """Raise DefinitionError unless the inputs fit the definition, and return the device to run on."""
         if len(inputs) != len(self.definition.inputs):
             raise DefinitionError(f"the definition has {len(self.definition.inputs)} inputs, but got {len(inputs)}")
         for number, x in enumerate(inputs):
@@ -209,14 +223,14 @@ class Executor:
 
     def _device(self, inputs: Sequence[Any], asked: DeviceLike) -> torch.device:
         emulated = self.options.target == "emulator"
-        device = (
-            None if asked is None else torch.device("cuda", asked) if isinstance(asked, int) else torch.device(asked)
-        )
+        if isinstance(asked, int):
+            asked = torch.device("cuda", asked)
+        device = None if asked is None else torch.device(asked)
         owner = "the argument `device`"
         for number in self._placed:
             found = inputs[number].device
             if found.type != "cuda" and not (found.type == "cpu" and emulated):
-                hint = "; FUSILE_TARGET=emulator runs kernels on the CPU" * (found.type == "cpu")
+                hint = "; FUSILE_TARGET=emulator runs kernels on the CPU" if found.type == "cpu" else ""
                 raise DefinitionError(f"{self._title(number)} must be on a GPU, but is on the device {found}{hint}")
             if device is not None and (device.type != found.type or device.index not in (None, found.index)):
                 raise DefinitionError(f"{self._title(number)} is on the device {found}, but {owner} is {device}")
@@ -230,7 +244,7 @@ class Executor:
 
 
 def _counting_writes(run: BoxedFunction, aliased: Sequence[int]) -> BoxedFunction:
-    """Bumps the version counters of the inputs that are overwritten, so that autograd notices if it saved one."""
+    """Wrap `run` to bump the version counters of overwritten inputs, so that autograd notices if it saved one."""
 
     def counted(inputs: list[Any]) -> list[Any]:
         torch.autograd.graph.increment_version([inputs[number] for number in aliased])
@@ -240,5 +254,8 @@ def _counting_writes(run: BoxedFunction, aliased: Sequence[int]) -> BoxedFunctio
 
 
 def _detaching(run: BoxedFunction) -> BoxedFunction:
-    """Autograd must not record the part of a definition that calls and views happen to compute."""
+    """Wrap `run` to detach its inputs.
+
+    Otherwise autograd would record the part that library calls and views compute.
+    """
     return lambda inputs: run([x.detach() if isinstance(x, torch.Tensor) else x for x in inputs])

@@ -40,6 +40,8 @@ def executor_for(definition: Definition, options: Options, by_hand: bool = False
 
 
 class ChunkedExecutor(Executor):
+    """Runs a definition in which some axes are bound to streams."""
+
     def __init__(self, definition: Definition, options: Options) -> None:
         super().__init__(definition, options)
         self._has_fixed_sizes = True
@@ -50,7 +52,11 @@ class ChunkedExecutor(Executor):
         return Prepared(fusion, compile_fusion(fusion, {}, self.options, checked=True))
 
     def _placed_tensors(self, translation: Translation, translated: Fusion) -> Iterator[tuple[Tensor, Placement]]:
-        """Only an input or an output has all of an expanded axis."""
+        """Yield each placed tensor with its placement.
+
+        An intermediate tensor stores one element of an expanded axis, so only an input or an output can be cut along
+        one.
+        """
         definition = self.definition
         for name, placement in definition.placements.items():
             if value := translation.values.get(name):
@@ -70,7 +76,7 @@ class ChunkedExecutor(Executor):
 
 
 class ShardedExecutor(ChunkedExecutor):
-    """Its inputs are shards. Before each run, and before it compiles, the ranks make sure that they agree on them."""
+    """Runs a definition on a mesh. Its inputs are shards, and the ranks check that these agree before each run."""
 
     def __init__(self, definition: Definition, options: Options) -> None:
         super().__init__(definition, options)
@@ -95,13 +101,13 @@ class ShardedExecutor(ChunkedExecutor):
         return super().run(arguments, device)
 
     def compare_ranks(self, inputs: Sequence[Any], device: DeviceLike) -> None:
-        """Shapes that ran before are compared too, since another rank may have others that ran before."""
+        """Compare the inputs' shapes among ranks, even if they ran before: another rank may have other known shapes."""
         if not self._is_settled:
             self._agree(self._note(inputs, device))
 
     @property
     def _is_settled(self) -> bool:
-        """Whether the ranks have agreed on the only shapes that the definition takes."""
+        """Return whether the ranks have agreed on the only shapes that the definition accepts."""
         return self._is_static and bool(self._agreed)
 
     def _admit(self, inputs: Sequence[Any], device: DeviceLike) -> torch.device:
@@ -110,6 +116,7 @@ class ShardedExecutor(ChunkedExecutor):
         return super()._admit(inputs, device)
 
     def _note(self, inputs: Sequence[Any], device: DeviceLike) -> str:
+        """Return what this rank tells the others: the shapes of its inputs, or the reason why they are wrong."""
         try:
             if not self.find(inputs, device):
                 super()._admit(inputs, device)
@@ -142,7 +149,10 @@ class ShardedExecutor(ChunkedExecutor):
         )
 
     def _whole(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """Tensors with no data, alike on all ranks. A shard that is expanded may still differ from the next one."""
+        """Return meta tensors with the shapes of the whole inputs, which are the same on all ranks.
+
+        An axis that is sharded never counts as expanded, since two expanded shards may still hold different values.
+        """
         found = list(inputs)
         for number in self._placed:
             declared, sharding = self.definition.inputs[number][1], self._shardings[number]
@@ -177,7 +187,7 @@ class ShardedExecutor(ChunkedExecutor):
         return lambda inputs: prepared.compiled.run([*inputs, *prepared.positions])
 
     def _check_aliases(self, translated: Fusion) -> None:
-        """An output that is an input, with its new values, lies where that does."""
+        """Raise unless each output that is written over an input has that input's sharding."""
         for name, t in zip(self._results, translated.outputs, strict=True):
             if t in translated.inputs and (asked := self.definition.sharding_of(name)):
                 actual = self._shardings[number := translated.inputs.index(t)] or Sharding(asked.mesh)

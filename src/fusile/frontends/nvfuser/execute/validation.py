@@ -1,4 +1,4 @@
-"""Compares what a definition gives with the user's references, or with the reference meaning of its ops."""
+"""Compares a definition's results with the user's references, or with the results of the reference interpreter."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,10 @@ ROUNDINGS = 4  # units in the last place that an element may be off, and again f
 def validated(
     executor: Executor, inputs: Sequence[Any], references: Sequence[torch.Tensor] | None, device: DeviceLike
 ) -> list[torch.Tensor]:
-    """Raises AssertionError. Without references, the inputs that are aliased are compared too."""
+    """Run the definition and return its outputs. Raise AssertionError if they are wrong.
+
+    Without `references`, the inputs that the definition overwrites are compared too.
+    """
     executor.compare_ranks(inputs, device)
     prepared = executor.entry(inputs, device).prepared
     fusion, arguments = prepared.fusion, [*inputs, *prepared.positions]
@@ -40,7 +43,8 @@ def validated(
             got, wanted = (
                 t.to(got.device, torch.complex128 if t.is_complex() else torch.float64) for t in (got, wanted)
             )
-            sizes = wanted[wanted.isfinite() & (wanted != 0)].abs()  # one that cancelled has the error of a typical one
+            # An element that is small through cancellation has the absolute error of a typical element.
+            sizes = wanted[wanted.isfinite() & (wanted != 0)].abs()
             rtol, atol = tolerance, tolerance * (sizes.median().item() if len(sizes) else 0)
         else:
             rtol = atol = 0
@@ -67,7 +71,7 @@ def _overwrites(op: object, t: object) -> bool:
 
 
 def _tolerance(fusion: Fusion, inputs: Sequence[Any]) -> float:
-    """One step of the narrowest float that is computed, and the roundings of the arithmetic."""
+    """Return the relative tolerance: one ulp of the narrowest float type, plus the roundings of the arithmetic."""
     sizes = Environment()
     sizes.bind(fusion.inputs, inputs, fusion.measures)
     loops = [op for op in fusion.ops if isinstance(op, Loop)]

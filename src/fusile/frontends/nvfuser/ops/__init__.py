@@ -1,4 +1,4 @@
-"""The functions behind `fd.ops`. Their parameters have nvFuser's names."""
+"""This package holds the functions behind `fd.ops`. Their parameters have nvFuser's names."""
 
 from fusile.frontends.nvfuser.ops import (  # noqa: F401
     attention,

@@ -1,4 +1,4 @@
-"""Attention and its gradient, which PyTorch runs."""
+"""Defines attention and its gradient, which run as calls of PyTorch's flash attention."""
 
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from fusile.torch_api.attention import flash, flash_backward
 
 
 def _like(ctx: OpContext, x: Value, shape: Shape) -> Tensor:
-    """Flash attention lays out each result like the operand that it belongs to."""
+    """Return a new result tensor with the axis order of `x`, which is how flash attention lays out its results."""
     order = [axis for axis in x.t.slowest_first() if axis != x.rank - 1]
     return ctx.b.tensor(shape, x.dtype, dense_strides(shape, [*order, x.rank - 1]))
 
@@ -39,7 +39,7 @@ def _attention(
     is_causal: object = None,
     scale: object = None,
 ) -> Any:
-    """The result, the log of each row's sum of exponentials, and the state of dropout's generator in two parts."""
+    """Return the result, each row's logsumexp, and the seed and the offset of dropout's generator."""
     _check_heads(ctx, query, key, value)
     state = ctx.b.tensor((const(2),), torch.uint64), ctx.b.tensor((), torch.uint64)
     results = (
@@ -50,7 +50,8 @@ def _attention(
     settings = ctx.on_host(dropout_p, 0.0), bool(ctx.on_host(is_causal)), ctx.on_host(scale)
     values = ctx.call(partial(as_typed, _attend), (query, key, value, bias, mask, *settings), results)
     heads = _heads(ctx, query, key, value, settings[0])
-    ctx.label(*[f"{heads}.."] * (3 + bool(bias) + bool(mask)), f"{heads}..", f"{heads}.", ".", "")
+    matrices = [f"{heads}.." for x in (query, key, value, bias, mask) if x]
+    ctx.label(*matrices, f"{heads}..", f"{heads}.", ".", "")
     return values
 
 
@@ -81,7 +82,10 @@ def _attention_backward(
 
 
 def _heads(ctx: OpContext, query: Value, key: Value, value: Value, dropout: float) -> str:
-    """Labels for the axes along which attention is independent. What dropout draws depends on all of them."""
+    """Return labels for the batch and head axes, along which attention can be cut.
+
+    With dropout no axis can be cut, since the random numbers depend on the whole shape.
+    """
     ctx.draws_in_a_library |= bool(dropout)
     axes = zip(letters(query.rank - 2), query.shape, key.shape, value.shape, strict=False)
     return "".join(letter if q is k is v and not dropout else "." for letter, q, k, v in axes)
@@ -90,6 +94,7 @@ def _heads(ctx: OpContext, query: Value, key: Value, value: Value, dropout: floa
 def _attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: Any, mask: Any, p: float, causal: bool, scale: float | None
 ) -> tuple[torch.Tensor, ...]:
+    """Run flash attention. With a bias or a mask, which it does not take, compute attention in fp32 instead."""
     batch = q.shape[:-3]
     if bias is None and mask is None:
         q, k, v = (t.flatten(0, -4) for t in (q, k, v))

@@ -1,4 +1,4 @@
-"""Ops that make a tensor from sizes and scalars, at random or not."""
+"""Defines the ops that make a tensor from sizes and scalars, including random tensors."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from fusile.ir.ops import Operand, Shape, Tensor
 from fusile.ir.philox import SEED_BOUNDS
 
 _KEY_STEP = 0x1E3779B97F4A7C15  # odd, so that every draw from one seed has a key of its own
-_DRAWS = 4  # at most, for one op
+_DRAWS = 4  # the most tensors of random words that one op draws
 
 
 def _extents(ctx: OpContext, shape: Sequence[object]) -> Shape:
@@ -47,7 +47,7 @@ def _iota(
 
 
 class _Draws:
-    """Philox words under the keys of one op. Without a seed of the user's, PyTorch's generator gives one."""
+    """Generates the Philox words of one random op. If the user gives no seed, PyTorch's generator provides one."""
 
     def __init__(
         self, ctx: OpContext, shape: Shape, dtype: torch.dtype, seed: object = None, offset: object = None
@@ -77,7 +77,7 @@ class _Draws:
         return self.b.apply("bitwise_right_shift", words, constant(32 - count, torch.int64))
 
     def fraction(self) -> Tensor:
-        """Uniform in [0, 1), in steps that the arithmetic type holds exactly."""
+        """Return uniform numbers in [0, 1), in steps that the arithmetic type holds exactly."""
         if self.wide == torch.float32:
             return self.apply("mul", self._bits(24), 2.0**-24)
         return self.apply("mul", self.apply("fma", self._bits(21), 2.0**32, self._bits(32)), 2.0**-53)
@@ -95,12 +95,13 @@ def _program_seed(ctx: OpContext) -> Tensor:
 def _between(ctx: OpContext, draws: _Draws, minval: object, maxval: object, dtype: torch.dtype) -> Value:
     low, high = (ctx.operand(ctx.scalar(x), draws.wide) for x in (minval, maxval))
     drawn = ctx.b.cast(draws.apply("fma", draws.fraction(), draws.apply("sub", high, low), low), dtype)
-    reached = ctx.b.apply("eq", drawn, ctx.b.apply("copy", high, dtype=dtype))  # by rounding; that end is excluded
+    # Rounding can reach the upper bound, which must be excluded.
+    reached = ctx.b.apply("eq", drawn, ctx.b.apply("copy", high, dtype=dtype))
     return Value.of(ctx.b.apply("where", reached, low, drawn, dtype=dtype))
 
 
 def _around(ctx: OpContext, draws: _Draws, mean: object, std: object, dtype: torch.dtype) -> Value:
-    """By the method of Box and Muller."""
+    """Return normally distributed numbers, by the Box-Muller transform."""
     radius = draws.apply("sqrt", draws.apply("mul", draws.apply("log", draws.apply("sub", 1, draws.fraction())), -2))
     unit = draws.apply("mul", radius, draws.apply("cos", draws.apply("mul", draws.fraction(), math.tau)))
     scale, shift = (ctx.operand(ctx.scalar(x), draws.wide) for x in (std, mean))

@@ -1,4 +1,4 @@
-"""Ops that read or write at positions that a tensor or a scalar holds."""
+"""Defines the ops that read or write at positions which a tensor or a scalar holds."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from fusile.ir.ops import Operand, Shape, Tensor, replaced
 
 
 def _positions(index: Value, rank: int | None = None) -> Tensor:
-    """Floats are cut to integers. Thunder's cross-entropy gives them."""
+    """Check an index tensor and return it. Floats are allowed and truncated, since Thunder's cross-entropy has them."""
     if index.dtype not in (torch.int32, torch.int64, torch.float32, torch.float64):
         raise DefinitionError(f"an index must be Int, Int32, Float or Double, not {DATA_TYPES[index.dtype]}")
     if rank not in (None, index.rank):
@@ -40,7 +40,7 @@ def _check_inside(ctx: OpContext, index: Value, other: Value, but: int | None = 
 
 @op("index_select")
 def _index_select(ctx: OpContext, arg: Value, index: Value, dim: int) -> Value:
-    """The index may have been broadcast along the tensor's other axes."""
+    """Select slices along `dim`. The index may already have been broadcast along the tensor's other axes."""
     axis, positions = axis_of(dim, arg.rank), _positions(index)
     if len(real := [n for n in index.shape if n is not ONE]) > 1:
         raise DefinitionError(f"the index must have one axis, but has {len(real)}")
@@ -113,7 +113,7 @@ def _embedding(
     scale_grad_by_freq: object = None,
     sparse: object = None,
 ) -> Value:
-    """The weight is left as it is. Only `max_norm` and `norm_type` matter to the result."""
+    """Look up rows of the weight, which is never changed. Of the options, only `max_norm` and `norm_type` matter."""
     rows = _positions(input)
     if weight.rank != 2:
         raise DefinitionError(f"the weight must have two axes, but has {weight.rank}")

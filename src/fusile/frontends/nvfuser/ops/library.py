@@ -1,4 +1,4 @@
-"""Ops that PyTorch's libraries run: matrix products and sorts."""
+"""Defines the ops that run as calls of PyTorch's libraries: matmuls and sorts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +15,7 @@ from fusile.ir.ops import Shape, replaced
 
 
 def as_typed(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A definition names its own types, whatever autocast says."""
+    """Call `target` with autocast off, since a definition states its own types."""
     kind = args[0].device.type
     if not torch.is_autocast_enabled(kind):
         return target(*args, **kwargs)
@@ -24,6 +24,7 @@ def as_typed(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def letters(count: int) -> str:
+    """Return `count` distinct axis labels. Axes beyond the alphabet get a dot, and so cannot be cut."""
     return ascii_lowercase[:count].rjust(count, ".")
 
 
@@ -45,7 +46,9 @@ def _matmul(ctx: OpContext, arg1: Value, arg2: Value) -> Value:
     ctx.extents.match(arg1.shape[-1], arg2.shape[-min(arg2.rank, 2)], "the axis that is summed over")
     shape = (*ctx.broadcast(arg1.shape[:-2], arg2.shape[:-2]), *arg1.shape[-2:-1], *arg2.shape[1:][-1:])
     result = _library_matmul(ctx, _multiply, [arg1, arg2], shape)
-    batch, m, n = letters(max(arg1.rank, arg2.rank, 2) - 2), "M" * (arg1.rank > 1), "N" * (arg2.rank > 1)
+    batch = letters(max(arg1.rank, arg2.rank, 2) - 2)
+    m = "M" if arg1.rank > 1 else ""
+    n = "N" if arg2.rank > 1 else ""
     ctx.label(f"{batch}{m}K", f"{batch}K{n}", batch + m + n, fills=bool(m and n))
     return result
 
@@ -57,11 +60,12 @@ def _linear(ctx: OpContext, arg1: Value, arg2: Value, bias: Value | None = None)
     ctx.extents.match(arg1.shape[-1], arg2.shape[-1], "the axis that is summed over")
     if bias:
         ctx.extents.match(arg2.shape[0], bias.shape[0], "the axis of the bias")
-    result = _library_matmul(
-        ctx, _affine, [arg1, arg2, *([bias] if bias else [])], (*arg1.shape[:-1], *arg2.shape[:-1])
-    )
-    rows, n = letters(arg1.rank - 1), "N" * (arg2.rank > 1)
-    ctx.label(f"{rows}K", f"{n}K", *[n] * bool(bias), rows + n, window="K", fills=bool(rows and n))
+    operands = [arg1, arg2, bias] if bias else [arg1, arg2]
+    result = _library_matmul(ctx, _affine, operands, (*arg1.shape[:-1], *arg2.shape[:-1]))
+    rows = letters(arg1.rank - 1)
+    n = "N" if arg2.rank > 1 else ""
+    operand_labels = [f"{rows}K", f"{n}K", n][: len(operands)]
+    ctx.label(*operand_labels, rows + n, window="K", fills=bool(rows and n))
     return result
 
 
@@ -73,7 +77,7 @@ def _affine(
     window: tuple[int, int] = (0, 0),
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Of the parts that are summed, only the first has the bias."""
+    """Compute a linear layer. If K is cut into parts, only the part whose `window` starts at 0 adds the bias."""
     bias = None if window[0] else bias
     return F.linear(x, weight, bias) if out is None else _multiply(x, weight.t(), bias, out=out)
 
@@ -81,7 +85,7 @@ def _affine(
 def _multiply(
     a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None, *, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """`torch.matmul` mistakes the shape of an `out` that has gaps."""
+    """Compute a matmul, into `out` if it is given. `torch.matmul` itself mistakes the shape of an `out` with gaps."""
     if out is None:
         return torch.matmul(a, b)
     if out.dim() > 3 and not out.is_contiguous():
@@ -93,12 +97,18 @@ def _multiply(
     else:
         plain, biased = torch.bmm, torch.baddbmm
         a, b, flat = (x.expand(*out.shape[:-2], -1, -1).flatten(0, -3) for x in (a, b, out))
-    (plain if bias is None else partial(biased, bias))(a, b, out=flat)
+    if bias is None:
+        plain(a, b, out=flat)
+    else:
+        biased(bias, a, b, out=flat)
     return out
 
 
 def grouped_mm(ctx: OpContext, mat1: Value, mat2: Value, offsets: Value) -> Value:
-    """`offsets` has the end of each group, along the axis that a matrix lacks beside a batch of them."""
+    """Call the library's grouped matmul. `offsets` holds the end of each group.
+
+    The ranks of the operands decide which axis is grouped: M for (2, 3), K for (2, 2), and N for (3, 2).
+    """
     ranks = mat1.rank, mat2.rank
     if ranks not in ((2, 2), (2, 3), (3, 2)) or (offsets.rank, offsets.dtype) != (1, torch.int32):
         raise DefinitionError("it takes a matrix, a matrix or a batch of them, and a vector of Int32 offsets")
@@ -119,7 +129,7 @@ def _grouped(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.T
 
 
 def _aligned(x: torch.Tensor) -> torch.Tensor:
-    """The grouped product needs rows, or columns, that start at multiples of 16 bytes. A chunk's may not."""
+    """Return `x`, or a padded copy if its rows or columns do not start at multiples of 16 bytes, as in some chunks."""
     *outer, least = sorted(x.stride(), reverse=True)
     unit = 16 // x.itemsize
     if least == 1 and 1 in x.stride()[-2:] and not x.data_ptr() % 16 and not any(step % unit for step in outer):

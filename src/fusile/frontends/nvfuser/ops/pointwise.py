@@ -1,4 +1,4 @@
-"""Ops on single elements, of tensors or of scalars. Most are rules of ATen ops, under nvFuser's type rules."""
+"""Defines the elementwise ops, on tensors and on scalars. Most reuse ATen's rules, with nvFuser's type promotion."""
 
 import math
 import operator
@@ -39,7 +39,10 @@ def elementwise(
     dtype: torch.dtype,
     eager: Callable[..., torch.Tensor] | None = None,
 ) -> Term:
-    """`compute` of the terms in their `types`, as a `dtype`. With complex operands, `eager` is called instead."""
+    """Cast the terms to `types`, apply `compute`, and return the result as `dtype`.
+
+    Constant scalars are folded. Kernels have no complex types, so with complex operands `eager` is called instead.
+    """
     values = [x for x in terms if isinstance(x, Value)]
     scalars = [x for x in terms if isinstance(x, Scalar)]
     known, sources = None, frozenset[int]().union(*(x.sources for x in scalars))
@@ -68,7 +71,7 @@ def elementwise(
 
 
 def _fold(write: Callable[..., Term], scalars: Sequence[Scalar]) -> Number:
-    """What an op gives for known scalars, by its reference meaning."""
+    """Evaluate an op on known scalars with the reference interpreter."""
     host = OpContext(torch.device("cpu"), Extents())
     result = write(host, *(Value.of(host.b.apply("copy", rounded(x.value, x.dtype))) for x in scalars))
     assert isinstance(result, Value)
@@ -80,7 +83,7 @@ def _fold(write: Callable[..., Term], scalars: Sequence[Scalar]) -> Number:
 
 
 def _on_sizes(ctx: OpContext, name: str, terms: Sequence[Term]) -> Scalar | None:
-    """Integer arithmetic stays an expression, so that it can give a size."""
+    """Return integer arithmetic on sizes as an expression, so that it can serve as a size. Otherwise return None."""
     scalars = [x for x in terms if isinstance(x, Scalar) and x.dtype == torch.int64]
     forms = [expr(x.form) for x in scalars if isinstance(x.form, int | Expr)]
     if len(forms) < len(terms) or all(e.value is not None for e in forms):
@@ -98,7 +101,11 @@ def _on_sizes(ctx: OpContext, name: str, terms: Sequence[Term]) -> Scalar | None
 
 
 def _define(names: str, arity: int, rule: TypeRule, compute: Compute | None = None, predicate: bool = False) -> None:
-    """By default, an op is the function of the table that has its name."""
+    """Register elementwise ops under each of `names`.
+
+    `rule` gives the type to compute in, and a `predicate` returns Bool. Without `compute`, an op is the function of the
+    same name in ir/functions.py.
+    """
 
     def write(name: str, ctx: OpContext, *given: object) -> Term:
         if len(given) != arity:
@@ -108,7 +115,12 @@ def _define(names: str, arity: int, rule: TypeRule, compute: Compute | None = No
             return terms[0]  # with its layout
         dtype = rule(*terms)
         function, eager = compute or partial(_function, name), _EAGER.get(name) or getattr(torch, name, None)
-        result = torch.bool if predicate else dtype.to_real() if name in ("abs", "real", "imag") else dtype
+        if predicate:
+            result = torch.bool
+        elif name in ("abs", "real", "imag"):
+            result = dtype.to_real()
+        else:
+            result = dtype
         if dtype.is_complex and name in _REAL_ONLY:
             raise DefinitionError("it does not take complex numbers")
         return _on_sizes(ctx, name, terms) or elementwise(ctx, function, terms, [dtype] * arity, result, eager)
@@ -117,7 +129,7 @@ def _define(names: str, arity: int, rule: TypeRule, compute: Compute | None = No
 
 
 def _function(name: str, s: Site, *operands: Argument) -> Tensor:
-    """Arithmetic on bool is that of integers."""
+    """Apply a function of the IR. Arithmetic on bool is done in int32."""
     wide = torch.int32 if s.dtype == torch.bool and not name.startswith("bitwise") else s.dtype
     return s.apply(name, *(s.operand(x, wide) for x in operands), dtype=wide)
 
@@ -145,7 +157,7 @@ def _compare(name: str, s: Site, a: Argument, b: Argument) -> Tensor:
 
 
 def _logical_right_shift(s: Site, a: Argument, b: Argument) -> Tensor:
-    """One step that clears the sign, and then the rest."""
+    """Shift right without sign extension: shift by one and clear the sign bit, and then shift by the rest."""
     half = _function("bitwise_and", s, _function("bitwise_right_shift", s, a, 1), torch.iinfo(s.dtype).max)
     shifted = _function("bitwise_right_shift", s, half, _function("sub", s, b, 1))
     return s.b.apply("where", s.b.apply("eq", s.operand(b), s.operand(0)), s.operand(a), shifted)

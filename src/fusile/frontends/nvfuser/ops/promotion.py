@@ -1,4 +1,4 @@
-"""nvFuser's rules for the type in which an op computes."""
+"""Implements nvFuser's type promotion, which decides the type in which an op computes."""
 
 import functools
 
@@ -9,12 +9,12 @@ from fusile.ir.dtypes import arithmetic_type
 
 
 def is_integral(dtype: torch.dtype) -> bool:
-    """Bool is, too."""
+    """Return whether the type is an integer type or bool."""
     return not dtype.is_floating_point and not dtype.is_complex
 
 
 def promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    """PyTorch promotes neither fp8 nor uint64."""
+    """Return the common type of two types. This extends PyTorch's rule to fp8 and uint64, which it refuses."""
     if a == b or _kind(a) != _kind(b):
         higher, lower = sorted((a, b), key=_kind, reverse=True)
         return torch.complex128 if higher.is_complex and lower == torch.float64 else higher
@@ -26,12 +26,19 @@ def promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
 
 
 def common(*terms: Term) -> torch.dtype:
-    """A tensor with axes outranks one with none, and that a scalar. A lower rank counts only if its kind is higher."""
+    """Return the common type of an op's operands.
+
+    A tensor with axes outranks a tensor without, which outranks a scalar. An operand of lower rank counts only if its
+    kind is higher. So a Half tensor plus a Double scalar is Half, but an Int tensor plus a Double scalar is Double.
+    """
     if len({x.dtype for x in terms}) == 1:
         return terms[0].dtype
     ranks: dict[int, torch.dtype] = {}
     for x in terms:
-        rank, dtype = (0, arithmetic_type(x.dtype)) if isinstance(x, Scalar) else (1 + bool(x.shape), x.dtype)
+        if isinstance(x, Scalar):
+            rank, dtype = 0, arithmetic_type(x.dtype)
+        else:
+            rank, dtype = (2 if x.shape else 1), x.dtype
         ranks[rank] = promoted(ranks.get(rank, dtype), dtype)
     return functools.reduce(lambda lower, higher: outranked(higher, lower), (ranks[rank] for rank in sorted(ranks)))
 
@@ -43,11 +50,16 @@ def outranked(higher: torch.dtype, lower: torch.dtype) -> torch.dtype:
 
 
 def _kind(dtype: torch.dtype) -> int:
-    return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+    """Rank the kinds of types: bool, then integers, then floats, then complex numbers."""
+    if dtype.is_complex:
+        return 3
+    if dtype.is_floating_point:
+        return 2
+    return 0 if dtype == torch.bool else 1
 
 
 def arithmetic(*terms: Term) -> torch.dtype:
-    """Arithmetic on narrow floats yields fp32, and callers cast back."""
+    """Return the type of an arithmetic result. Narrow floats give fp32, and the user casts back."""
     return arithmetic_type(common(*terms))
 
 

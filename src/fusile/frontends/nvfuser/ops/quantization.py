@@ -1,4 +1,4 @@
-"""Block quantization, and the layouts of its scales. A tensor of FP4 has the shape of its bytes, as in PyTorch."""
+"""Defines block quantization and the layouts of its scales. As in PyTorch, an FP4 tensor's shape counts bytes."""
 
 from dataclasses import replace
 
@@ -14,6 +14,7 @@ from fusile.ir.ops import Tensor
 
 
 def demand(name: str, x: Value, dtypes: tuple[torch.dtype, ...], ranks: tuple[int, ...] = ()) -> None:
+    """Raise DefinitionError unless the argument `name` has one of these types and ranks, and is not empty."""
     if x.dtype not in dtypes:
         raise DefinitionError(
             f"`{name}` must be {' or '.join(str(DATA_TYPES[d]) for d in dtypes)}, not {DATA_TYPES[x.dtype]}"
@@ -25,6 +26,7 @@ def demand(name: str, x: Value, dtypes: tuple[torch.dtype, ...], ranks: tuple[in
 
 
 def number(ctx: OpContext, name: str, x: Value) -> Tensor:
+    """Return an fp32 tensor of one element as a tensor without axes."""
     demand(name, x, (torch.float32,))
     for n in x.shape:
         ctx.extents.match(n, ONE, f"an axis of {name}")
@@ -36,7 +38,7 @@ def example(ctx: OpContext, size: Expr) -> int:
 
 
 def bits(ctx: OpContext, x: Value) -> Tensor:
-    """Kernels hold as bytes the types that they cannot compute with."""
+    """Return the tensor as kernels hold it, which is as bytes for the types that they cannot compute with."""
     return ctx.whole(x) if x.dtype not in CODES else ctx.retyped(ctx.whole(x, in_memory=True), torch.uint8)
 
 
@@ -67,7 +69,7 @@ def cast_from_fp4(ctx: OpContext, x: Value) -> Value:
 def _quantize(
     ctx: OpContext, x: Value, global_scale: Value | None, block_size: int, dtype: DataType
 ) -> tuple[Value, Tensor]:
-    """The values, and the scales as kernels hold them."""
+    """Return the quantized values, and the block scales as kernels hold them."""
     if (torch_dtype(dtype), block_size) == (FP4, NVFP4_BLOCK):
         overall = number(ctx, "global_scale", global_scale) if global_scale else None
         packed, scales = block_scales.quantize_nvfp4(ctx.b, _in_blocks(ctx, x, block_size), overall)
@@ -89,7 +91,10 @@ def _plain(ctx: OpContext, scales: Tensor) -> Value:
 
 
 def _laid_out(ctx: OpContext, scales: Tensor, storage: Tensor) -> Value:
-    """The layout is only how it is stored. Ops see the plain scales, and the caller the corner of the storage."""
+    """Return scales that are stored swizzled. Later ops still see the plain scales.
+
+    The caller receives a view of the storage's top left corner, with the shape of the plain scales.
+    """
     corner = ctx.b.as_view(ctx.b.view(storage, scales.shape, lambda *at: at))
     return replace(_plain(ctx, scales), stored=_as_scales(ctx, corner))
 

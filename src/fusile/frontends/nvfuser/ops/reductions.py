@@ -1,4 +1,4 @@
-"""Reductions and scans. Narrow floats are accumulated in fp32 and rounded once."""
+"""Defines reductions and scans. Narrow floats are accumulated in fp32 and rounded once."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -34,6 +34,7 @@ def _left(shape: Shape, axes: Sequence[int], keepdim: bool) -> Shape:
 
 
 def _widened(ctx: OpContext, combiner: Combiner, t: Tensor) -> tuple[Combiner, Tensor]:
+    """Return the combiner and the operand to reduce with. On bool, a sum is a maximum and a product is a minimum."""
     if t.dtype.is_complex and combiner in (MAX, MIN):
         raise DefinitionError("complex numbers have no order")
     if t.dtype == torch.bool:
@@ -113,7 +114,7 @@ def _var(ctx: OpContext, arg: Value, dims: Dims, correction: int = 1, keepdim: b
 
 @op("welford")
 def _welford(ctx: OpContext, arg: Value, dims: Dims) -> tuple[Value, ...]:
-    """The mean, the sum of squared deviations, and the count."""
+    """Return the mean, the sum of squared deviations, and the count."""
     axes, wide = _axes(arg, dims), arithmetic_type(arg.dtype)
     if not wide.is_floating_point:
         raise DefinitionError(f"it takes only floats, not {DATA_TYPES[arg.dtype]}")

@@ -1,6 +1,7 @@
-"""Products of FP4 or FP8 matrices with their scales. Both become bf16 exactly, so any GPU with tensor cores runs them.
+"""Defines matmuls of FP4 or FP8 operands with scales.
 
-Block scales are read in the layout of compose/scale_layout.py. Other scales are fp32, for a tensor or for its rows.
+Both operands are converted exactly to bf16, so any GPU with tensor cores can run these. Block scales are read in the
+layout of compose/scale_layout.py. Other scales are fp32, with one for the whole tensor or one for each row.
 """
 
 from collections.abc import Callable
@@ -26,13 +27,17 @@ from fusile.ir.ops import Operand, Reduce, Tensor
 _BF16, _F32 = torch.bfloat16, torch.float32
 _MAKE_SCALES = ("nv_block_quantize", "nv_grouped_block_quantize", "preprocess_grouped_matmul_input_sf")
 
-Rows = Callable[[Expr], Tensor]  # given the rows of the storage, where each of the matrix's lies
+# Given the number of rows in a scale storage, this returns the storage row for each row of the matrix.
+Rows = Callable[[Expr], Tensor]
 
 
 def _operand(
     ctx: OpContext, side: int, matrix: Value, scale: Value, rows: Rows | None = None
 ) -> tuple[Tensor, Operand]:
-    """The matrix as bf16 [..., rows, K], and what its sums must yet be multiplied by: a number, or [..., rows]."""
+    """Return an operand as bf16 [..., rows, K], and the scale that the epilogue must still apply to the sums.
+
+    That scale is one number, or has the shape [..., rows]. `side` is 1 for the left operand and 2 for the right one.
+    """
     b, name = ctx.b, f"scale{side}"
     demand(f"mat{side}", matrix, (FP4, E4M3, torch.float8_e5m2))
     demand(name, scale, (E4M3,) if matrix.dtype == FP4 else (E8M0, _F32))
@@ -56,7 +61,7 @@ def _operand(
 
 
 def _for_rows(ctx: OpContext, name: str, scale: Value, matrix: Tensor, summed: int) -> Tensor:
-    """One number; or the matrix's shape with 1 for the axis that is summed over, or without that axis."""
+    """Check an fp32 scale, and return it as one number or as [..., rows]. It may have a K axis of extent 1."""
     shape, wanted = list(scale.shape), matrix.shape[:-1]
     if all(n is ONE for n in shape):
         return number(ctx, name, scale)
@@ -70,6 +75,7 @@ def _for_rows(ctx: OpContext, name: str, scale: Value, matrix: Tensor, summed: i
 
 
 def _block_scales(ctx: OpContext, name: str, scale: Value, shape: tuple[Expr, ...], rows: Rows | None) -> Tensor:
+    """Return the block scales as a plain tensor of `shape`, reading them from their swizzled storage if necessary."""
     if scale.rank != len(shape):
         raise DefinitionError(f"`{name}` must have {len(shape)} axes like its matrix, not {scale.rank}")
     if not scale.is_plain_scales and _comes_from_scales(ctx, scale.t):
@@ -90,18 +96,21 @@ def _block_scales(ctx: OpContext, name: str, scale: Value, shape: tuple[Expr, ..
 
 
 def _comes_from_scales(ctx: OpContext, t: Tensor) -> bool:
+    """Return whether `t` was derived from the result of an op that makes block scales."""
     sources = {t}
     for made in reversed(ctx.b.ops):
         if sources.intersection(made.outputs):
             if made.origin.op in _MAKE_SCALES:
                 return True
-            sources.update(() if isinstance(made, Reduce) else made.inputs)
+            if not isinstance(made, Reduce):
+                sources.update(made.inputs)
     return False
 
 
 def _finish(
     ctx: OpContext, sums: Tensor, scales: list[Operand], bias: Tensor | None, beta: Value | None, dtype: DataType
 ) -> Value:
+    """Build the epilogue, which applies the scales, adds `beta * bias`, and rounds to `dtype`."""
     b = ctx.b
     if torch_dtype(dtype) not in FLOATS:
         raise DefinitionError(f"the result must be Float, BFloat16 or Half, not {dtype}")
@@ -119,7 +128,7 @@ def _as_column(ctx: OpContext, scale: Operand) -> Operand:
 
 def _check_pair(ctx: OpContext, mat1: Value, mat2: Value, rank: int, requantizes: object) -> None:
     if requantizes:
-        raise DefinitionError("the product does not quantize its result; follow it with nv_block_quantize")
+        raise DefinitionError("the matmul does not quantize its result; follow it with nv_block_quantize")
     if (mat1.rank, mat2.rank) != (2, rank) or (mat1.dtype == FP4) != (mat2.dtype == FP4):
         raise DefinitionError(f"it takes operands with 2 and {rank} axes, both FP4 or both FP8")
     ctx.extents.match(mat1.shape[-1], mat2.shape[-2], "the axis that is summed over")
@@ -210,11 +219,11 @@ def _grouped_mm(
     output_block_scale_dtype: DataType = DataType.BFloat16,
     output_gamma: bool = False,
 ) -> Value | tuple[Value, None, None]:
-    """With scales, each group's block scales start at the next multiple of 128 rows."""
+    """Define a grouped matmul. With scales, each group's block scales start at the next multiple of 128 rows."""
     if not any((scale1, scale2, alpha, bias, beta)):
         return library.grouped_mm(ctx, mat1, mat2, offsets)
     if not (scale1 and scale2):
-        raise DefinitionError("a scaled product needs both scales")
+        raise DefinitionError("a scaled matmul needs both scales")
     _check_pair(ctx, mat1, mat2, 3, output_block_scale_size or output_gamma)
     group_count(ctx, offsets=offsets)
     b, i, groups = ctx.b, Integers(ctx.b), Groups.of(ctx.b, ctx.whole(offsets), mat1.shape[0])
@@ -237,7 +246,10 @@ def _by_starts(
     sf_offsets: Value,
     dtype: DataType = DataType.BFloat16,
 ) -> Value:
-    """Group e has `problem_sizes[e, 0]` rows from `expert_offsets[e]` on, and must start where the one before ends."""
+    """Define a grouped matmul in which group e has `problem_sizes[e, 0]` rows, from `expert_offsets[e]` on.
+
+    Each group must start where the one before it ends.
+    """
     _check_pair(ctx, mat1, mat2, 3, False)
     group_count(ctx, expert_offsets=expert_offsets, sf_offsets=sf_offsets)
     demand("problem_sizes", problem_sizes, OFFSETS, (2,))

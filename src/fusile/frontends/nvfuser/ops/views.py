@@ -1,4 +1,4 @@
-"""Ops that move elements by position, and those that ask for sizes."""
+"""Defines the ops that only move elements, such as reshape and pad, and the ops that return sizes."""
 
 from collections.abc import Sequence
 
@@ -108,7 +108,7 @@ def _slice(
     strides: Sequence[object] | None = None,
     manual_normalization: bool = False,
 ) -> Value:
-    """Bounds count from the end if negative, and are clamped, as in Python."""
+    """Slice every axis. As in Python, a negative bound counts from the end, and bounds are clamped."""
     starts, ends, steps = ctx.sizes(start_indices), ctx.sizes(end_indices), ctx.sizes(strides or [1] * arg.rank)
     if not len(starts) == len(ends) == len(steps) == arg.rank:
         raise DefinitionError(f"it needs a start, an end and a stride for each of the tensor's {arg.rank} axes")
@@ -125,14 +125,14 @@ def _slice(
     t = ctx.b.view(
         source, shape, lambda *at: [start + i * step for i, (start, _, step) in zip(at, bounds, strict=True)]
     )
-    return Value.of(
-        ctx.as_view(t) if ctx.b.storage(source) in ctx.in_memory else t
-    )  # or all of the source would be stored
+    # A slice is an alias only of a tensor that is in memory anyway. Otherwise all of its source would be stored.
+    is_in_memory = ctx.b.storage(source) in ctx.in_memory
+    return Value.of(ctx.as_view(t) if is_in_memory else t)
 
 
 @op("pad")
 def _pad(ctx: OpContext, arg: Value, pad_widths: Sequence[object], value: object = None) -> Value:
-    """The widths come in pairs, for the last axis first."""
+    """Pad with a constant. The widths come in (before, after) pairs, starting with the last axis."""
     widths = ctx.sizes(pad_widths)
     if len(widths) % 2 or len(widths) > 2 * arg.rank:
         raise DefinitionError(f"it takes two widths for each of at most {arg.rank} axes, but got {len(widths)}")
@@ -145,7 +145,7 @@ def _pad(ctx: OpContext, arg: Value, pad_widths: Sequence[object], value: object
 
 @op("cat")
 def _cat(ctx: OpContext, tensors: Sequence[Value], dim: int = 0, manual_padding: bool = False) -> Value:
-    """With `manual_padding`, each part has been padded to the result's shape already."""
+    """Concatenate tensors. With `manual_padding`, each part has already been padded to the result's shape."""
     if not tensors or not all(isinstance(x, Value) for x in tensors):
         raise DefinitionError("it takes a list of one or more tensors")
     if manual_padding:

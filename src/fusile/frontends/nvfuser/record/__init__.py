@@ -1,1 +1,1 @@
-"""Records a user's calls as data, which can be printed, compared and translated again."""
+"""This package records a user's calls as data, which can be printed, compared and translated again."""

@@ -1,4 +1,4 @@
-"""What a definition says of its inputs, and whether the given ones agree."""
+"""Describes the inputs that a definition declares, and checks actual inputs against those declarations."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ Contiguity = tuple[bool | None, ...]  # from the slowest axis in memory to the f
 
 
 def compute_tensor_descriptor(sizes: Sequence[int], strides: Sequence[int]) -> tuple[list[bool | None], list[int]]:
-    """The `contiguity` and `stride_order` of a layout. An axis with no stride keeps its place in the order."""
+    """Return the `contiguity` and the `stride_order` of a layout. An axis with stride 0 keeps its place in the order.
+
+    Sizes [4, 8] with strides [1, 4] give the contiguity [True, True] and the stride order [0, 1].
+    """
     if len(sizes) != len(strides):
         raise DefinitionError(f"the sizes {list(sizes)} and the strides {list(strides)} differ in length")
     moving = iter(sorted((k for k, step in enumerate(strides) if step), key=lambda k: -strides[k]))
@@ -31,8 +34,11 @@ def compute_tensor_descriptor(sizes: Sequence[int], strides: Sequence[int]) -> t
 
 
 def slowest_first(stride_order: Sequence[int], rank: int) -> tuple[int, ...]:
-    """The axes in their order in memory, given the rank of each there."""
-    ranks = [r + rank * (r < 0) for r in stride_order] or list(reversed(range(rank)))
+    """Return the axes from slowest to fastest in memory.
+
+    `stride_order` gives each axis its rank, with 0 the fastest.
+    """
+    ranks = [r + rank if r < 0 else r for r in stride_order] or list(reversed(range(rank)))
     if sorted(ranks) != list(range(rank)):
         raise DefinitionError(f"the stride order {list(stride_order)} is no permutation of {rank} axes")
     return tuple(ranks.index(r) for r in reversed(range(rank)))
@@ -71,7 +77,10 @@ class DeclaredTensor:
         return DeclaredTensor(tuple(shape), tuple(contiguity), dtype, bool(is_cpu), order)
 
     def in_pairs(self) -> DeclaredTensor:
-        """For a shape that counts FP4 codes, two of which share an element along the fastest axis."""
+        """Convert a shape that counts FP4 codes to one that counts bytes.
+
+        Two codes share a byte along the fastest axis.
+        """
         if not self.shape or (self.shape[axis := self.order[-1]] % 2 and self.shape[axis] > 0):
             raise DefinitionError(
                 f"the fastest axis of FP4 must have an even size, but the shape is {list(self.shape)}"
@@ -87,6 +96,7 @@ class DeclaredTensor:
         return torch.empty_permuted(extents, self.order, dtype=self.dtype, device=place).expand(shape)
 
     def contradictions(self, t: object) -> Iterator[str]:
+        """Yield each way in which `t` differs from the declaration, as the end of an error message."""
         if not isinstance(t, torch.Tensor):
             yield f"is defined as a tensor, but is a {type(t).__name__}"
         elif t.layout != torch.strided or t.is_nested or is_wrapper(t):
@@ -103,7 +113,8 @@ class DeclaredTensor:
             for axis, (wanted, n) in enumerate(zip(self.shape, t.shape, strict=True)):
                 if wanted not in (-1, n):
                     yield f"is defined with size {wanted} on axis {axis}, but has the shape {list(t.shape)}"
-            yield from self._gaps(t.shape, t.stride()) if t.numel() else ()
+            if t.numel():
+                yield from self._gaps(t.shape, t.stride())
 
     def _gaps(self, sizes: Sequence[int], strides: Sequence[int]) -> Iterator[str]:
         dense = {1}  # an axis of one element may have any stride, so the next may follow either
@@ -124,7 +135,11 @@ class DeclaredScalar:
 
     def contradictions(self, x: object) -> Iterator[str]:
         dtype = self.dtype
-        kinds = (int, float, complex)[: 3 if dtype.is_complex else 2 if dtype.is_floating_point else 1]
+        kinds: tuple[type, ...] = (int,)
+        if dtype.is_complex:
+            kinds = (int, float, complex)
+        elif dtype.is_floating_point:
+            kinds = (int, float)
         if not isinstance(x, kinds):
             yield f"is defined as a scalar of the dtype {DATA_TYPES[dtype]}, but is a {type(x).__name__}"
         elif isinstance(x, int) and not -(2**63) <= x < 2**63:

@@ -1,4 +1,4 @@
-"""Takes a user's calls as steps. Each is tried at once on symbolic sizes, so a wrong one fails where it is made."""
+"""Records a user's calls as steps. Each is tried at once on symbolic sizes, so a wrong call fails where it is made."""
 
 from __future__ import annotations
 
@@ -40,7 +40,10 @@ _NOWHERE = torch.device("meta")
 
 
 class Recorder:
-    """`wrap` makes the user's handle, given its name and its value."""
+    """Holds the steps of one definition, and `draft`, which is their translation for symbolic sizes.
+
+    `wrap` makes the handle that the user gets for a result, given its name and its value.
+    """
 
     def __init__(self, wrap: Callable[[Recorder, str, Any], Name]) -> None:
         self.steps: list[DefinitionStep] = []
@@ -54,7 +57,11 @@ class Recorder:
         self._axes: dict[IterDomain, Name] = {}
 
     def take(self, kind: Kind, callee: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`callee` is the Python that makes the call; each {} in it is an argument."""
+        """Record a call of `function`, and return handles for its results.
+
+        `callee` is the Python text that makes the call, as in "{}.split". Each {} in it stands for one leading
+        argument.
+        """
         args, kwargs = self.plain((args, kwargs))
         return self._add(kind, call_text(callee, args, kwargs), function, args, kwargs)
 
@@ -75,7 +82,7 @@ class Recorder:
         self._add(Kind.OUTPUT, text, Translation.add_output, (output, number), {})
 
     def plain(self, tree: Any) -> Any:
-        """A copy that holds only names, enumerations, meshes and Python's own numbers."""
+        """Return a copy of the arguments that holds only handles, enumerations, meshes and Python's own numbers."""
         return map_leaves(self._plain, tree)
 
     def _add(self, kind: Kind, text: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -123,10 +130,11 @@ class Recorder:
                 return operator.index(x)
             if hasattr(x, "__float__"):
                 return complex(x) if isinstance(x, numbers.Complex) and not isinstance(x, numbers.Real) else float(x)
-        hint = "; from_pytorch defines an input like it" * isinstance(x, torch.Tensor)
+        hint = "; from_pytorch defines an input like it" if isinstance(x, torch.Tensor) else ""
         raise DefinitionError(f"a definition cannot take a {type(x).__name__}{hint}")
 
     def _check(self, step: DefinitionStep) -> None:
+        """Raise DefinitionError unless the step's arguments fit the signature of its function."""
         for x in leaves((step.args, dict(step.kwargs))):
             if isinstance(x, Name) and x not in self.draft.values:
                 raise DefinitionError(f"{step.text}: {x!r} was made by scheduling, and no op can take it")
@@ -152,7 +160,7 @@ class Recorder:
 
     @property
     def session(self) -> ScheduleSession:
-        """The schedule so far, over symbolic sizes."""
+        """Return the schedule so far, over symbolic sizes. It is rebuilt after each change to the math."""
         if self._session is None:
             definition = self.definition()
 
@@ -162,13 +170,13 @@ class Recorder:
             translation = translate(definition.math, start, Extents(known=self.draft.ctx.extents.known))
             session = ScheduleSession(leave_to_aten(translation.fusion()), translation)
             session.replay(definition.steps)
-            self._session, self._axes = (
-                session,
-                {x: name for name, x in session.values.items() if isinstance(x, IterDomain)},
-            )
+            self._session = session
+            self._axes = {x: name for name, x in session.values.items() if isinstance(x, IterDomain)}
         return self._session
 
     def definition(self) -> Definition:
+        """Return an immutable snapshot of the steps so far, with the equalities of sizes that they require."""
+
         def place(e: Expr) -> Place | int | None:
             number, kind, axis = self.draft.symbols.get(e, (0, "", 0)) if isinstance(e, Var) else (0, "", 0)
             return (number, axis) if kind == "size" else e.value
@@ -176,13 +184,14 @@ class Recorder:
         ties: dict[tuple[Place, Place | int], None] = {}
         for pair in self.draft.ctx.extents.matched:
             for a, b in itertools.permutations(map(place, pair)):
-                ties.update({(a, b): None} if isinstance(a, tuple) and b is not None else {})
+                if isinstance(a, tuple) and b is not None:
+                    ties[a, b] = None
         keyed = frozenset(self.draft.ctx.keyed)
         return Definition(tuple(self.steps), tuple(self.inputs), dict(self.orders), tuple(ties), keyed)
 
     @property
     def is_placed(self) -> bool:
-        """Whether the schedule names a mesh or a stream."""
+        """Return whether the schedule names a mesh or a stream."""
         if not any(step.kind is Kind.SCHEDULE for step in self.steps):
             return False
         return bool(self.meshes) or any(
@@ -190,16 +199,17 @@ class Recorder:
         )
 
     def placed_definition(self) -> Definition:
+        """Return the definition, together with the sharding and the chunking that the schedule gives each tensor."""
         if not self.is_placed:
             return self.definition()
         session, inputs, placements = self.session, dict(self.inputs), {}
         only = next(iter(self.meshes.values())) if len(set(self.meshes.values())) == 1 else None
-        for name, value in (
-            (name, session.values[name]) for name, x in self.draft.values.items() if isinstance(x, Value)
-        ):
+        for name in [name for name, x in self.draft.values.items() if isinstance(x, Value)]:
+            value = session.values[name]
             ones = [] if name in inputs else [k for k, n in enumerate(value.shape) if n is ONE]
             placement = placement_of(repr(name), stage_of(session.schedule, value), ones, self.meshes.get(name), only)
-            placements.update({name: placement} if placement != Placement() else {})
+            if placement != Placement():
+                placements[name] = placement
         binds_threads = any(how not in OUTSIDE_KERNELS for s in session.schedule for how in s.bindings.values())
         return replace(self.definition(), placements=placements, binds_threads=binds_threads)
 
@@ -208,6 +218,7 @@ _signature = cache(inspect.signature)
 
 
 def _user_line() -> str:
+    """Return the innermost source line outside this frontend."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
@@ -224,6 +235,7 @@ def call_text(callee: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> 
 
 
 def value_text(x: Any) -> str:
+    """Return Python source for an argument, which also works for infinities and NaN."""
     if isinstance(x, list | tuple):
         return f"[{', '.join(map(value_text, x))}]"
     if isinstance(x, dict):

@@ -1,4 +1,4 @@
-"""Python that defines a fusion again, and runs it on inputs like the given ones."""
+"""Prints a Python script that defines a fusion again, and runs it on inputs like the given ones."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

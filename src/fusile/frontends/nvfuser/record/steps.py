@@ -1,4 +1,4 @@
-"""A definition as data: the calls that the user made, in order."""
+"""Represents a definition as data: the list of the calls that the user made, in order."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from fusile.frontends.nvfuser.schedule.placement import Placement
 from fusile.ir.ops import Origin, leaves, map_leaves
 
 Place = tuple[int, int]  # an input, and one of its axes
-# For a tensor with an allocation domain: its axes from slowest to fastest, or None if strides cannot say it.
+# For each tensor with an allocation domain, this gives its axes from slowest to fastest, or None if strides cannot
+# express that domain.
 Orders = Mapping["Name", tuple[int, ...] | None]
 
 
 class Name:
-    """What a step gives the user, and what later steps take. Each writing of the definition gives it a value."""
+    """A `Name` is the handle that a step returns and later steps take. Each translation gives it a new value."""
 
     _name: str
 
@@ -32,20 +33,21 @@ class Kind(enum.Enum):
     MATH = enum.auto()
     OUTPUT = enum.auto()
     SCHEDULE = enum.auto()
-    QUERY = enum.auto()  # of the schedule, which it leaves as it is
+    QUERY = enum.auto()  # reads the schedule without changing it
 
 
 @dataclass(frozen=True, eq=False)
 class DefinitionStep:
     kind: Kind
-    text: str  # a line of Python that takes it again
-    function: Callable[..., Any]  # takes a writer or a schedule, and then the arguments
+    text: str  # the line of Python that repeats the call
+    function: Callable[..., Any]  # takes an OpContext, a Translation or a schedule, and then the arguments
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     results: Any  # names, nested as the function nests their values
     origin: Origin
 
     def take(self, context: object, values: Mapping[Name, Any]) -> Any:
+        """Call the step's function, with the current value of each name among its arguments."""
         args, kwargs = map_leaves(lambda x: values[x] if isinstance(x, Name) else x, (self.args, dict(self.kwargs)))
         return self.function(context, *args, **kwargs)
 
@@ -55,7 +57,7 @@ class DefinitionStep:
 
 
 def needed(steps: Sequence[DefinitionStep]) -> list[DefinitionStep]:
-    """Without the math and the queries whose results nothing uses."""
+    """Return the steps without the math and the queries whose results nothing uses."""
     wanted: set[Name] = set()
     kept = []
     for step in reversed(steps):
@@ -94,5 +96,5 @@ class Definition:
 
     @cached_property
     def structure(self) -> str:
-        """Equal for definitions that compute the same from the same inputs, whatever their kernels' loops."""
+        """Return a key that is equal for definitions with the same inputs and math, whatever their loops."""
         return f"{[step.text for step in self.math]} {self.inputs} {self.orders} {self.placements}"

@@ -1,4 +1,4 @@
-"""What a schedule says of streams and devices: along which axes it cuts each tensor."""
+"""Reads from a schedule along which axes each tensor is divided among devices and streams."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Placement:
 
 
 def uncut(stage: Stage, axis: IterDomain) -> IterDomain:
-    """The axis of which `axis` is what one stream or one device has."""
+    """Undo the splits for devices and streams: if `axis` is the part that one of them holds, return the whole axis."""
     while axis not in stage.logical and (t := axis.definition) and axis is t.outputs[-1]:
         if not isinstance(t.rule, Split) or stage.parallel(t.outputs[0]) not in OUTSIDE_KERNELS:
             break
@@ -30,10 +30,10 @@ def uncut(stage: Stage, axis: IterDomain) -> IterDomain:
 def placement_of(
     name: str, stage: Stage, ones: Collection[int], own: DeviceMesh | None, only: DeviceMesh | None
 ) -> Placement:
-    """A tensor without a mesh of its `own` may use the definition's `only` one.
+    """Return the sharding and the chunking of one tensor.
 
-    A reduced axis says nothing about the result. It is sharded if the operands are. Every device has the
-    broadcast axes, `ones`.
+    A tensor without its `own` mesh may use the definition's `only` mesh. The binding of a reduced axis is ignored,
+    since that axis is sharded whenever the operands are. `ones` lists the broadcast axes, which every device holds.
     """
     mesh = own or (only if any(how in MESH for how in stage.bindings.values()) else None)
     bound = {how: axis for axis, how in stage.bindings.items() if how is STREAM or axis not in stage.reduced}
@@ -62,7 +62,7 @@ def placement_of(
 def _origin(
     stage: Stage, axis: IterDomain, how: Parallel, bound: Mapping[Parallel, IterDomain], title: str
 ) -> tuple[int, Split | None]:
-    """The tensor's own axis that `axis` divides, and the split that made it."""
+    """Return the position of the logical axis that `axis` divides, and the split that made `axis`."""
     if axis in stage.logical:
         return stage.logical.index(axis), None
     t = axis.definition

@@ -1,4 +1,7 @@
-"""The steps of a hand schedule, under nvFuser's rules for positions. Each takes a schedule, then what the user gave."""
+"""Implements the steps of a hand schedule, with nvFuser's rules for positions.
+
+Each function takes the schedule, and then the user's arguments.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,7 @@ _REFUSED = {
 
 
 class ScheduleSession:
-    """The schedule of one writing."""
+    """A `ScheduleSession` is the hand schedule of one translation, with the value of each of the user's handles."""
 
     def __init__(self, fusion: Fusion, translation: Translation) -> None:
         self.schedule = HandSchedule(fusion, translation.helpers, symbolic=translation.given is None)
@@ -88,6 +91,7 @@ def owner_of(axis: IterDomain) -> Stage:
 
 
 def _computed(s: HandSchedule, tv: Value, what: str) -> Stage:
+    """Return the stage of a tensor that the kernel computes. Raise for an input or a library's result."""
     if (stage := stage_of(s, tv)) in s.stand_ins:
         raise ScheduleError(f"{stage} is an input or comes from a library, so it has no {what}; use cache_after")
     return stage
@@ -122,7 +126,7 @@ def get_loop_domain(s: HandSchedule, tv: Value) -> list[IterDomain]:
 
 
 def get_logical_domain(s: HandSchedule, tv: Value) -> list[IterDomain]:
-    """With the reduced axes, as in nvFuser."""
+    """Return the logical domain. As in nvFuser, it includes the reduced axes."""
     stage = stage_of(s, tv)
     return list(stage.root if set(stage.logical) <= set(stage.root) else stage.start)
 
@@ -133,7 +137,7 @@ def get_root_domain(s: HandSchedule, tv: Value) -> list[IterDomain]:
 
 
 def _relatives(s: HandSchedule, of: IterDomain, made_it: bool) -> list[list[list[IterDomain]]]:
-    """The inputs and the outputs of the transform that made an axis, or of those that use it."""
+    """Return the inputs and the outputs of the transform that made an axis, or of the transforms that use it."""
     transforms = history(owner_of(of).loop)
     return [[list(t.inputs), list(t.outputs)] for t in transforms if of in (t.outputs if made_it else t.inputs)]
 
@@ -148,7 +152,7 @@ def split(s: HandSchedule, tv: Value, position: int, factor: int, inner_split: b
 
 
 def merge(s: HandSchedule, tv: Value, outer: int, inner: int) -> None:
-    """The result takes the place of whichever came first."""
+    """Merge two loops. The result takes the position of whichever of them came first."""
     stage, pair = stage_of(s, tv), (axis(s, tv, outer), axis(s, tv, inner))
     first = min(map(stage.loop.index, pair))
     merged = stage.merge(*pair)
@@ -201,7 +205,7 @@ def _check_copy(s: HandSchedule, tv: Value, op_type: LoadStoreOpType) -> None:
 
 
 def cache_after(s: HandSchedule, tv: Value, op_type: LoadStoreOpType) -> Value:
-    """The copy starts with the tensor's splits and merges."""
+    """Add a copy that the tensor's consumers read instead. It starts with the tensor's splits and merges."""
     _check_copy(s, tv, op_type)
     copy = s.cache_after(tv.t)
     replay(s[tv.t], copy, dict(zip(s[tv.t].logical, copy.root, strict=True)))
@@ -225,7 +229,7 @@ def set_memory_type(s: HandSchedule, tv: Value, memory_type: MemoryType) -> None
 
 
 def set_allocation_domain(s: HandSchedule, tv: Value, domain: Sequence[IterDomain], _: bool) -> None:
-    """It must hold each element once: so its axes are what is left after some of the tensor's transforms."""
+    """Set the allocation domain. It must hold each element once, as the axes left after some of the transforms do."""
     stage = stage_of(s, tv)
     if not all(isinstance(a, IterDomain) for a in domain):
         raise ScheduleError(f"an allocation domain of {stage} is a list of its axes, not {domain}")
@@ -240,7 +244,7 @@ def set_allocation_domain(s: HandSchedule, tv: Value, domain: Sequence[IterDomai
 
 
 def strided_order(stage: Stage) -> tuple[int, ...] | None:
-    """The logical axes from slowest to fastest, if the allocation domain only puts them in an order."""
+    """Return the logical axes from slowest to fastest, or None if the allocation domain does more than order them."""
     stored = stage.allocation or stage.logical
     allocation = tuple(
         uncut(stage, a) for a in stored if a in stage.logical or stage.parallel(a) not in OUTSIDE_KERNELS
@@ -290,9 +294,11 @@ def inline_most(s: HandSchedule, selected: Sequence[Value]) -> None:
 
 
 def inline_at(s: HandSchedule, reference: Value, pos: int, best_effort: bool, selected: Sequence[Value]) -> None:
-    """A position is checked where the user gives it. At sizes that turn an axis into a broadcast, it may give way.
+    """Inline the selected tensors at the position that matches `pos` in the reference.
 
-    So it does for the operand of a broadcast, at a loop that the broadcast adds.
+    The position is checked when the user makes the call, on symbolic sizes. It may be lowered later, at sizes that turn
+    an axis into a broadcast. It is also lowered for the operand of a broadcast, to stay outside a loop that the
+    broadcast adds.
     """
     s.align_helpers()
     stage = stage_of(s, reference)

@@ -1,1 +1,1 @@
-"""Translates a recorded definition into a fusion."""
+"""This package translates a recorded definition into a fusion of the tensor IR."""

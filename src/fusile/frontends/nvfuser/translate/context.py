@@ -1,4 +1,4 @@
-"""What the ops of a definition share as they write the tensor IR."""
+"""Holds what the ops of a definition share while they build the tensor IR: their values and an `OpContext`."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ from fusile.ir.expr import ONE, Expr, const, symbol
 from fusile.ir.ops import Call, Constant, Operand, Shape, Tensor, map_leaves
 
 Number = bool | int | float | complex
-OPS: dict[str, Callable[..., Any]] = {}  # each takes a writer, and then what the user gave
+OPS: dict[str, Callable[..., Any]] = {}  # each takes an OpContext, and then the user's arguments
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def op(names: str) -> Callable[[_F], _F]:
+    """Register a function as `fd.ops.<name>`, for each of the names, which are separated by spaces."""
+
     def register(function: _F) -> _F:
         OPS.update(dict.fromkeys(names.split(), function))
         return function
@@ -35,14 +37,18 @@ def op(names: str) -> Callable[[_F], _F]:
 
 @dataclass(frozen=True)
 class Value:
-    """A tensor of the definition. `t` has only one element along each axis that is expanded."""
+    """A `Value` is a tensor of the definition.
+
+    Expansion is lazy: a [1, 8] tensor that is expanded to [4, 8] has the `shape` [4, 8], while `t` keeps the shape [1,
+    8].
+    """
 
     t: Tensor
     shape: Shape
     principal: Tensor | None = None  # the result of a reduction or a scan, of which `t` is a conversion
-    unpadded: Value | None = None  # for the result of a pad
-    stored: Tensor | None = None  # what the caller gets of a tensor with a layout of its own
-    is_plain_scales: bool = False  # made here, and so no storage of a layout
+    unpadded: Value | None = None  # the operand of the pad that made this value
+    stored: Tensor | None = None  # what the caller receives, if the tensor is stored in a swizzled layout
+    is_plain_scales: bool = False  # block scales that this definition computed, which ops see unswizzled
 
     @staticmethod
     def of(t: Tensor, principal: Tensor | None = None) -> Value:
@@ -59,9 +65,11 @@ class Value:
 
 @dataclass(frozen=True)
 class Scalar:
+    """A `Scalar` is a scalar of the definition."""
+
     dtype: torch.dtype
-    form: Number | Expr | Tensor  # in a kernel: a constant, an argument, or a tensor with no axes
-    value: Number | None = None  # on the host, once the inputs are known
+    form: Number | Expr | Tensor  # what a kernel sees: a constant, an argument, or a tensor with no axes
+    value: Number | None = None  # its value on the host, once the inputs are known
     sources: frozenset[int] = frozenset()  # the scalar inputs that it is computed from
 
     def __repr__(self) -> str:
@@ -83,12 +91,15 @@ def rounded(value: Any, dtype: torch.dtype) -> Constant:
 
 
 class OpContext:
-    """`by_hand` keeps every view an op of the kernel."""
+    """An `OpContext` holds the IR builder and the known sizes for one translation.
+
+    With `by_hand`, every view stays an op of the kernel, so that the user can schedule it.
+    """
 
     def __init__(self, device: torch.device, extents: Extents, by_hand: bool = False) -> None:
         self.b, self.extents, self.by_hand = Builder(device), extents, by_hand
         self.in_memory: set[Tensor] = set()  # the inputs, and the results of calls
-        self.keyed: set[int] = set()  # the scalar inputs on whose values the writing depends
+        self.keyed: set[int] = set()  # the scalar inputs on whose values the translation depends
         self.seed: Tensor | None = None
         self.draws = 0
         self.draws_in_a_library = False
@@ -97,7 +108,7 @@ class OpContext:
     # Arguments
 
     def term(self, x: object) -> Term:
-        """As in nvFuser, a bare True is an integer."""
+        """Convert an argument to a tensor or a scalar. As in nvFuser, a bare True is an integer."""
         if isinstance(x, Value | Scalar):
             return x
         if not isinstance(x, Number):
@@ -113,7 +124,7 @@ class OpContext:
         return Scalar(torch.int64, e if e.value is None else e.value, self.extents.value(e), sources)
 
     def on_host(self, x: object, default: Number | None = None) -> Any:
-        """The value of a scalar, on which the writing then depends."""
+        """Return the value of a scalar, and note that the translation now depends on it."""
         if x is None:
             return default
         self.keyed |= self.scalar(x).sources
@@ -153,20 +164,23 @@ class OpContext:
         return tuple(result)
 
     def fit(self, t: Tensor, shape: Shape) -> Tensor:
-        """`t` with extents that are either 1 or the very expressions that end `shape`."""
+        """Return a view of `t` whose extents are either 1 or the same expressions as the last ones of `shape`.
+
+        Two sizes that must be equal may still be different symbols, and the IR compares extents by identity.
+        """
         ends = zip(t.shape, shape[len(shape) - len(t.shape) :], strict=True)
         fitted = tuple(ONE if n is ONE else m for n, m in ends)
         return t if fitted == t.shape else self.b.view(t, fitted, lambda *at: at)
 
     def whole(self, x: Value, in_memory: bool = False) -> Tensor:
-        """With its expanded axes in full."""
+        """Return the tensor with its expanded axes at their full extents."""
         return x.t if x.t.shape == x.shape else self.as_view(self.b.expand(x.t, x.shape), in_memory)
 
     def as_view(self, t: Tensor, even_by_hand: bool = False) -> Tensor:
         return t if self.by_hand and not even_by_hand else self.b.as_view(t)
 
     def retyped(self, t: Tensor, dtype: torch.dtype) -> Tensor:
-        """A view of the same bytes."""
+        """Return a view of the same bytes as another type."""
         if t not in self._retyped:
             view = self.call(
                 torch.Tensor.view, (t, dtype), replace(t, name=self.b.name(), dtype=dtype), "only makes a view"
@@ -178,11 +192,15 @@ class OpContext:
     # Other ways to write an op
 
     def site(self, dtype: torch.dtype, *shapes: Shape) -> Site:
-        """For the rules of ATen ops that need no node. Operands must fit the shapes as they are."""
+        """Return a `Site` through which an op can reuse the rule of an ATen op that does not look at its FX node."""
         return Site(self.b, Sizes(), cast(Node, None), shapes, dtype, {}, {})
 
     def label(self, *labels: str, window: str = "", fills: bool = False) -> None:
-        """Say how the latest op, a call, can be computed in parts. Labels that a broadcast lacks are dropped."""
+        """Attach einsum-like labels to the latest op, a call, which say how it can be computed in parts.
+
+        There is one string for each tensor argument and each result, as in "MK", "KN", "MN". A dot marks an axis that
+        cannot be cut. An axis that one tensor only broadcasts loses its label there.
+        """
         call = self.b.ops[-1]
         assert isinstance(call, Call)
         shapes = [t.shape for t in (*call.arguments, *call.outputs) if isinstance(t, Tensor)]
@@ -202,7 +220,10 @@ class OpContext:
         reason: str = LIBRARY_OP,
         **kwargs: Any,
     ) -> Any:
-        """`result` is a new tensor, or a tuple of them; returns their values. With none, it writes to an argument."""
+        """Append a call of `target`, and return the values of its results.
+
+        `result` is a new tensor, or a tuple of them. An empty tuple means that the call writes to an argument.
+        """
         args = map_leaves(lambda x: self.whole(x, in_memory=True) if isinstance(x, Value) else x, tuple(args))
         outputs = result if isinstance(result, tuple) else (result,)
         self.in_memory.update(outputs)

@@ -1,4 +1,4 @@
-"""What is known of the sizes in one writing of a definition."""
+"""Tracks what is known about the sizes during one translation of a definition."""
 
 from collections.abc import Mapping
 
@@ -7,14 +7,17 @@ from fusile.ir.expr import Expr, Var, const, less, symbol
 
 
 class Extents:
-    """With `hints`, which give every symbol's value, each question has an answer, and it holds for those values only.
+    """Answers questions about sizes, such as whether an axis is a broadcast or a slice's bound must be clamped.
 
-    So a definition is written anew for each set of sizes. Writings that come out alike share their kernels.
+    `hints` gives the value of every symbol for the current inputs. With it each question has an answer, but only for
+    those values, so a definition is translated anew for each set of sizes. Without it, as while recording, an answer
+    may be None.
     """
 
     def __init__(self, hints: dict[Var, int] | None = None, known: Mapping[Var, Expr] | None = None) -> None:
         self.hints = hints
-        self.known = dict(known or {})  # symbols that must equal something else; the next writing starts with that
+        # These symbols are known to equal another expression. The next translation starts with those equalities.
+        self.known = dict(known or {})
         self.matched: list[tuple[Expr, Expr]] = []
         self._minima: dict[frozenset[Expr], Var] = {}
 
@@ -25,7 +28,7 @@ class Extents:
         return str(e if (value := self.value(e)) is None else value)
 
     def extent(self, e: Expr) -> Expr:
-        """`e` as the size of an axis. An empty axis and a broadcast are constants."""
+        """Return `e` as the size of an axis. Sizes of 0 and 1 become constants."""
         if (value := self.value(e)) is not None and value < 0:
             raise DefinitionError(f"an axis would have the size {value}")
         return const(value) if value is not None and value <= 1 else e
@@ -37,7 +40,11 @@ class Extents:
         return self.value(less(a, b)) == 1
 
     def least(self, a: Expr, b: Expr) -> Expr:
-        """One that is undecided gets a symbol. As a formula it would double in length with each slice of a slice."""
+        """Return the minimum of two sizes.
+
+        If it cannot be decided, it becomes a new symbol. As a formula, it would double in length with each slice of a
+        slice.
+        """
         if not self.may_be_less(a, b) or not self.may_be_less(b, a):
             return a if self.may_be_less(a, b) else b
         new = symbol(f"min{len(self._minima)}", min(a.lo, b.lo), min(a.hi, b.hi))

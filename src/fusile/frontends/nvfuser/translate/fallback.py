@@ -1,4 +1,4 @@
-"""Takes out of a fusion what kernels cannot hold: empty tensors, and types such as the complex ones."""
+"""Replaces the ops that kernels cannot run by calls: those on empty tensors, and those on types such as complex."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,6 +24,7 @@ def leave_to_aten(fusion: Fusion) -> Fusion:
 
 
 def _without_empties(op: Op) -> Iterator[Op]:
+    """Yield the ops that replace `op` if its result, its reduced axis or its source is empty."""
     if isinstance(op, Call):
         yield op
     elif ZERO in op.out.shape:
@@ -50,6 +51,7 @@ def _without_empties(op: Op) -> Iterator[Op]:
 
 
 def _by_reference(op: Op, symbols: tuple[Var, ...]) -> Op:
+    """Turn an op on a type that kernels lack into a call of the reference interpreter."""
     foreign = [t.dtype for t in (*op.inputs, *op.outputs) if t.dtype not in C_NAMES]
     if isinstance(op, Call) or not foreign:
         return op

@@ -1,4 +1,4 @@
-"""One pass over a definition's math, which writes it in the tensor IR: for any inputs, or for given ones."""
+"""Replays a definition's math into the tensor IR, either for symbolic inputs or for those of one call."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from fusile.ir.expr import LARGEST_SIZE, ONE, ZERO, Expr, Var, const, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, IndexMap, Measure, Opaque, Shape, Tensor, Write, dense_strides, leaves
 
-Fact = tuple[int, str, int]  # an input; "size", "stride" or "value"; an axis
+Fact = tuple[int, str, int]  # A fact about the inputs is (the input's number, "size" or "stride" or "value", an axis).
 
 
 @dataclass(frozen=True)
 class Given:
-    """The inputs of one call. A fact about them is a constant unless it `varies` between calls."""
+    """`Given` holds the inputs of one call. A fact about them becomes a constant unless it `varies` between calls."""
 
     inputs: Sequence[Any]
     varies: Callable[[Fact, Any], bool]
@@ -33,6 +33,8 @@ class Given:
 
 
 class Translation:
+    """A `Translation` is one replay of the steps. `values` maps each of the user's handles to its value in it."""
+
     def __init__(
         self,
         context: OpContext,
@@ -49,7 +51,7 @@ class Translation:
         self._outputs: list[tuple[Value, int | None]] = []
 
     def take(self, step: DefinitionStep) -> Any:
-        """The step's result, which is kept under the step's names if it has them yet."""
+        """Replay one step and return its result. The result is stored under the step's names, if it has any yet."""
         b, start = self.ctx.b, len(self.ctx.b.ops)
         first = next(leaves(step.results), None)
         b.origin, b.prefix = step.origin, f"{first!r}_" if first else "t"
@@ -67,7 +69,12 @@ class Translation:
         return result
 
     def _settle(self, names: list[Name], start: int) -> None:
-        """Give each result its name and its order in memory, and a tensor of its own if it is scheduled."""
+        """Rename the results of the ops from `start` on after the user's handles, and apply their allocation orders.
+
+        A result that is scheduled or reordered needs a tensor of its own, so a copy is added if the step made none. The
+        step's other tensors become `helpers`, which the user cannot name and which follow the schedule of a named
+        tensor.
+        """
         b, changes = self.ctx.b, {}
         made = {t: op for op in b.ops[start:] for t in op.outputs}
         self.helpers.update(dict.fromkeys(made))
@@ -89,12 +96,14 @@ class Translation:
             if value.principal or op is None:
                 self.helpers[changes[t]] = value.principal
         b.ops[start:] = [op.rewire(changes) for op in b.ops[start:]]
-        for layout in (op for op in b.ops[start:] if isinstance(op, Write) and op.is_layout):
-            self.helpers[layout.out] = layout.inputs[0]
-        for name in (name for name in names if self.values[name].principal in changes):
+        for op in b.ops[start:]:
+            if isinstance(op, Write) and op.is_layout:
+                self.helpers[op.out] = op.inputs[0]
+        for name in names:
             value = self.values[name]
-            self.values[name] = replace(value, principal=changes[value.principal])
-            self.helpers[value.t] = changes[value.principal]
+            if value.principal in changes:
+                self.values[name] = replace(value, principal=changes[value.principal])
+                self.helpers[value.t] = changes[value.principal]
 
     # Inputs
 
@@ -114,17 +123,26 @@ class Translation:
         return Value(t, shape)
 
     def _fact(self, fact: Fact, value: int | None) -> Expr:
-        """Sizes of 0 and 1 change what an op does, so they are always constants."""
+        """Return a size, a stride or a scalar as a constant or a symbol. 0 and 1 change what ops do, so they are
+        constants.
+        """
         if self.given and value is not None and not (1 < value < LARGEST_SIZE and self.given.varies(fact, value)):
             return const(value)
-        least = 2 if value is not None else -LARGEST_SIZE if fact[1] == "value" else 1
-        var = symbol("{1}{0}_{2}".format(*fact), least)
+        number, kind, axis = fact
+        if value is not None:
+            least = 2
+        elif kind == "value":
+            least = -LARGEST_SIZE
+        else:
+            least = 1
+        var = symbol(f"{kind}{number}_{axis}", least)
         self.symbols[var] = fact
         if self.ctx.extents.hints is not None and value is not None:
             self.ctx.extents.hints[var] = value
         return var.substitute(self.ctx.extents.known)
 
     def _layout(self, number: int, declared: DeclaredTensor) -> tuple[Shape, Shape]:
+        """Return the shape and the strides of an input. A dense axis gets its stride as a product of sizes."""
         if self.given is None:
             sizes = enumerate(declared.shape)
             shape = tuple(const(n) if n >= 0 else self._fact((number, "size", k), None) for k, n in sizes)
@@ -140,6 +158,7 @@ class Translation:
         return shape, tuple(strides)
 
     def _scalar(self, number: int, name: str, dtype: torch.dtype) -> Scalar:
+        """Return a scalar input as a size, as a constant, or as a tensor that is uploaded on each call."""
         fact, sources = (number, "value", 0), frozenset([number])
         value = self.given.inputs[number] if self.given else None
         if dtype == torch.int64 and (not self.given or number in self.given.keyed):
@@ -179,15 +198,17 @@ class Translation:
         self._outputs.append((value, alias))
 
     def fusion(self) -> Fusion:
-        """An aliased output is written over its input, after everything has been read. It is not returned.
+        """Return the finished fusion.
 
-        Where either of the two is an output as well, that output is the input itself, with its new values.
+        An aliased output is written over its input after everything has been read, and is not returned. If that input
+        or that value is also an ordinary output, the caller gets the input itself, with its new values.
         """
         ctx, b = self.ctx, self.ctx.b
         b.prefix = "out_"
         targets = [self._arguments[number] for number in self.aliased]
 
         def spared(t: Tensor) -> Tensor:
+            """Return `t`, or a copy of it if it lies in an input that is about to be overwritten."""
             if b.storage(t) in targets:
                 self.helpers[t := b.apply("copy", t)] = None
             return t
@@ -226,7 +247,7 @@ def _filled(dtype: torch.dtype, value: complex, device: torch.device) -> torch.T
 def translate(
     steps: Iterable[DefinitionStep], start: Callable[[Extents], Translation], extents: Extents
 ) -> Translation:
-    """A pass that finds symbols to be equal is taken again with one symbol for them, so that their axes can fuse."""
+    """Translate the steps. If that finds two symbols to be equal, translate again with one, so that their axes fuse."""
     steps, known = list(steps), None
     while known != extents.known:
         known, translation = dict(extents.known), start(extents)
