@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusile.ir.device import VECTOR_BYTES
-from fusile.ir.expr import ONE, ZERO, Expr, Var, ceil_div, coefficient, const, divides, less, maximum, minimum, new_axis
+from fusile.ir.expr import ONE, ZERO, Expr, Var, ceil_div, const, divides, less, maximum, minimum, new_axis
 from fusile.kernel_ir.nodes import Access, Address, Buffer, Intrinsic
 from fusile.tile.builder import WARPGROUP, Tiles
 from fusile.tile.views import Box, Dimension, Side, start_of, tma_box
@@ -56,8 +56,12 @@ class Operand:
 
     @cached_property
     def is_mn_major(self) -> bool:
-        """Whether its tiles keep neighbouring rows together. The tensor cores allow that only for 16-bit types."""
-        along_rows = bool(self.side.axes) and coefficient(self.offset, self.side.axes[-1]) is ONE
+        """Whether its tiles keep neighbouring rows together. The tensor cores allow that only for 16-bit types.
+
+        The 8 rows of each 16-byte piece must be adjacent in memory, which they may not be if the side has several axes.
+        """
+        runs = self.side.dimensions(self.offset, ZERO, box=VECTOR_BYTES // 2)
+        along_rows = bool(runs and runs[0].stride is ONE)
         return along_rows and self.step is not ONE and self.buffer.dtype.itemsize == 2
 
     @property

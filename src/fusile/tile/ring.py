@@ -83,5 +83,6 @@ class Turns:
         self.t.call("mbarrier_wait", self._barriers + tile % 2 * MBARRIER_BYTES, ((tile + 1) // 2 + 1) % 2)
 
     def hand_over(self, tile: Expr) -> None:
+        self.t.call("warp_sync")  # After an empty main loop, some lanes might not have seen their own turn yet.
         with self.t.when(less(self.t.lane, 1)):
             self.t.call("mbarrier_arrive", self._barriers + (tile + 1) % 2 * MBARRIER_BYTES)

@@ -77,7 +77,11 @@ def _finishing(fusion: Fusion, workspaces: Mapping[Op, list[Tensor]], outputs: t
     tensors = {t: t if t in reduced else _widened(t) for t in fusion.producers}
     flats: list[Tensor] = []
     ops: list[Op] = []
+    whole: dict[Tensor, Tensor] = {}  # If one tile spans all that is reduced, its part is already the result.
     for op in fusion.ops:
+        if isinstance(op, IndexMap) and op.source in whole:
+            ops.append(Elementwise(outputs=(tensors[op.out],), function=COPY, operands=(whole[op.source],)))
+            continue
         if op not in workspaces:
             ops.append(_shifted(op, tensors))
             continue
@@ -86,7 +90,9 @@ def _finishing(fusion: Fusion, workspaces: Mapping[Op, list[Tensor]], outputs: t
             flats.append(replace(workspace, shape=(SPAN,), strides=(ONE,)))
             ops.append(IndexMap(outputs=(value,), source=flats[-1], index=(value.offset(coordinates(value.shape)),)))
         extents = loaded[0].shape
-        if isinstance(op, Reduce):
+        if isinstance(op, Reduce) and extents[0] is ONE and all(extents[k + 1] is ONE for k in op.axes):
+            whole.update(zip(op.outputs, loaded, strict=True))
+        elif isinstance(op, Reduce):
             ops.append(replace(op, operands=tuple(loaded), extents=extents, axes=(0, *(k + 1 for k in op.axes))))
         else:
             assert isinstance(op, Dot)
