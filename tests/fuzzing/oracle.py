@@ -10,8 +10,10 @@ import math
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from fuzzing.forms import Kind
 from fuzzing.programs import HUGE, NAME, Grade, Refused, observe, traces
 from support import DEVICE, Compilation
@@ -210,7 +212,8 @@ class Blurred:
 
         is_smooth = line.kind in (Kind.MEAN, Kind.ROUNDED) or cancels
         with torch.autograd.graph.saved_tensors_hooks(save, lambda t: t) if is_smooth else contextlib.nullcontext():
-            exact = replace(line, text=NAME.sub(r"use('\g<0>')", line.text)).run({"use": use})
+            text = NAME.sub(r"use('\g<0>')", line.text).replace("F.interpolate", "interpolate")
+            exact = replace(line, text=text).run({"use": use, "interpolate": partial(self._interpolate, dtype)})
         tracked = [x for x in wide.values() if x.requires_grad and exact.requires_grad]
         for x in tracked if cancels else ():  # so does its derivative
             if x.shape == exact.shape:
@@ -224,6 +227,32 @@ class Blurred:
                 plain = torch.where(plain.abs() < _error(dtype, terms), 0, plain)
         result.data.copy_(plain.detach())
         return result
+
+    def _interpolate(self, dtype, x, size=None, scale_factor=None, mode="nearest", align_corners=None):
+        """`F.interpolate`, whose weights are rounded too. Their errors do not shrink with the weights themselves.
+
+        A position is rounded in the type of the arithmetic, and moves each weight by about as much: an ulp of the
+        position. A cubic's weight is also a sum of terms of about 3 that cancel, which adds an ulp of 3. From 7
+        elements to 5, eager's weights in fp64 are up to 4 ulps of 1 from the rational ones, in weights as small
+        as 0.03. If the scale is a power of two, positions and weights are exact.
+        """
+        y = F.interpolate(x, size, scale_factor, mode, align_corners)
+        if mode.startswith("nearest") or not y.numel():
+            return y
+        taps, cancelling = (range(-1, 3), 3) if mode == "bicubic" else (range(2), 0)
+        for axis in range(2, x.dim()):
+            n, m = x.shape[axis], y.shape[axis]
+            scale = (n - 1) / max(m - 1, 1) if align_corners else 1 / scale_factor if scale_factor else n / m
+            if math.frexp(scale)[0] in (0, 0.5):
+                continue
+            centers = torch.arange(m, dtype=torch.float64, device=x.device) + (0 if align_corners else 0.5)
+            first = (centers * scale - (0 if align_corners else 0.5)).floor().long()
+            errors = _eps(_arithmetic(dtype)) * (centers * scale + cancelling)
+            for tap in taps:
+                weights = (errors * self._noise(errors)).view(-1, *[1] * (x.dim() - axis - 1))
+                term = x.index_select(axis, (first + tap).clamp(0, n - 1)) * weights
+                y = y + F.interpolate(term, y.shape[2:], None, mode, align_corners)
+        return y
 
     def _blur_gradient(self, t, dtype, terms=1):
         if t.requires_grad:

@@ -127,6 +127,14 @@ def test_the_oracle_takes_the_true_value_where_eager_misses_a_zero(line, true):
     assert complaint(program, lambda x: [torch.full_like(x, true)], traces(program, DEVICE)) is None
 
 
+def test_the_oracle_allows_for_rounded_weights_of_a_resampling_and_no_more():
+    x = Input("x0", 634, ((2, 2, 7, 1),), torch.float64, "contiguous", "whole", True)
+    program = Program((x,), (Line("v0", "F.interpolate(x0, size=5, mode='bicubic')", Kind.COMPOSED),), ("v0",))
+    assert judge(program).outcome == PASSED
+    fn = program.function()
+    assert complaint(program, lambda x: [fn(x)[0] * (1 + 1e-13)], traces(program, DEVICE))
+
+
 def test_a_failure_shrinks_to_its_cause():
     def fails(program):
         values = traces(program)[0].values
