@@ -81,6 +81,12 @@ def test_a_fractional_factor_that_leaves_one_axis_as_long(mode):
         torch.testing.assert_close(compile_traced(fn, x).run([x]), list(fn(x)))
 
 
+def test_a_fractional_factor_that_doubles_an_axis():
+    fn, x = with_gradient(resampler("nearest", None, scale_factor=2.1)), normal(1, 2, 8, 8)
+    with whole_resampling():
+        torch.testing.assert_close(compile_traced(fn, x).run([x]), list(fn(x)))
+
+
 def test_dynamic_sizes():
     def fn(x):
         return F.interpolate(x, scale_factor=2, mode="bilinear")

@@ -175,6 +175,10 @@ def _axes(mode: str, rank: int, s: Site, small: Sequence[Expr], large: Sequence[
     # others resample it. On CUDA, nearest in 2d copies, but its gradient and nearest in 1d and 3d use the factor.
     if any(a.extent is a.count and a.factor not in (None, 1) for a in axes):
         raise Unsupported("for a factor that leaves the size of an axis as it is")
+    # With a factor of 2.1, an axis of 8 doubles. The CPU's nearest then ignores the factor, and CUDA's uses it.
+    doubles = any(a.extent * 2 is a.count and a.factor not in (None, 2) for a in axes)
+    if doubles and mode == "nearest" and s.b.device.type == "cpu":
+        raise Unsupported("on the CPU, for a fractional factor that doubles the size of an axis")
     return [] if small[2:] == large[2:] else axes
 
 
