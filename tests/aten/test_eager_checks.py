@@ -151,6 +151,35 @@ def test_a_dynamic_fill_value_that_stops_fitting(dtype, too_large):
     assert reference.calls == {"aten.masked_fill": REFUSED}
 
 
+FILLS = {
+    "masked_fill": lambda x, value: x.masked_fill(x == 0, value),
+    "index_fill": lambda x, value: x.index_fill(0, torch.arange(2, device=DEVICE), value),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "fitting", "overflowing"),
+    [
+        ("masked_fill", torch.float16, [-65504.0, -torch.inf, torch.nan], [65505.0, -1e9]),
+        ("masked_fill", torch.float16, [65504], [-70000]),
+        ("masked_fill", torch.uint8, [255, -255], [256, -256]),
+        ("index_fill", torch.int8, [-128.0, 2.5], [128.0, torch.inf, torch.nan]),
+    ],
+)
+def test_a_fill_value_in_a_tensor_is_checked(name, dtype, fitting, overflowing):
+    fn, x = FILLS[name], torch.zeros(3, dtype=dtype, device=DEVICE)
+    compiled = Compilation(fn)
+    for value in (torch.tensor(number, device=DEVICE) for number in fitting):
+        torch.testing.assert_close(compiled(x, value), fn(x, value), rtol=0, atol=0, equal_nan=True)
+    assert compiled.launches and not compiled.calls
+    if not ON_GPU:
+        for value in map(torch.tensor, overflowing):
+            with pytest.raises(RuntimeError, match="without overflow"):
+                fn(x, value)
+            with pytest.raises(LaunchError, match="without overflow"):
+                compiled(x, value)
+
+
 ARITHMETIC = {
     "a square": (lambda x, n: x + n * n % 7, [2**31 + 3, 2**32 + 1, 2**70]),
     "a minimum": (lambda x, n: x + min(n, 2**62 + 1), [2**62 + 5, 2**64]),
@@ -167,6 +196,23 @@ def test_arithmetic_on_dynamic_integers_is_exact(name):
     for n in 3, 4, *large, 5:
         assert torch.equal(compiled(x, n), fn(x, n)), n
     assert compiled.graphs[0].runners
+
+
+def iterated(n, m):
+    for _ in range(16):
+        n = (n * n + m) % 1009
+    return n
+
+
+@pytest.mark.parametrize("formula", [iterated, lambda n, m: (n - m + 1) ** 40 % 1009])
+def test_a_formula_that_outgrows_its_graph_is_computed_on_the_host(formula):
+    def fn(x):
+        return (x + formula(*x.shape)) * 2
+
+    compiled = Compilation(fn, dynamic=True)
+    for shape in (6, 7), (12, 4):
+        assert torch.equal(compiled(x := torch.ones(shape, device=DEVICE)), fn(x))
+    assert len(compiled.graphs) == 1 and compiled.launches and "aten.add" in compiled.calls
 
 
 def test_arithmetic_on_sizes_is_exact_in_both_passes():

@@ -17,6 +17,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from fusile.aten.graphs import fill_value
+from fusile.aten.sizes import is_too_large
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.ops import leaves, map_leaves
 from fusile.torch_api import tracing
@@ -48,7 +49,7 @@ _FILL_VALUES = ("value", "fill_value", "s")  # ATen's names for a scalar that be
 def is_suspect(node: Node) -> bool:
     """Whether eager may raise an error for this node of an ATen graph."""
     for scalar, least, greatest in narrowed_scalars(node):
-        if not least <= _example(scalar) <= greatest:
+        if is_too_large(scalar) or not least <= _example(scalar) <= greatest:
             return True
     traced: Any = map_arg((node.args, node.kwargs), lambda argument: argument.meta.get("val"))
     args, kwargs = traced

@@ -1,6 +1,7 @@
 """PyTorch's symbolic sizes become integer expressions. Nothing here adds a guard."""
 
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,11 +13,34 @@ from fusile.torch_api import tracing
 Size = int | torch.SymInt
 
 _STAND_IN = 1024  # the example value of a size that depends on data
+_LONGEST_FORMULA = 512  # symbols and numbers, when it is written out
 
 
 def is_too_large(value: object) -> bool:
-    """Whether it is a symbolic integer that only Python can hold. integer_guards.py sees that the others stay small."""
-    return isinstance(value, torch.SymInt) and abs(tracing.example_value(value) or 0) > LARGEST_SIZE
+    """Whether it is a symbolic integer that is left to Python, because of its value or the length of its formula.
+
+    integer_guards.py sees that the others stay small.
+    """
+    if not isinstance(value, torch.SymInt):
+        return False
+    return is_too_long(tracing.formula(value)) or abs(tracing.example_value(value) or 0) > LARGEST_SIZE
+
+
+def is_too_long(formula: Any) -> bool:
+    """Whether a SymPy expression is too long for a guard or a kernel, which both write it out as a tree.
+
+    A graph shares subexpressions, so each `n = (n * n + m) % 1009` adds three nodes to it, but doubles that tree.
+    """
+    return _written_length(formula) > _LONGEST_FORMULA
+
+
+@functools.lru_cache(1 << 14)
+def _written_length(formula: Any) -> int:
+    if type(formula).__name__ in ("Pow", "PowByNatural") and formula.args[1].is_Integer:
+        base, exponent = formula.args[0], min(abs(int(formula.args[1])), _LONGEST_FORMULA + 1)
+        terms = len(base.args) if base.is_Add else 1
+        return math.comb(exponent + terms - 1, terms - 1) * exponent * _written_length(base) // terms  # multiplied out
+    return sum(map(_written_length, formula.args)) or 1
 
 
 class Sizes:
@@ -71,6 +95,8 @@ class Sizes:
         if formula.is_Integer:
             return const(int(formula)) if -(2**63) <= formula < 2**63 else None
         if formula not in self._known:
+            if is_too_long(formula):
+                return None
             found = [self._convert(part) for part in formula.args]
             parts = [e for e in found if e is not None]
             if len(parts) < len(found) or (result := _combine(type(formula).__name__, parts)) is None:

@@ -124,6 +124,7 @@ _TABLE = [
     Function("where", TypeRule.MOVE, "({0} ? {1} : {2})", torch.where, packed=True),
     _check("checked_index", "index out of range"),
     _check("checked_probability", NOT_A_PROBABILITY),
+    _check("checked_fill", "a fill value cannot be converted to the type of the tensor without overflow"),
     _check("checked_offset", "the offsets of the groups do not ascend, are not aligned, or leave their rows"),
     Function("round_e2m1", TypeRule.BITS, "round_e2m1({0})", e2m1.encode, 8),  # from fp32 to a uint8 code
     # The low or the high code of a byte. Its bits are only moved, so the value is times the least normal number.

@@ -4,10 +4,13 @@ The op `fusile::check_probabilities` takes a tensor of conditions, fails unless 
 decomposition computes its result from what the op gives, so no pass can remove the check and keep the result.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from fusile.aten.registry import Site, rule
+from fusile.aten.graphs import fill_value
+from fusile.aten.registry import Argument, Site, rule
 from fusile.ir import ops
 from fusile.ir.functions import NOT_A_PROBABILITY
 from fusile.torch_api.launching import assert_on_device
@@ -27,10 +30,46 @@ torch.library.register_fake("fusile::check_probabilities", lambda valid: torch.e
 
 @rule("fusile.check_probabilities.default")
 def _check_in_kernel(s: Site, valid: ops.Tensor) -> ops.Tensor:
+    return _asserted(s, "checked_probability", valid)
+
+
+def _asserted(s: Site, check: str, valid: ops.Tensor) -> ops.Tensor:
     """This is the range check of an index: the number of faults at an element must lie in [0, 1)."""
     zero, one = s.constant(0, torch.int64), s.constant(1, torch.int64)
     faults = s.b.cast(s.b.apply("bitwise_not", valid), torch.int64)
-    return s.b.apply("eq", s.b.apply("checked_probability", faults, one, one), zero)
+    return s.b.apply("eq", s.b.apply(check, faults, one, one), zero)
+
+
+def as_fill_value(s: Site, value: Argument) -> Argument:
+    """Returns `value`. To use a tensor's that overflows the type of the result fails a device-side assertion.
+
+    Eager reads such a tensor on the host, and raises an error there. Any other value has been checked while tracing.
+    """
+    if not isinstance(value, ops.Tensor) or torch.bool in (value.dtype, s.dtype):
+        return value
+    (least, greatest), (low, high) = _limits(s.dtype), _limits(value.dtype)
+    is_float = value.dtype.is_floating_point
+    if s.dtype == torch.uint8 and not is_float:  # eager lets these wrap
+        least = -greatest
+    if least <= low and high <= greatest and (s.dtype.is_floating_point or not is_float):
+        return value
+    if fill_value(s.node.args[-1]) is not None and s.dtype.is_floating_point:  # a constant, which `is_suspect` saw
+        return value
+    wide = s.b.cast(value, torch.float64 if is_float else torch.int64)
+
+    def compared(name: str, x: ops.Tensor, bound: float) -> ops.Tensor:
+        return s.b.apply(name, x, s.constant(bound if is_float else int(bound), wide.dtype))
+
+    fits = s.b.apply("bitwise_and", compared("ge", wide, least), compared("le", wide, greatest))
+    if is_float and s.dtype.is_floating_point:  # infinities and NaN convert
+        is_finite = compared("lt", s.b.apply("abs", wide), math.inf)
+        fits = s.b.apply("bitwise_or", fits, s.b.apply("bitwise_not", is_finite))
+    return s.b.apply("where", _asserted(s, "checked_fill", fits), value, s.constant(0, value.dtype))
+
+
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return info.min, info.max
 
 
 def as_probabilities(x: Tensor) -> Tensor:

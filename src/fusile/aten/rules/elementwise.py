@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from fusile.aten.graphs import traced
 from fusile.aten.registry import Argument, Scalar, Site, Unsupported, rule
+from fusile.aten.rules.assertions import as_fill_value
 from fusile.ir.combiners import Number
 from fusile.ir.expr import Expr
 from fusile.ir.ops import Operand, Tensor
@@ -45,9 +47,16 @@ def _copy(s: Site, x: Tensor, *_: Any, **__: Any) -> Operand:
     return s.operand(x)
 
 
-@rule("copy fill.Tensor")
+@rule("copy")
 def _overwrite(s: Site, _: Tensor, source: Tensor, non_blocking: bool = False) -> Operand:
     return s.operand(source)
+
+
+@rule("fill.Tensor")
+def _fill(s: Site, _: Tensor, value: Tensor) -> Operand:
+    """Eager copies a value that is on the tensor's own device, and checks only one that comes from the host."""
+    is_uploaded = traced(s.node.args[1]).device != traced(s.node).device
+    return s.operand(as_fill_value(s, value) if is_uploaded else value)
 
 
 # Arithmetic
@@ -263,7 +272,7 @@ def where(s: Site, condition: Tensor, a: Argument, b: Argument) -> Tensor:
 
 @rule("masked_fill.Scalar masked_fill.Tensor")
 def _masked_fill(s: Site, x: Tensor, mask: Tensor, value: Argument) -> Tensor:
-    return where(s, mask, value, x)
+    return where(s, mask, as_fill_value(s, value), x)
 
 
 @rule("clamp clamp.Tensor")

@@ -7,6 +7,7 @@ import torch
 
 from fusile.aten.graphs import traced
 from fusile.aten.registry import Argument, Scalar, Site, Unsupported, axis_of, rule
+from fusile.aten.rules.assertions import as_fill_value
 from fusile.aten.rules.indexing import advanced_positions, along
 from fusile.aten.support import mutates
 from fusile.ir.builder import Positions
@@ -152,6 +153,7 @@ def _index_copy(s: Site, x: Tensor, dim: int, positions: Tensor, source: Tensor)
 
 @_writes("index_fill.int_Scalar index_fill.int_Tensor")
 def _index_fill(s: Site, x: Tensor, dim: int, positions: Tensor, value: Argument) -> Tensor:
+    value = as_fill_value(s, value)
     return _scatter(s, x, value, *advanced_positions(s, x, [*[None] * axis_of(dim, len(x.shape)), positions]))
 
 

@@ -11,6 +11,7 @@ from torch.fx import Graph
 from fusile.aten.argument_checks import narrowed_scalars
 from fusile.aten.graphs import tensors_of
 from fusile.aten.registry import RULES
+from fusile.aten.sizes import is_too_long
 from fusile.ir.expr import LARGEST_SIZE
 from fusile.torch_api import tracing
 
@@ -49,7 +50,9 @@ def _sizes_and_strides(graph: Graph) -> set[object]:
 
 
 def _guard_if_within(value: torch.SymInt, least: int, greatest: int) -> bool:
-    """A value that is outside the range needs no guard, since what is compiled for it is right for any value."""
+    """A value that is outside the range, or has a long formula, needs no guard, because no kernel computes it."""
+    if is_too_long(tracing.formula(value)):
+        return False
     example = tracing.example_value(value)
     if example is None or not least <= example <= greatest:
         return False
