@@ -30,7 +30,8 @@ def test_segments_kernels_and_calls():
     assert segment.inputs == segment.outputs == ("float32[4, 16]",)
     assert line == f"test_explain.py:{layer.__code__.co_firstlineno + 1}: return (x @ w).tanh() * 2"
     assert "__global__" in kernel.source and kernel.name in kernel.source and kernel.plan
-    assert call == fusile.LibraryCall(op="aten.mm", reason="library op", lines=(line,), count=1)
+    reason = "library op: only matmuls of 16-bit and 8-bit floats are generated"
+    assert call == fusile.LibraryCall(op="aten.mm", reason=reason, lines=(line,), count=1)
 
 
 def test_plain_and_rich_output_show_everything():

@@ -55,7 +55,8 @@ def save(script: Callable[[], str], inputs: object = None) -> str:
 def environment_text(options: Options) -> list[str]:
     """Return the lines of Python that set these options, and strict mode, through the environment."""
     flags = {f"FUSILE_{name.upper()}": str(int(name == "strict" or getattr(options, name))) for name in FLAGS}
-    return ["import os", f"os.environ.update({flags | {'FUSILE_TARGET': options.target}})"]
+    choices = {"FUSILE_TARGET": options.target, "FUSILE_MATMUL": options.matmul}
+    return ["import os", f"os.environ.update({flags | choices})"]
 
 
 def tensor_text(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> str:

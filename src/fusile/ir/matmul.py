@@ -66,7 +66,7 @@ class Matmul(Call):
 
 
 def tensor_cores_take(a: torch.dtype, b: torch.dtype) -> bool:
-    """Whether a `Matmul` may have operands of these types."""
+    """Whether a generated kernel can multiply operands of these types."""
     return (a == b and a in HALVES) or (a in FP8 and b in FP8)
 
 

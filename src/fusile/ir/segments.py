@@ -9,6 +9,7 @@ from typing import TypeVar
 from fusile.ir.expr import Expr, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.identity import Identity
+from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Call, Origin, Tensor
 
 SPAN = symbol("span")  # This is the extent of every flat input. No kernel needs to know its value.
@@ -46,6 +47,7 @@ class Segment:
     pieces: Mapping[Tensor, tuple[Tensor, Expr]] = field(default_factory=dict)
     # For an input that another kernel computes, this says why the two were not fused.
     cuts: Mapping[Tensor, str] = field(default_factory=dict)
+    matmuls: tuple[Matmul, ...] = ()  # These are the whole program's matmuls that the kernel computes.
 
     @property
     def structure(self) -> tuple[int, Identity]:

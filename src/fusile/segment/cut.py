@@ -12,7 +12,7 @@ from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Call, Tensor
 from fusile.ir.segments import Segment, Segmented
 from fusile.options import Options
-from fusile.schedulers.matmul.scheduler import may_generate
+from fusile.schedulers.matmul.scheduler import why_library
 from fusile.segment.epilogues import Epilogues
 from fusile.segment.groups import Group
 from fusile.segment.merging import Merger
@@ -23,11 +23,24 @@ from fusile.space.dissolve import dissolve
 from fusile.space.space import Space
 
 
-def cut(fusion: Fusion, hints: Mapping[Var, int], device: Device, options: Options) -> Segmented:
-    """Decide the kernels of a fusion, and return them with its library calls in the order in which they run."""
+def cut(
+    fusion: Fusion,
+    hints: Mapping[Var, int],
+    device: Device,
+    options: Options,
+    for_library: Mapping[Matmul, str] | None = None,
+) -> Segmented:
+    """Decide the kernels of a fusion, and return them with its library calls in the order in which they run.
+
+    The matmuls in `for_library` are not generated, for the reasons that it gives.
+    """
     anchors = Anchors(fusion, hints)
-    matmuls = {op for op in fusion.ops if isinstance(op, Matmul) and may_generate(op, hints, device, options.matmul)}
+    reasons = {op: why_library(op, hints, device, options.matmul) for op in fusion.ops if isinstance(op, Matmul)}
+    reasons.update(for_library or {})
+    matmuls = {op for op, reason in reasons.items() if reason is None}
     merger = Merger(anchors, matmuls, device, options.batch_invariant)
+    for op in reasons.keys() - matmuls:
+        merger.groups[op].work = replace(op, reason=f"{op.reason}: {reasons[op]}")
     epilogues = Epilogues(merger, is_forced=options.matmul == "generated")
     sharing = merger.sharing()
 

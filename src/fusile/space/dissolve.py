@@ -76,7 +76,14 @@ def dissolve(space: Space, stored: Collection[Tensor], any_length: bool = False)
     given = tuple(arguments.get(size, size) for size in sizes)
     in_place = frozenset(rebuilder.in_place)
     return Segment(
-        fusion, tuple(rebuilder.inputs), tuple(outputs), given, tuple(origins), in_place, pieces=rebuilder.pieces
+        fusion,
+        tuple(rebuilder.inputs),
+        tuple(outputs),
+        given,
+        tuple(origins),
+        in_place,
+        pieces=rebuilder.pieces,
+        matmuls=space.matmuls,
     )
 
 

@@ -1,7 +1,7 @@
 """Rules for matmuls.
 
-An outer product, or a skinny matmul with narrow weights, becomes elementwise ops and a sum. Any other matmul that
-tensor cores can run becomes a `Matmul`. Its operands are padded first if their rows are misaligned and it is large.
+An outer product, or a skinny matmul with narrow weights, becomes elementwise ops and a sum. Any other matmul of
+floats becomes a `Matmul`. Its operands are padded first if their rows are misaligned and it is large.
 """
 
 from collections.abc import Mapping
@@ -12,10 +12,11 @@ import torch
 from fusile.aten.graphs import traced
 from fusile.aten.registry import Site, Unsupported, rule
 from fusile.aten.support import LIBRARY_OP
+from fusile.compose.matmul import checked_ends, grouped_length, has_long_groups, matmul
 from fusile.compose.skinny_matmul import MOST_TOKENS, Groups, beats_library, multiply
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ONE, ZERO, Expr, const, product
-from fusile.ir.matmul import Matmul, tensor_cores_take
+from fusile.ir.matmul import tensor_cores_take
 from fusile.ir.ops import Shape, Tensor, dense_strides
 from fusile.torch_api import tracing
 
@@ -101,11 +102,11 @@ def _grouped_mm(
     if weights := len(b.shape) == 3 and _streamed(s, s.node.args[0], b):
         groups = groups_of(s, offs, a.shape[0])
         return groups.zero_the_rest(groups.multiply(a, weights, s.sizes.example))
-    length = a.shape[0] if len(b.shape) == 3 else a.shape[1]
-    if s.sizes.example(length) <= MOST_TOKENS * s.sizes.example(offs.shape[0]):
-        raise Unsupported(reason=LIBRARY_OP)  # With so few tokens, a launch to check the ends would not pay.
+    length = grouped_length(a.shape, b.shape)
+    if not tensor_cores_take(a.dtype, b.dtype) or not has_long_groups(length, offs.shape[0], s.sizes.example):
+        raise Unsupported(reason=LIBRARY_OP)
     if (offs, length, "checked") not in s.shared:
-        s.shared[offs, length, "checked"] = s.b.cast(groups_of(s, offs, length).ends, offs.dtype)
+        s.shared[offs, length, "checked"] = checked_ends(groups_of(s, offs, length), offs)
     return _matmul(s, {"out_dtype": out_dtype}, a=a, b=b, ends=s.shared[offs, length, "checked"])
 
 
@@ -118,25 +119,13 @@ def _outer_product(s: Site, a: Tensor, b: Tensor) -> Tensor:
 def _matmul(s: Site, options: Mapping[str, Any] | None = None, out: Tensor | None = None, **roles: Any) -> Tensor:
     """Call the node's op on the arguments that `roles` names, and let the segmenter choose whether to generate it."""
     strides = s.sizes.find_all(traced(s.node).stride())
-    if not tensor_cores_take(roles["a"].dtype, roles["b"].dtype) or strides is None:
+    if not s.dtype.is_floating_point or strides is None:
         raise Unsupported(reason=LIBRARY_OP)
     if out is None and not s.sizes.is_dense(s.shape, strides):
         raise Unsupported(reason=LIBRARY_OP)
     out = out or s.b.tensor(s.shape, s.dtype, strides)
     target: Any = s.node.target
-    op = Matmul(
-        outputs=(out,),
-        target=target,
-        args=tuple(roles.values()),
-        kwargs=options or {},
-        result=out,
-        reason=LIBRARY_OP,
-        aliases=False,
-        origin=s.b.origin,
-        roles=tuple(roles),
-        accumulates_fast=bool(options and options.get("use_fast_accum")),
-    )
-    return s.b.add(op)
+    return matmul(s.b, target, roles, out, reason=LIBRARY_OP, options=options)
 
 
 def groups_of(s: Site, ends: Tensor, rows: Expr) -> Groups:

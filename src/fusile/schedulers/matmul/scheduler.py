@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from fusile.ir.device import Device
-from fusile.ir.expr import Var
+from fusile.ir.expr import ZERO, Var, product
 from fusile.ir.identity import Identity
-from fusile.ir.matmul import Dot, Matmul
+from fusile.ir.matmul import Dot, Matmul, tensor_cores_take
 from fusile.ir.ops import Write
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.matmul.cost import library_microseconds
@@ -25,18 +25,33 @@ LEAST_SIDE = 128
 LEAST_SHARED_BYTES = 64 * 1024
 
 
-def may_generate(op: Matmul, hints: Mapping[Var, int], device: Device, choice: str) -> bool:
-    """Whether the segmenter should consider generating `op`. `choice` is the option "matmul".
+def why_library(op: Matmul, hints: Mapping[Var, int], device: Device, choice: str) -> str | None:
+    """Say why the segmenter should not consider generating `op`, or return None. `choice` is the option "matmul".
 
     The path through cp.async and mma.sync has not been timed on the GPUs that need it, so there it must be asked for.
     """
-    if choice == "library" or device.shared_per_block < LEAST_SHARED_BYTES or not op.is_plain:
-        return False
+    if not tensor_cores_take(op.a.dtype, op.b.dtype):
+        return "only matmuls of 16-bit and 8-bit floats are generated"
+    if choice == "library":
+        return 'the option "matmul" asks for the library'
+    if not op.is_plain:
+        return "it has a factor such as alpha, or is one part of a longer sum"
+    if ZERO in (*op.a.shape, *op.b.shape):
+        return "an operand is empty"
+    if device.shared_per_block < LEAST_SHARED_BYTES:
+        return "this GPU has too little shared memory for the tiles"
+    if not device.has_wgmma and op.a.dtype.itemsize == 1:
+        return "matmuls of 8-bit floats are generated only for Hopper"
     if choice == "generated":
-        return device.has_wgmma or op.a.dtype.itemsize == 2
-    rows, columns = (n.evaluate(hints) for n in (op.out.shape[-2], op.out.shape[-1]))
-    is_large = min(rows, columns) >= LEAST_SIDE and library_microseconds(op, hints, device) >= LEAST_MICROSECONDS
-    return device.has_wgmma and is_large
+        return None
+    if not device.has_wgmma:
+        return 'on this GPU, matmuls are generated only if the option "matmul" asks for it'
+    # If all matrices of a batch share `b`, as in a linear layer, their rows are one M axis.
+    rows = product(op.out.shape[:-1]) if len(op.b.shape) == 2 and not op.grouping else op.out.shape[-2]
+    shortest = min(n.evaluate(hints) for n in (rows, op.out.shape[-1]))
+    if shortest < LEAST_SIDE or library_microseconds(op, hints, device) < LEAST_MICROSECONDS:
+        return "it is too small to gain from a generated kernel"
+    return None
 
 
 class MatmulScheduler(Scheduler[MatmulPlan]):

@@ -63,4 +63,4 @@ def test_the_two_gradients_of_gpt2s_head_share_one_padded_copy():
 )
 def test_padding_that_would_not_pay_is_left_out(tokens, width, vocabulary, dtype):
     fusion = on_gpu(lambda x, w: [x @ w], (tokens, width), (width, vocabulary), dtype=dtype)
-    assert [(type(op), op.reason) for op in fusion.ops] == [(Call, "library op")]
+    assert [(isinstance(op, Call), op.reason) for op in fusion.ops] == [(True, "library op")]

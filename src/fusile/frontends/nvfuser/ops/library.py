@@ -8,10 +8,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from fusile.compose.matmul import checked_ends, grouped_length, has_long_groups
+from fusile.compose.skinny_matmul import Groups
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DATA_TYPES
+from fusile.frontends.nvfuser.ops.quantization import example
 from fusile.frontends.nvfuser.translate.context import OpContext, Value, axis_of, op
-from fusile.ir.ops import Shape, replaced
+from fusile.ir.dtypes import HALVES
+from fusile.ir.ops import Shape, Tensor, replaced
+
+_FLOATS = (*HALVES, torch.float32, torch.float64)
 
 
 def as_typed(target: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -28,14 +34,23 @@ def letters(count: int) -> str:
     return ascii_lowercase[:count].rjust(count, ".")
 
 
-def _library_matmul(
-    ctx: OpContext, target: Callable[..., Any], operands: list[Value], shape: Shape, *rest: Value
-) -> Value:
+def _result(ctx: OpContext, shape: Shape, *operands: Value) -> Tensor:
+    """Return a new, contiguous tensor for the result of a matmul, whose operands must all have one type."""
     if len({x.dtype for x in operands}) > 1:
         raise DefinitionError(
             f"the operands differ in dtype: {' and '.join(str(DATA_TYPES[x.dtype]) for x in operands)}"
         )
-    result: Value = ctx.call(partial(as_typed, target), (*operands, *rest), ctx.b.tensor(shape, operands[0].dtype))
+    return ctx.b.tensor(shape, operands[0].dtype)
+
+
+def _plain_matmul(
+    ctx: OpContext, target: Callable[..., Any], operands: dict[str, Value], shape: Shape, transposes_b: bool = False
+) -> Value:
+    """Append a `Matmul`, or an ordinary call if an operand is a vector or is not of an ordinary float type."""
+    out, target = _result(ctx, shape, *operands.values()), partial(as_typed, target)
+    if min(operands["a"].rank, operands["b"].rank) >= 2 and out.dtype in _FLOATS:
+        return ctx.matmul(target, operands, out, transposes_b)
+    result: Value = ctx.call(target, list(operands.values()), out)
     return result
 
 
@@ -45,7 +60,7 @@ def _matmul(ctx: OpContext, arg1: Value, arg2: Value) -> Value:
         raise DefinitionError("each operand needs an axis")
     ctx.extents.match(arg1.shape[-1], arg2.shape[-min(arg2.rank, 2)], "the axis that is summed over")
     shape = (*ctx.broadcast(arg1.shape[:-2], arg2.shape[:-2]), *arg1.shape[-2:-1], *arg2.shape[1:][-1:])
-    result = _library_matmul(ctx, _multiply, [arg1, arg2], shape)
+    result = _plain_matmul(ctx, _multiply, {"a": arg1, "b": arg2}, shape)
     batch = letters(max(arg1.rank, arg2.rank, 2) - 2)
     m = "M" if arg1.rank > 1 else ""
     n = "N" if arg2.rank > 1 else ""
@@ -58,10 +73,11 @@ def _linear(ctx: OpContext, arg1: Value, arg2: Value, bias: Value | None = None)
     if not arg1.rank or arg2.rank not in (1, 2) or (bias and (bias.rank, arg2.rank) != (1, 2)):
         raise DefinitionError("it takes an input with an axis, a weight with one or two, and with two a bias with one")
     ctx.extents.match(arg1.shape[-1], arg2.shape[-1], "the axis that is summed over")
+    operands = {"a": arg1, "b": arg2}
     if bias:
         ctx.extents.match(arg2.shape[0], bias.shape[0], "the axis of the bias")
-    operands = [arg1, arg2, bias] if bias else [arg1, arg2]
-    result = _library_matmul(ctx, _affine, operands, (*arg1.shape[:-1], *arg2.shape[:-1]))
+        operands["bias"] = bias
+    result = _plain_matmul(ctx, _affine, operands, (*arg1.shape[:-1], *arg2.shape[:-1]), transposes_b=True)
     rows = letters(arg1.rank - 1)
     n = "N" if arg2.rank > 1 else ""
     operand_labels = [f"{rows}K", f"{n}K", n][: len(operands)]
@@ -116,7 +132,15 @@ def grouped_mm(ctx: OpContext, mat1: Value, mat2: Value, offsets: Value) -> Valu
     for batch in (x for x in (mat1, mat2) if x.rank == 3):
         ctx.extents.match(batch.shape[0], offsets.shape[0], "the axis of the groups")
     shape = (*(offsets.shape if ranks == (2, 2) else ()), mat1.shape[-2], mat2.shape[-1])
-    result = _library_matmul(ctx, _grouped, [mat1, mat2], shape, offsets)
+    out, target = _result(ctx, shape, mat1, mat2), partial(as_typed, _grouped)
+    length = grouped_length(mat1.shape, mat2.shape)
+    may_generate = mat1.rank == 2 and out.dtype in HALVES and not ctx.by_hand
+    if may_generate and has_long_groups(length, offsets.shape[0], partial(example, ctx)):
+        ends = ctx.whole(offsets)
+        checked = Value.of(checked_ends(Groups.of(ctx.b, ends, length), ends))
+        result = ctx.matmul(target, {"a": mat1, "b": mat2, "ends": checked}, out)
+    else:
+        result = ctx.call(target, (mat1, mat2, offsets), out)
     m, k, n = (
         "." if ranks == grouped else letter for letter, grouped in zip("MKN", [(2, 3), (2, 2), (3, 2)], strict=True)
     )

@@ -157,7 +157,8 @@ def _scaled_mm(
     if example(ctx, tokens.shape[0]) <= MOST_TOKENS:
         sums = multiply(ctx.b, tokens, weights)
     else:
-        sums = ctx.call(_wide_matmul, (tokens, weights), ctx.b.tensor((tokens.shape[0], weights.shape[0]), _F32)).t
+        out = ctx.b.tensor((tokens.shape[0], weights.shape[0]), _F32)
+        sums = ctx.matmul(_wide_matmul, {"a": Value.of(tokens), "b": Value.of(weights)}, out, transposes_b=True).t
     scales = [_as_column(ctx, of_rows), of_columns, *([number(ctx, "alpha", alpha)] if alpha else [])]
     return _finish(ctx, sums, scales, ctx.whole(bias) if bias else None, beta, dtype), None, None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
@@ -12,6 +12,7 @@ from torch.fx import Node
 from fusile.aten.registry import Site
 from fusile.aten.sizes import Sizes
 from fusile.aten.support import LIBRARY_OP
+from fusile.compose.matmul import matmul
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DATA_TYPES, PYTHON_TYPES
 from fusile.frontends.nvfuser.translate.extents import Extents
@@ -240,6 +241,14 @@ class OpContext:
         )
         self.b.ops.append(call)
         return map_leaves(Value.of, result)
+
+    def matmul(
+        self, target: Callable[..., Any], operands: Mapping[str, Value], out: Tensor, transposes_b: bool = False
+    ) -> Value:
+        """Append a matmul that is either generated or computed by `target`. `operands` has its arguments by role."""
+        tensors = {role: self.whole(x, in_memory=True) for role, x in operands.items()}
+        self.in_memory.add(out)
+        return Value.of(matmul(self.b, target, tensors, out, reason=LIBRARY_OP, transposes_b=transposes_b))
 
 
 def axis_of(dim: object, rank: int) -> int:
