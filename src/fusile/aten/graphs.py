@@ -23,6 +23,11 @@ def calls_of(graph: Graph, *targets: Any) -> Iterator[Any]:
         yield from graph.find_nodes(op="call_function", target=target)
 
 
+def nodes_in(arguments: Any) -> list[Node]:
+    """Return the nodes in an argument, which may be a nested container."""
+    return [leaf for leaf in leaves(arguments) if isinstance(leaf, Node)]
+
+
 def traced(node: Any) -> torch.Tensor:
     value: torch.Tensor = node.meta["val"]
     return value

@@ -118,7 +118,7 @@ def separate(program: Program, segmented: Segmented) -> Program:
     The node comes as late as possible, so that the GPU already has work while the host compares addresses.
     """
     targets = (t for node in program.nodes if isinstance(node, LaunchKernel) for t in node.segment.in_place)
-    written = {segmented.views.get(t, (t,))[0] for t in targets}
+    written = {segmented.views[t][0] if t in segmented.views else t for t in targets}  # the storage of each target
     used = {v for node in program.nodes for v in uses(node)}
     inputs = [t for t in segmented.fusion.input_tensors if t in used]
     node = Separate(tuple(t for t in inputs if t in written), tuple(t for t in inputs if t not in written))

@@ -1,6 +1,5 @@
 """Whether an ATen graph can be replayed as a CUDA graph, and what that does with each of its inputs."""
 
-import operator
 from typing import Any
 
 import torch
@@ -8,10 +7,11 @@ from torch import Tag, Tensor
 from torch.fx import Graph, Node
 
 from fusile.aten import support
-from fusile.aten.graphs import tensors_of
+from fusile.aten.aliases import aliased_inputs
+from fusile.aten.graphs import nodes_in, tensors_of
 from fusile.host.program import BoxedFunction, LaunchKernel
 from fusile.ir.device import VECTOR_BYTES
-from fusile.ir.ops import Call, leaves
+from fusile.ir.ops import Call
 from fusile.pipeline import Compiled
 from fusile.runtime.cuda_graphs import Replayer, Signature, warn_unrecorded
 from fusile.targets.cuda.graphs import recorder_for
@@ -41,14 +41,14 @@ def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) 
     if kind != "backward":
         inputs = graph.find_nodes(op="placeholder")
         fixed = {inputs[i] for i in recording.static_inputs()}
-        static.update(node.name for node, bases in _bases(graph).items() if bases and bases <= fixed)
+        static.update(node.name for node, bases in aliased_inputs(graph).items() if bases and bases <= fixed)
     launches = sum(isinstance(node, LaunchKernel) for node in compiled.whole_program.nodes)
     launches += sum(tracing.aten_name(target) is not None or tracing.is_higher_order(target) for target in calls)
     return Replayer(compiled.run, launches, signature(graph, device, static), recorder)
 
 
 def signature(graph: Graph, device: torch.device, static: set[str]) -> Signature:
-    bases = _bases(graph)
+    bases = aliased_inputs(graph)
     pinned = {base for node in graph.nodes for argument in _pinned(node) for base in bases[argument]}
     roles: dict[str, list[int]] = {role: [] for role in ("in_place", "copied", "measured", "numbers", "scalars")}
     for i, node in enumerate(graph.find_nodes(op="placeholder")):
@@ -69,7 +69,7 @@ def signature(graph: Graph, device: torch.device, static: set[str]) -> Signature
 
 def obstacle(graph: Graph, device: torch.device, called: set[Any]) -> str | None:
     """Why a replay would not do what a run does. `called` has the targets that run as calls."""
-    bases = _bases(graph)
+    bases = aliased_inputs(graph)
     for node in graph.nodes:
         if node.op == "placeholder" and not node.users:
             continue
@@ -138,7 +138,7 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
 
 def _reads_offsets_on_host(node: Node, device: torch.device) -> bool:
     """Whether the library runs this grouped matmul as a loop of matmuls, whose bounds it copies from the GPU."""
-    rows, matrices = (tensors_of(operand)[0] for operand in _nodes(node.args[:2]))
+    rows, matrices = (tensors_of(operand)[0] for operand in nodes_in(node.args[:2]))
     if rows.dim() == matrices.dim() == 3:  # a batched matmul, which has no offsets
         return False
     if any(t.dtype != torch.bfloat16 for t in (rows, matrices, *tensors_of(node))):
@@ -153,29 +153,11 @@ def _strides(t: Tensor) -> tuple[int, ...]:
     return t.stride() if t.layout == torch.strided else ()
 
 
-def _nodes(arguments: Any) -> list[Node]:
-    return [leaf for leaf in leaves(arguments) if isinstance(leaf, Node)]
-
-
 def _pinned(node: Node) -> list[Node]:
     """The arguments that no copy can stand for: the node may write them, or address the memory around them."""
     name = tracing.aten_name(node.target)
     if name and "as_strided" in name:
-        return _nodes(node.args[0])
+        return nodes_in(node.args[0])
     if not support.mutates(node.target):
         return []
-    return (name and _nodes(tracing.aliased_arguments(node, written=True))) or node.all_input_nodes
-
-
-def _bases(graph: Graph) -> dict[Node, set[Node]]:
-    """For each node, the inputs whose memory it may share."""
-    bases: dict[Node, set[Node]] = {}
-    for node in graph.nodes:
-        if node.target is operator.getitem:
-            sources = _nodes(node.args[0])
-        elif tracing.aten_name(node.target) and tracing.may_alias(node.target):
-            sources = _nodes(tracing.aliased_arguments(node, written=False) or node.args[0])
-        else:
-            sources = _pinned(node)
-        bases[node] = {node} if node.op == "placeholder" else {base for source in sources for base in bases[source]}
-    return bases
+    return (name and nodes_in(tracing.aliased_arguments(node, written=True))) or node.all_input_nodes

@@ -9,13 +9,13 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from fusile.aten.aliases import alias_sources, readers, views_of
 from fusile.aten.graphs import calls_of, replace, same_sizes, traced
 from fusile.aten.rules.writes import IN_PLACE
 from fusile.aten.support import obstacle
 from fusile.ir.ops import leaves
 from fusile.options import Options
 from fusile.torch_api import custom_ops
-from fusile.torch_api.tracing import may_alias
 
 aten = torch.ops.aten
 
@@ -55,7 +55,7 @@ def _updates(target: Node, copy: Any) -> list[Any]:
             return []
         steps.append(node)
         node = base
-    escapes = any(user.op == "output" for step in steps for user in _readers(step))
+    escapes = any(user.op == "output" for step in steps for user in readers(step))
     return steps[::-1] if node is target and not escapes else []
 
 
@@ -74,7 +74,7 @@ def _may_overwrite(writer: Node, old: Node, copy: Node | None = None) -> bool:
         return False
     if not custom_ops.is_functional_call(writer):
         return True
-    views = {old, *(reader for reader in _readers(old) if _is_view(reader))}
+    views = views_of(old)
     return sum(isinstance(x, Node) and x in views for x in leaves(writer.kwargs)) == 1
 
 
@@ -86,8 +86,8 @@ def _call_in_place(graph: Graph, overwritten: set[tuple[Node, int]]) -> None:
     owned: set[Node] = set()  # the graph's own tensors, as earlier calls left them
 
     def is_dead(call: Node, base: Node) -> bool:
-        is_own = base in owned or (base.op == "call_function" and not may_alias(base.target))
-        return is_own and _may_overwrite(call, base) and all(reader.op != "output" for reader in _readers(base))
+        is_own = base in owned or (base.op == "call_function" and not alias_sources(base))
+        return is_own and _may_overwrite(call, base) and all(reader.op != "output" for reader in readers(base))
 
     for call in list(filter(custom_ops.is_functional_call, graph.nodes)):
         bases = dict(enumerate(custom_ops.bases(call)))
@@ -113,25 +113,9 @@ def _call_in_place(graph: Graph, overwritten: set[tuple[Node, int]]) -> None:
         graph.erase_node(call)
 
 
-def _is_view(node: Node) -> bool:
-    is_apart = node.op == "output" or node.target is aten.copy_.default or custom_ops.is_functional_call(node)
-    return not is_apart and may_alias(node.target)
-
-
-def _readers(node: Node) -> set[Node]:
-    """The users of `node` and of its views."""
-    found: set[Node] = set()
-    pending = [node]
-    while pending:
-        new = pending.pop().users.keys() - found
-        found |= new
-        pending += filter(_is_view, new)
-    return found
-
-
 def _last_read(node: Node, copy: Node | None) -> Node:
     """The caller sees an input, and its views, only once they have changed."""
-    return max((user for user in _readers(node) if user is not copy and user.op != "output"), default=node)
+    return max((user for user in readers(node) if user is not copy and user.op != "output"), default=node)
 
 
 def _assign(view: Node, new: Any) -> None:

@@ -23,6 +23,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from fusile.aten.aliases import is_view
 from fusile.aten.graphs import fill_value, tensors_of
 from fusile.torch_api import partitioning, tracing
 
@@ -181,21 +182,15 @@ def _adds_up(node: Node) -> bool:
     return _is_one_of(node, _SUMS)
 
 
-def _is_view(node: Node) -> bool:
-    """A `getitem`, which takes one result of an op that has several, also counts as a view."""
-    is_op = tracing.aten_name(node.target) is not None
-    return node.target is operator.getitem or (is_op and tracing.may_alias(node.target))
-
-
 def _is_elementwise(node: Node) -> bool:
     """Whether each element of the result depends on one element of each operand."""
     target: Any = node.target
     is_pointwise = tracing.aten_name(target) is not None and torch.Tag.pointwise in target.tags
-    return is_pointwise or _is_view(node) or _is_one_of(node, _REPEATABLE)
+    return is_pointwise or is_view(node) or _is_one_of(node, _REPEATABLE)
 
 
 def _repeats_its_bits(node: Node) -> bool:
-    return _is_view(node) or (_is_one_of(node, _REPEATABLE) and len(node.all_input_nodes) == 1)
+    return is_view(node) or (_is_one_of(node, _REPEATABLE) and len(node.all_input_nodes) == 1)
 
 
 def _is_one_of(node: Node, ops: frozenset[Any]) -> bool:

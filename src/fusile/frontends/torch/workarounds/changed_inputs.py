@@ -1,6 +1,6 @@
 """Mends two things that AOTAutograd gets wrong, without an error, when a function changes an input."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.library import custom_op
 
-from fusile.aten.graphs import calls_of, storages_of, traced
+from fusile.aten.aliases import view_chain
+from fusile.aten.graphs import calls_of, traced
 from fusile.errors import CompileError
 from fusile.torch_api import partitioning, tracing
 
@@ -28,7 +29,7 @@ def save_old_values(forward: Graph, backward: Graph, user_results: int) -> None:
     keeps_storage = any(any(calls_of(graph, aten.as_strided.default)) for graph in (forward, backward))
     results: Any = (output := forward.output_node()).args[0]
     bases, copies = set(changed.values()), {}
-    for x in dict.fromkeys(x for saved in results[user_results:] for x in _chain(saved, bases)[:1]):
+    for x in dict.fromkeys(x for saved in results[user_results:] for x in view_chain(saved, bases)[:1]):
         with forward.inserting_before(min(calls_of(forward, aten.copy_.default), default=output)):
             call = (torch.ops.fusile.copy_with_storage.default, (x,)) if keeps_storage else (aten.copy.default, (x, x))
             copies[x] = forward.call_function(*call)
@@ -62,21 +63,9 @@ def _new_values(graph: Graph) -> dict[Node, Node]:
     }
 
 
-def _chain(node: Any, bases: Container[Node]) -> list[Node]:
-    """One of `bases`, and the views that lead from it to `node`; or else nothing."""
-    chain = []
-    while isinstance(node, Node) and storages_of(node):
-        chain.append(node)
-        if node in bases:
-            return chain[::-1]
-        source = next(iter(node.all_input_nodes), None)
-        node = source if source and set(storages_of(node)) == set(storages_of(source)) else None
-    return []
-
-
 def _rebased(node: Any, bases: Mapping[Node, Node]) -> Any:
     """The same view of what `bases` has in place of its base, if anything."""
-    if not (chain := _chain(node, bases)):
+    if not (chain := view_chain(node, bases)):
         return node
     moved = bases[chain[0]]
     for source, view in pairwise(chain):
