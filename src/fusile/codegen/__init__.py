@@ -1,1 +1,1 @@
-"""Prints kernel IR as CUDA C++. The device code that kernels include lives here too."""
+"""Prints kernel IR as CUDA C++. The device headers that kernels use are in `include/`."""

@@ -1,4 +1,4 @@
-"""The device code that kernels may include."""
+"""Reads the device headers that kernels may include."""
 
 import functools
 from importlib.resources import files
@@ -6,6 +6,6 @@ from importlib.resources import files
 
 @functools.cache
 def headers() -> dict[str, str]:
-    """The text of each file in `include`, by name and in order of name. Callers must not change it."""
+    """Return the text of each file in `include/`, by name and in order of name. Callers must not change the result."""
     found = files("fusile.codegen").joinpath("include").iterdir()
     return dict(sorted((file.name, file.read_text(encoding="utf-8")) for file in found if file.is_file()))

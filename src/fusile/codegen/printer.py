@@ -1,4 +1,4 @@
-"""Kernel IR as CUDA C++ that a person can read."""
+"""Prints a kernel as CUDA C++ that a person can read."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -56,13 +56,14 @@ def print_kernel(
     count: int = 1,
     notes: Sequence[str] = (),
 ) -> Source:
-    """`wide` asks for 64-bit indices, and `blocks_per_sm` for so few registers that this many blocks fit on an SM.
+    """Return the source of a kernel, with `notes` at its head as comments.
 
-    A `dependent` kernel may be launched before its predecessor ends. `notes` head the text as comments.
-    With a `count`, the kernel does that many runs, each in a range of blocks and with arguments of its own.
+    `wide` asks for 64-bit indices. `blocks_per_sm` goes into the launch bounds, and so limits the registers. A
+    `dependent` kernel may be launched before its predecessor ends. With a `count`, it is a multi-tensor kernel that
+    does that many runs, each in its own range of blocks and with its own arguments.
     """
     index = "int64" if wide else "int"
-    # The compiler may move a load through a restricted pointer ahead of the wait for its data.
+    # The inputs of a dependent kernel are not restricted, or the compiler could move their loads ahead of the wait.
     groups = {
         "inputs": {b.name: _pointer(b, "const ", restricted=not dependent) for b in kernel.inputs},
         "outputs": {b.name: _pointer(b, "", restricted=True) for b in kernel.outputs},
@@ -70,7 +71,8 @@ def print_kernel(
     }
     parameters = [f"{kind} {name}" for group in groups.values() for name, kind in group.items()]
     tiles = kernel.tiles
-    parameters += [f"const __grid_constant__ TensorMap {name}" for name in (tiles.maps if tiles else ())]
+    if tiles:
+        parameters += [f"const __grid_constant__ TensorMap {name}" for name in tiles.maps]
     used = frozenset().union(*(s.vars for s in kernel.body))
     places = {var: _place(p, kernel) for p, var in kernel.places.items() if isinstance(var, Var) and var in used}
     head: list[str] = []
@@ -80,8 +82,8 @@ def print_kernel(
         parameters, body = ["const __grid_constant__ Batch batch"], body + unpacking
         places = {var: text.replace(BLOCK_X.value, "(blockIdx.x - batch.starts[run])") for var, text in places.items()}
     body += (f"const Index {var} = {text};" for var, text in places.items())
-    # With these bounds the compiler drops the tests of all but the last turns of an unrolled loop.
-    # It also computes each address anew, which a product has no instructions to spare for.
+    # With these bounds, the compiler drops the predicates of all but the last iterations of an unrolled loop. It also
+    # recomputes each address, for which a matmul has no instructions to spare.
     if not tiles and not any(isinstance(s, Multiply) for s in statements(kernel.body)):
         body += [f"__builtin_assume(0 <= {var} && {var} <= {var.hi});" for var in places if not var.sizes]
     if dependent and not any(isinstance(s, WaitForInputs) for s in kernel.body):
@@ -101,23 +103,26 @@ def print_kernel(
         "}\n",
     ]
     inputs, outputs, sizes = (len(group) * count for group in groups.values())
-    source = Source(name, "\n".join(lines), inputs, outputs, sizes + count * (count > 1), wide, is_batch=count > 1)
+    if count > 1:
+        sizes += count  # Each run also has the number of its first block.
+    source = Source(name, "\n".join(lines), inputs, outputs, sizes, wide, is_batch=count > 1)
     return replace(source, maps=len(tiles.maps), architecture_specific=tiles.is_hopper) if tiles else source
 
 
 def _pointer(buffer: Buffer, qualifier: str, restricted: bool) -> str:
-    return f"{qualifier}{C_NAMES[buffer.dtype]}*" + " __restrict__" * (restricted and not buffer.is_aliased)
+    pointer = f"{qualifier}{C_NAMES[buffer.dtype]}*"
+    return f"{pointer} __restrict__" if restricted and not buffer.is_aliased else pointer
 
 
 def _batch(groups: Mapping[str, Mapping[str, str]], count: int) -> tuple[list[str], list[str]]:
-    """The structure that holds the arguments of all runs, and the lines that take out those of this block's."""
+    """Return the struct that holds the arguments of all runs, and the lines that unpack those of this block's run."""
     head, body = ["struct Batch {"], ["const int run = last_start(batch.starts, blockIdx.x);"]
     for group, kinds in groups.items():
         fields = " ".join(f"{kind.removesuffix(' __restrict__')} {name};" for name, kind in kinds.items())
-        head += [f"  struct {{ {fields} }} {group}[{count}];"] * bool(kinds)
-        body += (
-            f"{'Index' if group == 'sizes' else kinds[name]} {name} = batch.{group}[run].{name};" for name in kinds
-        )
+        if kinds:
+            head.append(f"  struct {{ {fields} }} {group}[{count}];")
+        for name, kind in kinds.items():
+            body.append(f"{'Index' if group == 'sizes' else kind} {name} = batch.{group}[run].{name};")
     return [*head, f"  int64 starts[{count}];", "};", ""], body
 
 
@@ -128,7 +133,7 @@ def _place(parallel: Parallel, kernel: Kernel) -> str:
 
 
 def _comment(text: str) -> str:
-    """A user's source line must stay a comment: no line break, no splice and no trigraph."""
+    """Make a line of the user's source safe in a comment, where it must have no line break, splice or trigraph."""
     return "".join(c if " " <= c <= "~" else " " for c in text).replace("??", "? ?").rstrip("\\ ")
 
 
@@ -138,7 +143,10 @@ class _Printer:
         self.named = 0
 
     def block(self, block: Block, names: Names, bound: frozenset[Var]) -> Iterator[str]:
-        """Each division, minimum and maximum gets a name, in the outermost block that knows its variables."""
+        """Yield the lines of a block. `bound` has the variables that are in scope.
+
+        Each division, minimum and maximum is computed once and named, in the outermost block that knows its variables.
+        """
         names = dict(names)
         atoms = _worth_naming(block)
         yield from self._name(atoms, names, bound)
@@ -151,7 +159,8 @@ class _Printer:
                 bound |= {s.var}
                 yield from self._name(atoms, names, bound)
             elif isinstance(s, WaitForInputs):
-                yield from _WAIT if self.dependent else ()
+                if self.dependent:
+                    yield from _WAIT
             elif isinstance(s, Range):
                 start, stop, step = (integer(e, names) for e in (s.start, s.stop, s.step))
                 yield "#pragma unroll 1"
@@ -159,15 +168,17 @@ class _Printer:
                 yield from (f"  {line}" for line in self.block(s.body, names, bound | {s.var}))
                 yield "}"
             elif isinstance(s, For):
-                yield from ["#pragma unroll"] * (s.parallel is UNROLL)
+                if s.parallel is UNROLL:
+                    yield "#pragma unroll"
                 yield f"for (Index {s.var} = 0; {s.var} < {integer(s.extent, names)}; ++{s.var}) {{"
                 yield from (f"  {line}" for line in self.block(s.body, names, bound | {s.var}))
                 yield "}"
             elif isinstance(s, If):
                 yield f"if ({condition(s.condition, names)}) {{"
                 yield from (f"  {line}" for line in self.block(s.body, names, bound))
-                yield from ["} else {"] * bool(s.otherwise)
-                yield from (f"  {line}" for line in self.block(s.otherwise, names, bound))
+                if s.otherwise:
+                    yield "} else {"
+                    yield from (f"  {line}" for line in self.block(s.otherwise, names, bound))
                 yield "}"
             elif not _initializes(s, following):
                 yield self.statement(s, names)
@@ -175,7 +186,8 @@ class _Printer:
     def _name(self, atoms: Sequence[Atom], names: dict[Atom, str], bound: frozenset[Var]) -> Iterator[str]:
         for atom in atoms:
             if atom not in names and atom.vars <= bound:
-                text, self.named = bare(integer(atom, names)), self.named + 1
+                text = bare(integer(atom, names))
+                self.named += 1
                 names[atom] = f"{_PREFIXES[type(atom)]}{self.named}"
                 yield f"const Index {names[atom]} = {text};"
 
@@ -190,7 +202,8 @@ class _Printer:
                 return self.assignment(s, names)
             case Multiply():
                 arguments = [element(a, names) for a in s.sums] + [bare(scalar(v, names)) for v in s.values]
-                kind = f"<{C_NAMES[s.values[0].dtype]}>" * s.values[0].dtype.is_floating_point
+                dtype = s.values[0].dtype
+                kind = f"<{C_NAMES[dtype]}>" if dtype.is_floating_point else ""
                 return _guarded(s.predicate, f"multiply{kind}({', '.join(arguments)});", names)
             case Accumulate():
                 arguments = [element(a, names) for a in s.state] + [bare(scalar(v, names)) for v in s.values]
@@ -234,7 +247,7 @@ class _Printer:
 
 
 def _initializes(first: Statement | None, second: Statement | None) -> bool:
-    """Whether a scalar's declaration and its assignment can be one line."""
+    """Return whether a scalar's declaration and its assignment can be printed as one line."""
     if not (isinstance(first, Declare) and isinstance(second, Assign)):
         return False
     is_scalar = first.buffer.size == 1 and first.buffer.memory is Memory.REGISTER
@@ -283,4 +296,5 @@ def _copy(s: Copy, names: Names) -> str:
             extremum("minimum", ends or [const(s.width)], names),
         ]
     function = "load" if s.target.buffer.memory is Memory.REGISTER else "store"
-    return f"{function}<{s.width}{', Index' * ragged}>({', '.join(arguments)});"
+    template = f"{s.width}, Index" if ragged else s.width
+    return f"{function}<{template}>({', '.join(arguments)});"

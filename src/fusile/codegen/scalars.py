@@ -1,4 +1,4 @@
-"""Values and integer expressions as CUDA C++."""
+"""Prints values and index expressions as CUDA C++."""
 
 import math
 import struct
@@ -28,10 +28,15 @@ from fusile.ir.ops import Constant
 from fusile.kernel_ir.nodes import Access, Address, Apply, Buffer, Index, Intrinsic, Scalar
 from fusile.schedule.stage import Memory
 
-Names = Mapping[Atom, str]  # atoms that a variable of the kernel holds already
+Names = Mapping[Atom, str]  # The kernel already has a variable for each of these atoms.
 
 
 def integer(e: Expr, names: Names) -> str:
+    """Print an index expression.
+
+    C's division rounds toward zero, so it is used only where the dividend is not negative.
+    """
+
     def operand(e: Expr) -> str:
         return integer(e, names) if isinstance(e, Atom) or e.value is not None else f"({integer(e, names)})"
 
@@ -68,18 +73,19 @@ def condition(e: Expr, names: Names) -> str:
 
 
 def with_lookups(node: Access | Index, names: Names) -> Names:
+    """Return `names`, with each of the node's lookup variables printed as the load that it stands for."""
     return {**names, **{var: f"Index({scalar(access, names)})" for var, access in node.lookups}}
 
 
 def element(access: Access, names: Names) -> str:
-    """The access without its predicate."""
+    """Print an access without its predicate."""
     if access.buffer.memory is Memory.REGISTER and access.buffer.size == 1:
         return access.buffer.name
     return f"{access.buffer.name}[{integer(access.offset, with_lookups(access, names))}]"
 
 
 def scalar(value: Scalar, names: Names, dtype: torch.dtype | None = None) -> str:
-    """`value`, converted to `dtype`."""
+    """Print `value`, converted to `dtype`."""
     dtype = dtype or value.dtype
     match value:
         case Constant():
@@ -118,16 +124,19 @@ def _apply(value: Apply, names: Names) -> str:
     working = types[-1]
     if function.wraps and working in (torch.uint16, torch.int32, torch.int64):
         operands = [f"wrapping({x})" for x in operands]
-    elif function.rule is TypeRule.MOVE and function not in (COPY, WHERE):  # an element of a packed array is a proxy
+    # An element of a packed array is a proxy object, which a template must not see.
+    elif function.rule is TypeRule.MOVE and function not in (COPY, WHERE):
         operands = [_call(C_NAMES[working], x) for x in operands]
-    text = function.cuda.format(*operands, f="f" * (working == torch.float32))
+    text = function.cuda.format(*operands, f="f" if working == torch.float32 else "")
     if function.rule in (TypeRule.MOVE, TypeRule.PREDICATE, TypeRule.BITS):
         return text
     return _convert(text, working, value.dtype) if working.is_floating_point else _call(C_NAMES[working], text)
 
 
 def _convert(text: str, source: torch.dtype, target: torch.dtype) -> str:
-    """As in eager, narrow floats convert by way of float, and floats reach uint8 by way of int64."""
+    """Print a conversion. As in eager, narrow floats convert by way of float, and floats reach uint8 by
+    way of int64.
+    """
     if source == target:
         return text
     steps = [arithmetic_type(source), arithmetic_type(target), target]
@@ -140,7 +149,7 @@ def _convert(text: str, source: torch.dtype, target: torch.dtype) -> str:
 
 
 def bare(text: str) -> str:
-    """Without the parentheses that enclose all of it."""
+    """Strip the parentheses that enclose all of `text`, if there are any."""
     depth = 0
     for character in text[:-1]:
         depth += (character == "(") - (character == ")")
@@ -158,7 +167,9 @@ def _literal(c: Constant) -> str:
     if c.dtype == torch.bool:
         return str(bool(value)).lower()
     if not c.dtype.is_floating_point:
-        return f"{name}({value}{'U' * (value >= 2**63)}LL)" if value > -(2**63) else "int64(1ULL << 63)"
+        if value == -(2**63):
+            return "int64(1ULL << 63)"  # C has no literal for it.
+        return f"{name}({value}{'ULL' if value >= 2**63 else 'LL'})"
     if not math.isfinite(value):
         text = "not_a_number()" if math.isnan(value) else "infinity()" if value > 0 else "(-infinity())"
         return text if c.dtype == torch.float32 else _call(name, text)
@@ -168,8 +179,8 @@ def _literal(c: Constant) -> str:
 
 
 def _shortest(value: float) -> float:
-    """The number of the fewest digits that is `value` in fp32."""
-    too_large = 3.4028235e38 + 1e31  # just past the largest float, to which fewer digits may round up
+    """Return the number with the fewest digits that rounds to `value` in fp32."""
+    too_large = 3.4028235e38 + 1e31  # This lies just past the largest float, to which fewer digits may round up.
     rounded = (float(f"{value:.{digits}g}") for digits in range(1, 10))
     return next(x for x in rounded if abs(x) < too_large and _as_float32(x) == value)
 

@@ -1,1 +1,4 @@
-"""The loops, buffers and statements of one kernel."""
+"""Kernel IR: the loops, buffers and statements of one kernel.
+
+Lowering and the tile layer build it, and `codegen/` prints it.
+"""

@@ -1,4 +1,4 @@
-"""A whole kernel, how it prints, and its verifier."""
+"""`Kernel`, with its launch shape, its printed form and its verifier."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ from fusile.schedule.stage import CLUSTER, CONCURRENT, GRID, THREADS, Memory, Pa
 
 
 def place(parallel: Parallel, extent: Expr) -> Expr:
-    """The variable for a thread's or a block's number along one dimension: tx, by and so on."""
+    """Return the variable for a thread's or a block's index along one dimension, such as tx or by."""
     return index(parallel.value[0] + parallel.value[-1], extent)
 
 
@@ -50,7 +50,7 @@ class ThreadBlock:
         self.thread = total(places[p] * self.strides[p] for p in THREADS)
 
     def become(self, number: Expr) -> dict[Var, Expr]:
-        """The substitution that turns this thread into the one of that `number`."""
+        """Return the substitution that turns this thread's indices into those of the thread `number`."""
         return binding([*self.places.values()], [number // self.strides[p] % self.extents[p] for p in THREADS])
 
 
@@ -77,11 +77,13 @@ class TileResources:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
+    """A whole kernel. Its parameters are the pointers `inputs` and `outputs`, and then the integers `sizes`."""
+
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     sizes: tuple[Var, ...]
-    extents: Mapping[Parallel, Expr]  # of the grid and the block, and of the cluster
-    requires: Expr  # a condition on the sizes
+    extents: Mapping[Parallel, Expr]  # These are the dimensions of the grid, the block and the cluster.
+    requires: Expr  # The kernel is correct only at sizes for which this condition holds.
     body: Block
     tiles: TileResources | None = None
 
@@ -112,7 +114,7 @@ class Kernel:
 
     @cached_property
     def shared_offsets(self) -> dict[Buffer, int]:
-        """Where each shared buffer starts, in bytes."""
+        """Return the offset in bytes of each buffer in shared memory."""
         offsets, end = {}, 0
         for s in statements(self.body):
             if isinstance(s, Declare) and s.buffer.memory is Memory.SHARED:
@@ -131,7 +133,7 @@ class Kernel:
         return frozenset(part for node in walk(self.body) for part in node.parts if isinstance(part, Expr))
 
     def needs_wide_indices(self, sizes: Mapping[Var, int]) -> bool:
-        """Whether some intermediate of some index may not fit in 32 bits at these sizes."""
+        """Return whether any intermediate result of an index might not fit in 32 bits at these sizes."""
         return any(magnitude(e, sizes) >= 2**31 for e in (*self.expressions, *self.sizes))
 
     def __str__(self) -> str:
@@ -156,8 +158,10 @@ def _lines(block: Block, indent: str) -> Iterator[str]:
             yield f"{indent}for {s.var} < {s.extent} ({s.parallel.value})"
             yield from _lines(s.body, indent + "  ")
         elif isinstance(s, If):
-            yield from (f"{indent}if {s.condition}", *_lines(s.body, indent + "  "))
-            yield from (f"{indent}else", *_lines(s.otherwise, indent + "  "))
+            yield f"{indent}if {s.condition}"
+            yield from _lines(s.body, indent + "  ")
+            yield f"{indent}else"
+            yield from _lines(s.otherwise, indent + "  ")
         elif isinstance(s, Declare):
             yield f"{indent}{s.buffer.memory.value} {s.buffer}[{s.buffer.size}]"
         else:
@@ -182,7 +186,7 @@ def _show(part: Any) -> str:
 
 
 def _verify(block: Block, buffers: set[Buffer], variables: set[Expr]) -> None:
-    """Everything is declared before it is used, and no unguarded access leaves a buffer on the chip."""
+    """Check that everything is declared before it is used, and that no unguarded access leaves an on-chip buffer."""
     buffers = set(buffers)
     for s in block:
         if isinstance(s, For):
@@ -193,7 +197,8 @@ def _verify(block: Block, buffers: set[Buffer], variables: set[Expr]) -> None:
         if isinstance(s, Roles):
             _verify(s.body, buffers, variables)
         if isinstance(s, If):
-            _verify(s.otherwise or s.body, buffers, variables)  # of two versions, the second has all its guards
+            # Of the two versions of an unswitched loop, only the second has its guards.
+            _verify(s.otherwise or s.body, buffers, variables)
             continue
         if isinstance(s, Declare):
             buffers.add(s.buffer)

@@ -1,4 +1,4 @@
-"""The statements of one kernel, from one thread's point of view."""
+"""The values and statements of kernel IR, which describes a kernel from one thread's point of view."""
 
 from __future__ import annotations
 
@@ -20,19 +20,21 @@ from fusile.schedule.stage import SERIAL, Memory, Parallel
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Buffer:
+    """An array in registers or in shared memory, or a pointer to global memory."""
+
     name: str
     dtype: torch.dtype
     memory: Memory
-    size: int = 0  # elements, on the chip
+    size: int = 0  # An on-chip buffer has this many elements.
     alignment: int = VECTOR_BYTES
-    is_aliased: bool = False  # another parameter points to the same memory
+    is_aliased: bool = False  # Another parameter points to the same memory.
 
     def __repr__(self) -> str:
         return self.name
 
     @property
     def is_packed(self) -> bool:
-        """Whether it is 16-bit floats, two to a register."""
+        """Return whether it holds 16-bit floats, two to a register."""
         return self.dtype in HALVES and self.fills_words
 
     @property
@@ -44,10 +46,11 @@ class Buffer:
 class Node:
     @cached_property
     def parts(self) -> list[Any]:
-        """The nodes, expressions and buffers right below this one."""
+        """Return the nodes, expressions and buffers directly below this one."""
         found, pending = [], [getattr(self, name) for name in reversed(self.__dataclass_fields__)]
         while pending:
-            if isinstance(part := pending.pop(), tuple):
+            part = pending.pop()
+            if isinstance(part, tuple):
                 pending += reversed(part)
             elif isinstance(part, (Node, Expr, Buffer)):
                 found.append(part)
@@ -55,7 +58,7 @@ class Node:
 
     @cached_property
     def inside(self) -> list[Node]:
-        """Every node below this one, each before those inside it."""
+        """Return every node below this one, each before those inside it."""
         return walk(part for part in self.parts if isinstance(part, Node))
 
     @cached_property
@@ -85,7 +88,8 @@ class Access(Node):
     buffer: Buffer
     offset: Expr = ZERO
     predicate: Expr = TRUE
-    lookups: tuple[tuple[Var, Access], ...] = ()  # variables of the expressions that stand for data
+    # These variables of the expressions stand for loaded data, as in a gather.
+    lookups: tuple[tuple[Var, Access], ...] = ()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -94,6 +98,8 @@ class Access(Node):
 
 @dataclass(frozen=True, eq=False)
 class Index(Node):
+    """An index expression that is used as a value."""
+
     value: Expr
     dtype: torch.dtype
     lookups: tuple[tuple[Var, Access], ...] = ()
@@ -101,6 +107,8 @@ class Index(Node):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Node):
+    """An elementwise function of `ir/functions.py`."""
+
     function: Function
     operands: tuple[Scalar, ...]
     dtype: torch.dtype
@@ -152,14 +160,15 @@ class Accumulate(Node):
     values: tuple[Scalar, ...]
     predicate: Expr = TRUE
     over: tuple[Var, ...] = ()
-    for_all: bool = True  # else only the first of the threads that took part needs the result
+    for_all: bool = True  # If this is false, only the first of the threads that took part needs the result.
 
 
 @dataclass(frozen=True, eq=False)
 class Multiply(Accumulate):
-    """Adds several products to `sums`, which start at `state`. `values` are one factor's elements, then the other's.
+    """Adds several terms of a matmul to `sums`, the first of which is `state`.
 
-    With more than one sum it is an mma, which all lanes of a warp must reach together.
+    `values` has the elements of the first operand, and then those of the second. With one sum it is a dp4a. With more
+    it is an mma, which all lanes of a warp must reach together.
     """
 
     sums: tuple[Access, ...] = ()
@@ -167,7 +176,7 @@ class Multiply(Accumulate):
 
 @dataclass(frozen=True, eq=False)
 class Atomic(Node):
-    """Combines `value` into global memory that other threads may update too, in each turn of the loops `over`."""
+    """Combines `value` into global memory that other threads may update too, in each iteration of the loops `over`."""
 
     combiner: Combiner
     target: Access
@@ -177,7 +186,7 @@ class Atomic(Node):
 
 @dataclass(frozen=True, eq=False)
 class Shuffle(Node):
-    """All of `lanes` threads of a warp, `stride` apart, end up with the combination of their states."""
+    """An all-reduce within a warp: `lanes` threads, `stride` apart, all end up with the combination of their states."""
 
     combiner: Combiner
     state: tuple[Access, ...]
@@ -187,10 +196,10 @@ class Shuffle(Node):
 
 @dataclass(frozen=True, eq=False)
 class Copy(Node):
-    """Moves `width` adjacent elements in one aligned access, where `predicate` holds.
+    """A vector load or store, which moves `width` adjacent elements in one aligned access where `predicate` holds.
 
-    At a ragged edge, only the elements from the largest of `begins` up to the least of `ends` exist, and
-    move one by one. A register receives zero in place of what is not moved.
+    At a ragged edge, only the elements from the largest of `begins` up to the least of `ends` exist, and they move one
+    by one. A register receives zero in place of each element that is not loaded.
     """
 
     target: Access
@@ -203,7 +212,7 @@ class Copy(Node):
 
 @dataclass(frozen=True, eq=False)
 class KeepPacked(Node):
-    """Makes later code unpack a buffer of narrow values again, so that no wide copy stays in registers."""
+    """Makes later code unpack a buffer of 16-bit values again, so that no fp32 copy stays in registers."""
 
     buffer: Buffer
 
@@ -215,14 +224,14 @@ class Barrier(Node):
 
 @dataclass(frozen=True, eq=False)
 class ClusterArrive(Node):
-    """Opens the `mbarriers`. The first half of a barrier over all threads of the cluster."""
+    """Initializes the `mbarriers`, and arrives at a barrier over all threads of the cluster."""
 
     mbarriers: tuple[Buffer, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class ClusterWait(Node):
-    """The second half, after which every block's mbarriers are open."""
+    """Waits at the cluster's barrier, after which every block's mbarriers are ready."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,7 +246,10 @@ class Send(Node):
 
 @dataclass(frozen=True, eq=False)
 class Receive(Node):
-    """Waits until `mbarrier` has counted this many bytes. `phase` is the parity of how often it did before."""
+    """Waits until `mbarrier` has counted this many bytes.
+
+    `phase` is the parity of the number of earlier waits on it.
+    """
 
     mbarrier: Access
     bytes: int
@@ -246,10 +258,10 @@ class Receive(Node):
 
 @dataclass(frozen=True, eq=False)
 class Pair(Node):
-    """Two assignments to 16-bit registers, in one instruction: a packed `function`, or else just the rounding."""
+    """Assigns two 16-bit registers in one instruction, which is a packed `function`, or else just the rounding."""
 
     targets: tuple[Access, Access]
-    operands: tuple[Scalar, ...]  # for each operand, that of the first target and that of the second
+    operands: tuple[Scalar, ...]  # Each operand appears twice: for the first target, and then for the second.
     function: Function | None = None
 
 
@@ -305,12 +317,12 @@ Block = tuple[Statement, ...]
 
 
 def loop(var: Expr, body: Iterable[Statement], parallel: Parallel = SERIAL) -> Block:
-    """A loop over `var`, or just the body if `var` has only one value."""
+    """Return a loop over `var`, or just the body if `var` has only one value."""
     return (For(var, tuple(body), parallel),) if isinstance(var, Var) else tuple(body)
 
 
 def walk(nodes: Iterable[Node]) -> list[Node]:
-    """Every node, each before those inside it."""
+    """Return every node, each before those inside it."""
     found = []
     for node in nodes:
         found += [node, *node.inside]
@@ -318,7 +330,7 @@ def walk(nodes: Iterable[Node]) -> list[Node]:
 
 
 def statements(block: Iterable[Statement]) -> Iterator[Statement]:
-    """Every statement, each loop before its body."""
+    """Yield every statement, each loop or branch before its body."""
     for statement in block:
         yield statement
         if isinstance(statement, For):
@@ -329,10 +341,12 @@ def statements(block: Iterable[Statement]) -> Iterator[Statement]:
 
 def rewrite(block: Block, change: Callable[[Block], Iterable[Statement]]) -> Block:
     """Apply `change` to `block` and to the body of each loop, inner ones first. It does not enter an `If`."""
-    return tuple(change(tuple(replace(s, body=rewrite(s.body, change)) if isinstance(s, For) else s for s in block)))
+    inner_first = tuple(replace(s, body=rewrite(s.body, change)) if isinstance(s, For) else s for s in block)
+    return tuple(change(inner_first))
 
 
 def written(statement: Statement) -> tuple[Access, ...]:
+    """Return what a simple statement writes or updates."""
     if isinstance(statement, Assign | Atomic | Copy | Send):
         return (statement.target,)
     if isinstance(statement, Pair):
@@ -341,5 +355,5 @@ def written(statement: Statement) -> tuple[Access, ...]:
 
 
 def read(statement: Statement) -> list[Access]:
-    """What a statement that is no loop reads, apart from the state that it updates."""
+    """Return what a simple statement reads, apart from the state that it updates."""
     return [n for n in walk([statement]) if isinstance(n, Access) and n not in written(statement)]

@@ -1,17 +1,20 @@
 """Puts a barrier between every two uses of a stage's shared memory that could race.
 
-Predicates sit on single accesses and no loop's extent depends on the thread, so all threads reach each barrier.
+Predicates sit on single accesses, and no loop's extent depends on the thread, so all threads reach each barrier.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Barrier, Block, Buffer, Declare, For, Statement, read, statements, written
+from fusile.kernel_ir.nodes import Access, Barrier, Block, Buffer, Declare, For, Statement, read, statements, written
 from fusile.schedule.stage import CONCURRENT, Memory
 
 
 @dataclass(frozen=True)
 class Uses:
+    """The shared buffers that some statements read and write."""
+
     reads: frozenset[Buffer] = frozenset()
     writes: frozenset[Buffer] = frozenset()
 
@@ -19,7 +22,7 @@ class Uses:
         return Uses(self.reads | other.reads, self.writes | other.writes)
 
     def races_with(self, later: "Uses") -> bool:
-        # Only one statement writes each buffer, and never twice to a slot without a read between.
+        # Two writes cannot race, since only one statement writes each buffer, and never twice without a read between.
         return bool(self.writes & later.reads or self.reads & later.writes)
 
 
@@ -31,12 +34,15 @@ def insert_barriers(kernel: Kernel) -> Kernel:
 
 def _uses(statement: Statement) -> Uses:
     inside = [s for s in statements([statement]) if not isinstance(s, For | Declare)]
-    reads, writes = ({a.buffer for s in inside for a in kind(s)} for kind in (read, written))
-    return Uses(*(frozenset(b for b in buffers if b.memory is Memory.SHARED) for buffers in (reads, writes)))
+
+    def shared(accesses: Callable[[Statement], Iterable[Access]]) -> frozenset[Buffer]:
+        return frozenset(a.buffer for s in inside for a in accesses(s) if a.buffer.memory is Memory.SHARED)
+
+    return Uses(shared(read), shared(written))
 
 
 def _insert(block: Block, pending: Uses) -> tuple[Block, Uses]:
-    """The block with its barriers, and the uses since the last of them."""
+    """Return the block with its barriers, and the uses since the last of them. `pending` has those before the block."""
     result: list[Statement] = []
     for s in block:
         uses = _uses(s)
@@ -46,7 +52,7 @@ def _insert(block: Block, pending: Uses) -> tuple[Block, Uses]:
             result.append(Barrier())
             pending = Uses()
         if isinstance(s, For) and uses.races_with(uses):
-            # The second pass sees what one turn of the loop leaves pending for the next.
+            # The second pass sees what one iteration of the loop leaves pending for the next.
             body, left = _insert(s.body, Uses())
             if s.parallel not in CONCURRENT:
                 body, left = _insert(body, left)

@@ -1,8 +1,8 @@
-"""Reductions over loops that are bound to threads or to a cluster.
+"""Adds the all-reduce of each reduction whose loops are bound to threads or to a cluster.
 
-Each thread has combined its own part into a private accumulator, a scalar or a tile, starting from the
-identity. After the outermost loop of the reduction, wherever the thread-bound loops are inside it, this pass
-adds an all-reduce that every thread reaches: shuffles, then shared memory, always in the same order.
+Before this pass, each thread has combined its own part into a private accumulator, which is a scalar or a tile. The
+all-reduce goes after the reduction's outermost loop, wherever the thread-bound loops are inside it, so that every
+thread reaches it. It uses warp shuffles first and then shared memory, always in the same order, so it is deterministic.
 """
 
 import math
@@ -44,14 +44,14 @@ from fusile.schedule.stage import CLUSTER, CONCURRENT, GRID, THREADS, UNROLL, Me
 
 @dataclass(frozen=True)
 class ThreadSet:
-    """The `count` threads of a block, `stride` apart, that hold parts of one result, in each of `blocks` blocks."""
+    """The threads that hold parts of one result: `count` threads, `stride` apart, in each of `blocks` blocks."""
 
     stride: int
     count: int
     blocks: int = 1
 
     def lanes(self, threads: int) -> int:
-        """How many of them can combine by shuffles, in a block of so many threads."""
+        """Return how many of them can combine by shuffles, in a block of `threads` threads."""
         lanes = 1
         while threads % WARP == 0 and WARP % (self.stride * lanes * 2) == 0 and self.count % (lanes * 2) == 0:
             lanes *= 2
@@ -59,17 +59,17 @@ class ThreadSet:
 
 
 def reduce_across_threads(kernel: Kernel) -> Kernel:
-    """Also dissolves the loops over threads and blocks, which from here on say nothing."""
+    """Add the all-reduces, and remove the loops over threads and blocks, which later passes have no use for."""
     body = list(_visit(kernel.body, kernel, ZERO))
     mbarriers = tuple(s.mbarrier.buffer for s in statements(body) if isinstance(s, Receive))
-    if mbarriers:  # a block may be sent to only once it is running
+    if mbarriers:  # A block may be sent data only once it is running and has initialized its mbarriers.
         first = next(k for k, s in enumerate(body) if any(isinstance(x, Send) for x in statements([s])))
         body = [*map(Declare, mbarriers), ClusterArrive(mbarriers), *body[:first], ClusterWait(), *body[first:]]
     return replace(kernel, body=tuple(body))
 
 
 def _visit(block: Block, kernel: Kernel, iteration: Expr) -> Iterator[Statement]:
-    """`turn` counts how often the block has run."""
+    """Rewrite a block. The expression `iteration` counts how often the block has run before."""
     declared = {s.buffer for s in block if isinstance(s, Declare)}
     for s in block:
         if not isinstance(s, For):
@@ -79,10 +79,12 @@ def _visit(block: Block, kernel: Kernel, iteration: Expr) -> Iterator[Statement]
             yield from _visit(s.body, kernel, iteration)
         else:
             yield replace(s, body=tuple(_visit(s.body, kernel, iteration * s.extent + s.var)))
-        inside = list(statements(s.body)) if declared else []
-        updates = [
-            u for u in inside if isinstance(u, Accumulate) and u.state[0].buffer in declared and _teams(u, kernel)
-        ]
+        if not declared:
+            continue
+        # The reductions that end with this loop are those whose accumulators are declared just outside it.
+        inside = list(statements(s.body))
+        ending = (u for u in inside if isinstance(u, Accumulate) and u.state[0].buffer in declared)
+        updates = [update for update in ending if _thread_sets(update, kernel)]
         for update in updates:
             buffers = {access.buffer for access in update.state}
             if any(a.buffer in buffers for other in inside if other is not update for a in written(other)):
@@ -91,50 +93,63 @@ def _visit(block: Block, kernel: Kernel, iteration: Expr) -> Iterator[Statement]
 
 
 def _all_reduce(updates: Sequence[Accumulate], kernel: Kernel, iteration: Expr) -> Iterator[Statement]:
-    """Reductions that end together go step by step together, and so share their barriers."""
-    teams = {update: _teams(update, kernel) for update in updates}
-    for step in range(max(map(len, teams.values()), default=0)):
-        exchanges = [_Exchange(u, ours[step], kernel, iteration, step) for u, ours in teams.items() if step < len(ours)]
+    """Emit the all-reduces of reductions that end together. They advance in step, so that they share barriers."""
+    sets = {update: _thread_sets(update, kernel) for update in updates}
+    for step in range(max(map(len, sets.values()), default=0)):
+        exchanges = [_Exchange(u, ours[step], kernel, iteration, step) for u, ours in sets.items() if step < len(ours)]
         waiting = [exchange for exchange in exchanges if exchange.groups > 1]
         name = f"{exchanges[0].state[0].buffer.name}_mbarrier{step or ''}"
         mbarrier = Access(Buffer(name, torch.int64, Memory.SHARED, _halves(iteration)), iteration % 2)
-        yield from (s for exchange in exchanges for s in exchange.publish(mbarrier))
-        if any(exchange.team.blocks == 1 for exchange in waiting):
+        for exchange in exchanges:
+            yield from exchange.publish(mbarrier)
+        if any(exchange.threads.blocks == 1 for exchange in waiting):
             yield Barrier()
-        if expected := sum(exchange.bytes for exchange in waiting if exchange.team.blocks > 1):
-            yield Receive(mbarrier, expected, iteration // 2 % 2)
-        yield from (s for exchange in waiting for s in exchange.collect())
+        expected_bytes = sum(exchange.bytes for exchange in waiting if exchange.threads.blocks > 1)
+        if expected_bytes:
+            yield Receive(mbarrier, expected_bytes, iteration // 2 % 2)
+        for exchange in waiting:
+            yield from exchange.collect()
 
 
 def _halves(iteration: Expr) -> int:
-    """In a loop, two halves take turns: the wait for one turn's writes then keeps the next behind the last reads."""
+    """Return 2 in a loop, where the scratch memory is double-buffered.
+
+    That saves a second barrier: the wait for one iteration's writes also keeps the next iteration's writes behind the
+    reads of the one before.
+    """
     return 1 if iteration is ZERO else 2
 
 
 def _word(dtype: torch.dtype) -> torch.dtype:
-    """Blocks send each other no less than 32 bits."""
-    return dtype if dtype.itemsize >= 4 else torch.float32 if dtype.is_floating_point else torch.int32
+    """Return the type in which a value is exchanged, since `st.async` sends no less than 32 bits."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return torch.float32 if dtype.is_floating_point else torch.int32
 
 
-def _teams(update: Accumulate, kernel: Kernel) -> list[ThreadSet]:
-    """Neighbouring dimensions of the block form one team; only x with z takes two."""
+def _thread_sets(update: Accumulate, kernel: Kernel) -> list[ThreadSet]:
+    """Return the threads that exchange in each step of a reduction's all-reduce.
+
+    Neighbouring dimensions of the block exchange in one step. Only x and z without y take two.
+    """
     for parallel in GRID:
         if kernel.places[parallel] in update.over:
             raise ScheduleError(
                 f"{update.state[0].buffer} is reduced across {parallel.value}. "
                 "Use rfactor to leave a partial result for each block, and reduce those in a second kernel."
             )
-    teams: list[ThreadSet] = []
+    sets: list[ThreadSet] = []
     for parallel in THREADS:
         if kernel.places[parallel] in update.over:
             stride, count = kernel.thread_block.strides[parallel], kernel.thread_block.extents[parallel]
-            if teams and teams[-1].stride * teams[-1].count == stride:
-                teams[-1] = ThreadSet(teams[-1].stride, teams[-1].count * count)
+            if sets and sets[-1].stride * sets[-1].count == stride:
+                sets[-1] = ThreadSet(sets[-1].stride, sets[-1].count * count)
             else:
-                teams.append(ThreadSet(stride, count))
+                sets.append(ThreadSet(stride, count))
     if kernel.places[CLUSTER] in update.over:
-        teams.append(replace(teams.pop() if teams else ThreadSet(1, 1), blocks=kernel.cluster))
-    return teams
+        last = sets.pop() if sets else ThreadSet(1, 1)
+        sets.append(replace(last, blocks=kernel.cluster))
+    return sets
 
 
 def _converted(value: Access, dtype: torch.dtype) -> Scalar:
@@ -142,45 +157,47 @@ def _converted(value: Access, dtype: torch.dtype) -> Scalar:
 
 
 class _Exchange:
-    """The members of a team that sit in one whole warp form a group, and combine by shuffles.
+    """One step of an all-reduce. The threads of the set that lie in one warp form a *group*.
 
-    Each group publishes its result in the shared memory of every block. Once all are there, each collects them.
+    Each group combines by shuffles, and publishes its result in the shared memory of every block of the set. Once all
+    results are there, each group collects them. With 128 threads on a row, there are four groups of 32 lanes: five
+    shuffles, four slots, a barrier, and two more shuffles.
     """
 
-    def __init__(self, update: Accumulate, team: ThreadSet, kernel: Kernel, iteration: Expr, step: int) -> None:
-        self.combiner, self.team, self.rank = update.combiner, team, kernel.places[CLUSTER]
-        self.for_all, lanes = update.for_all, team.lanes(kernel.threads)
-        self.lanes, self.groups = lanes, team.count // lanes * team.blocks
+    def __init__(self, update: Accumulate, threads: ThreadSet, kernel: Kernel, iteration: Expr, step: int) -> None:
+        self.combiner, self.for_all, self.threads = update.combiner, update.for_all, threads
+        self.rank = kernel.places[CLUSTER]
+        self.lanes = threads.lanes(kernel.threads)
+        self.groups = threads.count // self.lanes * threads.blocks
 
         buffers = [access.buffer for access in update.state]
-        self.k = index("k", buffers[0].size)
+        self.k = index("k", buffers[0].size)  # It runs over a thread's tile of accumulators.
         self.state = tuple(Access(buffer, self.k) for buffer in buffers)
         thread = kernel.thread_block.thread
-        self.member = thread // team.stride % team.count
+        self.member = thread // threads.stride % threads.count  # This is the thread's number within its set.
 
-        halves, slots = _halves(iteration), kernel.threads // lanes * team.blocks
+        halves, slots = _halves(iteration), kernel.threads // self.lanes * threads.blocks
         self.scratch = [
-            Buffer(f"{b.name}_team{step or ''}", _word(b.dtype), Memory.SHARED, b.size * slots * halves)
+            Buffer(f"{b.name}_groups{step or ''}", _word(b.dtype), Memory.SHARED, b.size * slots * halves)
             for b in buffers
         ]
         self.bytes = sum(b.size * b.dtype.itemsize for b in self.scratch) // halves
-        ours = thread // (team.stride * team.count) * self.groups * team.stride + thread % team.stride
-        # With no shuffle or send between them, a thread's neighbouring values move in one access.
-        run = (
-            math.gcd(buffers[0].size, VECTOR_BYTES // self.scratch[0].dtype.itemsize)
-            if lanes == team.blocks == 1
-            else 1
-        )
+        ours = thread // (threads.stride * threads.count) * self.groups * threads.stride + thread % threads.stride
+        run = 1
+        if self.lanes == 1 and threads.blocks == 1:
+            # With no shuffle or send between them, a thread's neighbouring values can move in one vector.
+            run = math.gcd(buffers[0].size, VECTOR_BYTES // self.scratch[0].dtype.itemsize)
         self.first_slot = ((self.k // run * halves + iteration % 2) * slots + ours) * run + self.k % run
-        self.group_step = team.stride * run
+        self.group_step = threads.stride * run
 
     def _shuffle(self, lanes: int) -> list[Statement]:
-        return [Shuffle(self.combiner, self.state, self.team.stride, lanes)] if lanes > 1 else []
+        return [Shuffle(self.combiner, self.state, self.threads.stride, lanes)] if lanes > 1 else []
 
     def publish(self, mbarrier: Access) -> Block:
+        """Combine within the group, and write its result. Each of its lanes writes to a different block."""
         if self.groups == 1:
             return loop(self.k, self._shuffle(self.lanes), UNROLL)
-        blocks, group = self.team.blocks, self.member // self.lanes
+        blocks, group = self.threads.blocks, self.member // self.lanes
         round_ = index("round", ceil_div(blocks, self.lanes))
         block = round_ * self.lanes + self.member % self.lanes
         if blocks > 1:
@@ -194,6 +211,7 @@ class _Exchange:
         return *map(Declare, self.scratch), *loop(self.k, body, UNROLL)
 
     def collect(self) -> Block:
+        """Let the lanes of a group read the published results between them, and combine those by shuffles."""
         readers = min(self.lanes, 1 << (self.groups - 1).bit_length())
         round_ = index("round", ceil_div(self.groups, readers))
         group = round_ * readers + self.member % readers
@@ -203,6 +221,7 @@ class _Exchange:
         values = tuple(_converted(slot, ours.dtype) for slot, ours in zip(slots, self.state, strict=True))
         gather = Accumulate(self.combiner, self.state, values, less(group, self.groups))
         body = loop(self.k, [*reset, *loop(round_, [gather], UNROLL), *self._shuffle(readers)], UNROLL)
-        if self.for_all or (readers > 1 and self.lanes * self.team.stride != WARP):  # a shuffle takes a whole warp
+        # If one thread needs the result, only its group collects, unless a shuffle would then lack part of its warp.
+        if self.for_all or (readers > 1 and self.lanes * self.threads.stride != WARP):
             return body
         return (If(less(self.member, self.lanes), body),)

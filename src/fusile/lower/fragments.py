@@ -1,7 +1,9 @@
-"""The update of a tensorized sum: which elements of its factors each lane hands to one instruction.
+"""Lowers a tensorized sum, by finding which elements of the matmul's operands each lane hands to one instruction.
 
-The stage's loops describe the result. A factor lies differently across a warp, so it is read at the position of another
-lane, and the expressions must prove that all the lanes which the instruction serves with an element want that very one.
+The stage's loops describe how the result lies across a warp, but an operand lies differently. In an mma, lane 4g + t
+holds columns 2t and 2t + 1 of the result, yet supplies column g of the second operand. So that operand is read at the
+position of another lane, and the index expressions must prove that every lane which the instruction serves with an
+element wants that very element.
 """
 
 import itertools
@@ -23,32 +25,40 @@ from fusile.lower.indexer import Indexer
 from fusile.lower.loops import Nest, variables
 from fusile.schedule.stage import Parallel
 
-Move = Mapping[Var, Expr]
+Move = Mapping[Var, Expr]  # This substitution leads from a lane's own position to that of an element which it supplies.
 Read = Callable[[Tensor, Sequence[Expr], Nest, Expr], Access]
 
 
 def multiply(nest: Nest, state: Access, spare: Access, places: Mapping[Parallel, Expr], read: Read) -> Multiply:
-    """`state` is the accumulator at the fragment's loops. `spare` takes the second column of a result that has one."""
+    """Return the instruction's statement. `state` is the accumulator, indexed by the fragment's loops.
+
+    An mma always gives a lane two columns. If the result has only one, the second goes to `spare`.
+    """
     stage, op = nest.stage, nest.stage.op
     assert isinstance(op, Reduce)
     assert stage.instruction is not None
     *outer, term = (x.var for x in nest.loops[-len(stage.fragment()) :])
     along = set(variables(nest.reducing))
+    # These conditions are the bounds along K.
     exists = [c for c in conjuncts(nest.predicate) if not along.isdisjoint(c.vars)]
+    # These are the ones that can end inside one instruction.
     ragged = product(c for c in exists if not c.vars.isdisjoint([term, *outer[-1:]]))
     terms = [binding([term], [const(j)]) for j in range(term.hi + 1)]
     first, second = (t for t in op.operands if isinstance(t, Tensor))
 
     if stage.instruction is DP4A:
-        moves, sums = [(t, move) for t in (first, second) for move in terms], [state]
+        moves = [(t, move) for t in (first, second) for move in terms]
+        sums = [state]
     else:
-        row, column, member = outer[0], outer[1] if len(outer) == 3 else ZERO, outer[-1]
+        row, member = outer[0], outer[-1]
+        column = outer[1] if len(outer) == 3 else ZERO
         block = ThreadBlock(places)
         if block.threads % WARP:
             raise ScheduleError(f"{stage} uses mma, which takes whole warps, but a block has {block.threads} threads")
         first, second = _sides(nest, block, first, second, exists, row, column)
         thread, quad = block.thread, block.thread // MMA.lanes % QUADS
         ours = binding([member], [thread % MMA.lanes])
+        # The first operand is read as by the first lane of the quad, and the second as by the lane that holds column g.
         rows = block.become(thread // MMA.lanes * MMA.lanes) | ours | binding([column], [ZERO])
         columns = block.become(thread // WARP * WARP + quad // 2) | ours | binding([row, column], [ZERO, quad % 2])
         moves = [(first, rows | binding([row], [const(h)]) | move) for h in range(2) for move in terms]
@@ -68,7 +78,10 @@ def _at(t: Tensor, position: Sequence[Expr]) -> list[Expr]:
 
 
 def _element(t: Tensor, nest: Nest, move: Move, exists: Expr, ragged: Expr, read: Read) -> Scalar:
-    """Past the end of the sum it is zero. Past the end of another axis, it reaches no result that is kept."""
+    """Read an element of an operand. Past the end of K it must be zero.
+
+    Past the end of another axis its value does not matter, since it reaches no result that is kept.
+    """
     given = [(x.axis, x.var.substitute(move)) for x in nest.loops]
     reader = replace(nest, indexer=Indexer(given, nest.indexer.find, nest.indexer.own))
     at = _at(t, reader.position)
@@ -81,7 +94,9 @@ def _element(t: Tensor, nest: Nest, move: Move, exists: Expr, ragged: Expr, read
 def _sides(
     nest: Nest, block: ThreadBlock, a: Tensor, b: Tensor, exists: Sequence[Expr], row: Expr, column: Expr
 ) -> tuple[Tensor, Tensor]:
-    """The factor that is the same in all columns of the result, and the one that is the same in all rows."""
+    """Return the operand that is the same in all columns of the result, and then the one that is the
+    same in all rows.
+    """
     quad, member = index("quad", QUADS), index("member", MMA.lanes)
     spread = block.become(index("warp", block.threads // WARP) * WARP + quad * MMA.lanes + member)
 

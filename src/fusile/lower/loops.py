@@ -1,4 +1,4 @@
-"""The loops that each stage runs in, and the element that it computes there."""
+"""Finds the loops that each stage runs in, the element that it computes there, and the predicate that guards it."""
 
 from __future__ import annotations
 
@@ -18,15 +18,17 @@ from fusile.schedule.stage import CONCURRENT, GRID, SERIAL, Parallel, Stage
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """One LOOP group."""
+    """One loop of the kernel, which is one group of the IdModel's LOOP graph."""
 
-    axis: IterDomain  # the promoted one
+    axis: IterDomain  # This is the promoted axis, which gives the extent.
     parallel: Parallel
-    var: Expr  # zero if there is nothing to loop over
+    var: Expr  # This is zero if there is nothing to loop over.
 
 
 @dataclass(frozen=True, eq=False)
 class Nest:
+    """The loops around one stage, the outermost first."""
+
     stage: Stage
     loops: tuple[Loop, ...]
     indexer: Indexer
@@ -39,12 +41,12 @@ class Nest:
 
     @cached_property
     def position(self) -> tuple[Expr, ...]:
-        """Where the op is in its root domain."""
+        """Return the op's position in its root domain."""
         return self.at(self.stage.root)
 
     @cached_property
     def element(self) -> tuple[Expr, ...]:
-        """Which element of the result that is."""
+        """Return the element of the result that the position belongs to."""
         return self.at(self.stage.logical)
 
     @cached_property
@@ -57,26 +59,30 @@ class Nest:
 
     @cached_property
     def predicate(self) -> Expr:
-        """Whether the position exists."""
+        """Return the condition that the position is in bounds."""
         used = {v for i in self.position + self.element for v in i.vars}
         return self._exists(self.stage.root, used | {loop.var for loop in self.reducing})
 
     @cached_property
     def element_predicate(self) -> Expr:
-        """Whether the element exists. A partial result exists even if it has nothing to combine."""
+        """Return the condition that the element is in bounds.
+
+        A partial result exists even if it has nothing to combine.
+        """
         reduces = isinstance(self.stage.op, Reduce)
         return self._exists(self.stage.logical, set(self.element_vars)) if reduces else self.predicate
 
     def _exists(self, domain: tuple[IterDomain, ...], needed: set[Expr]) -> Expr:
-        """The bounds of the loops and of the axes made from `domain`.
+        """Return the condition that the loops, and the axes made from `domain`, are in bounds.
 
-        A loop that is not `needed` only repeats the same work for a consumer, and any of its turns may be the
-        one that counts. So a bound that depends on such a loop gives way to the bounds of `domain` itself.
+        A loop that is not `needed` only repeats the same work for a consumer, and any of its iterations may be the one
+        that counts. So a bound that depends on such a loop is replaced by the bounds of `domain` itself.
         """
         find = self.indexer.find
         ours = set(map(find, domain))
         for t in self.indexer.own:
-            ours.update(() if ours.isdisjoint(map(find, t.inputs)) else map(find, t.outputs))
+            if not ours.isdisjoint(map(find, t.inputs)):
+                ours.update(map(find, t.outputs))
         checks = [c for a, c in self.indexer.checks.items() if c is not TRUE and ours & set(map(find, a.lineage))]
         kept = [c for check in checks for c in conjuncts(check) if c.vars - c.sizes <= needed]
         if product(kept) is not product(checks):
@@ -89,17 +95,18 @@ def variables(loops: Iterable[Loop]) -> tuple[Var, ...]:
 
 
 def plan_loops(model: IdModel) -> tuple[dict[Stage, Nest], dict[Parallel, Expr]]:
-    """The nest of every stage, and the extents of the grid and the block."""
+    """Return the nest of every stage, and the extents of the grid and the block."""
     bindings = _bindings(model)
     extents = {}
     for parallel in CONCURRENT:
         bound = [model.promoted(group).extent for group, how in bindings.items() if how is parallel]
-        extents[parallel] = reduce(maximum, dict.fromkeys(bound), ONE)  # a repeat may double the expression
+        # Duplicates are dropped, since each could double the expression.
+        extents[parallel] = reduce(maximum, dict.fromkeys(bound), ONE)
         if parallel not in GRID and extents[parallel].value is None:
             raise ScheduleError(f"an axis bound to {parallel.value} needs a constant extent, not {extents[parallel]}")
 
     loops: dict[IterDomain, Loop] = {}
-    indexers: dict[object, Indexer] = {}
+    indexers: dict[object, Indexer] = {}  # Stages with equivalent loops share an indexer, to save compile time.
     find, reshapes = model.almost_exact.find, any(t.reshapes for t in model.transforms)
     nests = {}
     for stage in model.state:
@@ -119,6 +126,7 @@ def plan_loops(model: IdModel) -> tuple[dict[Stage, Nest], dict[Parallel, Expr]]
 
 
 def _bindings(model: IdModel) -> dict[IterDomain, Parallel]:
+    """Return the binding of each loop, which all the stages that share it must agree on."""
     found: dict[IterDomain, Parallel] = {}
     for stage in model.state:
         for axis, how in stage.bindings.items():

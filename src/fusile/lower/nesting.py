@@ -12,21 +12,27 @@ from fusile.lower.loops import Loop
 
 @dataclass(frozen=True, eq=False)
 class Item:
+    """Some statements, with the loops that they run in and the items that must come before them."""
+
     loops: tuple[Loop, ...]
     body: Block
     needs: tuple[Item, ...] = ()
 
 
 def nest(items: Sequence[Item], depth: int = 0) -> Block:
-    """`items` come in a valid order, and share their first `depth` loops."""
+    """Build the code of `items`, which come in a valid order and share their first `depth` loops.
+
+    The items that share the next loop become one part, and an item with no further loop is a part by itself. The parts
+    are sorted by their dependencies, and each loop's body is built recursively.
+    """
     owner = {item: item.loops[depth] if depth < len(item.loops) else item for item in items}
     members: dict[Loop | Item, list[Item]] = {}
     for item in items:
         members.setdefault(owner[item], []).append(item)
-    needs = {
-        part: [owner[other] for item in inside for other in item.needs if owner.get(other, part) is not part]
-        for part, inside in members.items()
-    }
+    needs: dict[Loop | Item, list[Loop | Item]] = {}
+    for part, inside in members.items():
+        others = (owner[other] for item in inside for other in item.needs if other in owner)
+        needs[part] = [other for other in others if other is not part]
 
     block: list[Statement] = []
     for part in _ordered(needs):
@@ -39,14 +45,18 @@ def nest(items: Sequence[Item], depth: int = 0) -> Block:
 
 
 def _ordered(needs: dict[Loop | Item, list[Loop | Item]]) -> Iterator[Loop | Item]:
-    """Each part after those it needs. What needs nothing, such as a load, comes just before its first user."""
+    """Yield each part after those that it needs, by a depth-first search.
+
+    A part that needs nothing, such as a load, comes just before its first user, which keeps register pressure low.
+    """
     done: set[Loop | Item] = set()
     needed = {other for others in needs.values() for other in others}
     for start in (part for part in needs if needs[part] or part not in needed):
         path = {} if start in done else {start: iter(needs[start])}
         while path:
             part, rest = next(reversed(path.items()))
-            if (other := next((p for p in rest if p not in done), None)) is None:
+            other = next((p for p in rest if p not in done), None)
+            if other is None:
                 del path[part]
                 done.add(part)
                 yield part

@@ -1,6 +1,6 @@
-"""From a schedule to kernel IR: the list of passes."""
+"""The lowering passes, in order. Each has a file of its own in this package."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from fusile.errors import ScheduleError
 from fusile.ir.device import VECTOR_BYTES
@@ -27,10 +27,13 @@ from fusile.schedule.stage import CONCURRENT, Memory, ScheduleState
 
 
 def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, *, verify: bool = True) -> Kernel:
-    """`alignments` gives, in bytes, that of each input or output that is not aligned to a whole vector."""
+    """Turn a schedule into a kernel.
+
+    `alignments` gives the alignment in bytes of each input or output that is not aligned to a whole vector.
+    """
     kernel = build_loops(state, alignments or {})
     kernel = sink_scalars(kernel)
-    kernel = insert_barriers(kernel)  # before the all-reduces, which bring their own
+    kernel = insert_barriers(kernel)  # This precedes the all-reduces, which bring their own barriers.
     kernel = reduce_across_threads(kernel)
     kernel = vectorize(kernel)
     kernel = prefetch(kernel, {stage.op.out.name for stage in state if stage.prefetch})
@@ -38,25 +41,29 @@ def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, 
     kernel = keep_packed(kernel)
     kernel = pair_up(kernel)
     kernel = peel(kernel)
-    kernel = unswitch(kernel)  # last, since `rewrite` would not enter the branches that it makes
+    kernel = unswitch(kernel)  # This is last, since `rewrite` would not enter the branches that it makes.
     if verify:
         kernel.verify()
     return kernel
 
 
 def build_loops(state: ScheduleState, alignments: Mapping[Tensor, int]) -> Kernel:
+    """Build the kernel's loop nests, with a scalar statement for each stage and no synchronization yet."""
     fusion, model = state.fusion, IdModel(state)
     _check_overwrites(fusion)
     aliased = {*fusion.overwritten, *(t for t in fusion.output_tensors if t.overwrites)}
-    inputs, outputs = (
-        {t: Buffer(t.name, t.dtype, Memory.GLOBAL, 0, alignments.get(t, VECTOR_BYTES), t in aliased) for t in tensors}
-        for tensors in (fusion.input_tensors, fusion.output_tensors)
-    )
+
+    def buffers(tensors: Iterable[Tensor]) -> dict[Tensor, Buffer]:
+        return {
+            t: Buffer(t.name, t.dtype, Memory.GLOBAL, 0, alignments.get(t, VECTOR_BYTES), t in aliased) for t in tensors
+        }
+
+    inputs, outputs = buffers(fusion.input_tensors), buffers(fusion.output_tensors)
     nests, extents = plan_loops(model)
-    emitter = Emitter(
-        model, nests, inputs | outputs, {parallel: place(parallel, extents[parallel]) for parallel in CONCURRENT}
-    )
+    places = {parallel: place(parallel, extents[parallel]) for parallel in CONCURRENT}
+    emitter = Emitter(model, nests, inputs | outputs, places)
     body = nest([item for stage in state for item in emitter.emit(nests[stage])])
+    # The kernel is correct only at sizes where each padded axis fits in its constant extent.
     transforms = history(axis for stage in state for axis in (*stage.loop, *(stage.allocation or ())))
     pads = [t for t in transforms if isinstance(t.rule, Pad)]
     requires = product(less(t.inputs[0].extent, t.outputs[0].extent + 1) for t in pads)
@@ -64,11 +71,14 @@ def build_loops(state: ScheduleState, alignments: Mapping[Tensor, int]) -> Kerne
 
 
 def _check_overwrites(fusion: Fusion) -> None:
-    """Only the flow of data keeps a load ahead of the store that overwrites its element."""
+    """Check that each load of an overwritten input feeds its store, since only that keeps the load ahead
+    of the store.
+    """
     for source in fusion.overwritten:
         (store,) = (t for t in fusion.output_tensors if t.overwrites == source.name)
         needed = {store}
         for op in reversed(fusion.ops):
-            needed.update(() if needed.isdisjoint(op.outputs) else op.inputs)
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.inputs)
         if late := [op.out for op in fusion.consumers[source] if op.out not in needed]:
             raise ScheduleError(f"{late[0]} could read {source} after {store} has overwritten it")

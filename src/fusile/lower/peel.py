@@ -1,4 +1,7 @@
-"""Parts the turns of an unrolled loop that meet a ragged edge from those between, which then test nothing."""
+"""Peels the iterations that can meet a ragged edge off an unrolled loop, so that those in between need no predicate.
+
+If a thread holds five vectors of a shifted row, only the first and the last can lie partly outside it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,27 +23,31 @@ def peel(kernel: Kernel) -> Kernel:
 
 def _peeled(s: For) -> Block:
     edges = [edge for edge in _edges(s) if s.var in edge.vars and not edge.sizes]
-    turns = s.extent.value or 0
-    inner = [k for k in range(turns if edges else 0) if all(e.substitute({s.var: const(k)}) is TRUE for e in edges)]
+    if not edges:
+        return (s,)
+    count = s.extent.value or 0
+    inner = [k for k in range(count) if all(e.substitute({s.var: const(k)}) is TRUE for e in edges)]
     if not inner:
         return (s,)
-    cuts = 0, inner[0], inner[-1] + 1, turns
+    cuts = 0, inner[0], inner[-1] + 1, count
     return tuple(x for start, end in pairwise(cuts) if start < end for x in _part(s, start, end))
 
 
 def _edges(s: For) -> Iterator[Expr]:
-    """The conditions that differ between the elements of a vector."""
-    lanes: set[Var] = set()
+    """Yield the conditions that can differ between the elements of a vector."""
+    inner_vars: set[Var] = set()
     for node in walk(s.body):
         if isinstance(node, For):
-            lanes.add(node.var)
+            inner_vars.add(node.var)
         elif isinstance(node, Copy):
-            yield from (*(less(b, 1) for b in node.begins), *(less(node.width - 1, end) for end in node.ends))
+            yield from (less(begin, 1) for begin in node.begins)
+            yield from (less(node.width - 1, end) for end in node.ends)
         elif isinstance(node, Access | Accumulate):
-            yield from (c for c in conjuncts(node.predicate) if not lanes.isdisjoint(c.vars))
+            yield from (c for c in conjuncts(node.predicate) if not inner_vars.isdisjoint(c.vars))
 
 
 def _part(s: For, start: int, end: int) -> Block:
-    turn = index(s.var.text, end - start)
+    """Return the iterations from `start` up to `end` as a loop with registers of its own."""
+    i = index(s.var.text, end - start)
     own = {d.buffer: replace(d.buffer, name=f"{d.buffer.name}_at{start}") for d in s.body if isinstance(d, Declare)}
-    return loop(turn, (x.substitute({s.var: turn + start}, own) for x in s.body), UNROLL)
+    return loop(i, (x.substitute({s.var: i + start}, own) for x in s.body), UNROLL)

@@ -1,4 +1,6 @@
-"""Keeps arrays in registers: their loops are unrolled, and narrow values stay packed."""
+"""Keeps arrays in registers and their pressure low: loops that index them are unrolled, and 16-bit
+values stay packed.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,11 +23,11 @@ from fusile.schedule.stage import SERIAL, UNROLL, Memory
 
 # An array that a longer loop indexes cannot stay in a thread's 255 registers anyway.
 LONGEST_UNROLLED = 256
-SMALL_INVARIANT = 8  # elements that may stay unpacked through a loop
+SMALL_INVARIANT = 8  # An array of at most this many elements may stay unpacked throughout a loop.
 
 
 def unroll_register_loops(kernel: Kernel) -> Kernel:
-    """Registers have no addresses, so a loop that picks one must be unrolled."""
+    """Unroll each loop that indexes a register array, which would otherwise end up in local memory."""
 
     def visit(block: Block) -> Iterator[Statement]:
         for s in block:
@@ -39,7 +41,10 @@ def unroll_register_loops(kernel: Kernel) -> Kernel:
 
 
 def keep_packed(kernel: Kernel) -> Kernel:
-    """Stop the compiler from holding a narrow array unpacked between two loops that read it, or across turns."""
+    """Stop NVRTC from holding a 16-bit array unpacked between two loops that read it, or across iterations.
+
+    It would otherwise reuse the floats from the first conversion, which doubles the registers of a persistent row.
+    """
 
     def packed_reads(block: Block) -> list[Buffer]:
         reads = (a.buffer for s in statements(block) if not isinstance(s, For) for a in read(s))

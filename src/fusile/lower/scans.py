@@ -1,6 +1,6 @@
-"""The statements of a scan, and what the threads that share one tell each other in each turn.
+"""Lowers a scan, with the exchange between the threads that share it.
 
-Every combiner is commutative, so only *which* states are combined depends on a thread's place, and not their order.
+Every combiner is commutative, so a thread's position decides only which states it combines, and not their order.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from fusile.lower.nesting import Item
 from fusile.lower.storage import accumulator, dense_offset
 from fusile.schedule.stage import CONCURRENT, THREADS, UNROLL, Memory, Parallel
 
-State = Sequence[Buffer]  # a tile for each value of a combiner's state
+State = Sequence[Buffer]  # It has one tile of registers for each value of the combiner's state.
 
 
 def scan(
@@ -30,7 +30,12 @@ def scan(
     needs: tuple[Item, ...],
     places: dict[Parallel, Expr],
 ) -> list[Item]:
-    """Each thread scans its own run; the threads exchange their totals; each adds what came before its run."""
+    """Return the statements of a scan.
+
+    In each iteration, a thread scans its `own` run, the threads exchange their totals, and each then adds the total of
+    all `before` its run. If three threads hold [1, 2], [3, 4] and [5, 6], they scan to [1, 3], [3, 7] and [5, 11], and
+    add 0, 3 and 10. The `carry` takes 21 into the next iteration.
+    """
     stage, loops = nest.stage, nest.loops
     along = [x for x, axis in zip(loops, stage.loop, strict=True) if stage.scans(axis)]
     place = dense_offset([stage.root[k] for k in op.axes], [nest.position[k] for k in op.axes])
@@ -54,23 +59,25 @@ def scan(
     level = loops.index(shared[0]) + 1
     if stage.memory is not Memory.REGISTER or stage.position > level or not set(tile) <= set(loops[level:]):
         raise ScheduleError(f"{stage} must keep its results in registers, with its other loops inside the threads'")
-    (own, first), (before, second) = (accumulator(op, name, tile) for name in ("own", "before"))
-    clear = Item(loops[:level], first + second)
+    own, clear_own = accumulator(op, "own", tile)
+    before, clear_before = accumulator(op, "before", tile)
+    clear = Item(loops[:level], clear_own + clear_before)
     run = running(own, clear)
     buffers = [[access.buffer for access in state] for state in (own, before, carry)]
     meet = Item(loops[:level], _exchange(op.combiner, buffers, ThreadBlock(places), shared[0].parallel), (run, start))
+    # The inner loops are copied, so that they run again after the exchange.
     again = (*loops[:level], *map(replace, loops[level:]))
     return [start, clear, run, meet, Item(again, (Accumulate(op.combiner, tuple(targets), before),), (meet,))]
 
 
-def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, team: Parallel) -> Block:
-    """Each thread brings the total of its `own` run, and gets that of all `before` it, which starts as the identity.
+def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, along: Parallel) -> Block:
+    """Turn each thread's `own` total into the total of all `before` it, by shuffles and then through shared memory.
 
-    `carry` is the total of all earlier turns, and then of this one too.
+    `before` starts as the identity. `carry` is the total of all earlier iterations, and afterwards of this one too.
     """
     own, before, carry = states
     threads, thread = block.threads, block.thread
-    member, stride, count = block.places[team], block.strides[team], block.extents[team]
+    member, stride, count = block.places[along], block.strides[along], block.extents[along]
     lanes = ThreadSet(stride, count).lanes(threads)
     k = index("k", own[0].size)
 
@@ -84,19 +91,21 @@ def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, t
         for distance in (1 << step for step in range(lanes.bit_length() - 1)):
             theirs = tuple(Access(replace(b, name=f"{b.name}_from{distance}", size=1)) for b in own)
             for ours, other in zip(at(own), theirs, strict=True):
-                yield from (Declare(other.buffer), Assign(other, Apply(_swap(distance * stride), (ours,), ours.dtype)))
-            yield from (add(before, theirs, less(0, member // distance % 2)), add(own, theirs))
+                yield Declare(other.buffer)
+                yield Assign(other, Apply(_swap(distance * stride), (ours,), ours.dtype))
+            yield add(before, theirs, less(0, member // distance % 2))
+            yield add(own, theirs)
 
     first = loop(k, [*in_warp(), add(before, at(carry))], UNROLL)
     if lanes == count:
         return *first, *loop(k, [add(carry, at(own))], UNROLL)
 
-    shared = [Buffer(f"{b.name}_team", b.dtype, Memory.SHARED, b.size * threads // lanes) for b in own]
-    group, teams = index("group", count // lanes), threads // count
+    shared = [Buffer(f"{b.name}_groups", b.dtype, Memory.SHARED, b.size * threads // lanes) for b in own]
+    group, scans = index("group", count // lanes), threads // count
     ours = thread // (stride * count) * stride + thread % stride
 
     def slots(of: Expr, predicate: Expr = TRUE) -> tuple[Access, ...]:
-        return tuple(Access(b, (k * (count // lanes) + of) * teams + ours, predicate) for b in shared)
+        return tuple(Access(b, (k * (count // lanes) + of) * scans + ours, predicate) for b in shared)
 
     publish = map(Assign, slots(member // lanes, less(member % lanes, 1)), at(own))
     collect = [add(before, slots(group), less(group, member // lanes)), add(carry, slots(group))]
@@ -104,5 +113,5 @@ def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, t
 
 
 def _swap(distance: int) -> Function:
-    """The value in the lane whose number differs from ours by `distance`, bitwise. A whole warp must ask at once."""
+    """Return the function that reads from the lane whose number is ours xor `distance`. The whole warp must call it."""
     return Function("from_lane", TypeRule.MOVE, f"from_lane({{0}}, {distance})", lambda x: x)

@@ -1,7 +1,7 @@
 """Moves arithmetic on scalar tensors down to its first use. Their loads stay at the top of the kernel.
 
-A warp issues its instructions in order. So a division by a scale at the top would hold back every other load until
-that scale has come from memory.
+A warp issues its instructions in order, so a division by a scale at the top would hold back every other load until that
+scale has come from memory.
 """
 
 from collections import Counter
@@ -14,18 +14,20 @@ from fusile.schedule.stage import CONCURRENT, Memory
 
 def sink_scalars(kernel: Kernel) -> Kernel:
     body = kernel.body
-    if arithmetic := [s for s in body if isinstance(s, Assign) and _is_arithmetic(s)]:
-        writes = Counter(access.buffer for s in statements(body) for access in written(s))
-        declarations = {s.buffer: s for s in body if isinstance(s, Declare)}
-        for s in reversed(arithmetic):
-            if all(b.memory is Memory.REGISTER and writes[b] == 1 for b in _buffers(s)):
-                declare = declarations[s.target.buffer]
-                body = _before_first_use(tuple(x for x in body if x not in (declare, s)), declare, s)
+    arithmetic = [s for s in body if isinstance(s, Assign) and _is_arithmetic(s)]
+    if not arithmetic:
+        return kernel
+    writes = Counter(access.buffer for s in statements(body) for access in written(s))
+    declarations = {s.buffer: s for s in body if isinstance(s, Declare)}
+    for s in reversed(arithmetic):
+        if all(b.memory is Memory.REGISTER and writes[b] == 1 for b in _buffers(s)):
+            declare = declarations[s.target.buffer]
+            body = _before_first_use(tuple(x for x in body if x not in (declare, s)), declare, s)
     return replace(kernel, body=body)
 
 
 def _is_arithmetic(s: Assign) -> bool:
-    """An assertion is not: it must stay ahead of the access that it guards."""
+    """Return whether it only computes. An assertion does more, and must stay ahead of the access that it guards."""
     return isinstance(s.value, Apply) and not any(isinstance(n, Apply) and n.function.asserts for n in s.inside)
 
 
@@ -34,7 +36,7 @@ def _buffers(s: Statement) -> set[Buffer]:
 
 
 def _before_first_use(block: Block, declare: Declare, assign: Assign) -> Block:
-    """A loop over threads or blocks repeats nothing, so it may be entered."""
+    """Insert the assignment before its first use. It may enter a loop over threads or blocks, which repeats nothing."""
     users = [k for k, s in enumerate(block) if declare.buffer in _buffers(s)]
     at = min(users, default=len(block))
     if len(users) == 1 and isinstance(user := block[at], For) and user.parallel in CONCURRENT:

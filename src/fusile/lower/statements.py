@@ -1,4 +1,4 @@
-"""What each stage does in its innermost loop."""
+"""Emits the statements that each stage runs in its innermost loop."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ from fusile.schedule.stage import CONCURRENT, FRAGMENT, UNROLL, VECTOR, Memory, 
 
 
 class Emitter:
-    """Turns stages into statements, each with the loops it sits in and the statements it must follow."""
+    """Turns stages into `Item`s: statements, with the loops that they sit in and the items that they must follow."""
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Emitter:
         self.results: dict[Stage, Item] = {}
 
     def emit(self, nest: Nest) -> Iterator[Item]:
+        """Yield the items of one stage. Its producers must have been emitted already."""
         stage, op = nest.stage, nest.stage.op
         needs = [self.results[producer] for producer in self.model.state.producers(stage)]
         declarations = []
@@ -62,14 +63,8 @@ class Emitter:
         if isinstance(op, Reduce):
             items = self._reduction(nest, op, targets, needs, declarations)
         elif isinstance(op, Scan):
-            items = scan(
-                nest,
-                op,
-                tuple(self._element(nest).operand(x) for x in op.operands),
-                targets,
-                (*needs, *declarations),
-                self.places,
-            )
+            values = tuple(map(self._element(nest).operand, op.operands))
+            items = scan(nest, op, values, targets, (*needs, *declarations), self.places)
         elif isinstance(op, Write):
             items = [Item(nest.loops, (self._scatter(nest, op, targets[0]),), tuple(needs))]
         else:
@@ -80,22 +75,26 @@ class Emitter:
     def _reduction(
         self, nest: Nest, op: Reduce, targets: list[Access], needs: list[Item], declarations: list[Item]
     ) -> list[Item]:
-        """The identity, the update and the write-back. The accumulator is a tile over the inner kept loops."""
+        """Return three items: one sets the accumulator to the identity, one updates it, and one writes the result.
+
+        The accumulator is a tile, with a slot for each iteration of the kept loops inside the first reduced one.
+        """
         if any(x.var in nest.element_vars for x in nest.reducing):
             raise ScheduleError(f"which element {nest.stage} accumulates changes as it reduces, because of a shift")
-        turns = nest.loops[: len(nest.loops) - len(nest.stage.fragment())]
-        depth = next((k for k, x in enumerate(turns) if x in nest.reducing), len(turns))
+        loops = nest.loops[: len(nest.loops) - len(nest.stage.fragment())]
+        depth = next((k for k, x in enumerate(loops) if x in nest.reducing), len(loops))
         outer, inner = nest.loops[:depth], [x for x in nest.loops[depth:] if x not in nest.reducing]
         state, declared = accumulator(op, "acc", inner)
         if nest.stage.instruction:
             (spare,), room = accumulator(op, "spare", inner)
             accumulate: Accumulate = multiply(nest, state[0], spare, self.places, self._read)
-            declared += room if any(part.buffer is spare.buffer for part in read(accumulate)) else ()
+            if any(part.buffer is spare.buffer for part in read(accumulate)):
+                declared += room
         else:
             values = tuple(self._element(nest).operand(x) for x in op.operands)
             accumulate = Accumulate(op.combiner, state, values, nest.predicate, variables(nest.reducing))
         start = Item(outer, declared)
-        update = Item(turns, (replace(accumulate, for_all=self._is_for_all(nest)),), (*needs, start))
+        update = Item(loops, (replace(accumulate, for_all=self._is_for_all(nest)),), (*needs, start))
 
         unrolled = (FRAGMENT, VECTOR) if nest.stage.memory is Memory.REGISTER else (FRAGMENT,)
         own = [replace(x, parallel=UNROLL if x.parallel in unrolled else x.parallel) for x in inner]
@@ -104,14 +103,14 @@ class Emitter:
 
     def _scatter(self, nest: Nest, op: Write, element: Access) -> Assign | Atomic:
         offset = op.target.offset(op.index).substitute(binding(coordinates(op.domain), nest.position))
-        target, value = (
-            replace(element, offset=offset, lookups=self._element(nest).lookups(op.lookups)),
-            self._element(nest).operand(op.value),
-        )
+        target = replace(element, offset=offset, lookups=self._element(nest).lookups(op.lookups))
+        value = self._element(nest).operand(op.value)
         return Atomic(op.combiner, target, value, variables(nest.loops)) if op.combiner else Assign(target, value)
 
     def _is_for_all(self, reduction: Nest) -> bool:
-        """Whether anything that follows a reduction runs on its other threads too, or could assert there."""
+        """Return whether all the threads of a reduction need its result, because a later stage runs or
+        asserts on them.
+        """
         places = {x.var for x in reduction.reducing if x.parallel in CONCURRENT and isinstance(x.var, Var)}
         following = {reduction.stage}
         for stage, nest in self.nests.items():

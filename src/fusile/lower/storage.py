@@ -1,8 +1,8 @@
-"""Where each tensor lives, and which place holds a given element."""
+"""Allocates each tensor's registers or shared memory, and finds the slot that holds a given element."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from fusile.errors import ScheduleError
@@ -23,13 +23,14 @@ def dense_offset(axes: Sequence[IterDomain], at: Sequence[Expr]) -> Expr:
 
 
 def chip_buffer(t: Tensor, name: str, memory: Memory, axes: Sequence[IterDomain]) -> Buffer:
-    if (size := product(axis.extent for axis in axes).value) is None:
+    size = product(axis.extent for axis in axes).value
+    if size is None:
         raise ScheduleError(f"{t} would keep {list(axes)} in {memory.value} memory, but that size is not constant")
     return Buffer(name, t.dtype, memory, size)
 
 
 def accumulator(op: Reduce | Scan, name: str, inner: Sequence[Loop]) -> tuple[tuple[Access, ...], Block]:
-    """A state for each turn of the `inner` loops of a thread, and the statements that set them to the identity."""
+    """Return an accumulator with a state for each iteration of a thread's `inner` loops, and its initialization."""
     tile = [x for x in inner if x.parallel not in CONCURRENT]
     axes = [x.axis for x in tile]
     buffers = [chip_buffer(t, f"{t.name}_{name}", Memory.REGISTER, axes) for t in op.outputs]
@@ -41,17 +42,19 @@ def accumulator(op: Reduce | Scan, name: str, inner: Sequence[Loop]) -> tuple[tu
 
 
 def _first(places: Sequence[Expr], unless: frozenset[Var]) -> Expr:
-    """Picks one of the threads or iterations that would write the same element."""
+    """Return the condition that picks the first of the threads or iterations that would all write the same element."""
     return product(less(var, 1) for var in places if var not in unless)
 
 
 def layout_offset(allocation: Sequence[IterDomain], given: Sequence[tuple[IterDomain, Expr]]) -> Expr:
-    """The offset in an allocation domain. An axis that nothing leads to only adds room."""
+    """Return the offset in an allocation domain. An axis whose index `given` does not determine only adds padding."""
     indexer = Indexer(given, lambda axis: axis, [t for t in history(axis for axis, _ in given) if t.reshapes])
-    return dense_offset(allocation, [ZERO if (i := indexer.get(axis)) is None else i for axis in allocation])
+    at = map(indexer.get, allocation)
+    return dense_offset(allocation, [ZERO if i is None else i for i in at])
 
 
 def write_global(nest: Nest, buffer: Buffer, places: dict[Parallel, Expr]) -> Access:
+    """Return the guarded access by which a stage stores its element, so that exactly one thread writes it."""
     stage = nest.stage
     if stage.allocation is None:
         offset = stage.op.out.offset(nest.element)
@@ -62,7 +65,11 @@ def write_global(nest: Nest, buffer: Buffer, places: dict[Parallel, Expr]) -> Ac
 
 
 class ChipStorage:
-    """The registers or shared memory of one stage: a slot for each turn of the loops that consumers do not share."""
+    """The registers or shared memory of one stage, with a slot for each iteration of the loops that it does not share.
+
+    Take the loops [blockIdx.x, threadIdx.x{128} | i{4}], inlined at the bar. In registers, each thread has 4 slots. In
+    shared memory, the block has 128 * 4.
+    """
 
     def __init__(self, nest: Nest, model: IdModel, places: dict[Parallel, Expr]) -> None:
         self.nest, self.stage, self.model, self.places = nest, nest.stage, model, places
@@ -72,6 +79,7 @@ class ChipStorage:
         self.buffers = {t: chip_buffer(t, t.name, self.stage.memory, axes) for t in self.stage.op.outputs}
 
     def _is_stored(self, depth: int, loop: Loop) -> bool:
+        """Return whether the loop's iterations need slots of their own."""
         if loop.var not in self.nest.element_vars or loop.parallel in BLOCKS:
             return False
         return self.shared if loop.parallel in THREADS else depth >= self.stage.position
@@ -86,6 +94,7 @@ class ChipStorage:
         return [axis for axis in self.stage.allocation if axis not in loops or loops[axis] in self.slots]
 
     def _access(self, t: Tensor, at: Sequence[Expr], predicate: Expr) -> Access:
+        """Return the access to the slot that is written when the loops in `slots` have the indices `at`."""
         if self._allocation is None:
             offset = dense_offset([loop.axis for loop in self.slots], at)
         else:
@@ -101,14 +110,18 @@ class ChipStorage:
         return self._access(t, [loop.var for loop in self.slots], self.nest.element_predicate & first)
 
     def read(self, t: Tensor, element: Sequence[Expr], reader: Nest, predicate: Expr) -> Access:
-        """The place that holds `element` when `reader` runs.
+        """Return the slot that holds `element` when `reader` runs.
 
-        The graphs suggest a slot, and the expressions must then prove that this very element was written to
-        it, by this thread or this block. So no mistake in a schedule, or in inlining, reads a wrong value.
+        The IdModel only suggests a slot. The index expressions must then prove that this very element was written to
+        it, by this thread or this block. So no mistake in a schedule, or in inlining, can read a wrong value.
         """
-        for indexer in (reader.indexer, None):
-            indexer = indexer or Indexer(zip(self.stage.logical, element, strict=True), self.model.almost_exact.find)
-            at = [i for loop in self.slots if (i := indexer.get(loop.axis)) is not None]
+
+        def suggestions() -> Iterator[Indexer]:
+            yield reader.indexer
+            yield Indexer(zip(self.stage.logical, element, strict=True), self.model.almost_exact.find)
+
+        for indexer in suggestions():
+            at = [i for i in (indexer.get(loop.axis) for loop in self.slots) if i is not None]
             if len(at) == len(self.slots) and self._holds(at, element, reader):
                 return self._access(t, at, predicate)
         raise ScheduleError(
@@ -117,11 +130,18 @@ class ChipStorage:
         )
 
     def _holds(self, at: Sequence[Expr], element: Sequence[Expr], reader: Nest) -> bool:
+        """Prove that the slot `at` holds `element` at the time when `reader` reads it.
+
+        Say that thread tx wrote the element `tx * 4 + i` to its slot i. A reader that wants `tx * 4 + j` suggests the
+        slot j. Putting j in place of i gives the wanted expression, so the proof succeeds. A reader that splits the
+        axis the other way wants `j * 128 + tx`. Whichever slot it suggests, the writer's element there is `tx * 4 +
+        slot`, which is a different expression, so the proof fails: another thread has that element.
+        """
         for loop, i in zip(self.slots, at, strict=True):
             if loop in reader.loops and loop.parallel not in CONCURRENT and i is not loop.var:
-                return False  # another turn of a loop that is still running
+                return False  # That is another iteration of a loop that is still running.
         if any(loop in reader.loops for loop in self.nest.reducing):
-            return False
+            return False  # The reduction has not ended yet.
         written: Sequence[Expr | None] = self.nest.element
         if any(i is not loop.var for loop, i in zip(self.slots, at, strict=True)):
             moved, ours = dict(zip(self.slots, at, strict=True)), self.nest.indexer
@@ -130,7 +150,11 @@ class ChipStorage:
         return list(written) == list(element) or (reader.stage.source is not None and self._is_reshaped(at, reader))
 
     def _is_reshaped(self, at: Sequence[Expr], reader: Nest) -> bool:
-        """A reshape's indices wrap past the end of a split. Elements that exist are the same if their numbers are."""
+        """Prove the same for a reader that is a reshape, by comparing row-major numbers instead of indices.
+
+        A reshape's indices wrap around past the end of a split, so they may differ as expressions even though they
+        agree on every element that exists.
+        """
         moved = binding([loop.var for loop in self.slots], at)
         number = dense_offset(self.stage.logical, self.nest.element).substitute(moved)
         exists = self.nest.element_predicate.substitute(moved)

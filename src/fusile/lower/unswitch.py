@@ -1,4 +1,6 @@
-"""Tests once for a whole vector what would otherwise be tested, or computed in vain, for each element."""
+"""Loop unswitching: tests once for a whole vector what would otherwise be tested, or computed in vain, for each
+element.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,7 +26,8 @@ from fusile.kernel_ir.nodes import (
 )
 from fusile.schedule.stage import SERIAL, UNROLL
 
-WORTH_A_BRANCH = 20  # instructions in a turn
+# An iteration must take this many instructions to be worth a copy of the loop for each piece of a `cat`.
+WORTH_A_BRANCH = 20
 
 
 def unswitch(kernel: Kernel) -> Kernel:
@@ -41,16 +44,22 @@ def unswitch(kernel: Kernel) -> Kernel:
 
 
 def _may_diverge(s: Statement) -> bool:
+    """Return whether the statement may run in a divergent branch. An mma or a barrier may not."""
     return isinstance(s, Declare | Assign | Pair | Accumulate) and not isinstance(s, Multiply)
 
 
 def _at_edges(s: For, repeated: bool) -> If | None:
-    """Vectors inside a ragged edge accumulate with no test.
+    """Add a copy of the loop with no predicates, for the vectors that do not touch a ragged edge.
 
-    Where sizes are constant and nothing repeats, peeling has left tests only in vectors that may well need them.
+    This is not done where sizes are constant and no serial loop repeats the code, because peeling has then left
+    predicates only in the vectors that are likely to need them.
     """
     conditions = (c for x in s.body if isinstance(x, Accumulate) for c in conjuncts(x.predicate) if repeated or c.sizes)
-    edges = {c: worst for c in conditions if (worst := _at_worst(c, s.var, s.extent)) is not None}
+    edges = {}
+    for condition in conditions:
+        worst = _at_worst(condition, s.var, s.extent)
+        if worst is not None:
+            edges[condition] = worst
 
     def inside(x: Statement) -> Statement:
         if isinstance(x, Accumulate):
@@ -61,7 +70,7 @@ def _at_edges(s: For, repeated: bool) -> If | None:
 
 
 def _unless_idle(s: For) -> If | None:
-    """One branch around all of a vector's costly accumulations, where each would have one of its own."""
+    """Put one branch around all of a vector's costly accumulations, if each would have the same predicate."""
     updates = [x for x in s.body if isinstance(x, Accumulate)]
     if not any(x.combiner.cost > 1 for x in updates):
         return None
@@ -74,7 +83,7 @@ def _unless_idle(s: For) -> If | None:
 
 
 def _at_worst(condition: Expr, var: Var, extent: Expr) -> Expr | None:
-    """The condition at the end of the loop where it fails first, if it is monotonic in `var`."""
+    """If the condition is monotonic in `var`, return it at the end of the loop where it fails first."""
     step = coefficient(condition.operands[0], var) if isinstance(condition, Negative) else None
     if step is None or not step.value:
         return None
@@ -82,7 +91,9 @@ def _at_worst(condition: Expr, var: Var, extent: Expr) -> Expr | None:
 
 
 def _at_seam(s: For) -> If | None:
-    """A vector lies in one piece of a concatenation, and the compiler drops the work for the other."""
+    """If a vector lies wholly in one piece of a concatenation, branch on which, so that NVRTC drops the
+    other's work.
+    """
     masks = [(x, mask) for x in s.body if (mask := _mask(x)) is not None and s.var not in mask.vars]
     if not masks or sum(node.function.cost for node in walk(s.body) if isinstance(node, Apply)) < WORTH_A_BRANCH:
         return None
@@ -98,7 +109,7 @@ def _at_seam(s: For) -> If | None:
 
 
 def _mask(s: Statement) -> Expr | None:
-    """The condition on indices that a statement assigns, if it does."""
+    """If the statement assigns a condition on indices, return that condition."""
     match s:
         case Assign(value=Index(value=condition, dtype=torch.bool, lookups=())) if condition.vars:
             return condition

@@ -1,6 +1,6 @@
-"""Turns vector loops into wide accesses, as wide as can be proven adjacent and aligned.
+"""Turns loops that are bound to VECTOR into wide loads and stores, as wide as can be proven contiguous and aligned.
 
-What cannot be proven stays scalar, so a vector binding is never a cause of a fault.
+What cannot be proven stays scalar, so a vector binding can never cause a fault.
 """
 
 from collections.abc import Iterator
@@ -32,39 +32,46 @@ def in_vectors(body: Block) -> Block:
     return rewrite(body, visit)
 
 
-def _widest(statement: Statement, var: Var, lanes: int) -> Block:
+def _widest(statement: Statement, var: Var, count: int) -> Block:
+    """Return the widest copies that do the `count` iterations of a load or a store, or nothing if none is legal."""
     if not (isinstance(statement, Assign) and isinstance(statement.value, Access)):
         return ()
     size = statement.target.dtype.itemsize
     width = min(VECTOR_BYTES, statement.target.buffer.alignment, statement.value.buffer.alignment) // size
     while width > 1:
-        if lanes % width == 0:
-            part, lane = index("part", lanes // width), new_axis("lane", width)
-            move = {var: part * width + lane}
+        if count % width == 0:
+            part, element = index("part", count // width), new_axis("element", width)
+            move = {var: part * width + element}
             target, source = statement.target.substitute(move), statement.value.substitute(move)
-            if copy := _copy(target, source, lane, width):
+            if copy := _copy(target, source, element, width):
                 return loop(part, [copy], UNROLL)
         width //= 2
     return ()
 
 
-def _copy(target: Access, source: Access, lane: Var, width: int) -> Copy | None:
+def _copy(target: Access, source: Access, element: Var, width: int) -> Copy | None:
+    """Return one vector access for all values of `element`, or None if that cannot be proven correct."""
+
     def start(e: Expr) -> Expr:
-        return e.substitute({lane: ZERO})
+        return e.substitute({element: ZERO})
 
     for access in (target, source):
-        if coefficient(access.offset, lane) is not ONE or not divides(width, start(access.offset)):
+        if coefficient(access.offset, element) is not ONE or not divides(width, start(access.offset)):
             return None
-        if any(lane in looked_up.vars for _, looked_up in access.lookups):
+        if any(element in looked_up.vars for _, looked_up in access.lookups):
             return None
-    fills = target.buffer.memory is Memory.REGISTER
-    if not (target.predicate is TRUE if fills else target.predicate & source.predicate is target.predicate):
+    # A load writes all of its registers, with zeros where it is masked. A store cannot make such zeros.
+    if target.buffer.memory is Memory.REGISTER:
+        if target.predicate is not TRUE:
+            return None
+    elif target.predicate & source.predicate is not target.predicate:
         return None
 
+    # Each condition must hold for the whole vector alike, or else say where its elements begin or end.
     predicate, begins, ends = TRUE, [], []
     for condition in conjuncts(target.predicate & source.predicate):
-        step = coefficient(condition.operands[0], lane) if isinstance(condition, Negative) else None
-        if lane not in condition.vars:
+        step = coefficient(condition.operands[0], element) if isinstance(condition, Negative) else None
+        if element not in condition.vars:
             predicate &= condition
         elif isinstance(condition, Negative) and step is ONE:
             ends.append(-start(condition.operands[0]))

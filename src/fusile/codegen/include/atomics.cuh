@@ -1,4 +1,5 @@
-// Combines a value into global memory that other threads update too. For types of 32 and 64 bits.
+// Atomic updates of global memory, for types of 32 and 64 bits. Sums use atomicAdd, and the others a compare-and-swap
+// loop.
 #pragma once
 
 template <class Combiner, class T> struct Atomic {

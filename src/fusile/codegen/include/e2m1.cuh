@@ -1,8 +1,10 @@
-// The 4-bit floats 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and their negatives.
+// Conversions to and from FP4 (e2m1), whose values are 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and their negatives.
 #pragma once
 
-// The code grows with the size in three straight pieces, of which only one is ever partly climbed. Counted in the least
-// subnormal number, it is rounded to the nearest even one, and is its own bits. NaN gives a zero.
+// Rounds to the nearest code, ties to even. NaN gives a zero.
+// The code is a piecewise linear function of the magnitude, with three pieces, of which at most one is partly climbed.
+// It is summed in units of the least subnormal float, so the hardware does the rounding, and the sum's bits are the
+// code.
 FUSILE_DEVICE uint8 round_e2m1(float x) {
   const float size = fabsf(x), unit = 0x1p-149f;
   float steps = saturated(size * 0.5f) * (4 * unit);
@@ -12,7 +14,7 @@ FUSILE_DEVICE uint8 round_e2m1(float x) {
   return code | (__float_as_uint(x) >> 28 & 8);
 }
 
-// A byte, and the word of an array in registers that holds it. The four bytes of a word share work.
+// Refers to a byte of a register array by the word that holds it, so that the four bytes of a word can share work.
 struct Byte {
   unsigned word, index, place;
   __device__ __forceinline__ Byte(uint8 alone) : word(alone), index(0), place(0) {}
@@ -21,7 +23,8 @@ struct Byte {
   __device__ __forceinline__ unsigned codes(int which) const { return word >> 4 * which & 0x0f0f0f0fu; }
 };
 
-// Code k of each half of a word. Signs and sizes are first moved apart, for two values of k at once.
+// Moves code k of each half of a word to the position of a 16-bit float's sign and exponent. The signs and magnitudes
+// are first moved apart, in a step that two values of k have in common.
 template <int Fraction> FUSILE_DEVICE unsigned spread_halves(unsigned word, int k) {
   constexpr int gap = 13 - Fraction, other = Fraction <= 9 ? 1 : 2;
   const bool is_high = (k | other) == 3;
@@ -30,7 +33,8 @@ template <int Fraction> FUSILE_DEVICE unsigned spread_halves(unsigned word, int 
   return apart << (12 - 4 * k - (is_high ? 0 : gap));
 }
 
-// Code i of byte a and code j of byte b, as two 16-bit floats with the same sign, exponent and first bit of fraction.
+// Returns code i of byte a and code j of byte b as two 16-bit floats, each with its code's sign, exponent and first bit
+// of fraction. The exponent is not rebiased, so each is its code's value times the least normal number.
 template <int Fraction> FUSILE_DEVICE unsigned spread_e2m1(Byte a, Byte b, int i, int j) {
   constexpr unsigned kept = SIGNS | 0x00070007u << (Fraction - 1);
   if (b.index == a.index + 2 && a.place < 2 && i == j) return spread_halves<Fraction>(a.word, a.place * 2 + i) & kept;

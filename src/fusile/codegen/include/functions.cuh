@@ -16,7 +16,7 @@ template <class T> FUSILE_DEVICE T sign(T a) { return T((a > 0) - (a < 0)); }
 template <class T> FUSILE_DEVICE T bitwise_not(T a) { return ~a; }
 FUSILE_DEVICE bool bitwise_not(bool a) { return !a; }
 
-// A count that is negative, or no less than the width, shifts every bit out.
+// A shift count that is negative, or no less than the width, shifts every bit out.
 template <class T> FUSILE_DEVICE bool within_width(T count) { return wrapping(int64(count)) < 8 * sizeof(T); }
 template <class T> FUSILE_DEVICE T shift_left(T a, T b) { return within_width(b) ? T(wrapping(int64(a)) << b) : T(0); }
 template <class T> FUSILE_DEVICE T shift_right(T a, T b) { return within_width(b) ? T(a >> b) : T(a < 0 ? -1 : 0); }
@@ -28,7 +28,7 @@ template <class T> FUSILE_DEVICE T whole_power(T base, T exponent) {
   return T(result);
 }
 
-// The parts of a float
+// These take a float apart.
 
 template <class T> FUSILE_DEVICE bool sign_bit(T a) { return a < 0; }
 FUSILE_DEVICE bool sign_bit(float a) { return __float_as_int(a) < 0; }
@@ -38,7 +38,7 @@ template <class T> FUSILE_DEVICE T mantissa(T a) { int power; return T(frexp(a, 
 template <class T> FUSILE_DEVICE T exponent_of(T a) { int power; frexp(a, &power); return a - a == 0 ? T(power) : T(0); }
 template <class T> FUSILE_DEVICE T scale_by_two(T a, T power) { return T(ldexp(a, int(maximum(minimum(power, T(9999)), T(-9999))))); }
 
-// Among the values of the 16-bit type T.
+// Returns the next value of the 16-bit type T, in the direction of `to`.
 template <class T> FUSILE_DEVICE float next_after(float from, float to) {
   if (from != from || to != to) return from + to;
   T next(from);
@@ -46,13 +46,14 @@ template <class T> FUSILE_DEVICE float next_after(float from, float to) {
   return from == to ? to : float(next);
 }
 
+// Asserts, where `live` is not zero, that `position` is in [0, extent). The result is a safe index in any case.
 FUSILE_DEVICE int64 checked(int64 position, int64 extent, int64 live, const char* message) {
   const bool valid = 0 <= position && position < extent;
   if (!valid && live) fail(message);
   return valid ? position : 0;
 }
 
-// Division. The padding past a ragged edge holds zeros, so an integer divisor of zero must not trap.
+// These divide. The padding past a ragged edge holds zeros, so an integer divisor of zero must not trap.
 
 template <class T> FUSILE_DEVICE bool is_minus_one(T b) { return b < 0 && b == T(-1); }
 template <class T> FUSILE_DEVICE T trunc_div(T a, T b) { return b == 0 ? T(-1) : is_minus_one(b) ? negated(a) : T(a / b); }
@@ -79,7 +80,7 @@ template <class T> FUSILE_DEVICE T gcd(T a, T b) {
   return b;
 }
 
-// Python's rule: take off the remainder first, so that the quotient is whole but for rounding.
+// This follows Python: the remainder is taken off first, so that the quotient is whole but for rounding.
 template <class T> FUSILE_DEVICE T real_floor_div(T a, T b) {
   if (b == 0) return a / b;
   const T rest = trunc_mod(a, b);
@@ -91,7 +92,8 @@ template <class T> FUSILE_DEVICE T real_floor_div(T a, T b) {
 FUSILE_DEVICE float floor_div(float a, float b) { return real_floor_div(a, b); }
 FUSILE_DEVICE double floor_div(double a, double b) { return real_floor_div(a, b); }
 
-// Composite functions. Inside these, multiplies and adds fuse, and a division may be off by two units.
+// Inside the composite functions below, multiplies and adds may fuse, and a division may be off by two units in the
+// last place.
 
 FUSILE_DEVICE float quick_div(float a, float b) { return divide_approx(a, b); }
 FUSILE_DEVICE double quick_div(double a, double b) { return a / b; }
@@ -134,7 +136,8 @@ template <bool Quick> struct Activations {
   template <class T> FUSILE_DEVICE T gelu(T x) { return x * normal_cdf(x); }
   template <class T> FUSILE_DEVICE T gelu_backward(T grad, T x) { return grad * fused(x, normal_density(x), normal_cdf(x)); }
 
-  // scale * sigmoid(x). The quick reciprocal is taken of a quarter, so that it is never subnormal.
+  // Returns scale * sigmoid(x). The quick form takes the reciprocal of a quarter of the denominator, so that the result
+  // is never subnormal.
   template <class T> FUSILE_DEVICE T scaled(T scale, T x) {
     if constexpr (Quick) return scale * 0.25f * reciprocal_flushed(0.25f + exp2_flushed(fmaf(x, -LOG2_E, -2)));
     return quick_div(scale, 1 + exponential(-x));

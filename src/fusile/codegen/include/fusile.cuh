@@ -1,4 +1,4 @@
-// What every generated kernel includes. No standard header is used, which keeps compiling fast.
+// Every generated kernel includes this file. It uses no standard header, which keeps compiling fast.
 #pragma once
 
 #include <ptx.cuh>
@@ -14,4 +14,4 @@
 
 #include "atomics.cuh"
 #include "e2m1.cuh"
-#include "products.cuh"
+#include "mma.cuh"

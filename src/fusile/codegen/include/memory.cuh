@@ -1,4 +1,4 @@
-// Vector accesses.
+// Vector loads and stores, shared memory, and sends between the blocks of a cluster.
 #pragma once
 
 template <int Bytes> struct Bits;
@@ -11,7 +11,7 @@ template <int N, class T> using Vector = typename Bits<N * sizeof(T)>::Type;
 
 template <class T> FUSILE_DEVICE T* shared_array(int offset) { return reinterpret_cast<T*>(shared_memory() + offset); }
 
-// Which of the ascending `starts` is the last that `block` has reached.
+// Finds a block's run in a multi-tensor launch, by a binary search for the last of `starts` that is not past `block`.
 template <int N> FUSILE_DEVICE int last_start(const int64 (&starts)[N], unsigned block) {
   int found = 0;
 #pragma unroll
@@ -20,7 +20,8 @@ template <int N> FUSILE_DEVICE int last_start(const int64 (&starts)[N], unsigned
   return found;
 }
 
-// Both paths of a load meet in whole words, so that narrow elements share registers whichever is taken.
+// Loads N elements, or zeros unless they exist. Both paths meet in whole words, so that narrow elements share registers
+// whichever path is taken.
 template <int N, class T> FUSILE_DEVICE void load(T* to, const T* from, bool exists = true) {
   Vector<N, T> bits = {};
   if (exists) bits = *reinterpret_cast<const Vector<N, T>*>(from);
@@ -31,7 +32,7 @@ template <int N, class T> FUSILE_DEVICE void store(T* to, const T* from, bool ex
   if (exists) *reinterpret_cast<Vector<N, T>*>(to) = *reinterpret_cast<const Vector<N, T>*>(from);
 }
 
-// At a ragged edge only the elements in [begin, end) exist.
+// These two handle a ragged edge, where only the elements in [begin, end) exist.
 template <int N, class Index, class T>
 FUSILE_DEVICE void load(T* to, const T* from, bool exists, Index begin, Index end) {
   Vector<N, T> bits = {};
@@ -58,6 +59,7 @@ FUSILE_DEVICE void store(T* to, const T* from, bool exists, Index begin, Index e
 }
 
 #if __CUDA_ARCH__ >= 900
+// Writes a value to the shared memory of block `rank` of the cluster, and counts its bytes on that block's mbarrier.
 template <class T> FUSILE_DEVICE void send(T* to, T value, int rank, int64* mbarrier) {
   Vector<1, T> bits;
   *reinterpret_cast<T*>(&bits) = value;

@@ -1,7 +1,9 @@
-// 16-bit floats, two to a register. Each operation rounds exactly as the float one followed by a conversion.
+// Packed arithmetic on 16-bit floats, two to a register. Each operation rounds exactly as the fp32 one followed by a
+// conversion would.
 #pragma once
 
-// An array in registers. It is only ever touched in whole words, or the compiler would give each half its own.
+// An array in registers. It is only ever accessed in whole words, or the compiler would give each half its own
+// register.
 template <class T, int N> struct alignas(16) Packed {
   unsigned words[N / 2] = {};
 
@@ -37,7 +39,7 @@ template <class T, class Low, class High> FUSILE_DEVICE void assign_pair(Low&& l
   high = b;
 }
 
-constexpr unsigned SIGNS = 0x80008000u;  // also two negative zeros, which leave any sum as it is
+constexpr unsigned SIGNS = 0x80008000u;  // These bits are also two negative zeros, which leave any sum unchanged.
 
 template <class T> struct Pairs;
 template <> struct Pairs<bf16> {
@@ -57,7 +59,7 @@ template <> struct Pairs<half> {
   template <class... A> FUSILE_DEVICE void mma(A&... arguments) { mma_f16(arguments...); }
 };
 
-// Each takes its operands for the low and the high half in turn.
+// Each of these takes every operand twice: for the low half, and then for the high half.
 template <class T> FUSILE_DEVICE unsigned round_pair(float a0, float a1) { return Pairs<T>::round(a0, a1); }
 template <class T> FUSILE_DEVICE unsigned neg_pair(T a0, T a1) { return joined(a0, a1) ^ SIGNS; }
 

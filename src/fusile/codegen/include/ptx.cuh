@@ -4,7 +4,7 @@
 #define FUSILE_DEVICE static __device__ __forceinline__
 #define SHARED_ADDRESS(pointer) unsigned(__cvta_generic_to_shared(pointer))
 
-// The block's dynamic shared memory, aligned to 16 bytes.
+// Returns the block's dynamic shared memory, which is aligned to 16 bytes.
 FUSILE_DEVICE char* shared_memory() {
   extern __shared__ __align__(16) char dynamic_shared[];
   return dynamic_shared;
@@ -13,7 +13,7 @@ FUSILE_DEVICE char* shared_memory() {
 // Ends the kernel with a device-side assertion.
 FUSILE_DEVICE void fail(const char* message) { __assertfail(message, "fusile", 0, "kernel", 1); }
 
-// Two floats rounded to nearest even, `low` in the low half. Every NaN becomes 0x7fff.
+// Rounds two floats to nearest even, and puts `low` in the low half. Every NaN becomes 0x7fff.
 FUSILE_DEVICE unsigned pack_bf16(float low, float high) {
   unsigned pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -34,7 +34,7 @@ FUSILE_DEVICE float widen_f16(unsigned short bits) {
 
 #if __CUDA_ARCH__ >= 890
 
-// The nearest even fp8 code, or else the largest finite one.
+// Rounds to the nearest even fp8 code, and saturates at the largest finite one.
 FUSILE_DEVICE unsigned round_e4m3(float x) {
   unsigned short pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
@@ -47,7 +47,7 @@ FUSILE_DEVICE unsigned round_e5m2(float x) {
   return pair;
 }
 
-// The same number as a half.
+// Returns the same number as the bits of a half.
 FUSILE_DEVICE unsigned short widen_e4m3(unsigned char bits) {
   unsigned pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));
@@ -56,10 +56,10 @@ FUSILE_DEVICE unsigned short widen_e4m3(unsigned char bits) {
 
 #endif
 
-// x kept within [0, 1]; zero for NaN. It costs nothing after an fma.
+// Clamps x to [0, 1], and gives zero for NaN. It costs nothing after an fma.
 FUSILE_DEVICE float saturated(float x) { return __saturatef(x); }
 
-// NaN if either operand is NaN; -0 is less than +0.
+// These give NaN if either operand is NaN, and take -0 as less than +0.
 FUSILE_DEVICE float max_or_nan(float a, float b) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
@@ -72,28 +72,28 @@ FUSILE_DEVICE float min_or_nan(float a, float b) {
   return result;
 }
 
-// 2^x within two units in the last place. Subnormal results are kept.
+// Returns 2^x within two units in the last place. Subnormal results are kept.
 FUSILE_DEVICE float exp2_approx(float x) {
   float result;
   asm("ex2.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
-// The same, but subnormal operands and results are zero.
+// Returns the same, but flushes subnormal operands and results to zero.
 FUSILE_DEVICE float exp2_flushed(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
-// 1 / x within one unit in the last place. Subnormal operands and results are zero.
+// Returns 1 / x within one unit in the last place, and flushes subnormal operands and results to zero.
 FUSILE_DEVICE float reciprocal_flushed(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
-// a * b + c for each half, rounded once. Before sm_90 this is the only packed bf16 arithmetic.
+// Returns a * b + c for each half, rounded once. Before sm_90 this is the only packed bf16 arithmetic.
 FUSILE_DEVICE unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
   unsigned result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
@@ -106,7 +106,7 @@ FUSILE_DEVICE unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
   return result;
 }
 
-// For each half, as max_or_nan and min_or_nan.
+// These do for each half what max_or_nan and min_or_nan do.
 FUSILE_DEVICE unsigned max_bf16x2(unsigned a, unsigned b) {
   asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -127,29 +127,29 @@ FUSILE_DEVICE unsigned min_f16x2(unsigned a, unsigned b) {
   return a;
 }
 
-// a / b within two units in the last place, over the whole range.
+// Returns a / b within two units in the last place, over the whole range.
 FUSILE_DEVICE float divide_approx(float a, float b) {
   float result;
   asm("div.full.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
 }
 
-// The word of the lane whose number differs from ours by `lanes`, bitwise. All 32 lanes must call it.
+// Returns the word of the lane whose number is ours xor `lanes`. All 32 lanes must call it.
 FUSILE_DEVICE unsigned shuffle_xor(unsigned word, int lanes) { return __shfl_xor_sync(~0u, word, lanes); }
 
-// Each 4 bits of `choice` pick one of the 8 bytes of a and b, or with 8 more, copies of that byte's highest bit.
+// Each 4 bits of `choice` pick one of the 8 bytes of a and b. Adding 8 fills the byte with its sign bit instead.
 FUSILE_DEVICE unsigned pick_bytes(unsigned a, unsigned b, unsigned choice) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(choice));
   return a;
 }
 
-// The bits of a where `mask` has ones, and those of b elsewhere. Written out, it would take two instructions.
+// Returns the bits of a where `mask` has ones, and those of b elsewhere. In plain C it would take two instructions.
 FUSILE_DEVICE unsigned pick_bits(unsigned mask, unsigned a, unsigned b) {
   asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(a) : "r"(mask), "r"(b));
   return a;
 }
 
-// sum + the products of the four signed bytes of a and b. It wraps around.
+// Adds the dot product of the four signed bytes of a and b to `sum`, wrapping around on overflow.
 FUSILE_DEVICE int dot_s8x4(unsigned a, unsigned b, int sum) {
   asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   return sum;
@@ -173,8 +173,8 @@ FUSILE_DEVICE void forget_origin(unsigned& word) { asm volatile("" : "+r"(word))
 
 #if __CUDA_ARCH__ >= 900
 
-// A barrier over all threads of a cluster, in two halves. It publishes only the opening of mbarriers: to order any
-// other write, it would have to wait for all the thread's stores to global memory.
+// These are the two halves of a barrier over all threads of a cluster. It is relaxed, and publishes only the
+// initialization of mbarriers. To order any other write, it would have to wait for all the thread's global stores.
 FUSILE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }
 FUSILE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
@@ -184,14 +184,15 @@ FUSILE_DEVICE int cluster_rank() {
   return rank;
 }
 
-// The same place in the shared memory of block `rank` of this cluster, which must be running.
+// Returns the same address in the shared memory of block `rank` of this cluster, which must be running.
 FUSILE_DEVICE char* in_block(char* shared, int rank) {
   char* remote;
   asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
   return remote;
 }
 
-// An mbarrier is 8 bytes of shared memory that count what the cluster's blocks send. All threads call these two.
+// Each mbarrier is 8 bytes of shared memory that count what the cluster's blocks send. All threads call this function
+// and `receive`.
 FUSILE_DEVICE void init_mbarriers(void* mbarriers, int count) {
   if (threadIdx.x | threadIdx.y | threadIdx.z) return;
   for (int k = 0; k < count; ++k)
@@ -219,7 +220,7 @@ FUSILE_DEVICE void receive(void* mbarrier, int bytes, int phase) {
 #endif
 }
 
-// Both addresses come from in_block, for the same block.
+// Both addresses must come from in_block, for the same block.
 FUSILE_DEVICE void send_bits(char* to, unsigned bits, char* mbarrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
                ::"r"(SHARED_ADDRESS(to)), "r"(bits), "r"(SHARED_ADDRESS(mbarrier)) : "memory");

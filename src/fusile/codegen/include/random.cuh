@@ -1,7 +1,7 @@
 // Philox 4x32 with ten rounds (Salmon, Moraes, Dror and Shaw, 2011). ir/philox.py has the same in PyTorch.
 #pragma once
 
-// The lanes of a vector ask for different words of one counter, and the compiler does their common work once.
+// The elements of a vector ask for different words of one counter, and the compiler does their common work once.
 FUSILE_DEVICE int64 philox(int64 key, int64 counter, int64 word) {
   unsigned low = key, high = key >> 32, a = counter, b = counter >> 32, c = 0, d = 0;
 #pragma unroll

@@ -1,4 +1,5 @@
-// The combiners. `combine` merges the state in its last arguments into the state in its first.
+// The combiners of ir/combiners.py, and their all-reduce within a warp. Each `combine` merges the state in its last
+// arguments into the state in its first.
 #pragma once
 
 struct Sum {
@@ -21,7 +22,7 @@ struct Min {
   template <class T> FUSILE_DEVICE void combine(T& a, T b) { a = minimum(a, b); }
 };
 
-// An extreme value and its position. NaN beats any number, and the earlier position wins a tie. The identity's
+// Keeps an extreme value and its position. NaN beats any number, and the earlier position wins a tie. The identity's
 // position is -1, which as an unsigned number comes after all others.
 template <bool Largest> struct Extreme {
   template <class T, class Position> FUSILE_DEVICE void combine(T& a, Position& at, T b, Position b_at) {
@@ -36,7 +37,8 @@ typedef Extreme<false> ArgMin;
 
 struct Welford {
   template <class T> FUSILE_DEVICE void combine(T& mean, T& squares, T& count, T b_mean, T b_squares, T b_count) {
-    const bool adds = b_count != 0;  // by selects: a branch would keep a thread's combinations from overlapping
+    // Selects are used, since a branch would keep a thread's combinations from overlapping.
+    const bool adds = b_count != 0;
     const T total = count + b_count, delta = adds ? b_mean - mean : 0, step = adds ? delta * share(b_count, total) : 0;
     squares = fused(delta * count, step, squares + b_squares);
     mean = count == 0 && b_count != 1 ? b_mean : mean + step;
@@ -48,8 +50,8 @@ struct Welford {
 };
 
 struct MaxSum {
-  // exp(-|gap|). The sum is at least 1, so that a flushed term is not missed. The gap of two equal infinities
-  // is NaN, which fmin turns into zero.
+  // Returns exp(-|gap|). The sum is at least 1, so a term that is flushed to zero is not missed. The gap between two
+  // equal infinities is NaN, which fmin turns into zero.
   FUSILE_DEVICE float shrink(float gap) { return exp2_flushed(fminf(fabsf(gap) * -LOG2_E, 0)); }
   FUSILE_DEVICE double shrink(double gap) { return exp(fmin(-fabs(gap), 0.0)); }
 
@@ -71,7 +73,8 @@ FUSILE_DEVICE double from_lane(double value, int lanes) {
   return __longlong_as_double(from_lane(__double_as_longlong(value), lanes));
 }
 
-// Both lanes of a pair must get the same bits. One value combines the same in either order; a tuple may not.
+// Both lanes of a pair must get the same bits. A single value combines the same in either order, but a tuple may not,
+// so the upper lane swaps its operands first.
 template <class Combiner, class... T> struct LanePair {
   FUSILE_DEVICE void combine(bool upper, T&... ours, T... theirs) {
     if constexpr (sizeof...(T) > 1) (exchange(upper, ours, theirs), ...);
@@ -84,6 +87,7 @@ template <class Combiner, class... T> struct LanePair {
   }
 };
 
+// Runs a butterfly all-reduce among `Lanes` lanes that are `Stride` apart.
 template <class Combiner, int Stride, int Lanes, class... T> FUSILE_DEVICE void combine_lanes(T&... state) {
   const int thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
 #pragma unroll

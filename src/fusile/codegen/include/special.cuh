@@ -3,7 +3,7 @@
 
 constexpr double PI = 3.14159265358979323846;
 
-// B(2k) / 2k, for the Bernoulli numbers B.
+// Returns B(2k) / 2k, where B are the Bernoulli numbers.
 template <class T> FUSILE_DEVICE T bernoulli_term(int k) {
   return T(k == 1 ? 1.0 / 12 : k == 2 ? -1.0 / 120 : k == 3 ? 1.0 / 252 : k == 4 ? -1.0 / 240 : k == 5 ? 1.0 / 132
            : k == 6 ? -691.0 / 32760 : k == 7 ? 1.0 / 12 : -3617.0 / 8160);
@@ -25,7 +25,7 @@ template <class T> FUSILE_DEVICE T digamma(T x) {
   return result + (T(log(x)) - T(0.5) / x - series);
 }
 
-// The sum of (q + n)^-s over n = 0, 1, ...: term by term until q is large, then by Euler and Maclaurin.
+// Sums (q + n)^-s over n = 0, 1, ...: term by term until q is large, and then by the Euler-Maclaurin formula.
 template <class T> FUSILE_DEVICE T zeta(T s, T q) {
   if (s == 1) return infinity();
   if (!(s > 1) || q != q) return not_a_number();
@@ -54,7 +54,7 @@ template <class T> FUSILE_DEVICE T trigamma(T x) {
 #pragma unroll
   for (int k = 8; k > 0; --k) series = (series + T(2 * k) * bernoulli_term<T>(k)) * step;
   sum += (1 + T(0.5) / q + series) / q;
-  const T sine = sin(T(PI) * x);  // as in eager, which is finite at the negative integers
+  const T sine = sin(T(PI) * x);  // Eager does the same, and so is finite at the negative integers.
   return reflected ? T(PI * PI) / (sine * sine) - sum : sum;
 }
 
@@ -63,7 +63,7 @@ template <int Order, class T> FUSILE_DEVICE T bessel_i(T x) {
   return x - x == 0 ? T(Order ? cyl_bessel_i1(x) : cyl_bessel_i0(x)) : T(not_a_number());
 }
 
-// exp(-|x|) times the modified Bessel function. The asymptotic series takes over well before that overflows.
+// Returns exp(-|x|) times the modified Bessel function. The asymptotic series takes over well before that overflows.
 template <int Order, class T> FUSILE_DEVICE T scaled_bessel_i(T x) {
   const T size = absolute(x);
   if (size < 50) return bessel_i<Order>(x) * exponential(-size);

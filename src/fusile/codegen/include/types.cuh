@@ -1,4 +1,4 @@
-// The element types.
+// The element types, with conversions that round as PyTorch's do.
 #pragma once
 
 typedef unsigned char uint8;
@@ -24,16 +24,16 @@ struct half {
   __device__ __forceinline__ explicit operator float() const { return widen_f16(bits); }
 };
 
-// A sign, an exponent, and this many bits of fraction. A number that rounds past the largest becomes `Overflow`.
+// An fp8 type with `Fraction` bits of fraction. A number that rounds past the largest gets the code `Overflow`.
 template <int Fraction, int Overflow> struct Float8 {
   static constexpr bool E4M3 = Fraction == 3;
-  static constexpr float REBIAS = E4M3 ? 0x1p120f : 0x1p112f;  // from this type's exponent to a float's
+  static constexpr float REBIAS = E4M3 ? 0x1p120f : 0x1p112f;  // This factor moves this type's exponent to a float's.
   uint8 bits;
   Float8() = default;
 
   __device__ __forceinline__ explicit Float8(float x) {
     const float size = fabsf(x);
-    const bool fits = E4M3 ? size <= 464 : size < 61440;  // the tie goes to the even code
+    const bool fits = E4M3 ? size <= 464 : size < 61440;  // A tie goes to the even code.
     bits = (fits ? nearest(size) : x != x ? 0x7f : Overflow) | (__float_as_uint(x) >> 24 & 0x80);
   }
 
@@ -51,7 +51,7 @@ template <int Fraction, int Overflow> struct Float8 {
 #if __CUDA_ARCH__ >= 890
     return E4M3 ? round_e4m3(size) : round_e5m2(size);
 #else
-    // The sum's last place is that of the result.
+    // Adding and subtracting `large` rounds to this type's precision, since the sum's last place is that of the result.
     const float binade = fmaxf(__uint_as_float(__float_as_uint(size) & 0x7f800000u), REBIAS * 0x1p-126f);
     const float large = binade * (1 << (23 - Fraction));
     return __float_as_uint((size + large - large) * (1 / REBIAS)) >> (23 - Fraction);

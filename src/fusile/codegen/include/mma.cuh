@@ -1,4 +1,4 @@
-// Several terms of a matrix product in one instruction. Each takes the sums, and then the elements of both factors.
+// The dp4a and mma steps of a skinny matmul. Each takes the accumulators, and then the elements of both operands.
 #pragma once
 
 FUSILE_DEVICE unsigned joined(int8 a, int8 b, int8 c, int8 d) {
@@ -9,14 +9,14 @@ FUSILE_DEVICE void multiply(int& sum, int8 a0, int8 a1, int8 a2, int8 a3, int8 b
   sum = dot_s8x4(joined(a0, a1, a2, a3), joined(b0, b1, b2, b3), sum);
 }
 
-// Elements of a Packed array take one instruction at most, wherever they lie.
+// Joins two values into a word. For elements of a Packed array this takes at most one instruction, wherever they lie.
 template <class T, class Low, class High> FUSILE_DEVICE unsigned rejoined(Low low, High high) {
   if constexpr (sizeof(Low) > sizeof(T) && sizeof(High) > sizeof(T))
     if (low.shift == high.shift) return pick_bytes(low.word, high.word, low.shift ? 0x7632 : 0x5410);
   return joined<T>(low, high);
 }
 
-// The first factor's upper row, its lower row, and the second factor's column. The sums are two rows of two.
+// The operands are the upper row of A (a), its lower row (l), and the column of B (b). The sums are two rows of two.
 template <class T, class B0, class B1, class B2, class B3>
 FUSILE_DEVICE void multiply(float& c0, float& c1, float& c2, float& c3, T a0, T a1, T a2, T a3, T l0, T l1, T l2, T l3,
                             B0 b0, B1 b1, B2 b2, B3 b3) {
