@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks.cases import attention, drawn, long_tail, matmuls, models, products, quantized, suite
+from benchmarks.cases import attention, drawn, epilogues, long_tail, matmuls, models, products, quantized, suite
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.kernels import KernelBench
 from benchmarks.harness.models import ModelBench
@@ -31,6 +31,7 @@ SETS = {
     "drawn": CaseSet("memory-bound pieces at sizes that a seed draws", KernelBench, COMPILERS, drawn.draw),
     "products": CaseSet("matmuls with the work around them", KernelBench, COMPILERS, lambda _: products.WORKLOADS),
     "matmuls": CaseSet("bare matmuls at shapes that a seed draws", KernelBench, ("fusile",), matmuls.draw),
+    "epilogues": CaseSet("matmuls with epilogues, at drawn shapes", KernelBench, COMPILERS, epilogues.draw),
     "attention": CaseSet("attention as people write it", KernelBench, WITH_EAGER, lambda _: attention.WORKLOADS),
     "long_tail": CaseSet("work beyond dense transformers", KernelBench, WITH_EAGER, lambda _: long_tail.WORKLOADS),
     "quantized": CaseSet("narrow weights, and block quantization", RivalBench, ("fusile",), lambda _: QUANTIZED),

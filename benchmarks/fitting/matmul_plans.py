@@ -122,7 +122,7 @@ class Sweep:
                 microseconds = gpu_microseconds(launch, SAMPLES)
                 if not max(map(relative_error, outputs, expected)) < AGREEMENT:
                     print(f"{workload.name}: {variant.plan} DISAGREES with the default", flush=True)
-                timed.append((variant.plan, search.run(variant.plan), microseconds, spill))
+                timed.append((variant.plan, search.cost(variant.plan), microseconds, spill))
             ops = "+".join(dict.fromkeys(origin.op.split(".")[1] for origin in runner.origins if "." in origin.op))
             name = f"{workload.name}: {ops[:40]} {search.rows}x{search.columns}"
             rows.append({"name": name, "device": runner.context.device, "plans": timed})

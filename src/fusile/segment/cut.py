@@ -45,7 +45,7 @@ def cut(
     sharing = merger.sharing()
 
     epilogues.take_elementwise_readers()
-    merger.merge(sharing)
+    merger.merge(epilogues.without_gathers(sharing))
     epilogues.take_whole_spaces(sharing)
     epilogues.leave_the_rest_to_the_library()
 

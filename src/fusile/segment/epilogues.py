@@ -4,6 +4,7 @@ Each matmul starts as the library's. It is generated once a kernel with some nei
 the library call and that neighbour's kernel together.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -13,6 +14,8 @@ from fusile.ir.ops import Call, Op, Reduce, Scan
 from fusile.schedulers.matmul.cost import library_microseconds
 from fusile.segment.merging import Merger, Pair
 from fusile.space.space import Space
+
+CLEARLY_FASTER = 0.95  # The two estimates are each off by a few percent, and a generated kernel has to be compiled.
 
 
 class Epilogues:
@@ -37,6 +40,21 @@ class Epilogues:
         for op in self.readers:  # The next round weighs these pairs differently.
             self.merger.groups[op].refused.clear()
 
+    def without_gathers(self, sharing: Sequence[Pair]) -> list[Pair]:
+        """Leave out the anchors that read a matmul's result at positions that are data, which no epilogue can do.
+
+        In `log_softmax(linear(x)).gather(...)`, the gather would otherwise join the log-sum-exp and keep that out too.
+        """
+        gathers = set()
+        for op, readers in self.readers.items():
+            for reader in readers:
+                space = self.merger.groups[reader].work
+                for member in space.members if isinstance(space, Space) else ():
+                    offsets = (offset for t, offset in member.reads if t is op.out)
+                    if any(not offset.vars.isdisjoint(member.body.lookups) for offset in offsets):
+                        gathers.add(member.body.anchor)
+        return [pair for pair in sharing if gathers.isdisjoint(pair)]
+
     def take_whole_spaces(self, sharing: Sequence[Pair]) -> None:
         """Fuse the kernels that the other anchors have formed, and let matmuls of one operand share a kernel."""
         by_operand: dict[object, list[Matmul]] = {}
@@ -48,13 +66,16 @@ class Epilogues:
             self.merger.merge([*readers, *sharing, *siblings], self._as_they_are)
 
     def leave_the_rest_to_the_library(self) -> None:
-        """A matmul with nothing fused in has nothing to gain over the library's, unless generating it is forced."""
+        """A matmul with nothing fused in is generated only where that is clearly faster, as for short K or groups."""
         for op in self.readers:
             group = self.merger.groups[op]
-            if isinstance(group.work, Space) and len(group.work.members) == 1:
-                problem = self.merger.judge(group.work) if self.is_forced else "nothing pays to fuse with it"
-                if isinstance(problem, str):
-                    group.work = replace(op, reason=f"{op.reason}: {problem}")
+            if not isinstance(group.work, Space) or len(group.work.members) > 1:
+                continue
+            verdict = self.merger.judge(group.work)
+            if not isinstance(verdict, str) and verdict > CLEARLY_FASTER * self._library_microseconds(op):
+                verdict = "nothing pays to fuse with it"
+            if isinstance(verdict, str):
+                group.work = replace(op, reason=f"{op.reason}: {verdict}")
 
     def _as_they_are(self, a: Space, b: Space) -> float | None:
         return self._microseconds(a) + self._microseconds(b) if a.matmuls or b.matmuls else None
@@ -72,5 +93,8 @@ class Epilogues:
 
     def _microseconds(self, space: Space) -> float:
         if space.matmuls and len(space.members) == 1 and not self.is_forced:
-            return library_microseconds(space.matmuls[0], self.merger.anchors.hints, self.merger.device)
+            return self._library_microseconds(space.matmuls[0])
         return self.merger.microseconds(space)
+
+    def _library_microseconds(self, op: Matmul) -> float:
+        return math.inf if self.is_forced else library_microseconds(op, self.merger.anchors.hints, self.merger.device)

@@ -153,14 +153,18 @@ class Epilogue:
             held[op.out] = Held(t.registers(op.out.name, op.out.dtype, fragment.size), fragment)
             if op not in work.staged_loads:
                 region.load(op, held[op.out])
-        staged = [held[op.out].buffer for op in work.staged_loads]
-        self.staging.read(number, lambda other: self._numbered(origin, other), parity, staged)
 
-        region.compute([op for op in work.ops if op.out not in held], {store.value for store in work.stores}, running)
+        def chunk_at(other: Expr) -> Chunk:
+            return self._numbered(origin, other)
+
+        def read_staged_loads() -> None:
+            self.staging.read(number, chunk_at, parity, [held[op.out].buffer for op in work.staged_loads])
+
+        ops, stored = [op for op in work.ops if op.out not in held], {store.value for store in work.stores}
+        region.compute(ops, stored, running, {op.out for op in work.staged_loads}, read_staged_loads)
+        self.staging.write(number, chunk_at, [held[store.value].buffer for store in work.staged_stores])
         for store in work.stores:
-            if store in work.staged_stores:
-                self.staging.write(number, chunk, work.staged_stores[store], held[store.value].buffer)
-            else:
+            if store not in work.staged_stores:
                 region.store(held[store.value], store.value.shape, store.buffer, store.offset)
 
     def _leave(self, partial: Partial, state: Sequence[Held], chunk: Chunk, part: Expr, only: Expr) -> None:

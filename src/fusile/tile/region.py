@@ -10,9 +10,11 @@ import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from fusile.ir.combiners import MAX, MAX_SUM, SUM
 from fusile.ir.expr import TRUE, ZERO, Expr, Var, index, less, product
-from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, coordinates
-from fusile.kernel_ir.nodes import Access, Accumulate, Assign, Block, Buffer, Shuffle, Statement, loop
+from fusile.ir.functions import COPY, FUNCTIONS
+from fusile.ir.ops import Elementwise, IndexMap, Op, Reduce, Shape, Tensor, coordinates
+from fusile.kernel_ir.nodes import Access, Accumulate, Apply, Assign, Block, Buffer, Scalar, Shuffle, Statement, loop
 from fusile.lower.elements import Element
 from fusile.lower.pairs import in_pairs
 from fusile.lower.vectorize import in_vectors
@@ -91,11 +93,19 @@ class Region:
         assert value.fragment is not None
         self._transfer(value.fragment, move)
 
-    def compute(self, ops: Sequence[Op], wanted: Collection[Tensor], running: Mapping[Op, Sequence[Held]]) -> None:
+    def compute(
+        self,
+        ops: Sequence[Op],
+        wanted: Collection[Tensor],
+        running: Mapping[Op, Sequence[Held]],
+        late: Collection[Tensor],
+        fetch_late: Callable[[], None],
+    ) -> None:
         """Emit `ops`, and leave the `wanted` results in arrays.
 
         A reduction that is `running` adds to the given states, and the caller finishes it. Any other is finished here.
-        Ops of one fragment that have equally many reductions before them share a loop.
+        Ops of one fragment that have equally many reductions before them share a loop. The `late` tensors take no
+        registers until the first loop that needs one: RoPE's tables are fetched after the head's norm.
         """
         stage: dict[Tensor, int] = {}
         keys: dict[Op, tuple[int, int, bool]] = {}
@@ -104,14 +114,29 @@ class Region:
             stage.update(dict.fromkeys(op.outputs, before + isinstance(op, Reduce)))
             fragment = self.layouts.of(op.domain)
             keys[op] = before, -fragment.step, fragment.has_rows  # Smaller fragments feed larger ones.
-        readers: dict[Tensor, set[object]] = {}
+        readers: dict[Tensor, list[Op]] = {}
         for op in ops:
             for t in op.inputs:
-                readers.setdefault(t, set()).add(keys[op])
+                readers.setdefault(t, []).append(op)
+        for op in reversed(ops):  # A mere conversion of a late tensor waits for its first reader.
+            if isinstance(op, Elementwise) and op.inputs and set(op.inputs) <= set(late) and op.out not in wanted:
+                keys[op] = max(keys[op], min((keys[x] for x in readers.get(op.out, ())), default=keys[op]))
+
+        # A store copies its value. If the value is computed into an array instead, it is rounded two at a time.
+        kept = set(wanted)
+        kept.update(op.inputs[0] for op in ops if op.out in wanted and self._is_renaming(op))
+        kept.update(t for op in running if self._takes_two_passes(op, running) for t in op.inputs)
+        is_fetched = False
         for key, group in itertools.groupby(sorted(ops, key=keys.__getitem__), keys.__getitem__):
             ours = list(group)
-            lasting = {t for op in ours for t in op.outputs if t in wanted or readers.get(t, set()) - {key}}
+            if not is_fetched and any(t in late for op in ours for t in op.inputs):
+                fetch_late()
+                is_fetched = True
+            outputs = (t for op in ours for t in op.outputs)
+            lasting = {t for t in outputs if t in kept or any(keys[x] != key for x in readers.get(t, ()))}
             self._loop(ours, lasting, running)
+        if not is_fetched:
+            fetch_late()
 
     def new_state(self, op: Reduce, fragment: Fragment, copies: int = 1) -> list[Held]:
         identity = zip(op.outputs, op.combiner.identity(op.out.dtype), strict=True)
@@ -127,8 +152,13 @@ class Region:
         slot = index("v", fragment.size)
         half, column = fragment.element(slot)
         states, local = dict(running), []
+        in_two_passes = [op for op in ops if isinstance(op, Reduce) and self._takes_two_passes(op, running)]
+        renamed = [op for op in ops if self._is_renaming(op) and op.inputs[0] in lasting]
+        ops = [op for op in ops if op not in in_two_passes]
         for op in ops:
-            if isinstance(op, Reduce) and op not in running:
+            if op in renamed:
+                self.held[op.out] = self.held[op.inputs[0]]
+            elif isinstance(op, Reduce) and op not in running:
                 states[op] = self.new_state(op, Fragment(fragment.width, True, self.layouts.group))
                 local.append(op)
             elif not isinstance(op, Reduce) and op.out in lasting:
@@ -136,6 +166,8 @@ class Region:
 
         with t.collected() as body:
             for op in ops:
+                if op in renamed:
+                    continue
                 element = self._element(op.domain, half, column)
                 if isinstance(op, Reduce):
                     state = tuple(held.at(half, column) for held in states[op])
@@ -150,6 +182,41 @@ class Region:
         for op in local:
             self.combine_lanes(op, states[op], stride=1, lanes=QUAD)
             self.held.update(zip(op.outputs, states[op], strict=True))
+        for op in in_two_passes:
+            self._add_exponentials(op, *running[op])
+
+    def _is_renaming(self, op: Op) -> bool:
+        if not isinstance(op, Elementwise) or op.function is not COPY or not op.inputs:
+            return False
+        (source,) = op.inputs
+        return source.dtype == op.out.dtype and self.layouts.of(source.shape) == self.layouts.of(op.domain)
+
+    def _takes_two_passes(self, op: Op, running: Mapping[Op, Sequence[Held]]) -> bool:
+        if op not in running or not isinstance(op, Reduce) or op.combiner is not MAX_SUM:
+            return False
+        state = running[op][0].fragment
+        return state is not None and state.has_rows
+
+    def _add_exponentials(self, op: Reduce, largest: Held, total: Held) -> None:
+        """Add a chunk to a running log-sum-exp. Its maximum comes first, so that the sum is rescaled only once."""
+        t, dtype, fragment = self.t, op.out.dtype, self.layouts.of(op.domain)
+        slot, row = index("v", fragment.size), index("h", 2)
+        half, column = fragment.element(slot)
+        value, weight = map(self._element(op.domain, half, column).operand, op.operands)
+        exists, before = self._counts(largest, half, column), t.registers("before", dtype, 2)
+
+        def shrunk(factor: Scalar, x: Scalar, by: Scalar) -> Scalar:
+            gap = Apply(FUNCTIONS["sub"], (x, by), dtype)
+            return Apply(FUNCTIONS["mul"], (factor, Apply(FUNCTIONS["shrink"], (gap,), dtype)), dtype)
+
+        rescaled = shrunk(total.at(row, ZERO), Access(before, row), largest.at(row, ZERO))
+        term = shrunk(weight, value, largest.at(half, column))
+        t.emit(loop(row, [Assign(Access(before, row), largest.at(row, ZERO))], UNROLL))
+        with t.when(exists if slot not in exists.vars else TRUE):
+            exists = exists if slot in exists.vars else TRUE
+            t.emit(loop(slot, [Accumulate(MAX, (largest.at(half, column),), (value,), exists)], UNROLL))
+            t.emit(loop(row, [Assign(total.at(row, ZERO), rescaled)], UNROLL))
+            t.emit(loop(slot, [Accumulate(SUM, (total.at(half, column),), (term,), exists)], UNROLL))
 
     def _counts(self, state: Held, half: Expr, column: Expr) -> Expr:
         """Elements past the edge of the reduced side must stay out of the result. The others are never stored."""

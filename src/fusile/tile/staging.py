@@ -6,7 +6,8 @@ chunks in slots of its own, so the warps of an epilogue never wait for each othe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from fusile.ir.device import VECTOR_BYTES
@@ -106,6 +107,7 @@ class Staging:
         warps, self._warp = t.consumers * 4, (t.warpgroup - 1) * 4 + t.warp
         each = self.depth * self._load_bytes + store_slots * self._store_bytes
         self._slots = t.shared(warps * each) + self._warp * each
+        self._first_store_slot = self._slots + self.depth * self._load_bytes
         # Each chunk of a tile has its own mbarrier, so the parity to wait for is that of the warp's count of tiles.
         self._full = t.mbarriers(warps * chunks, arrivals=1) if loads else ZERO
 
@@ -124,34 +126,40 @@ class Staging:
     def start_epilogue(self) -> None:
         """The ring of stores starts anew with each tile. The last tile's stores have long been read."""
         if self.stores:
-            with self.t.elected():
-                self.t.call("tma_wait_read<0>")
+            self.t.call("tma_wait_read<0>")
 
     def read(self, number: Expr, chunk_at: Callable[[Expr], Chunk], parity: Expr, into: Sequence[Buffer]) -> None:
-        """Wait for chunk `number` of every load, move it into registers, and start loading into the freed slots."""
+        """Wait for chunk `number` of every load, and move it into registers."""
         t = self.t
         if not self.loads:
             return
         t.call("mbarrier_wait", self._barrier(number), parity)
         for (staged, slot), values in zip(self._load_slots(number), into, strict=True):
             t.call(f"read_chunk{staged.form}", values, slot)
-        self._hand_to_tma()
-        with t.when(less(number + self.depth, self.chunks)), t.elected():
-            self._start_load(number + self.depth, chunk_at(number + self.depth))
+        if not self._refills_with_stores:
+            with t.when(less(number + self.depth, self.chunks)), self._handed_to_tma():
+                self._start_load(number + self.depth, chunk_at(number + self.depth))
 
-    def write(self, number: Expr, chunk: Chunk, staged: Staged, values: Buffer) -> None:
-        t = self.t
-        use = number * len(self.stores) + self.stores.index(staged)
-        slot = self._slots + self.depth * self._load_bytes + use % self.store_slots * self._store_bytes
-        with t.elected():
-            t.call(f"tma_wait_read<{self.store_slots - 1}>")
-        t.call("warp_sync")
-        t.call(f"write_chunk{staged.form}", slot, values)
-        self._hand_to_tma()
-        with t.elected():
-            for place, box in staged.boxes(chunk):
-                t.call("tma_store", t.tensor_map(box.layout), slot + place, *box.coordinates)
-            t.call("tma_commit")
+    def write(self, number: Expr, chunk_at: Callable[[Expr], Chunk], values: Sequence[Buffer]) -> None:
+        """Store chunk `number` of every staged store. As many as have a slot go together, behind one fence."""
+        t, together = self.t, min(self.store_slots, max(len(self.stores), 1))
+        batches_in_flight, starts = self.store_slots // together, range(0, len(self.stores), together)
+        for k, start in enumerate(starts):
+            batch = list(zip(self.stores, values, strict=True))[start : start + together]
+            first = (number * len(starts) + k) % batches_in_flight * together
+            slots = [self._first_store_slot + (first + j) * self._store_bytes for j in range(len(batch))]
+            t.call(f"tma_wait_read<{batches_in_flight - 1}>")  # Only the elected lane has anything to wait for.
+            t.call("warp_sync")
+            for (staged, registers), slot in zip(batch, slots, strict=True):
+                t.call(f"write_chunk{staged.form}", slot, registers)
+            with self._handed_to_tma():
+                if k == 0 and self.loads and self._refills_with_stores:
+                    with t.when(less(number + self.depth, self.chunks)):
+                        self._start_load(number + self.depth, chunk_at(number + self.depth))
+                for (staged, _), slot in zip(batch, slots, strict=True):
+                    for place, box in staged.boxes(chunk_at(number)):
+                        t.call("tma_store", t.tensor_map(box.layout), slot + place, *box.coordinates)
+                t.call("tma_commit")
 
     def finish(self) -> None:
         """Shared memory must outlive the stores that read it."""
@@ -159,10 +167,18 @@ class Staging:
             with self.t.elected():
                 self.t.call("tma_wait<0>")
 
-    def _hand_to_tma(self) -> None:
-        """Order every lane's accesses to a slot before the copy that the elected lane starts next."""
+    @property
+    def _refills_with_stores(self) -> bool:
+        """A fence is slow. If another chunk is already on its way, the next load can wait for the stores' fence."""
+        return bool(self.stores) and self.depth > 2
+
+    @contextmanager
+    def _handed_to_tma(self) -> Iterator[None]:
+        """Order every lane's accesses to the slots before the copies that the elected lane starts in the block."""
         self.t.call("fence_async_proxy")
         self.t.call("warp_sync")
+        with self.t.elected():
+            yield
 
     def _barrier(self, number: Expr) -> Expr:
         return self._full + (self._warp * self.chunks + number) * MBARRIER_BYTES

@@ -171,6 +171,9 @@ FUSILE_MMA(mma_s8, int, "m16n8k32.row.col.s32.s8.s8.s32", "+r")
 // Hides where a word came from, so that the compiler cannot keep values derived from it alive instead.
 FUSILE_DEVICE void forget_origin(unsigned& word) { asm volatile("" : "+r"(word)); }
 
+// Tells the compiler a fact that it cannot see through inline PTX.
+FUSILE_DEVICE void assume(bool fact) { __builtin_assume(fact); }
+
 #if __CUDA_ARCH__ >= 900
 
 // These are the two halves of a barrier over all threads of a cluster. It is relaxed, and publishes only the

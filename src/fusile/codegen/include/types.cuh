@@ -12,8 +12,12 @@ typedef long long int64;
 struct bf16 {
   unsigned short bits;
   bf16() = default;
-  // Rounding into the high half leaves a float, so widening it again costs nothing.
-  __device__ __forceinline__ explicit bf16(float x) : bits(pack_bf16(0.0f, x) >> 16) {}
+  // Rounding into the high half leaves a float, so widening it again costs nothing once the compiler is told so.
+  __device__ __forceinline__ explicit bf16(float x) {
+    const unsigned pair = pack_bf16(0.0f, x);
+    assume((pair & 0xffff) == 0);
+    bits = pair >> 16;
+  }
   __device__ __forceinline__ explicit operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 

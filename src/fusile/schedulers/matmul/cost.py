@@ -1,4 +1,8 @@
-"""Estimates the time of a matmul kernel's plan, and of the library's kernel for the same matmul."""
+"""Estimates the time of a matmul kernel's plan, and of the library's kernel for the same matmul.
+
+The constants are fitted to an H100 by `benchmarks.fitting.matmul_fit`. Times are in microseconds, and rates are for one
+microsecond on one SM.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +11,43 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusile.ir.device import Device
-from fusile.ir.expr import Var, ceil_div, product
+from fusile.ir.expr import Var, product
 from fusile.ir.matmul import Grouping, Matmul
 
-# All times are in microseconds, and all rates are for one microsecond on one SM.
-LAUNCH = 3.5
-MULTIPLY_ADDS = 3.25e6  # These are of 16-bit floats, at the clock that an H100 sustains. fp8 has twice the rate.
-CACHE_BYTES = 66_000  # They come from the L2 cache, if every SM loads.
-LONE_CACHE_BYTES = 110_000  # An SM cannot take more than this, however few others load.
-SHARED_BYTES = 260_000
-STEP = 0.01  # Each K tile takes this long besides.
-SHALLOW_LOSS = 0.04  # Three stages take this much longer than four, and two take four times as much longer.
-PROMOTION_LOSS = 0.25
-SLOW_LOADS = 1.3, 4.0  # These are the factors for cp.async, and for ordinary loads.
-TILE = 0.3  # The tensor cores idle for this long between two tiles, unless the consumers take turns.
-ISSUE = 0.00075  # This is one instruction of a warp that has a scheduler to itself.
-STAGED = 0.06  # A warp waits this long for each chunk that it moves through shared memory.
-EXPOSED_LOAD = 0.25  # And it waits this long for a load that was started only one chunk ahead.
-DIRECT_INSTRUCTIONS = 12  # A value that moves straight to or from global memory is worth this many instructions.
-FINISH = 2.5
-PARTIAL_TRAFFIC = 1.0  # A byte of a workspace, written and read again, costs this many bytes of DRAM's.
-SHARPNESS = 6  # This says how closely a time follows the largest of its limits.
+LAUNCH = 4.54
+MULTIPLY_ADDS = 3.34e6  # These are of 16-bit floats, at the clock that the GPU sustains. fp8 has twice the rate.
+CACHE_BYTES = 132_000  # The L2 cache delivers this many to each SM.
+SHARED_BYTES = 230_000
+STEP = 0.00543  # Each K tile takes this long besides.
+STEP_SHARPNESS = 15.4  # This says how closely a K tile's time follows the largest of its limits. See `_largest`.
+SHALLOW_LOSS = 0.0304  # Three stages take this much longer than four, and two take four times as much longer.
+THIRD_CONSUMER_LOSS = 0.00495
+CLUSTER_LOSS = 0.00588  # The blocks of a cluster wait for each other.
+UNALIGNED_LOSS = 0.175  # A load takes this much longer if its lines straddle those of the cache.
+PROMOTION_LOSS = 0.301  # A lone consumer leaves the tensor cores idle while it adds fp8 sums. Several cover for it.
+SLOW_LOADS = 1.3, 4.0  # These factors, for cp.async and for ordinary loads, are not fitted.
+LAST_WAVE = 0.609  # An SM without a tile in the last wave wastes this share of the time. The others then run faster.
+TILE = 0.214  # The tensor cores idle for this long between two tiles, unless the consumers take turns.
+TURN = 0.101  # If they do, they idle for this long.
+ISSUE = 0.000709  # This is one instruction of an epilogue, for each warp that shares a scheduler.
+LONE_ISSUE = 0.00171  # It takes this long in a warp that runs beside another's main loop,
+INTERFERENCE = 0.000275  # and slows that loop by this much.
+STAGED = 0.175  # A warp waits this long for each chunk that it moves through shared memory.
+EXPOSED_LOAD = 0.154  # It waits this long for a load that was started only one chunk ahead.
+DIRECT_INSTRUCTIONS = 12.6  # A value that moves straight to or from global memory is worth this many instructions.
+EPILOGUE_TRAFFIC = 0.186  # This share of the time of an epilogue's bytes is not hidden, if the consumers take turns,
+BURST_TRAFFIC = 0.216  # and this share if all blocks run their epilogues at the same moments.
+TRAFFIC = 1.05  # The kernel moves its bytes this much more slowly than a copy.
+FINISH = 1.32
+PARTIAL_TRAFFIC = 1.05  # A byte of a workspace, written and read again, costs this many bytes of DRAM's.
+SHARPNESS = 3.08
 
-LIBRARY_LAUNCH = 3.0
-LIBRARY_MULTIPLY_ADDS = 3.18e6
-LIBRARY_EXTRA_TERMS = 140  # Each element of the result costs the library as much as this many more terms.
-LIBRARY_SLOWDOWN = {"grouped": 1.3, "fp8": 1.25}
+LIBRARY_LAUNCH = 4.72
+LIBRARY_MULTIPLY_ADDS = 3.17e6
+LIBRARY_EXTRA_TERMS = 149  # Each element of the result costs the library as much as this many more terms.
+LIBRARY_GROUPED = 1.2  # Its grouped and fp8 kernels take this many times as long.
+LIBRARY_FP8 = 1.14
+LIBRARY_SHARPNESS = 3.03
 
 
 @dataclass(frozen=True)
@@ -42,63 +57,88 @@ class MainLoop:
     a_bytes: int  # These two are of one stage.
     b_bytes: int
     is_promoted: bool
+    unaligned: float  # This share of those bytes is in lines that straddle those of the cache.
 
 
 @dataclass(frozen=True)
-class Run:
+class TileCost:
     """The numbers of a plan at given sizes from which its time follows."""
 
     rows: int
-    bands: int
     consumers: int
     ping_pong: bool
     cluster: tuple[int, int]
     stages: int
-    places: int
+    places: float  # The clusters take this many tiles in all.
     loops: tuple[MainLoop, ...]
     loader: int  # The slowest operand comes by TMA if this is 0, by cp.async if it is 1, and else by ordinary loads.
     instructions: float  # Each thread of a consumer has this many for a tile's epilogue.
     direct_values: int
     staged_chunks: int
     exposed_loads: float
-    bytes: int
+    operand_bytes: int
+    epilogue_bytes: int
     workspace_bytes: int
 
     def microseconds(self, device: Device) -> float:
-        blocks = self.cluster[0] * self.cluster[1]
-        clusters = min(self.places, device.sms // blocks)
-        tiles = ceil_div(self.places, clusters)
-        cache = min(CACHE_BYTES * device.sms / (clusters * blocks), LONE_CACHE_BYTES)
-        main = sum(each.steps * self._step(each, cache) for each in self.loops)
-        issue = (self.instructions + self.direct_values * DIRECT_INSTRUCTIONS) * ISSUE
+        waves = self.places / (device.sms // (self.cluster[0] * self.cluster[1]))
+        whole_waves = math.ceil(waves)
+        tiles = waves + (whole_waves - waves) * LAST_WAVE
+        main = sum(each.steps * self._step(each) for each in self.loops)
+        instructions = self.instructions + self.direct_values * DIRECT_INSTRUCTIONS
         waits = self.staged_chunks * STAGED + self.exposed_loads * EXPOSED_LOAD
-        if self.ping_pong:
-            epilogue = issue + waits
-            computing = main + (tiles - 1) * _largest(main, epilogue) + epilogue
+        if self.ping_pong:  # Each consumer has the time of two tiles for a main loop and an epilogue.
+            slowed = main + TURN + instructions * INTERFERENCE
+            each_tile = _largest(STEP_SHARPNESS, slowed, (main + instructions * LONE_ISSUE + waits) / 2)
+            computing = main + (tiles - 1) * each_tile + TILE + instructions * ISSUE + waits
         else:
-            computing = tiles * (main + TILE + _largest(issue * self.consumers * 0.75, issue + waits))
-        time = LAUNCH + _largest(computing, self.bytes / device.bytes_per_microsecond)
-        finish = FINISH + self.workspace_bytes * PARTIAL_TRAFFIC / device.bytes_per_microsecond
-        return time + finish if self.workspace_bytes else time
+            computing = tiles * (main + TILE + instructions * ISSUE * self.consumers + waits)
 
-    def _step(self, each: MainLoop, cache: float) -> float:
-        multiplying = self.rows * each.width * 64 / MULTIPLY_ADDS * (1 + PROMOTION_LOSS * each.is_promoted)
-        loading = (each.a_bytes / self.cluster[1] + each.b_bytes / self.cluster[0]) / cache
+        rate = device.bytes_per_microsecond
+        computing = computing + self.epilogue_bytes / rate * (EPILOGUE_TRAFFIC if self.ping_pong else BURST_TRAFFIC)
+        time = LAUNCH + _largest(SHARPNESS, computing, (self.operand_bytes + self.epilogue_bytes) * TRAFFIC / rate)
+        return time + FINISH + self.workspace_bytes * PARTIAL_TRAFFIC / rate if self.workspace_bytes else time
+
+    def _step(self, each: MainLoop) -> float:
+        """Return the time of one K tile, which the tensor cores, the L2 cache or shared memory can limit."""
+        multiplying = self.rows * each.width * 64 / MULTIPLY_ADDS
+        if each.is_promoted:
+            multiplying = multiplying * (1 + PROMOTION_LOSS / (1 if self.ping_pong else self.consumers) ** 2)
+        loaded = (each.a_bytes / self.cluster[1] + each.b_bytes / self.cluster[0]) * (
+            1 + UNALIGNED_LOSS * each.unaligned
+        )
         shared = (2 * each.a_bytes + each.b_bytes * (1 + self.rows // 64)) / SHARED_BYTES
-        shallow = 1 + SHALLOW_LOSS * max(4 - self.stages, 0) ** 2
-        return (max(multiplying, loading, shared) + STEP) * shallow * (1, *SLOW_LOADS)[self.loader]
+        losses = SHALLOW_LOSS * max(4 - self.stages, 0) ** 2
+        losses = losses + THIRD_CONSUMER_LOSS * (self.consumers == 3) + CLUSTER_LOSS * (self.cluster != (1, 1))
+        time = _largest(STEP_SHARPNESS, multiplying, loaded / CACHE_BYTES, shared) + STEP
+        return time * (1 + losses) * (1, *SLOW_LOADS)[self.loader]
+
+
+@dataclass(frozen=True)
+class LibraryCost:
+    """The numbers of a matmul from which the library's time follows."""
+
+    results: int
+    terms: int
+    itemsize: int
+    is_grouped: bool
+    bytes: int
+
+    def microseconds(self, device: Device) -> float:
+        work = self.results * (self.terms * self.itemsize / 2 + LIBRARY_EXTRA_TERMS)
+        work = work * (LIBRARY_GROUPED if self.is_grouped else LIBRARY_FP8 if self.itemsize == 1 else 1)
+        multiplying = work / (LIBRARY_MULTIPLY_ADDS * device.sms)
+        return LIBRARY_LAUNCH + _largest(LIBRARY_SHARPNESS, multiplying, self.bytes / device.bytes_per_microsecond)
 
 
 def library_microseconds(op: Matmul, hints: Mapping[Var, int], device: Device) -> float:
     results, terms = (int(e.evaluate(hints)) for e in (product(op.out.shape), op.a.shape[-1]))
     if op.grouping is Grouping.TERMS:
         terms //= int(op.out.shape[0].evaluate(hints))
-    is_fp8 = op.a.dtype.itemsize == 1
-    work = results * (terms * op.a.dtype.itemsize / 2 + LIBRARY_EXTRA_TERMS)
-    work *= LIBRARY_SLOWDOWN["grouped"] if op.grouping else LIBRARY_SLOWDOWN["fp8"] if is_fp8 else 1
     moved = sum(int(product(t.shape).evaluate(hints)) * t.dtype.itemsize for t in (op.a, op.b, op.out))
-    return LIBRARY_LAUNCH + _largest(work / (LIBRARY_MULTIPLY_ADDS * device.sms), moved / device.bytes_per_microsecond)
+    return LibraryCost(results, terms, op.a.dtype.itemsize, op.grouping is not None, moved).microseconds(device)
 
 
-def _largest(*limits: float) -> float:
-    return math.pow(sum(limit**SHARPNESS for limit in limits), 1 / SHARPNESS)
+def _largest(sharpness: float, *limits: float) -> float:
+    """A smooth maximum. Two equal limits give 2 ** (1 / sharpness) times either, since no overlap is perfect."""
+    return float(sum(limit**sharpness for limit in limits) ** (1 / sharpness))

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 
 from fusile.ir.dtypes import C_NAMES
-from fusile.ir.expr import TRUE, ZERO, Expr, ceil_div, const, index, less, minimum, new_axis
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, ceil_div, const, index, less, minimum, new_axis
 from fusile.ir.functions import COPY, FUNCTIONS
 from fusile.ir.matmul import Dot
 from fusile.ir.ops import Tensor
@@ -241,19 +241,20 @@ class _Kernel:
         t, plan, ring = self.t, self.plan, self.ring
         width = plan.columns * len(each.b)
         size, overlaps = plan.bands * width // 2, plan.is_hopper and not each.is_promoted
-        sums = t.registers("sums", torch.float32, size, fill=0)
+        overwrites = overlaps and steps.lo > 0  # The first wgmma then starts the sums, and nothing has to zero them.
+        sums = t.registers("sums", torch.float32, size, fill=None if overwrites else 0)
         recent = t.registers("recent", torch.float32, size, fill=0) if each.is_promoted else sums
         types = [C_NAMES[x.buffer.dtype] for x in (each.a, each.b[0])][: 2 if plan.is_hopper else 1]
         majors = (str(x.is_mn_major).lower() for x in (each.a, each.b[0]))
         form = f"<{', '.join([*types, str(width), str(plan.bands), *majors])}>"
 
-        with t.loop("k", steps) as k:
+        def step(k: Expr) -> None:
             slot = ring.wait_until_full(first + k)
             a, b = slot.address + share * (plan.bands * PANEL_BYTES), slot.address + each.a.tile_bytes(plan.rows)
             if plan.is_hopper and Loader.CP_ASYNC in self.loaders:
                 t.call("fence_async_proxy")
             if overlaps:  # This K tile's instructions are still running when the last one's slot is released.
-                t.call(f"start_multiplying_tiles{form}", sums, a, b, 1)
+                t.call(f"start_multiplying_tiles{form}", sums, a, b, int(not overwrites or k is not ZERO))
                 t.call("wgmma_wait<1>")
                 with t.when(less(0, k)):
                     ring.release(first + k - 1)
@@ -268,6 +269,12 @@ class _Kernel:
                 t.call(f"multiply_tiles{form}", sums, a, b)
                 t.call("warp_sync")
                 ring.release(first + k)
+
+        if overwrites:  # This step stands outside the loop, so that ptxas sees the last tile's sums end.
+            step(ZERO)
+        if not overwrites or steps is not ONE:
+            with t.loop("k", steps, ONE if overwrites else ZERO) as k:
+                step(k)
         if self.turns and turn is not None:
             self.turns.hand_over(turn)
         if overlaps:

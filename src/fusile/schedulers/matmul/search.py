@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fusile.ir.device import Device
-from fusile.ir.expr import Expr, ceil_div
+from fusile.ir.expr import Expr, ceil_div, coefficient
 from fusile.ir.matmul import Grouping
 from fusile.ir.ops import IndexMap, Reduce, Tensor
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.common.recompute import cost
-from fusile.schedulers.matmul.cost import MainLoop, Run
+from fusile.schedulers.matmul.cost import MainLoop, TileCost
 from fusile.schedulers.matmul.plan import MatmulPlan
 from fusile.schedulers.matmul.problem import problem_of
 from fusile.tile.epilogue import Work
 from fusile.tile.fragments import BAND, QUAD
-from fusile.tile.operands import PANEL, SWIZZLE_LINES, Loader
+from fusile.tile.operands import LINE_BYTES, PANEL, SWIZZLE_LINES, Loader, Operand
 
 WIDEST = 256  # This is the most columns of one wgmma.
 WIDEST_OF_THREE = 192  # One wgmma must fit in the 128 registers with which the threads of three consumers start.
@@ -64,7 +64,7 @@ class Search:
         return sorted(self.plans(pressure), key=self.microseconds)
 
     def microseconds(self, plan: MatmulPlan) -> float:
-        return self.run(plan).microseconds(self.device)
+        return self.cost(plan).microseconds(self.device)
 
     def plans(self, pressure: int = 0) -> Iterator[MatmulPlan]:
         """Yield the plans that fit the device, and leave each consumer thread `pressure` spare registers."""
@@ -83,20 +83,21 @@ class Search:
                     if cluster == (1, 1) or self._may_multicast(plan, cluster):
                         yield replace(plan, cluster=cluster, raster=plan.raster * 2 // cluster[0])
 
-    def run(self, plan: MatmulPlan) -> Run:
+    def cost(self, plan: MatmulPlan) -> TileCost:
         problem, groups, epilogue = self.problem, self.problem.groups, self._epilogue(plan)
         count = self._value(groups.count) if groups else 1
-        down = ceil_div(self.rows, plan.rows * plan.cluster[0]) + (count // 2 if problem.ragged_rows else 0)
+        down = ceil_div(self.rows, plan.rows * plan.cluster[0]) + (count / 2 if problem.ragged_rows else 0)
         across = ceil_div(self.columns, plan.columns * plan.cluster[1])
         loops = []
         for each, length in zip(problem.passes, self._lengths, strict=True):
             steps: float = ceil_div(ceil_div(length, each.a.tile_terms), plan.splits)
             if groups and groups.grouping is Grouping.TERMS:
                 steps = steps / count + 0.5
-            b_bytes = sum(b.tile_bytes(plan.columns) for b in each.b)
-            loops.append(
-                MainLoop(steps, plan.columns * len(each.b), each.a.tile_bytes(plan.rows), b_bytes, each.is_promoted)
-            )
+            sizes = {each.a: each.a.tile_bytes(plan.rows)} | {b: b.tile_bytes(plan.columns) for b in each.b}
+            a_bytes, total = sizes[each.a], sum(sizes.values())
+            unaligned = sum(size for x, size in sizes.items() if x in self._unaligned) / total
+            width = plan.columns * len(each.b)
+            loops.append(MainLoop(steps, width, a_bytes, total - a_bytes, each.is_promoted, unaligned))
 
         chunks = plan.bands * plan.columns // plan.chunk
         late_loads = max(chunks - plan.load_depth, 0) / plan.load_depth if epilogue.staged_loads else 0
@@ -107,9 +108,8 @@ class Search:
         else:
             parts = self.rows // (BAND * plan.bands) * self.columns if problem.along_rows else across * self.rows
             workspace = self.batch * parts * sum(t.dtype.itemsize for op in problem.across_tiles for t in op.outputs)
-        return Run(
+        return TileCost(
             rows=plan.rows,
-            bands=plan.bands,
             consumers=plan.consumers,
             ping_pong=plan.ping_pong,
             cluster=plan.cluster,
@@ -119,9 +119,10 @@ class Search:
             loader=max(map(list(Loader).index, self.loaders)),
             instructions=chunks * epilogue.instructions,
             direct_values=chunks * epilogue.direct_values,
-            staged_chunks=chunks * (epilogue.staged_loads + epilogue.staged_stores * (3 - plan.store_slots)),
+            staged_chunks=chunks * (min(epilogue.staged_loads, 1) + ceil_div(epilogue.staged_stores, plan.store_slots)),
             exposed_loads=late_loads,
-            bytes=self._bytes,
+            operand_bytes=self._operand_bytes,
+            epilogue_bytes=self._epilogue_bytes,
             workspace_bytes=workspace,
         )
 
@@ -133,8 +134,22 @@ class Search:
         return [self._value(each.a.length) for each in self.problem.passes]
 
     @cached_property
-    def _bytes(self) -> int:
-        moved = sum(map(self.analysis.bytes, self.analysis.transfers))
+    def _epilogue_bytes(self) -> int:
+        return sum(map(self.analysis.bytes, self.analysis.transfers))
+
+    @cached_property
+    def _unaligned(self) -> set[Operand]:
+        """The operands whose lines of 128 bytes do not all start where a line of the cache does."""
+        found = set()
+        for x in (x for each in self.problem.passes for x in (each.a, *each.b)):
+            pitch = x.step if x.is_mn_major else coefficient(x.offset, x.side.axes[-1])
+            if pitch is None or self._value(pitch) * x.buffer.dtype.itemsize % LINE_BYTES:
+                found.add(x)
+        return found
+
+    @cached_property
+    def _operand_bytes(self) -> int:
+        moved = 0
         for each, length in zip(self.problem.passes, self._lengths, strict=True):
             rows = self.rows + sum(self.columns * self._value(b.groups) for b in each.b)
             batch = 1 if each.a.ragged_terms else self.batch
@@ -211,7 +226,7 @@ class Search:
         warps, chunks = 4 * plan.consumers, plan.bands * plan.columns // plan.chunk
         depths = range(min(chunks, 4), 0, -1) if epilogue.staged_loads else [1]
         best: dict[int, MatmulPlan] = {}
-        for depth, slots in itertools.product(depths, (2, 1)):
+        for depth, slots in itertools.product(depths, range(max(epilogue.staged_stores, 2), 0, -1)):
             staging = warps * (depth * epilogue.load_bytes + slots * epilogue.store_bytes)
             stages = min((self.device.shared_per_block - BARRIER_BYTES - staging) // stage, MOST_STAGES)
             if stages >= 2 and stages not in best:

@@ -48,6 +48,7 @@ FUSILE_DEVICE float divide_approx(float a, float b) { return a / b; }
 
 FUSILE_DEVICE unsigned shuffle_xor(unsigned word, int lanes) { return fusile_shuffle_xor(word, lanes); }
 FUSILE_DEVICE void forget_origin(unsigned&) {}
+FUSILE_DEVICE void assume(bool fact) { fact ? void() : __builtin_trap(); }
 
 FUSILE_DEVICE unsigned pick_bytes(unsigned a, unsigned b, unsigned choice) { return fusile_pick_bytes(a, b, choice); }
 FUSILE_DEVICE unsigned pick_bits(unsigned mask, unsigned a, unsigned b) { return (a & mask) | (b & ~mask); }
