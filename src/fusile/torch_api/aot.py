@@ -8,10 +8,12 @@ import torch
 
 from fusile.gc_pause import gc_paused
 from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
+from fusile.torch_api.patches.autograd_function import changed_autograd_function
 from fusile.torch_api.patches.backward_autocast import BackwardAutocast
-from fusile.torch_api.patches.double_backward import refused_double_backward
+from fusile.torch_api.patches.double_backward import refuse_double_backward
 from fusile.torch_api.patches.input_copies import copies_with_gaps
 from fusile.torch_api.patches.mechanism import Patch, applied, setting
+from fusile.torch_api.patches.missing_tangents import pass_missing_tangents
 from fusile.torch_api.patches.nested_compiles import only_the_outermost_compile
 from fusile.torch_api.patches.resampling import resamples, whole_resampling
 from fusile.torch_api.patches.saved_randoms import saved_randoms
@@ -27,17 +29,19 @@ def aot_compile(
     fix_partition: Callable[[torch.fx.Graph, torch.fx.Graph, int], None],
     lazy_backward: bool,
     changes: Changes,
+    accepts_missing_tangents: Callable[[torch.fx.Graph], bool],
 ) -> Callable[..., Any]:
     """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode.
 
-    The inputs that the function changes are noted in `changes`.
+    The inputs that the function changes are noted in `changes`. If `accepts_missing_tangents` holds for the backward
+    graph, it is called with a `MissingTangent` for each unused output, where it would otherwise get zeros.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
     from torch._subclasses.fake_tensor import unset_fake_temporarily
 
     user_results = 0  # these come first among a forward graph's results; the rest are saved for the backward
-    has_gradients = False
+    has_gradients = tangents_may_be_missing = False
     backward_autocast = BackwardAutocast()
     is_plain, count = _is_plain_call(example_inputs), len(example_inputs)  # the closures must not keep those alive
     bare: list[Callable[[list[Any]], list[Any]]] = []
@@ -75,7 +79,7 @@ def aot_compile(
         return compile_graph
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        nonlocal user_results, has_gradients
+        nonlocal user_results, has_gradients, tangents_may_be_missing
         user_results = kwargs["num_fwd_outputs"]
         results: Any = joint.graph.output_node().args[0]
         has_gradients = any(gradient is not None for gradient in results[user_results:])
@@ -83,7 +87,13 @@ def aot_compile(
         prepare_joint(joint.graph)
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         fix_partition(forward.graph, backward.graph, user_results)
+        tangents_may_be_missing = accepts_missing_tangents(backward.graph)
         return forward, backward
+
+    def change_function(function: Any) -> None:
+        if tangents_may_be_missing:
+            pass_missing_tangents(function)
+        refuse_double_backward(function)
 
     trace = aot_autograd(
         fw_compiler=compiler_of("forward"),
@@ -95,7 +105,7 @@ def aot_compile(
     )
 
     def trace_with_patches() -> Callable[..., Any]:
-        patches = _patches(gm, changes, lazy_backward, backward_autocast, lambda: has_gradients)
+        patches = _patches(gm, changes, lazy_backward, backward_autocast, change_function, lambda: has_gradients)
         # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
         with applied(*patches) as scope, gc_paused():
             traced: Callable[..., Any] = trace(gm, example_inputs)
@@ -111,6 +121,7 @@ def _patches(
     changes: Changes,
     lazy_backward: bool,
     backward_autocast: BackwardAutocast,
+    change_function: Callable[[Any], None],
     has_backward: Callable[[], bool],
 ) -> list[Patch]:
     """Lists all that is changed in PyTorch while it traces `gm`. `has_backward` can be asked only afterwards."""
@@ -120,7 +131,7 @@ def _patches(
         only_the_outermost_compile(),
         inputs_apart(changes),
         copies_with_gaps(has_backward),
-        refused_double_backward(),
+        changed_autograd_function(change_function),
         backward_autocast.patch(has_backward),
         *saved_randoms(has_backward),
         *whole_resampling(partial(resamples, gm)),

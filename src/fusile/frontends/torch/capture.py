@@ -24,6 +24,7 @@ from fusile.frontends.torch.passes.rewrites import (
 from fusile.frontends.torch.passes.scatters import compare_instead_of_scattering
 from fusile.frontends.torch.passes.ties import compares_computed_values, preserve_ties
 from fusile.frontends.torch.passes.window_saving import save_less_for_windows
+from fusile.frontends.torch.unused_outputs import BackwardVersions, has_large_tangents
 from fusile.frontends.torch.workarounds.changed_inputs import return_views_of_inputs, save_old_values
 from fusile.frontends.torch.workarounds.input_guards import InputAssumptions
 from fusile.frontends.torch.workarounds.regions import inline_regions
@@ -42,20 +43,37 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
         table = decompositions(options)
         fix_partition = reported(options)(save_old_values)
         assumptions = InputAssumptions()
-        compile_one, prepare = partial(compile_or_fall_back, assumptions), partial(prepare_joint, assumptions)
+        compile_one, prepare = partial(compile_kind, assumptions), partial(prepare_joint, assumptions)
         with reported(options):
             inline_regions(gm)
             restore_size_symbols(gm, example_inputs)
         run = aot_compile(
-            gm, example_inputs, compile_one, table, prepare, fix_partition, lazy_backward, assumptions.changes
+            gm,
+            example_inputs,
+            compile_one,
+            table,
+            prepare,
+            fix_partition,
+            lazy_backward,
+            assumptions.changes,
+            has_large_tangents,
         )
         with reported(options):
             return assumptions.guarded(run, gm, example_inputs)
 
-    def compile_or_fall_back(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
+    def compile_kind(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
+        if kind != "backward":
+            return compile_graph(assumptions, kind, gm)
+        if not has_large_tangents(gm.graph):
+            return compile_backward(assumptions, gm)
+        versions = BackwardVersions(gm, partial(compile_backward, assumptions))
+        if not lazy_backward:
+            versions.version()
+        return versions
+
+    def compile_backward(assumptions: InputAssumptions, gm: GraphModule) -> BoxedFunction:
         """A backward graph needs a safety net of its own, since it may be compiled after the backend has returned."""
-        build = partial(compile_graph, assumptions, kind, gm)
-        return compile_or_run_through_aten(build, gm, options) if kind == "backward" else build()
+        return compile_or_run_through_aten(partial(compile_graph, assumptions, "backward", gm), gm, options)
 
     @reported(options)
     def prepare_joint(assumptions: InputAssumptions, graph: Graph) -> None:

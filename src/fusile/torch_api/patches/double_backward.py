@@ -14,18 +14,6 @@ import torch
 from torch import Tensor
 
 from fusile.errors import FusileError
-from fusile.torch_api.patches.mechanism import Hook, Patch
-
-
-def refused_double_backward() -> Patch:
-    from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
-
-    def post_compile(original: Any, wrapper: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:
-        if wrapper.trace_joint:  # then `compiled` is the `apply` of an autograd function made for this one graph
-            _connect_refusal(compiled.__self__)
-        return original(wrapper, compiled, *args, **kwargs)
-
-    return Hook(RuntimeWrapper, "post_compile", post_compile)
 
 
 class _Refusal(torch.autograd.Function):
@@ -46,7 +34,8 @@ class _Refusal(torch.autograd.Function):
 _refusing: Any = _Refusal.apply
 
 
-def _connect_refusal(function: Any) -> None:
+def refuse_double_backward(function: Any) -> None:
+    """Changes the autograd function of one graph."""
     compiled_forward, compiled_backward = function.forward, function.backward
 
     def forward(ctx: Any, *inputs: Any) -> Any:
