@@ -214,11 +214,11 @@ class Tally:
         return f"{count} programs, {count / minutes:.0f} a minute, {self.launches} kernels launched: {outcomes}"
 
 
-def sweep(seeds, seconds, jobs, limits, verbose=False):
+def sweep(seeds, seconds, jobs, limits, verbose=False, target=work):
     seeds, tally, lock = iter(seeds), Tally(), threading.Lock()
 
     def feed():
-        worker = Worker(limits)
+        worker = Worker(limits, target)
         while time.time() < tally.start + seconds and (seed := next(seeds, None)) is not None:
             program, verdict = worker.run(seed)
             with lock:
@@ -239,8 +239,9 @@ def sweep(seeds, seconds, jobs, limits, verbose=False):
     return tally
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(target=work, description=__doc__):
+    """The matmul fuzzer has the same command line, with its own `target` for the workers."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0, help="of the first program")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this long")
@@ -254,7 +255,7 @@ def main():
         os.environ.setdefault("FUSILE_CACHE_DIR", cache)
         seeds = range(arguments.seed, arguments.seed + arguments.programs)
         limits = Limits(arguments.cpu_seconds, arguments.gigabytes)
-        tally = sweep(seeds, arguments.seconds, arguments.jobs, limits, arguments.verbose)
+        tally = sweep(seeds, arguments.seconds, arguments.jobs, limits, arguments.verbose, target)
     print(tally)
     print("plans:", ", ".join(f"{n} {plan}" for plan, n in tally.plans.most_common()))
     if tally.failed:
