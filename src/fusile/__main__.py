@@ -1,4 +1,4 @@
-"""`python -m fusile`."""
+"""Lets `python -m fusile` run the `fusile` command."""
 
 from fusile.tools.cli import main
 

@@ -1,4 +1,4 @@
-"""The disk cache of compiled code. Whatever goes wrong with it costs a recompile and nothing else."""
+"""Implements the disk cache of compiled code. A damaged or unusable cache only costs a recompilation."""
 
 import hashlib
 import os
@@ -22,9 +22,11 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 MIB = 1 << 20
 _DEFAULT_MIB = 2048
-_BLOCK = 4096  # the least that a file takes on most disks
-_TRIMS = 128  # on average, while as many bytes as the bound are stored
-_KEPT = 7 / 8  # of the bound; the rest fills up before the next trim with a chance of exp(-_TRIMS / 8), or 1e-7
+_BLOCK = 4096  # the least space that a file takes on most disks
+_TRIMS = 128  # The cache is trimmed about this many times while as many bytes as its bound are stored.
+# A trim keeps this fraction of the bound. The chance that the rest fills up before the next trim is exp(-_TRIMS / 8),
+# or 1e-7.
+_KEPT = 7 / 8
 _ABANDONED_SECONDS = 3600
 _SCRATCH_BYTES = 8 * MIB  # far more than one build writes
 
@@ -36,7 +38,7 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Entry:
-    """Content and its checksum, or what a writer has not finished."""
+    """An `Entry` is a cached file with its checksum, or a temporary file that a process has not finished writing."""
 
     files: tuple[str, ...]
     size: int  # on disk
@@ -49,14 +51,14 @@ class Entry:
 
 
 def directory() -> Path:
-    """Where the cache lives, as the environment says now."""
+    """Return the cache's directory, according to the current environment."""
     if chosen := os.environ.get("FUSILE_CACHE_DIR"):
         return Path(os.path.expanduser(chosen)).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fusile").absolute()
 
 
 def bound() -> int:
-    """The bytes that the cache may take, as the environment says now."""
+    """Return the number of bytes that the cache may take, according to the current environment."""
     given = os.environ.get("FUSILE_CACHE_MB") or str(_DEFAULT_MIB)
     if not re.fullmatch(r"[1-9][0-9]{0,11}", given):
         raise ToolchainError(
@@ -66,14 +68,15 @@ def bound() -> int:
 
 
 def cached_bytes(kind: Kind, key: Sequence[str], make: Callable[[], bytes]) -> bytes:
-    """What `make` returns, or returned earlier for this `key`, which must hold all that it depends on."""
+    """Return the bytes stored under `key`, or call `make` and store them. `key` must cover all that they depend on."""
     return _fetch(kind, key, make)[0]
 
 
 def cached_file(kind: Kind, key: Sequence[str], make: Callable[[], bytes], use: Callable[[Path], _T]) -> _T:
-    """What `use` makes of a private file that holds what `cached_bytes` would return, and may not outlive the call.
+    """Like `cached_bytes`, but pass `use` the path of a private file with the content, and return its result.
 
-    Another process can remove an entry at any moment, so if `use` raises an OSError, it is called again on a copy.
+    The file may not outlive the call. Another process can remove an entry at any moment, so if `use` raises an OSError,
+    it is called again on a temporary copy.
     """
     content, path = _fetch(kind, key, make)
     if path is not None:
@@ -86,7 +89,7 @@ def cached_file(kind: Kind, key: Sequence[str], make: Callable[[], bytes], use: 
 
 
 def scratch() -> tempfile.TemporaryDirectory[str]:
-    """A private directory with room for a build: in memory, if the disk is full or read-only."""
+    """Return a private temporary directory with room for a build. It is in memory if the disk is full or read-only."""
     for place in (None, "/dev/shm"):
         with suppress(OSError):
             if shutil.disk_usage(place or tempfile.gettempdir()).free >= _SCRATCH_BYTES:
@@ -95,7 +98,7 @@ def scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 def entries(kind: Kind) -> list[Entry]:
-    """Walks the kind's folder, unless it is one that would not be used."""
+    """List the entries of one kind. A folder that is not private counts as empty, since it is never used."""
     folder = directory() / kind
     found: dict[tuple[str, bool], dict[str, os.stat_result]] = {}
     with suppress(OSError):
@@ -117,7 +120,7 @@ def entries(kind: Kind) -> list[Entry]:
 
 
 def check_usable() -> None:
-    """Raises the OSError that keeps entries from being stored, if there is one."""
+    """Raise the OSError that keeps entries from being stored, if there is one."""
     for kind in KINDS:
         _prepare(directory() / kind)
         with tempfile.TemporaryFile(dir=directory() / kind) as file:
@@ -125,7 +128,7 @@ def check_usable() -> None:
 
 
 def _fetch(kind: Kind, key: Sequence[str], make: Callable[[], bytes]) -> tuple[bytes, Path | None]:
-    """The content, and its file if the cache holds it."""
+    """Return the content, and its path if the cache holds it."""
     path, limit = directory() / kind / _name(key), bound()
     if (content := _load(path)) is not None:
         return content, path
@@ -138,7 +141,7 @@ def _name(key: Sequence[str]) -> str:
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
-    """Covers the name too, so that a sound entry in the wrong place is refused."""
+    """Hash the content together with the file's name, so that a sound entry under the wrong name is refused."""
     return hashlib.sha256(path.name.encode() + content).hexdigest().encode()
 
 
@@ -147,7 +150,7 @@ def _on_disk(size: int) -> int:
 
 
 def _check_private(folder: Path) -> None:
-    """Entries are run as code, so one that another user could have written is never used."""
+    """Raise if another user could have written to the folder, since entries are run as code."""
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise PermissionError(f"another user can write to {folder}")
@@ -190,7 +193,7 @@ def _store(path: Path, content: bytes, limit: int) -> bool:
 
 
 def _trim(room: int) -> None:
-    """Keep the most recently used entries that fit in `room`, and nothing that a killed writer left."""
+    """Keep the most recently used entries that fit in `room`, and remove the files that killed processes left."""
     abandoned = time.time() - _ABANDONED_SECONDS
     for entry in sorted((entry for kind in KINDS for entry in entries(kind)), key=lambda entry: -entry.used):
         is_abandoned = entry.is_partial and entry.used < abandoned

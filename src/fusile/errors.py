@@ -1,12 +1,12 @@
-"""The errors that Fusile raises."""
+"""Defines the errors that Fusile raises."""
 
 
 class FusileError(RuntimeError):
-    """The base of all of Fusile's own errors."""
+    """All of Fusile's own errors derive from this one."""
 
 
 class ToolchainError(FusileError):
-    """NVRTC, the CUDA driver or a C++ compiler is missing or unusable. Never answered by a fallback."""
+    """NVRTC, the CUDA driver or a C++ compiler is missing or unusable. Fusile never falls back on this error."""
 
 
 class DefinitionError(FusileError):

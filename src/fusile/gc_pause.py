@@ -1,4 +1,4 @@
-"""Python's garbage collector."""
+"""Pauses Python's garbage collector, during compilation and during the capture of a CUDA graph."""
 
 import gc
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""What a user may ask for, through `options={...}` or the environment."""
+"""Parses the options that a user can set, through `options={...}` or the environment."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ class Options:
     dump: frozenset[str] = frozenset()
     autotune: bool = False
     cuda_graphs: bool = False
-    device: Device | None = None  # plan for this, and not for the real GPU or an emulated H100
-    # A plan to use in place of the ranking's, for the segment whose `fusion.identity` is its key. If the key is a class
-    # of plans, it is for every segment that has plans of that class, but for finishing kernels.
+    device: Device | None = None  # the device to plan for, in place of the real GPU or an emulated H100
+    # These plans replace the ranking's choice. A key is either a segment's `fusion.identity`, or a class of plans. A
+    # class pins the plan for every segment that has plans of that class, except for finishing kernels.
     pinned_plans: Mapping[object, Any] = field(default_factory=dict, hash=False)
-    # Writes a script that shows a fault again, and gives a sentence that says where.
+    # This writes a script that reproduces a fault, and returns a sentence that says where it is.
     reproduce: Callable[[], str] = field(default=str, compare=False)
 
     @staticmethod
     def parse(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
-        """Options from `torch.compile`'s arguments; the environment fills in what they leave out."""
+        """Build the options from `torch.compile`'s arguments. The environment fills in what those leave out."""
         given = dict(given or {})
         if unknown := [key for key in given if key not in (*FLAGS, "matmul", "target")]:
             valid = ", ".join(map(repr, FLAGS))
@@ -58,7 +58,7 @@ class Options:
 
 
 def _choice(name: str, given: Mapping[str, Any], valid: tuple[str, ...]) -> str:
-    """The first valid value is the default."""
+    """Read an option with a fixed set of values, of which the first is the default."""
     if name in given:
         return str(_check(f"the option {name!r}", given[name], valid))
     variable = f"FUSILE_{name.upper()}"

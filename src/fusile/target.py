@@ -1,4 +1,7 @@
-"""What the compiler asks of a place where kernels run: a GPU or the emulator."""
+"""Defines the interface between the compiler and a target, which is either a GPU or the emulator.
+
+A `Target` compiles a `Source` to a `Binary`. Binding that to a `Geometry` and to sizes gives a `Launch`.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +15,7 @@ from fusile.ir.device import Device
 
 Dim3 = tuple[int, int, int]
 
-# Takes one tensor for each pointer parameter, in order, and enqueues the kernel.
+# A `Launch` takes one tensor for each pointer parameter, in order, and enqueues the kernel.
 Launch = Callable[..., None]
 
 
@@ -24,7 +27,7 @@ _MAP_ALIGNMENT = 16  # bytes
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A tensor as TMA sees it, and the box of it that one copy moves. A load gives zeros for what lies outside.
+    """Describes a tensor to TMA, with the box that one copy moves. A load gives zeros outside the tensor.
 
     Axes are innermost first. So 128 rows by 64 columns of a contiguous bf16 matrix of 1000 by 512, which is the
     kernel's first parameter, are `TensorMap(0, 0, torch.bfloat16, (512, 1000), (1024,), (64, 128), 128)`.
@@ -44,14 +47,14 @@ class TensorMap:
         return _MAP_TYPES.get(self.dtype, _UNSIGNED_MAP_TYPES[self.dtype.itemsize])
 
     def address(self, pointer: int) -> int:
-        """Where the first element is, given the value of the kernel's pointer."""
+        """Return the address of the first element, given the value of the kernel's pointer parameter."""
         address = (pointer + self.start) % 2**64
         if address % _MAP_ALIGNMENT:
             raise LaunchError(f"{self} starts at {address:#x}, which is not a multiple of {_MAP_ALIGNMENT} bytes")
         return address
 
     def broken_limits(self, device: Device) -> Iterator[str]:
-        """What the driver's encoder would refuse, or a copy could not do."""
+        """Yield a message for each property that the driver's encoder would refuse, or that a copy cannot handle."""
         rank = len(self.shape)
         if not 1 <= rank <= 5 or len(self.box) != rank or len(self.strides) != rank - 1:
             yield "it needs 1 to 5 axes, a side of the box for each, and a stride for each but the first"
@@ -77,12 +80,14 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Source:
-    """One `extern "C" __global__` function.
+    """A `Source` is the text of one `extern "C" __global__` function, with a description of its parameters.
 
-    Its parameters are `inputs` pointers that it only reads, then `outputs` pointers that it writes, then
-    `sizes` integers: `long long` if `wide`, else `int`, and then `maps` of `const __grid_constant__ TensorMap`.
-    The text may include the headers in `codegen/include`. A batch has no maps, and takes the other parameters as one
-    structure, `Batch`, in which each has 8 bytes.
+    The parameters are, in order: `inputs` pointers that it only reads, `outputs` pointers that it writes, `sizes`
+    integers (`long long` if `wide`, and otherwise `int`), and `maps` values of type `const __grid_constant__
+    TensorMap`. The text may include the headers in `codegen/include`.
+
+    A multi-tensor kernel (`is_batch`) has no maps. It takes its other parameters as one structure, `Batch`, in which
+    each has 8 bytes.
     """
 
     name: str
@@ -119,6 +124,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Geometry:
+    """A `Geometry` is the launch configuration of a kernel."""
+
     grid: Dim3
     block: Dim3
     shared: int = 0  # bytes of dynamic shared memory
@@ -129,7 +136,7 @@ class Geometry:
 class Binary(Protocol):
     @property
     def spill_bytes(self) -> int:
-        """What each thread stores to local memory for want of registers."""
+        """Return the bytes that each thread spills from registers to local memory."""
 
     def bind(self, geometry: Geometry, sizes: Sequence[int], maps: Sequence[TensorMap] = ()) -> Launch:
         """Fix everything about a launch but its tensors. The result may be called from any thread."""

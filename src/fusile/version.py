@@ -1,3 +1,3 @@
-"""Fusile's version, for the package's metadata and the cache's keys."""
+"""Holds Fusile's version, which goes into the package's metadata and the cache's keys."""
 
 VERSION = "0.1.0"

@@ -1,4 +1,4 @@
-"""4-bit weights and block quantization. It all runs in eager PyTorch, and is fast when compiled by Fusile."""
+"""This package provides 4-bit weights and block quantization. All of it runs in eager, and is fast under Fusile."""
 
 from fusile.nvfp4.conversion import quantize_model
 from fusile.nvfp4.functions import dequantize, lay_out_scales, quantize, quantize_mxfp8

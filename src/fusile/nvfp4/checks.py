@@ -1,4 +1,4 @@
-"""What the ops ask of their arguments. Tracing and eager calls check alike."""
+"""Checks the arguments of the NVFP4 ops. The same checks run in eager and during tracing."""
 
 import torch
 from torch import Tensor

@@ -28,13 +28,15 @@ _M = TypeVar("_M", bound=nn.Module)
 
 @dataclass(frozen=True)
 class _Kind:
-    widths: Callable[[Any], list[int]]  # the input features of each of its products
+    """A `_Kind` describes how to convert one class of module."""
+
+    widths: Callable[[Any], list[int]]  # the input features of each of its matmuls
     convert: Callable[[Any, Tensor | None], nn.Module]  # also given the global scale, if it shares one with others
     absorbs: tuple[str, ...] = ()  # the children whose work the replacement does itself
 
 
 def _with_bias(layer: Linear, original: Any) -> Linear:
-    """The bias stays the same parameter, which an optimizer may hold."""
+    """Give `layer` the original's own bias parameter, which an optimizer may already hold."""
     layer.bias = original.bias
     return layer
 
@@ -46,7 +48,7 @@ _LLAMA4 = _Kind(Llama4Moe.widths, lambda m, _: Llama4Moe(m), absorbs=("experts",
 
 
 def _owns_only(module: nn.Module, names: set[str]) -> bool:
-    """Whether the module holds no tensor but these parameters and their biases.
+    """Return whether the module holds no tensor but these parameters and their biases.
 
     Under `weight_norm` or pruning, for example, a layer holds other tensors, from which a hook computes its weight.
     """
@@ -55,7 +57,7 @@ def _owns_only(module: nn.Module, names: set[str]) -> bool:
 
 
 def _kind(module: nn.Module) -> _Kind | None:
-    """A subclass of a linear layer may compute something else, and is left as it is."""
+    """Return how to convert the module, or None. A subclass of a linear layer may compute anything, and gets None."""
     name = type(module).__name__ if type(module).__module__.startswith("transformers.") else None
     if type(module) is nn.Linear or name == "Conv1D":
         return (_CONV1D if name else _LINEAR) if _owns_only(module, {"weight"}) else None
@@ -68,7 +70,7 @@ def _kind(module: nn.Module) -> _Kind | None:
 
 
 def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
-    """Give the linear layers and the experts of `model` NVFP4 weights, in place. Returns the model.
+    """Give the linear layers and the experts of `model` NVFP4 weights, in place, and return the model.
 
     It leaves the output head, the routers, adapters, layers that share or compute their weights, and all that is in a
     module whose name matches one of the patterns `skip`, such as "*.o_proj". The experts of a layer are one module.
@@ -108,7 +110,7 @@ def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
 
 
 def _obstacle(module: nn.Module, kind: _Kind) -> str | None:
-    """What the user attached to the module that its replacement could not keep."""
+    """Name what the user attached to the module that its replacement could not keep, if there is anything."""
     absorbed = [module.get_submodule(child) for child in kind.absorbs]
     if any(has_call_hooks(child) for child in absorbed):
         return f"hooks on its {' or '.join(kind.absorbs)}"
@@ -121,7 +123,7 @@ def _obstacle(module: nn.Module, kind: _Kind) -> str | None:
 
 
 def _shared_scales(layers: dict[str, Any]) -> dict[str, Tensor]:
-    """The global scale of each linear layer that shares one with its siblings."""
+    """Return the global scale of each linear layer that shares one with its siblings."""
     sets: dict[tuple[str, tuple[str, ...]], list[str]] = {}
     for name in layers:
         parent, _, own = name.rpartition(".")
@@ -137,16 +139,16 @@ def _shared_scales(layers: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def _tied(modules: Iterable[nn.Module]) -> set[nn.Module]:
-    """The modules that share a parameter, or the memory of one. A parameter on the meta device has no address."""
+    """Return the modules that share a parameter or its memory. Meta parameters are compared by identity."""
     owners: dict[int, set[nn.Module]] = {}
     for module in modules:
         for parameter in module.parameters(recurse=False):
             owners.setdefault(parameter.data_ptr() or id(parameter), set()).add(module)
-    return {module for sharing in owners.values() if len(sharing) > 1 for module in sharing}
+    return {module for group in owners.values() if len(group) > 1 for module in group}
 
 
 def _adapters(modules: dict[str, nn.Module], left: set[nn.Module]) -> set[nn.Module]:
-    """The layers that are trained on top of others, and would stop learning if they were quantized.
+    """Return the layers that are trained on top of others, and would stop learning if they were quantized.
 
     They are those that PEFT lists as adapters, those named like `lora_A`, and the trainable ones within a module
     that wraps a frozen layer. A frozen layer that is `left` anyway, such as a tied head, does not count.
@@ -166,6 +168,7 @@ def _is_linear(module: Any, trainable: bool) -> bool:
 
 
 def _left_alone(model: nn.Module, modules: dict[str, nn.Module], patterns: list[str]) -> set[nn.Module]:
+    """Return the modules that stay unquantized: tied ones, the head, skipped ones, routers and adapters."""
     left = _tied(modules.values())
     if callable(head := getattr(model, "get_output_embeddings", None)):
         left.add(head())

@@ -1,4 +1,4 @@
-"""What takes the place of a Hugging Face model's experts. Each token goes only through those that it is routed to."""
+"""These modules replace a Hugging Face model's experts. Each token passes only through those it is routed to."""
 
 from typing import Any
 
@@ -11,14 +11,17 @@ from fusile.torch_api.modules import without_parameters
 
 
 def _by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The order that sorts the choices by expert, its inverse, and where each expert's end."""
+    """Return the order that sorts the choices by expert, its inverse, and the end of each expert's range.
+
+    The choices [2, 0, 2, 1] give the order [1, 3, 0, 2], the inverse [2, 0, 3, 1] and the ends [1, 2, 4].
+    """
     order = (chosen := chosen.flatten()).argsort(stable=True)
     back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
     return order, back, (chosen <= torch.arange(experts, device=chosen.device)[:, None]).sum(1)
 
 
 def _join_experts(experts: nn.Module, state: stored.State, prefix: str, *_: object) -> None:
-    """Before loading, stacks the experts of a checkpoint that stores them one by one."""
+    """Before loading, stack the experts of a checkpoint that stores them one by one."""
     for names in stored.EXPERT_NAMES:
         if all(hasattr(experts, layer) for layer in names):
             for layer, parts in names.items():
@@ -28,7 +31,7 @@ def _join_experts(experts: nn.Module, state: stored.State, prefix: str, *_: obje
 
 
 class Experts(nn.Module):
-    """For the experts of most models, which take the tokens, their choices and the weights of those."""
+    """Replaces the experts module of most models, which takes the tokens, their chosen experts and the weights."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()
@@ -42,7 +45,7 @@ class Experts(nn.Module):
         self.register_load_state_dict_pre_hook(Experts._before_loading)  # type: ignore[no-untyped-call]
 
     def _before_loading(self, state: stored.State, prefix: str, *_: object) -> None:
-        """Accepts each form in which `save_pretrained` writes experts."""
+        """Convert each form in which `save_pretrained` writes experts to that of the `state_dict`."""
         layers = prefix + self.first, prefix + "down_proj"
         for layer in layers:
             stored.quantize_matrices(state, f"{layer}.", layer, self.is_transposed)
@@ -66,7 +69,7 @@ class Experts(nn.Module):
 
 
 class Llama4Moe(nn.Module):
-    """Llama 4 scales a token before its expert, and as written runs every expert on every token."""
+    """Replaces Llama 4's whole MoE block, which scales a token before its expert and runs every expert on it."""
 
     def __init__(self, original: Any) -> None:
         super().__init__()

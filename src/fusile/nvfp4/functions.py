@@ -1,4 +1,4 @@
-"""Quantizing tensors, and back. None of it has a gradient."""
+"""Defines the public functions that quantize and dequantize tensors. None of them has a gradient."""
 
 import torch
 from torch import Tensor
@@ -9,13 +9,13 @@ from fusile.nvfp4 import checks, ops
 
 
 def fitting_scale(largest: Tensor) -> Tensor:
-    """The global scale that gives the block with this largest size the largest block scale, or 1 if there is none."""
+    """Return the global scale that maps the magnitude `largest` to the top of NVFP4's range, or 1 if none does."""
     scale = largest.new_full((), LARGEST_E4M3 * e2m1.LARGEST, dtype=torch.float32) / largest.float()
     return torch.where(scale.isfinite() & (scale > 0), scale, 1)
 
 
 def quantize(x: Tensor, global_scale: Tensor | float | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The packed values [..., K / 2] as uint8, the e4m3 block scales [..., K / 16], and the fp32 global scale.
+    """Return the packed uint8 values [..., K / 2], the e4m3 block scales [..., K / 16] and the fp32 global scale.
 
     Without a `global_scale`, one is fitted to all finite values of `x`, which takes a pass of its own.
     """
@@ -30,7 +30,7 @@ def quantize(x: Tensor, global_scale: Tensor | float | None = None) -> tuple[Ten
 def dequantize(
     values: Tensor, scales: Tensor, global_scale: Tensor | float, dtype: torch.dtype = torch.bfloat16
 ) -> Tensor:
-    """Each code times (its block's scale over the global scale), rounded once to `dtype`."""
+    """Return `code * (block_scale / global_scale)` for each element, rounded once to `dtype`."""
     packed = values.view(torch.uint8) if values.dtype == torch.float4_e2m1fn_x2 else values
     result: Tensor = ops.dequantize_nvfp4(packed, scales.detach(), _as_tensor(global_scale, values), dtype)
     return result
@@ -44,13 +44,13 @@ def _as_tensor(scale: Tensor | float, like: Tensor) -> Tensor:
 
 
 def quantize_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The e4m3 values, and for each block of 32 a power of two as `float8_e8m0fnu`."""
+    """Return the e4m3 values, and the power-of-two scale of each block of 32 as `float8_e8m0fnu`."""
     values, exponents = ops.quantize_mxfp8(x.detach())
     return values, exponents.view(torch.float8_e8m0fnu)
 
 
 def lay_out_scales(scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Tensor:
-    """The storage that a grouped product on Blackwell wants for the scales [m, k]. Its padding holds zeros.
+    """Return the scales [m, k] in the layout that a grouped matmul on Blackwell reads, padded with zeros.
 
     Group e begins at row `starts[e]` of the scales, and at row `padded_starts[e]`, a multiple of 128, of the storage.
     """

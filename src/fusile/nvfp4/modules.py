@@ -1,4 +1,4 @@
-"""Linear layers whose weights are stored as NVFP4."""
+"""Defines linear layers whose weights are stored as NVFP4."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -22,14 +22,14 @@ class _DequantizedWeight(ReadOnlyTensor):
 
 
 def _prepare_for_saving() -> None:
-    """Any layer may be put into a model of transformers, whose `save_pretrained` must then know of it."""
+    """Teach transformers' `save_pretrained` about these layers, since any of them may be put into its models."""
     from fusile.nvfp4.pretrained import wrap_save_pretrained  # that module imports this one
 
     wrap_save_pretrained()
 
 
 class QuantizedLayer(nn.Module):
-    """What the layers share: the stored weights, and the guards that keep them from being changed by accident."""
+    """This base class holds the quantized weights, and keeps them from being changed by accident."""
 
     weight_packed: Tensor
     weight_scale: Tensor
@@ -48,7 +48,7 @@ class QuantizedLayer(nn.Module):
         self.register_buffer("weight_packed", torch.zeros(*rows, width // 2, dtype=torch.uint8, device=device))
         self.register_buffer("weight_scale", torch.zeros(*rows, width // NVFP4_BLOCK, dtype=E4M3, device=device))
         self.register_buffer("weight_global_scale", torch.ones(rows[:-1] or [1], dtype=torch.float32, device=device))
-        self.weight_dtype = dtype or torch.get_default_dtype()  # that the weights would have
+        self.weight_dtype = dtype or torch.get_default_dtype()  # the type of the dequantized weights
         self.bias = nn.Parameter(torch.zeros(rows, dtype=dtype, device=device)) if bias else None
         self.register_load_state_dict_pre_hook(type(self)._before_loading)  # type: ignore[no-untyped-call]
         _prepare_for_saving()
@@ -67,7 +67,7 @@ class QuantizedLayer(nn.Module):
         stored.restore_types(state, prefix)
 
     def _fill(self, weight: Tensor, bias: Tensor | None, global_scale: Tensor | float | None = None) -> Self:
-        """One matrix at a time, which bounds the memory that it takes."""
+        """Quantize `weight` into this layer. It takes one matrix at a time, to bound the temporary memory."""
         if bias is not None:
             checks.require(bias.shape == weight.shape[:-1], f"the bias must have the shape {list(weight.shape[:-1])}")
             self.bias = nn.Parameter(bias.detach().clone(), bias.requires_grad)
@@ -83,7 +83,7 @@ class QuantizedLayer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized weights, as a new tensor that is read-only."""
+        """Return the dequantized weights, as a new tensor that is read-only."""
         if torch.compiler.is_compiling():
             return self._dequantized(self.weight_dtype)
         with torch.inference_mode(False):  # tensors made in that mode lack the version counter that shows a write
@@ -93,7 +93,10 @@ class QuantizedLayer(nn.Module):
         return dequantize(self.weight_packed, self.weight_scale, self.weight_global_scale, dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to(dtype)` and `type(dtype)` convert buffers. The format fixes the types of ours, so they only move."""
+        """Keep `to(dtype)` and `type(dtype)` from converting the buffers, whose types the format fixes.
+
+        They still move.
+        """
         kept = [getattr(self, name) for name in stored.TYPES]
 
         def keeping_types(t: Tensor) -> Tensor:
@@ -110,11 +113,11 @@ class QuantizedLayer(nn.Module):
         kind = x.device.type
         return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
-    def _streams(self, x: Tensor, groups: int) -> bool:
-        """Whether these rows take the kernel that reads the packed weights."""
+    def _is_skinny(self, x: Tensor, groups: int) -> bool:
+        """Return whether there are few enough rows for the skinny matmul, which reads the packed weights directly."""
         return x.itemsize == 2 and x.shape[0] <= MOST_TOKENS * groups
 
-    def _streamed(self, x: Tensor, ends: Tensor | None) -> Tensor:
+    def _skinny_linear(self, x: Tensor, ends: Tensor | None) -> Tensor:
         result: Tensor = ops.linear_nvfp4(
             x, self.weight_packed, self.weight_scale, self.weight_global_scale, self.bias, ends
         )
@@ -125,7 +128,7 @@ class QuantizedLayer(nn.Module):
 
 
 class Linear(QuantizedLayer):
-    """`nn.Linear` with NVFP4 weights. It starts with zeros, for `load_state_dict` to fill."""
+    """This is `nn.Linear` with NVFP4 weights. They start as zeros, for `load_state_dict` to fill."""
 
     def __init__(
         self,
@@ -141,7 +144,7 @@ class Linear(QuantizedLayer):
     def from_weight(
         cls, weight: Tensor, bias: Tensor | None = None, global_scale: Tensor | float | None = None
     ) -> Self:
-        """Quantizes `weight`, which is [out_features, in_features]. By default the global scale is fitted to it."""
+        """Quantize `weight`, which is [out_features, in_features]. By default the global scale is fitted to it."""
         checks.require(weight.dim() == 2, f"the weights must be a matrix, but have the shape {list(weight.shape)}")
         return cls(weight.shape[1], weight.shape[0], False, weight.device, weight.dtype)._fill(
             weight, bias, global_scale
@@ -149,8 +152,8 @@ class Linear(QuantizedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         rows = self._as_input(x).reshape(-1, self.in_features)
-        if self._streams(rows, 1):
-            result = self._streamed(rows, None)
+        if self._is_skinny(rows, 1):
+            result = self._skinny_linear(rows, None)
         else:
             result = F.linear(
                 rows, self._dequantized(rows.dtype), None if self.bias is None else self.bias.to(rows.dtype)
@@ -167,7 +170,7 @@ class Conv1D(Linear):
 
 
 class GroupedLinear(QuantizedLayer):
-    """One linear layer for each of `groups` runs of rows, such as the tokens of each expert."""
+    """Applies a separate linear layer to each of `groups` ranges of rows, such as the tokens of each expert."""
 
     def __init__(
         self,
@@ -183,7 +186,7 @@ class GroupedLinear(QuantizedLayer):
 
     @classmethod
     def from_weight(cls, weight: Tensor, bias: Tensor | None = None) -> Self:
-        """Quantizes `weight`, which is [groups, out_features, in_features]. Each group has its own global scale."""
+        """Quantize `weight`, which is [groups, out_features, in_features]. Each group has its own global scale."""
         checks.require(
             weight.dim() == 3, f"the weights must be a batch of matrices, but have the shape {list(weight.shape)}"
         )
@@ -193,8 +196,8 @@ class GroupedLinear(QuantizedLayer):
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         """Group e is the rows of `x` from `ends[e - 1]` up to `ends[e]`. Rows past the last end give zeros."""
         checks.require(x.dim() == 2, f"the input must be a matrix of tokens, but has the shape {list(x.shape)}")
-        if self._streams(x := self._as_input(x), self.groups):
-            return self._streamed(x, ends)
+        if self._is_skinny(x := self._as_input(x), self.groups):
+            return self._skinny_linear(x, ends)
         result: Tensor = ops.grouped_matmul(x, self._dequantized(x.dtype).mT, ends)
         return result if self.bias is None else result + ops.for_each_row(self.bias.to(x.dtype), ends, x.shape[0])
 

@@ -1,4 +1,4 @@
-"""The ops `torch.ops.fusile.*`, as eager PyTorch runs them. aten/rules/quantized.py generates them."""
+"""Defines the ops `torch.ops.fusile.*` as eager PyTorch runs them. aten/rules/quantized.py generates their kernels."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -16,8 +16,8 @@ from fusile.ir.expr import const, symbol
 from fusile.nvfp4 import checks
 from fusile.torch_api.launching import assert_on_device
 
-_PIECE = 1 << 25  # elements; each takes some 20 bytes on the way
-_ROW_BYTES = 16  # the library's grouped product needs rows that start at multiples of this
+_PIECE = 1 << 25  # the elements that are processed at a time; each needs about 20 bytes of temporaries
+_ROW_BYTES = 16  # the library's grouped matmul needs rows that start at multiples of this
 
 
 def _blocks(x: Tensor, size: int) -> Tensor:
@@ -25,19 +25,19 @@ def _blocks(x: Tensor, size: int) -> Tensor:
 
 
 def _two_to_the(power: Tensor) -> Tensor:
-    """Exactly, from the bits of a double: a biased exponent above 52 bits of mantissa."""
+    """Return 2 ** power exactly, by building the bits of a double: a biased exponent above 52 bits of mantissa."""
     return ((power.long() + 1023) << 52).view(torch.float64)
 
 
 def _pieces(global_scale: Tensor, whole: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Some rows of each tensor at a time, after a column of their global scales."""
+    """Split the tensors into pieces of rows. Each tuple starts with a column that holds those rows' global scales."""
     overall = global_scale.reshape(-1, *[1] * (whole.dim() - 1)).expand(*whole.shape[:-1], 1)
     rows = max(_PIECE // max(whole.shape[-1], 1), 1)
     return zip(*(torch.split(t[None].flatten(0, -2), rows) for t in (overall, whole, *others)), strict=True)
 
 
-def _divided(x: Tensor, divisor: float) -> Tensor:
-    """On a GPU, dividing by a Python number multiplies by its reciprocal."""
+def _true_divide(x: Tensor, divisor: float) -> Tensor:
+    """Divide exactly. On a GPU, dividing by a Python number would multiply by its reciprocal instead."""
     return x / x.new_full((), divisor)
 
 
@@ -50,7 +50,7 @@ def quantize_nvfp4(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     results: tuple[Tensor, Tensor] = _empty_nvfp4(x, global_scale)
     for overall, rows, packed, scales in _pieces(global_scale, x, *results):
         blocks = _blocks(rows, NVFP4_BLOCK)
-        scales.copy_(_to_e4m3(_divided(blocks.abs().amax(-1), e2m1.LARGEST) * overall))
+        scales.copy_(_to_e4m3(_true_divide(blocks.abs().amax(-1), e2m1.LARGEST) * overall))
         inverse = (scales.float() * overall.reciprocal()).reciprocal().clamp_max(torch.finfo(torch.float32).max)
         codes = e2m1.encode(blocks * inverse[..., None]).flatten(-2)
         packed.copy_(codes[..., ::2] | codes[..., 1::2] << 4)
@@ -89,7 +89,7 @@ def _empty_weights(packed: Tensor, scales: Tensor, global_scale: Tensor, dtype: 
 def quantize_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
     values, exponents = _empty_mxfp8(x)
     blocks = _blocks(x, MXFP8_BLOCK)
-    wanted = _divided(blocks.abs().amax(-1), LARGEST_E4M3).double()
+    wanted = _true_divide(blocks.abs().amax(-1), LARGEST_E4M3).double()
     fraction, power = wanted.clamp(2.0**-127, 2.0**127).frexp()
     is_power_of_two = fraction == 0.5  # for which frexp gives an exponent one too high
     power = (power - is_power_of_two.int()).masked_fill(wanted.isnan(), 128)
@@ -144,7 +144,7 @@ def _empty_storage(scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Ten
 
 @custom_op("fusile::grouped_matmul", mutates_args=())
 def grouped_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Each group of rows times its matrix, by the library. Rows past the last end give zeros."""
+    """Multiply each group of rows by its matrix, through the library. Rows past the last end give zeros."""
     result: Tensor = _empty_grouped_result(x, matrices, ends)
     wrong = f"the ends of the groups must ascend from 0 to at most {len(x)}"
     is_aligned = all(n * x.itemsize % _ROW_BYTES == 0 for n in matrices.shape[1:])
@@ -182,12 +182,12 @@ grouped_matmul.register_autograd(_rows_gradient, setup_context=_save_matrices)
 
 
 def _groups(ends: Tensor, rows: int) -> Tensor:
-    """Each row's group, as a sum: under `torch.compile` that is generated, where `searchsorted` would be a call."""
+    """Return each row's group. It is written as a sum, which fuses, whereas `searchsorted` would be a call."""
     return (ends[:, None] <= torch.arange(rows, device=ends.device)).sum(0)
 
 
 def for_each_row(values: Tensor, ends: Tensor, rows: int) -> Tensor:
-    """What each row's group has of [G, ...], or zeros past the last end."""
+    """Give each row its group's entry of `values` [G, ...], or zeros if it lies past the last end."""
     return torch.cat((values, torch.zeros_like(values[:1])))[_groups(ends, rows)]
 
 
@@ -195,7 +195,7 @@ def for_each_row(values: Tensor, ends: Tensor, rows: int) -> Tensor:
 def linear_nvfp4(
     x: Tensor, packed: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None, ends: Tensor | None
 ) -> Tensor:
-    """The weights are never rounded: the sums are of exact products, and the global scale divides those."""
+    """Apply a linear layer without rounding its weights: sum the exact products, then divide by the global scale."""
     result: Tensor = _empty_result(x, packed, scales, global_scale, bias, ends)
     weights = dequantize_nvfp4(packed, scales, global_scale.new_ones(()), torch.float32)
     if ends is None:
@@ -225,7 +225,7 @@ def _empty_result(
 
 
 def _tokens_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """Only this pass dequantizes, so a model that merely forgot `no_grad` is as fast."""
+    """Compute the gradients. Only this pass dequantizes, so inference without `no_grad` loses no speed."""
     *quantized, bias, ends = ctx.saved_tensors
     weights = dequantize_nvfp4(*quantized, gradient.dtype)
     if ends is None:

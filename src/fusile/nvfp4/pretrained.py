@@ -25,7 +25,7 @@ _WEIGHTS = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False,
 
 
 def wrap_save_pretrained() -> None:
-    """Does nothing unless the program has imported the models of transformers, which is no dependency of Fusile."""
+    """Wrap `save_pretrained` if the program has imported transformers' models. Fusile does not depend on them."""
     if library := sys.modules.get("transformers.modeling_utils"):
         _wrap(library.PreTrainedModel)
 
@@ -61,7 +61,7 @@ def _wrap(base: Any) -> None:
 
 
 def _converters(model: nn.Module) -> list[Any]:
-    """The rules by which transformers merges, splits or permutes the tensors of a checkpoint as it loads this model."""
+    """Return the rules by which transformers merges, splits or permutes a checkpoint's tensors for this model."""
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     return [rule for rule in get_model_conversion_mapping(model) if hasattr(rule, "operations")]
@@ -73,7 +73,7 @@ def _is_restructured(state: stored.State, converters: list[Any]) -> bool:
 
 
 def _store(model: Any, state: stored.State, converters: list[Any]) -> dict[str, Any]:
-    """Rewrites `state` to the forms that transformers reads right, and returns the `quantization_config` for it."""
+    """Rewrite `state` to the forms that transformers reads correctly, and return its `quantization_config`."""
     unquantized = []
     groups = {"linear": _scheme("Linear", strategy="tensor_group", scale_dtype="torch.float8_e4m3fn")}
     for name, module in model.named_modules(remove_duplicate=False):
@@ -109,7 +109,7 @@ def _scheme(target: str, **scales: str) -> dict[str, Any]:
 
 
 def _store_experts(state: stored.State, name: str, experts: Experts, converters: list[Any]) -> bool:
-    """Returns whether the experts stay packed, which they can if transformers loads this model's one by one."""
+    """Rewrite one experts module, and return whether it stays packed. It can if transformers loads experts singly."""
 
     def is_merged_into(layer: str, part: str) -> bool:
         return any(
@@ -133,7 +133,7 @@ def _store_experts(state: stored.State, name: str, experts: Experts, converters:
 
 
 def _split_unquantized_experts(state: stored.State, name: str) -> list[str]:
-    """In any compressed checkpoint, transformers expects Llama 4's experts as linear layers. Returns their names."""
+    """Store Llama 4's experts as linear layers, as any compressed checkpoint must, and return their names."""
     names = []
     for layer, parts in stored.EXPERT_NAMES[0].items():
         for expert, matrix in enumerate(state.pop(f"{name}.{layer}")):
@@ -145,7 +145,7 @@ def _split_unquantized_experts(state: stored.State, name: str) -> list[str]:
 
 @contextmanager
 def _configured(config: Any, quantization: dict[str, Any]) -> Iterator[None]:
-    """The entry describes the files and not the model, whose configuration other models may share."""
+    """Set `quantization_config` only while saving. It describes the files, and other models may share `config`."""
     before = vars(config).get("quantization_config")
     config.quantization_config = quantization
     try:

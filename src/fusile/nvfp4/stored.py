@@ -1,4 +1,4 @@
-"""The forms that a layer's weights take in a checkpoint, and the way back from each to those of its `state_dict`.
+"""Converts a layer's weights between the form of its `state_dict` and the forms that they take in checkpoints.
 
 Each function rewrites a dictionary of tensors in place. `layer` is the full name of a quantized layer, such as
 "mlp.experts.down_proj". docs/quantization.md says which models are saved in which form, and why.
@@ -22,7 +22,7 @@ EXPERT_NAMES = (
 
 
 def _original_scale(weight: str) -> str:
-    """The key for the global scale of a weight whose stored tensors already include it. Only Fusile reads it.
+    """Return the key for the global scale of a weight whose stored values include it. Only Fusile reads this key.
 
     It does not start with the weight's own name, because transformers would then take it for a part of the weight.
     """
@@ -36,7 +36,11 @@ def rename(state: State, old: str, new: str) -> None:
 
 
 def split_experts(state: State, layer: str, parts: tuple[str, ...]) -> None:
-    """For example, `experts.gate_up_proj` [G, 2 N, K] becomes `experts.0.gate_proj` [N, K], `experts.0.up_proj`, ..."""
+    """Store a grouped layer as one linear layer for each expert and each of `parts`.
+
+    For example, `experts.gate_up_proj` [G, 2 N, K] becomes `experts.0.gate_proj` [N, K], `experts.0.up_proj`, and so
+    on.
+    """
     holder = layer.rpartition(".")[0]
     for field in TYPES:
         for expert, t in enumerate(state.pop(f"{layer}.{field}")):
@@ -46,7 +50,7 @@ def split_experts(state: State, layer: str, parts: tuple[str, ...]) -> None:
 
 
 def join_experts(state: State, layer: str, parts: tuple[str, ...], groups: int) -> None:
-    """The reverse of `split_experts`, if the state has all of these experts."""
+    """Undo `split_experts`, if the state has all of these experts."""
     holder = layer.rpartition(".")[0]
     experts = [[f"{holder}.{expert}.{part}" for part in parts] for expert in range(groups)]
     if not all(f"{name}.{field}" in state for names in experts for name in names for field in TYPES):
@@ -61,21 +65,21 @@ def join_experts(state: State, layer: str, parts: tuple[str, ...], groups: int) 
 
 
 def fold_global_scale(state: State, layer: str) -> None:
-    """Divides the block scales of a grouped layer by their global scales, in fp32, and leaves global scales of 1."""
+    """Divide the block scales of a grouped layer by their global scales, in fp32, and leave global scales of 1."""
     overall = state[_original_scale(layer)] = state[f"{layer}.weight_global_scale"].cpu()
     state[f"{layer}.weight_scale"] = state[f"{layer}.weight_scale"].cpu().float() / overall[:, None, None]
     state[f"{layer}.weight_global_scale"] = torch.ones_like(overall)
 
 
 def unfold_global_scale(state: State, layer: str) -> None:
-    """The reverse of `fold_global_scale`. Rounding to e4m3 removes the error of the division, so the bits return."""
+    """Undo `fold_global_scale`. Rounding to e4m3 removes the error of the division, so the same bits return."""
     if _original_scale(layer) in state and f"{layer}.weight_scale" in state:
         overall = state[f"{layer}.weight_global_scale"] = state.pop(_original_scale(layer))
         state[f"{layer}.weight_scale"] = (state[f"{layer}.weight_scale"] * overall[:, None, None]).to(E4M3)
 
 
 def dequantize_matrices(state: State, layer: str, key: str, dtype: torch.dtype, is_transposed: bool) -> None:
-    """Stores the layer's weights under `key` as plain numbers. They go to the CPU, as the GPU may have no room."""
+    """Store the layer's weights under `key` as plain numbers. They go to the CPU, as the GPU may have no room."""
     packed, scales, overall = (state.pop(f"{layer}.{field}") for field in TYPES)
     weight = dequantize(packed, scales, overall, dtype)
     state[key] = (weight.mT if is_transposed else weight).contiguous().cpu()
@@ -83,7 +87,7 @@ def dequantize_matrices(state: State, layer: str, key: str, dtype: torch.dtype, 
 
 
 def quantize_matrices(state: State, prefix: str, key: str, is_transposed: bool) -> None:
-    """The reverse of `dequantize_matrices`: with the same global scale, the numbers round to the codes they were.
+    """Undo `dequantize_matrices`. With the same global scale, the numbers round to their original codes.
 
     `prefix` starts the names of the layer's tensors.
     """
@@ -94,7 +98,7 @@ def quantize_matrices(state: State, prefix: str, key: str, is_transposed: bool) 
 
 
 def refuse_unquantized(state: State, key: str) -> None:
-    """With `strict=False`, `load_state_dict` would ignore these weights and keep the old ones."""
+    """Raise if the state holds unquantized weights, which `load_state_dict(strict=False)` would silently ignore."""
     if key in state:
         raise RuntimeError(
             f"cannot load {key} into a layer with NVFP4 weights; load the checkpoint first, and then quantize"
@@ -102,7 +106,7 @@ def refuse_unquantized(state: State, key: str) -> None:
 
 
 def restore_types(state: State, prefix: str) -> None:
-    """Raises an error where `load_state_dict` would lose data by casting a layer's tensor to its proper type."""
+    """Cast a layer's tensors back to their proper types. Raise if that would lose data."""
     for field, dtype in TYPES.items():
         given = state.get(key := prefix + field)
         if given is None or given.dtype == dtype:

@@ -1,1 +1,1 @@
-"""The places where kernels run: a GPU, or the emulator."""
+"""A target is a place where kernels run. There are two: a GPU (`cuda`) and the CPU (`emulator`)."""

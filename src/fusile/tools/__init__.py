@@ -1,1 +1,1 @@
-"""The `fusile` command and `fusile.explain`."""
+"""This package holds the `fusile` command, with its demo and its doctor, and `fusile.explain`."""

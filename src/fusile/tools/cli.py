@@ -1,4 +1,4 @@
-"""The `fusile` command."""
+"""Implements the `fusile` command."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`fusile doctor`: checks the installation. Each check does its own imports, since any of them may fail."""
+"""Implements `fusile doctor`, which checks the installation. Each check does its own imports, since any may fail."""
 
 import platform
 import random
@@ -31,7 +31,10 @@ class _Report:
         print(f"{verdict:<5}{subject}: {text}", flush=True)
 
     def check(self, subject: str, check: Callable[[], str], advice: str = _REINSTALL, needed: bool = True) -> None:
-        """`advice` follows any error but a ToolchainError, which brings its own."""
+        """Run one check and print its verdict.
+
+        `advice` follows any error but a ToolchainError, which brings its own.
+        """
         try:
             self.say("ok", subject, check())
         except Exception as error:
@@ -44,7 +47,7 @@ class _Report:
 
 
 def run_doctor() -> bool:
-    """Prints a line for each check, and tells whether all that is needed works."""
+    """Print a line for each check, and return whether everything that is needed works."""
     report, gpus = _Report(), _gpus()
     report.check("Python", _python)
     report.check("PyTorch", _torch, "Install it as https://pytorch.org/get-started describes.")
@@ -60,7 +63,7 @@ def run_doctor() -> bool:
     advice = "Every process will compile anew. Set FUSILE_CACHE_DIR to a directory of your own that has room."
     report.check("Cache", _cache, advice, needed=False)
     if not report.is_sound:
-        report.say("skip", "Test function", "mend the failures above first.")
+        report.say("skip", "Test function", "fix the failures above first.")
         return False
     for device in [f"cuda:{index}" for index in gpus] or ["cpu"]:
         report.check("Test function", partial(_run, device), "If the cause is not plain, report it with these lines.")
@@ -154,7 +157,7 @@ def _cache() -> str:
 def _run(device: str) -> str:
     import torch
 
-    shift = random.random()  # a new kernel each time, lest the cache hide a broken compiler
+    shift = random.random()  # a new kernel each time, so that the cache cannot hide a broken compiler
 
     def function(x: torch.Tensor) -> tuple[torch.Tensor, bool]:
         return (x + shift).tanh().softmax(1), torch.compiler.is_compiling()

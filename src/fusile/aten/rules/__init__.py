@@ -1,1 +1,1 @@
-"""The rules that write ATen ops in the tensor IR, with one file for each kind of op."""
+"""This package holds the rules that translate ATen ops into the tensor IR, with one file for each kind of op."""

@@ -1,4 +1,4 @@
-"""Rules for activations and their gradients. They compare and round as PyTorch's CUDA kernels do."""
+"""Translates activations and their gradients. The rules compare and round as PyTorch's CUDA kernels do."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Checks of a tensor's values, as device-side assertions inside the kernel that uses those values.
+"""Checks a tensor's values with device-side assertions inside the kernel that uses those values.
 
 The op `fusile::check_probabilities` takes a tensor of conditions, fails unless all hold, and gives them back. A
 decomposition computes its result from what the op gives, so no pass can remove the check and keep the result.
@@ -30,6 +30,7 @@ torch.library.register_fake("fusile::check_probabilities", lambda valid: torch.e
 
 @rule("fusile.check_probabilities.default")
 def _check_in_kernel(s: Site, valid: ops.Tensor) -> ops.Tensor:
+    """Reuse the range check of an index: the number of faults at an element, 0 or 1, must lie in [0, 1)."""
     return _asserted(s, "checked_probability", valid)
 
 
@@ -73,5 +74,5 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def as_probabilities(x: Tensor) -> Tensor:
-    """Returns the values of `x`. To use one that is NaN or outside [0, 1] fails a device-side assertion."""
+    """Return the values of `x`. Using one that is NaN or outside [0, 1] fails a device-side assertion."""
     return torch.where(torch.ops.fusile.check_probabilities((x >= 0) & (x <= 1)), x, 0)

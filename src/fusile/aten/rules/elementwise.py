@@ -1,4 +1,4 @@
-"""Rules for elementwise ops. They round where PyTorch's CUDA kernels round."""
+"""Translates elementwise ops. The rules round wherever PyTorch's CUDA kernels round."""
 
 import functools
 import math
@@ -17,10 +17,11 @@ from fusile.ir.ops import Operand, Tensor
 
 
 def direct(name: str, s: Site, *operands: Argument) -> Tensor:
+    """Apply the IR function `name`, with every operand converted to the result's type."""
     return s.apply(name, *map(s.operand, operands))
 
 
-# Ops that are one function of the table, with scalars rounded to the result's type.
+# Each of these ops is the IR function of the same name, with scalars rounded to the result's type.
 _SAME_NAME = """neg abs sign bitwise_not exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erf erfc sin cos tan
     asin acos atan sinh cosh tanh asinh acosh atanh sigmoid silu silu_backward atan2 maximum minimum
     hypot gcd"""
@@ -63,11 +64,12 @@ def _fill(s: Site, _: Tensor, value: Tensor) -> Operand:
 
 
 def _is_scalar(x: Argument) -> bool:
-    """Whether CUDA kernels get `x` as a parameter, which keeps fp32's precision beside 16-bit tensors."""
+    """Return whether eager passes `x` as a kernel parameter, which keeps fp32's precision beside 16-bit tensors."""
     return not isinstance(x, Tensor) or x.is_scalar or (not x.shape and x.device.type == "cpu")
 
 
 def term(s: Site, x: Argument) -> Operand:
+    """Return an operand of arithmetic. A scalar keeps the arithmetic type, and a tensor gets the result's type."""
     return s.operand(x, s.wide if _is_scalar(x) and not _has_type(x, s.dtype) else s.dtype)
 
 
@@ -118,6 +120,7 @@ def _div(s: Site, a: Argument, b: Argument, rounding_mode: str | None = None) ->
 
 
 def reciprocal_of(s: Site, x: Scalar) -> Operand:
+    """Return 1 / x in the arithmetic type. CUDA eager divides by a scalar by multiplying by this."""
     if isinstance(x, Expr) and x.value is None:
         return s.apply("div", s.operand(1, s.wide), s.operand(x, s.wide), dtype=s.wide)
     value = x.lo if isinstance(x, Expr) else x
@@ -193,7 +196,7 @@ def _addcdiv(s: Site, x: Tensor, a: Tensor, b: Tensor, value: Scalar = 1) -> Ten
 
 @rule("lerp.Scalar lerp.Tensor")
 def _lerp(s: Site, start: Tensor, end: Tensor, weight: Argument) -> Tensor:
-    """Measured from the nearer end, so that both ends are exact."""
+    """Interpolate from the nearer end, so that the result is exact at both ends."""
     a, b, w = s.operand(start), s.operand(end), term(s, weight)
     span = s.apply("sub", b, a, dtype=s.wide)
     from_start = s.apply("fma", w, span, a)
@@ -229,9 +232,11 @@ def _frac(s: Site, x: Tensor) -> Tensor:
 
 
 def compare(name: str, s: Site, a: Tensor, b: Argument) -> Tensor:
+    """Compare two values in their common type, which follows PyTorch's promotion."""
+
     def like(x: Argument) -> Any:
         if isinstance(x, Tensor):
-            return torch.empty([1] * bool(x.shape), dtype=x.dtype, device="cpu")
+            return torch.empty([1] if x.shape else [], dtype=x.dtype, device="cpu")
         return 0 if isinstance(x, Expr) else x
 
     common = torch.result_type(like(a), like(b))
@@ -255,7 +260,7 @@ def _signbit(s: Site, x: Tensor) -> Tensor:
 
 
 def _is_infinity(sign: int, s: Site, x: Tensor) -> Operand:
-    """Of either sign, if that is 0."""
+    """Test for the infinity of the given sign, or for either one if `sign` is 0."""
     if not x.dtype.is_floating_point:
         return s.operand(False)
     return compare("eq", s, x if sign else s.apply("abs", x, dtype=x.dtype), math.copysign(math.inf, sign))

@@ -1,4 +1,4 @@
-"""Rules for ops that make a tensor from sizes and scalars."""
+"""Translates the ops that make a tensor from sizes and scalars."""
 
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ def _full(s: Site, *args: Scalar, **_: object) -> Operand:
 
 @rule("empty.memory_format empty_like new_empty empty_strided new_empty_strided empty_permuted")
 def _empty(s: Site, *_: object, **__: object) -> Operand:
-    """Zeros cost nothing inside a kernel; a buffer that is handed on is better left unwritten."""
+    """Generate zeros, which cost nothing inside a kernel. A buffer that goes to a call is only allocated."""
     if any(str(user.target) not in RULES for user in s.node.users):
         raise Unsupported(reason="only allocates")
     return s.operand(0)
@@ -38,7 +38,7 @@ def _eye(s: Site, *_: object, **__: object) -> Tensor:
 
 
 def _spaced(s: Site, start: Argument, end: Argument) -> Operand:
-    """In the arithmetic type, and measured from the nearer end, so that both ends are exact."""
+    """Return evenly spaced values in the arithmetic type. Each counts from the nearer end, so both ends are exact."""
     if not s.dtype.is_floating_point:
         raise Unsupported("for integers")
     (count,), wide = s.shape, replace(s, dtype=s.wide)

@@ -1,4 +1,4 @@
-"""A `_foreach` op is its op on each tensor. The segmenter gathers the resulting kernels into a few launches."""
+"""Decomposes each `_foreach` op into its op on each tensor. The segmenter regroups those into multi-tensor launches."""
 
 import functools
 from collections.abc import Callable

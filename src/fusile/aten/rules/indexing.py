@@ -1,4 +1,4 @@
-"""Rules for ops that read at positions that another tensor holds."""
+"""Translates the ops that read at positions which another tensor holds."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from fusile.ir.ops import Shape, Tensor, replaced
 
 
 def along(s: Site, positions: Tensor, shape: Shape, end: int) -> Tensor:
-    """`positions` ready to broadcast to `shape`, with its last axis just before axis `end`."""
+    """Prepare `positions` to broadcast to `shape`, with its last axis just before axis `end`."""
     if positions.dtype not in (torch.int32, torch.int64):
         raise Unsupported("for a mask as an index")
     positions, rank = s.fit(positions, shape[:end]), len(positions.shape)
@@ -46,19 +46,19 @@ def _index(s: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
 def advanced_positions(
     s: Site, x: Tensor, indices: Sequence[Tensor | None], known: Shape | None = None
 ) -> tuple[Shape, Positions]:
-    """The shape of `x[indices]`, and where its elements lie in `x`.
+    """Return the shape of `x[indices]`, and a function that gives the position in `x` of each of its elements.
 
-    The indices broadcast together. Their axes replace the indexed ones, or lead if those lie apart.
+    The indices broadcast together. Their common axes replace the indexed axes if those are adjacent, and otherwise come
+    first. For `x` [A, B, C] and indices of shape [N], `x[:, i, j]` is [A, N], while `x[i, :, j]` is [N, B].
     """
     given = {axis: t for axis, t in enumerate(indices) if t is not None}
     start = min(given) if max(given) - min(given) + 1 == len(given) else 0
-    common, kept = (
-        broadcast_shapes(*(t.shape for t in given.values())),
-        [n for k, n in enumerate(x.shape) if k not in given],
-    )
+    common = broadcast_shapes(*(t.shape for t in given.values()))
+    kept = [n for k, n in enumerate(x.shape) if k not in given]
     shape, end = known or (*kept[:start], *common, *kept[start:]), start + len(common)
 
     def from_front(axis: int) -> Tensor:
+        """Return one axis's indices, with the negative ones counted from the end."""
         i = s.b.cast(along(s, given[axis], shape, end), torch.int64)
         size = x.shape[axis]
         extent = s.operand(size if size.value is None else size.value, torch.int64)

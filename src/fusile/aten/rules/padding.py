@@ -1,4 +1,4 @@
-"""Rules for padding with a tensor's own elements, and for cutting it into patches and adding those up again."""
+"""Translates reflection and replication padding, `im2col` and `col2im`, and their gradients."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from fusile.ir.expr import ONE, ZERO, Expr, const, expr, less, maximum, minimum,
 from fusile.ir.ops import Shape, Tensor, flat
 
 Ints = Sequence[int]
-Amounts = Sequence[int | Expr]  # before and after each axis, the last axis first
+Amounts = Sequence[int | Expr]  # the padding before and after each axis, starting with the last axis
 
 
 def _before(amounts: Amounts) -> list[Expr]:
@@ -37,7 +37,7 @@ def _pad(source: Callable[[Expr, Expr], Expr], s: Site, x: Tensor, amounts: Amou
 
 
 def _mirrors(before: Expr, extent: Expr, padded: Expr) -> Window:
-    """An element's image before the start, the element itself, and its image past the end."""
+    """Return the three padded positions that may hold an element: its left mirror image, itself, and its right one."""
 
     def position(i: Expr, t: Expr) -> Expr:
         return before + (-i, i, 2 * (extent - 1) - i)[t.hi]
@@ -49,7 +49,7 @@ def _mirrors(before: Expr, extent: Expr, padded: Expr) -> Window:
 
 
 def _copies(before: Expr, extent: Expr, padded: Expr) -> Window:
-    """An element, with the padding beside it if it is the first or the last."""
+    """Return the padded positions that hold an element: its own, and the padding beside a first or last element."""
     after = padded - extent - before
     taps = padded if extent.lo <= 1 else maximum(maximum(before, after), ZERO) + 1
 
@@ -60,7 +60,9 @@ def _copies(before: Expr, extent: Expr, padded: Expr) -> Window:
         last = i + before + maximum(after, ZERO) * less(extent - 2, i)
         return less(position(i, t), minimum(last + 1, padded)) & less(-1, position(i, t))
 
-    return Window(taps + maximum(-before, ZERO) * (extent.lo <= 1), position, exists)
+    if extent.lo <= 1:
+        taps += maximum(-before, ZERO)
+    return Window(taps, position, exists)
 
 
 def _pad_backward(
@@ -87,7 +89,7 @@ for _rank in (1, 2, 3):
 
 
 def _patches(axes: Sequence[Slide], image: Shape) -> Shape:
-    """How many lie along each of the last two axes."""
+    """Return the number of patches along each of the last two axes."""
     room = (n + a.padding * 2 - (a.size - 1) * a.dilation - 1 for a, n in zip(axes, image[-2:], strict=True))
     return tuple(maximum(n // a.stride, ZERO) + 1 for a, n in zip(axes, room, strict=True))
 

@@ -1,4 +1,4 @@
-"""Rules for pooling and its gradients, along any number of axes."""
+"""Translates pooling and its gradients, along any number of axes. windows.py explains windows and taps."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +26,10 @@ from fusile.ir.expr import ZERO, Expr, const, less, maximum, minimum, product, t
 from fusile.ir.ops import Operand, Shape, Tensor, coordinates, flat
 
 Ints = Sequence[int]
-Label = Callable[[Tap], Expr]  # names an element of a window, and grows in row-major order
+Label = Callable[[Tap], Expr]  # A label identifies an element within a window. Labels must increase in row-major order.
 
-_MOST_COMPARED = 12  # taps; more would not fit one kernel together with the work before them
+# Up to this many taps are unrolled. More would not fit in one kernel with the work that precedes them.
+_MOST_COMPARED = 12
 
 
 def _over(x: Tensor, axes: Sequence[Slide]) -> list[Window]:
@@ -47,6 +48,7 @@ def _adaptive(rank: int, s: Site, x: Tensor) -> list[Window]:
 
 
 def _maxima(s: Site, x: Tensor, windows: Sequence[Window], label: Label, dtype: torch.dtype) -> Iterator[Operand]:
+    """Yield each window's maximum, and then the label of the element that holds it."""
     require_floats(s)
     b, window = s.b, taps(s, windows, _MOST_COMPARED)
     values = [tap.masked(tap.read(x), -math.inf) for tap in window]
@@ -54,7 +56,7 @@ def _maxima(s: Site, x: Tensor, windows: Sequence[Window], label: Label, dtype: 
         yield from _reduced_maxima(s, window[0], b.cast(values[0], s.wide), label(window[0]))
         return
     yield (best := reduce(partial(b.apply, "first_max", dtype=s.wide), values))
-    # Each link of these chains has one use, so that none is worth a place in memory.
+    # Each step of these chains has only one use, so the segmenter never stores one in memory.
     dtype = torch.promote_types(dtype, torch.int32)
     found = window[-1].value(label(window[-1]), dtype)
     for tap, value in reversed(list(zip(window, values, strict=True))[:-1]):
@@ -66,7 +68,7 @@ def _maxima(s: Site, x: Tensor, windows: Sequence[Window], label: Label, dtype: 
 
 
 def _past_padding(tap: Tap) -> Tap:
-    """The first tap inside the input. Padding equals the maximum only if all values are minus infinity."""
+    """Return the first tap inside the input. Padding equals the maximum only if all values are minus infinity."""
     before = (
         [less(w.position(i, const(t)), 0) for t in range(w.taps.hi)] for w, i in zip(tap.windows, tap.at, strict=True)
     )
@@ -74,22 +76,25 @@ def _past_padding(tap: Tap) -> Tap:
 
 
 def _reduced_maxima(s: Site, tap: Tap, values: Tensor, labels: Expr) -> Iterator[Tensor]:
-    """The combiner takes the least label, so those of NaNs count backwards."""
+    """Yield the maximum and its label for a window that is too large to unroll.
+
+    Among equal values, the combiner takes the least label. The last NaN must win, so the labels of NaNs are reversed.
+    """
     b, dtype = s.b, torch.int32 if labels.hi < 2**31 else torch.int64
     top = s.constant(torch.iinfo(dtype).max, dtype)
 
-    def turned(labels: Tensor, values: Tensor) -> Tensor:
+    def reversed_for_nan(labels: Tensor, values: Tensor) -> Tensor:
         return b.apply("where", b.apply("ne", values, values), b.apply("sub", top, labels), labels)
 
-    ranks = turned(b.iota(tap.shape, lambda *_: (labels + 1) * tap.exists - 1, dtype), values)
+    ranks = reversed_for_nan(b.iota(tap.shape, lambda *_: (labels + 1) * tap.exists - 1, dtype), values)
     found = b.reduce(ARG_MAX, [values, ranks], range(len(s.shape), len(tap.shape)))
     best, rank = (like_result(s, t) for t in found)
     yield best
-    yield turned(rank, best)
+    yield reversed_for_nan(rank, best)
 
 
 def _route(s: Site, grad: Tensor, labels: Tensor, windows: Sequence[Window], label: Label) -> Tensor:
-    """Each element gets the gradients of the windows whose label is its own. No window has the label -1."""
+    """Give each element the gradients of the windows that chose it. A missing tap gets the unused label -1."""
 
     def term(tap: Tap) -> Tensor:
         own = tap.value((label(tap) + 1) * tap.exists - 1, labels.dtype)
@@ -157,7 +162,7 @@ def _route_by_tap(
 
 # Averages
 
-Divisor = Callable[[Shape], Expr]  # of the window at a position
+Divisor = Callable[[Shape], Expr]  # gives the divisor of the window at a position
 
 
 def _average(s: Site, x: Tensor, windows: Sequence[Window], divisor: Divisor) -> Tensor:
@@ -168,6 +173,7 @@ def _average(s: Site, x: Tensor, windows: Sequence[Window], divisor: Divisor) ->
 
 
 def _spread(s: Site, grad: Tensor, windows: Sequence[Window], divisor: Divisor) -> Tensor:
+    """Return the gradient of an average: each element sums `grad / divisor` over the windows that hold it."""
     if (common := divisor(coordinates(grad.shape)[-len(windows) :])).is_size:  # one division serves all terms
         return _average(s, grad, windows, lambda _: common)
 
@@ -180,8 +186,11 @@ def _spread(s: Site, grad: Tensor, windows: Sequence[Window], divisor: Divisor) 
 
 
 def _counter(axes: Sequence[Slide], shape: Shape, ceil_mode: bool, with_padding: bool, given: int | None) -> Divisor:
+    """Return the divisor of average pooling, which counts a window's elements with or without its padding."""
+
     def length(slide: Slide, extent: Expr, window: Expr) -> Expr:
-        start, margin = slide.position(window, ZERO), slide.padding * with_padding
+        start = slide.position(window, ZERO)
+        margin = slide.padding if with_padding else 0
         if margin == slide.padding and not ceil_mode:
             return const(slide.size)
         return minimum(start + slide.size, extent + margin) - (start if with_padding else maximum(start, ZERO))
@@ -232,7 +241,7 @@ def _adaptive_avg_pool_backward(rank: int, s: Site, grad: Tensor, _: Tensor) -> 
     return _spread(s, grad, _adaptive(rank, s, grad), _share_counter(grad.shape, s.shape))
 
 
-# PyTorch pools along one axis by way of two.
+# PyTorch implements 1-d pooling through the 2-d ops.
 for _rank in (2, 3):
     rule(f"max_pool{_rank}d_with_indices")(partial(_max_pool, _rank))
     rule(f"max_pool{_rank}d_with_indices_backward")(partial(_max_pool_backward, _rank))

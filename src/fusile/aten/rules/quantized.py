@@ -1,4 +1,4 @@
-"""Rules for the ops of `fusile.nvfp4`."""
+"""Translates the ops of `fusile.nvfp4`."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Rules for reductions. They accumulate in the arithmetic type and round once."""
+"""Translates reductions. The rules accumulate in the arithmetic type and round once."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ Dims = int | Sequence[int] | None
 
 
 def _axes(x: Tensor, dims: Dims) -> list[int]:
-    """No dims at all, or an empty list of them, mean every axis."""
+    """Return the axes to reduce. No `dims` at all, or an empty list, means every axis."""
     listed = [dims] if isinstance(dims, int) else dims
     if not listed or not x.shape:
         return list(range(len(x.shape)))
@@ -29,7 +29,7 @@ def _count(x: Tensor, axes: Sequence[int]) -> Expr:
 
 
 def _drop(s: Site, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Without `axes`, which have one element each."""
+    """Remove `axes`, which have one element each."""
     return s.b.reshape(x, tuple(n for axis, n in enumerate(x.shape) if axis not in axes))
 
 
@@ -46,7 +46,7 @@ def _reduce(s: Site, combiner: Combiner, x: Tensor, axes: Sequence[int], keepdim
 
 
 def terms(s: Site, x: Tensor) -> Tensor:
-    """`x` rounded to the result's type, as eager does first, and then in the type that is accumulated."""
+    """Round `x` to the result's type, as eager does first, and then convert it to the accumulator's type."""
     return s.b.cast(s.b.cast(x, s.dtype), s.wide if s.dtype.is_floating_point else torch.int64)
 
 
@@ -90,7 +90,7 @@ def _aminmax(s: Site, x: Tensor, dim: int | None = None, keepdim: bool = False) 
 
 
 def _find(combiner: Combiner, s: Site, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Iterator[Tensor]:
-    """The extreme value if the op returns it, then its position among the reduced elements."""
+    """Yield the extreme value if the op returns it, and then its position among the reduced elements."""
     axes = _axes(x, dim)
     count, shape = _count(x, axes), tuple(n if axis in axes else ONE for axis, n in enumerate(x.shape))
     if count is ONE:
@@ -109,14 +109,17 @@ rule("argmin min.dim")(functools.partial(_find, ARG_MIN))
 
 
 def settled_squares(b: Builder, mean: Tensor, squares: Tensor) -> Tensor:
-    """Welford's sum is infinite if an infinity is merged last. Any other order gives NaN, as eager always does."""
+    """Return Welford's sum of squares, turned into NaN if the mean is not finite.
+
+    The sum is infinite if an infinity is merged last, and NaN in any other order. Eager always gives NaN.
+    """
     return b.apply("add", squares, b.apply("sub", mean, mean))
 
 
 def _moments(
     root: bool, s: Site, x: Tensor, dims: Dims = None, correction: float | None = None, keepdim: bool = False
 ) -> Iterator[Tensor]:
-    """The variance or its root, then the mean if the op returns it."""
+    """Yield the variance or, with `root`, the standard deviation. Then yield the mean if the op returns it."""
     axes, zero, one = _axes(x, dims), s.operand(0, s.wide), s.operand(1, s.wide)
     count, wide = _count(x, axes), s.b.cast(x, s.wide)
     correction = 1 if correction is None else correction

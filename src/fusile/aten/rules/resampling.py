@@ -1,4 +1,4 @@
-"""Rules for upsampling and its gradients, one axis at a time. Positions are rounded as in PyTorch's CUDA kernels."""
+"""Translates upsampling and its gradients, one axis at a time. Positions are rounded as in PyTorch's CUDA kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,18 +15,23 @@ from fusile.ir.ops import Operand, Tensor, coordinates, replaced
 from fusile.torch_api.patches.resampling import RESAMPLINGS
 
 _NEIGHBOURS = {"nearest": [0], "nearest-exact": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
-_SHARPNESS = -0.75  # of the cubic
-_EXACT = 2**23  # below this, fp32 holds every half
+_SHARPNESS = -0.75  # the coefficient A of cubic convolution
+_EXACT = 2**23  # below this, fp32 represents every multiple of 0.5
 _ROUNDING = 2**-21  # the relative error that is allowed for in a position computed in fp32
-_LARGEST_DENOMINATOR = 4096  # of the fraction that stands in for an inexact scale
-_MOST_CONTRIBUTIONS = 128  # along one axis, to one element of a gradient
+_LARGEST_DENOMINATOR = 4096  # limits the fraction that approximates an inexact scale
+_MOST_CONTRIBUTIONS = 128  # the most terms that one element of a gradient sums along one axis
 
+# This turns an index expression into an operand of the given type.
 Values = Callable[[Expr, torch.dtype], Operand]
 
 
 @dataclass(frozen=True)
 class _Axis:
-    """Element `o` of the result lies at `scale * (o + before / 2) - after / 2` in the input."""
+    """An `_Axis` describes the resampling of one axis.
+
+    Element `o` of the result lies at `scale * (o + before / 2) - after / 2` in the input. For linear upsampling by 2
+    without `align_corners`, element 3 lies at 1.25, and so is 0.75 of input 1 plus 0.25 of input 2.
+    """
 
     s: Site
     mode: str
@@ -37,6 +42,7 @@ class _Axis:
 
     @property
     def picks(self) -> bool:
+        """Return whether each result copies one input element, instead of interpolating several."""
         return self.mode.startswith("nearest")
 
     @property
@@ -53,12 +59,12 @@ class _Axis:
 
     @property
     def lengths(self) -> tuple[Expr, Expr]:
-        """The scale is their quotient, unless a factor is given."""
+        """Return the two lengths whose quotient is the scale, unless a scale factor is given."""
         return (self.extent - 1, maximum(self.count - 1, ONE)) if self.align_corners else (self.extent, self.count)
 
     @property
     def ratio(self) -> Fraction | None:
-        """The scale before rounding, if it is constant."""
+        """Return the scale before rounding, or None if it is not constant."""
         n, m = self.lengths
         if self.factor:
             return 1 / Fraction(self.factor)
@@ -69,7 +75,7 @@ class _Axis:
 
     @property
     def is_exact(self) -> bool:
-        """Whether the scale is a power of two, so that integers give the same positions as floats."""
+        """Return whether the scale is a power of two, so that integer arithmetic gives the same positions as floats."""
         if max(self.extent.lo, self.count.lo) >= _EXACT or not (ratio := self.ratio):
             return False
         return ratio.numerator.bit_count() == 1 and ratio.denominator.bit_count() == 1
@@ -81,13 +87,13 @@ class _Axis:
     def scale(self, value: Values, inverse: bool = False) -> Operand:
         if self.factor:
             return self.s.constant(float(self.factor if inverse else 1 / self.factor), self.dtype)
-        n, m = self.lengths[:: -1 if inverse else 1]
+        n, m = reversed(self.lengths) if inverse else self.lengths
         if n.value is not None and m.value:
             return self.s.constant(n.value / m.value, self.dtype)
         return self.compute("div", value(n, self.dtype), value(m, self.dtype))
 
     def neighbours(self, o: Expr, value: Values) -> Iterator[tuple[Expr | Tensor, Operand]]:
-        """The positions in the input that make element `o`, each with its weight."""
+        """Yield the input positions that make element `o` of the result, each with its weight."""
         b, last, steps = self.s.b, self.extent - 1, _NEIGHBOURS[self.mode]
         positions: list[Expr | Tensor]
         if self.ratio and self.is_exact:
@@ -121,7 +127,10 @@ class _Axis:
         return far[0], *near, far[1]
 
     def contributors(self) -> Window:
-        """For each element of the input, a run of the result's elements that holds all those made from it."""
+        """Return the window of the gradient: for each input element, a range that holds every result made from it.
+
+        The range may be too wide, to allow for rounding. `share` then decides which of its elements really contribute.
+        """
         ratio, steps, n, m = self.ratio, _NEIGHBOURS[self.mode], self.extent.value, self.count.value
         if m and ratio == 0:
             return Window(self.count, lambda _, t: t, lambda *_: ONE)
@@ -145,7 +154,7 @@ class _Axis:
         return Window(const(taps), position, lambda i, t: within(position(i, t), self.count))
 
     def share(self, i: Expr, o: Expr, value: Values) -> tuple[Tensor, Tensor]:
-        """Whether element `o` of the result is made from element `i`, and with what weight."""
+        """Return whether element `o` of the result is made from input element `i`, and with what weight."""
         b = self.s.b
         if self.picks and not self.is_exact:  # eager's gradient finds its runs with the inverse scale
             scale, at = self.scale(value, inverse=True), value(o, self.dtype)
@@ -160,7 +169,7 @@ class _Axis:
 
 
 def _axes(mode: str, rank: int, s: Site, small: Sequence[Expr], large: Sequence[Expr], rest: Any) -> list[_Axis]:
-    """`rest` are the op's last arguments. There are no axes where eager only copies."""
+    """Describe each resampled axis. `rest` holds the op's last arguments. The list is empty where eager only copies."""
     if not (mode.startswith("nearest") and s.dtype == torch.uint8):
         require_floats(s)
     align_corners, *given = (False, *rest) if mode.startswith("nearest") else rest
@@ -204,6 +213,7 @@ def _resample_backward(mode: str, rank: int, s: Site, grad: Tensor, _: object, _
 
 
 def _gather_along(s: Site, grad: Tensor, k: int, axis: _Axis) -> Tensor:
+    """Return the gradient along axis `k`, as a weighted sum over each input element's contributors."""
     window = axis.contributors()
     table = window.taps, s.shape[k]
     t, i = coordinates(table)

@@ -1,4 +1,4 @@
-"""Rules for scans. They accumulate in the arithmetic type and round each result once."""
+"""Translates scans. The rules accumulate in the arithmetic type and round each result once."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,10 @@ def _running(combiner: Combiner, s: Site, x: Tensor, dim: int, dtype: object = N
 
 
 def _extreme(combiner: Combiner, s: Site, x: Tensor, dim: int) -> Iterator[Operand]:
-    """Of equal values the last wins, which is the first when counted from the end."""
+    """Yield the running extreme and its position.
+
+    Of equal values the last must win. The combiner prefers the least position, so positions are counted from the end.
+    """
     last = s.shape[dim] - 1 if s.shape else ZERO
     from_the_end = s.b.iota(s.shape, lambda *at: last - at[dim] if at else ZERO)
     values, positions = _scan(s, combiner, [s.b.cast(s.broadcast(x, s.shape), s.wide), from_the_end], dim)

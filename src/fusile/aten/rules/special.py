@@ -1,4 +1,4 @@
-"""Rules for the special functions, and for the parts of a float."""
+"""Translates the special functions, and the ops that take a float apart."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from fusile.aten.rules.elementwise import compare, direct, term, where
 from fusile.ir.dtypes import short_name
 from fusile.ir.ops import Tensor
 
-_LARGEST_ORDER = 170  # of polygamma; the factorial of a larger one overflows a double
+_LARGEST_ORDER = 170  # the highest order of polygamma; the factorial of a larger one overflows a double
 
 _SPECIAL = "erfcx ndtri i0e i1e bessel_j0 bessel_j1 bessel_y0 bessel_y1"
 for _name, _overloads in {

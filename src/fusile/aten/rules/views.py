@@ -1,4 +1,4 @@
-"""Rules for ops that move elements by position: views, and the copies that pad, join or repeat."""
+"""Translates the ops that only move elements: views, and the copies that pad, join or repeat."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -15,7 +15,7 @@ _MOST_PARTS = 32  # every element of a generated cat tests the bounds of every p
 
 
 def _from_front(position: Position | None, extent: Expr) -> Expr:
-    """A position or the start of a slice that is not empty, counted from the front."""
+    """Return a position, or the start of a nonempty slice, with a negative one counted from the end."""
     at = expr(0 if position is None else position)
     return at if at.lo >= 0 else maximum(at + extent * less(at, 0), ZERO)
 
@@ -97,7 +97,7 @@ def _unfold(s: Site, x: Tensor, dim: int, _: object, step: int) -> Tensor:
 
 
 def _corner(offset: Position) -> tuple[Expr, Expr]:
-    """The row and the column at which a diagonal starts."""
+    """Return the row and the column at which a diagonal starts."""
     return maximum(-expr(offset), ZERO), maximum(expr(offset), ZERO)
 
 
@@ -116,7 +116,11 @@ def _diagonal(s: Site, x: Tensor, offset: Position = 0, first: int = 0, second: 
 @rule("as_strided", alias=True)
 @rule("as_strided_copy")
 def _as_strided(s: Site, x: Tensor, _: object, strides: Sequence[Position], offset: Position | None = None) -> Tensor:
-    """Only within a dense tensor. An offset counts from the start of the storage, which no guard fixes for an input."""
+    """Translate an `as_strided` that stays within a dense tensor.
+
+    An explicit offset counts from the start of the storage. No guard fixes that for an input, so an offset is accepted
+    only for a tensor that a kernel of this graph makes.
+    """
     source = s.node.all_input_nodes[0]
     made = RULES.get(str(source.target))
     made_here = made and not made.alias and s.sizes.find(source.meta["val"].storage_offset()) is ZERO
@@ -136,7 +140,7 @@ def _as_strided(s: Site, x: Tensor, _: object, strides: Sequence[Position], offs
 
 
 def _position(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr]) -> list[Expr]:
-    """Of an element of a dense tensor."""
+    """Return the coordinates of the element at `address` in a dense tensor."""
     return [ZERO if n is ONE else address // step % n for n, step in zip(shape, strides, strict=True)]
 
 
@@ -147,7 +151,7 @@ def _position(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr]) -> 
 def _restrided(
     s: Site, base: Tensor, x: Tensor, _: object, strides: Sequence[Position], offset: Position | None = None
 ) -> Tensor:
-    """Only where `x` replaces all of a flat tensor, as in the gradient of an `as_strided` that changes no element."""
+    """Translate the case in which `x` replaces all of a flat tensor, as in the gradient of a permuting `as_strided`."""
     steps = list(map(expr, strides))
     whole = s.shape == (product(x.shape),) and base.strides == (ONE,) and s.sizes.is_dense(x.shape, steps)
     starts = expr(0 if offset is None else offset), s.sizes.find(s.node.meta["val"].storage_offset())
@@ -245,7 +249,7 @@ def _select_backward(s: Site, grad: Tensor, _: object, dim: int, position: Posit
 def _masked(
     s: Site, x: Tensor, shape: Shape, place: Callable[..., tuple[Sequence[Expr], Expr]], otherwise: Operand | None
 ) -> Tensor:
-    """`place` gives the position in `x`, and the condition under which it is read."""
+    """Build a masked index map. `place` returns the position in `x`, and the condition under which it is read."""
     at, mask = place(*coordinates(shape))
     index = tuple(ZERO if n is ONE else i for i, n in zip(at, x.shape, strict=True))
     out = s.b.tensor(shape, x.dtype)
@@ -282,7 +286,7 @@ def _diagonal_backward(s: Site, grad: Tensor, _: object, offset: Position, first
 
 @rule("unfold_backward")
 def _unfold_backward(s: Site, grad: Tensor, _: object, dim: int, size: int, step: int) -> Tensor:
-    """Each element sums over the windows that can hold it, along a new last axis."""
+    """Sum, for each element, the gradients of the windows that hold it. Those windows form a new last axis."""
     if not s.shape:
         return _reshape(s, grad)
     axis, overlaps = axis_of(dim, len(s.shape)), expr(-(-size // step))

@@ -1,6 +1,11 @@
-"""Ops in which each element of the result reads a few neighbouring elements, along each of the last axes.
+"""Describes ops in which each result element reads a few neighbouring source elements along each of the last axes.
 
-Their gradients have that same form, with other windows, so nothing is scattered.
+A *window* is the set of source elements that one result reads, and a *tap* is one of them. In pooling with size 3,
+stride 2 and padding 1, tap t of result i reads position 2 i - 1 + t. Tap 0 of result 0 lies in the padding, and so does
+not exist.
+
+A gradient has the same form with another window: source element 3 sums the gradients of results 1 and 2, which cover
+it. So gradients are gathers, and need no atomics.
 """
 
 import functools
@@ -15,7 +20,7 @@ from fusile.ir.combiners import SUM
 from fusile.ir.expr import FALSE, ONE, TRUE, Expr, ceil_div, const, less, nonnegative, product, within
 from fusile.ir.ops import Operand, Shape, Tensor, coordinates, dense_strides, leaves
 
-MOST_UNROLLED = 27  # terms of a sum; a longer one is a reduction
+MOST_UNROLLED = 27  # a sum of more terms than this becomes a reduction
 
 
 @dataclass(frozen=True)
@@ -31,13 +36,13 @@ ITSELF = Window(ONE, lambda i, _: i, lambda *_: TRUE)
 
 
 def bounded(taps: int, position: Callable[[Expr, Expr], Expr], extent: Expr) -> Window:
-    """Every tap exists that lies inside a source of this extent."""
+    """Return a window in which a tap exists if it lies inside a source of this extent."""
     return Window(const(taps), position, lambda i, t: within(position(i, t), extent))
 
 
 @dataclass(frozen=True)
 class Slide:
-    """Windows of one size, at even steps along a padded axis."""
+    """A `Slide` describes windows of one size at even steps along a padded axis."""
 
     size: int
     stride: int
@@ -54,7 +59,7 @@ class Slide:
         return bounded(self.size, self.position, extent)
 
     def covering(self, count: Expr) -> Window:
-        """For each element, those of the `count` windows that hold it, first to last."""
+        """Return the gradient's window: for each element, those of the `count` windows that hold it, in order."""
         span = (self.size - 1) * self.dilation
         if span // self.stride >= self.size:  # a dilated window steps over most of what it spans
 
@@ -78,7 +83,7 @@ class Slide:
 
 
 def for_each_axis(rank: int, size: Sequence[int], stride: Sequence[int], *others: Sequence[int]) -> list[list[int]]:
-    """ATen's lists, in which one number stands for all axes, and no stride at all for the size."""
+    """Expand ATen's lists to `rank` entries. One number stands for all axes, and an empty stride for the size."""
     return [list(values) * (rank // len(values)) for values in (size, stride or size, *others)]
 
 
@@ -90,12 +95,12 @@ def slides(rank: int, *given: Sequence[int]) -> list[Slide]:
 
 
 def share(i: Expr, parts: Expr, extent: Expr) -> tuple[Expr, Expr]:
-    """Where part `i` of an axis starts and ends. An element that two parts divide belongs to both."""
+    """Return the start and the end of part `i` of an axis. An element on the border of two parts belongs to both."""
     return i * extent // parts, ceil_div((i + 1) * extent, parts)
 
 
 def adaptive(parts: Expr, extent: Expr) -> Window:
-    """With the arguments swapped, it gives the parts that hold each element."""
+    """Return the window of adaptive pooling. With the arguments swapped, it gives the parts that hold each element."""
     taps = extent // parts + 2
     if (extent % parts).value == 0:
         taps = extent // parts
@@ -111,12 +116,15 @@ def adaptive(parts: Expr, extent: Expr) -> Window:
 
 @dataclass(frozen=True)
 class Tap:
-    """One tap along each axis; or else all of them, as further axes of `shape`."""
+    """A `Tap` is one tap along each windowed axis.
+
+    If a window is too large to unroll, one `Tap` stands for all taps, which are then the extra last axes of `shape`.
+    """
 
     s: Site
     shape: Shape
     leading: Shape  # the result's coordinates before the windowed axes
-    at: Shape  # and along them
+    at: Shape  # the result's coordinates along the windowed axes
     numbers: Shape
     windows: Sequence[Window]
 
@@ -129,7 +137,10 @@ class Tap:
         return product(w.exists(i, t) for w, i, t in zip(self.windows, self.at, self.numbers, strict=True))
 
     def read(self, x: Tensor, position: Sequence[Expr] | None = None) -> Tensor:
-        """Outside `x` it reads some element inside. With a mask, each tap would load a norm's operands for itself."""
+        """Read `x` at this tap. A position outside `x` reads some element inside it, which the caller must mask.
+
+        If the load itself were masked, each tap of a pooling that follows a norm would load the norm's operands again.
+        """
         inside = list(map(_inside, position or (*self.leading, *self.positions), x.shape))
         return like_result(self.s, self.s.b.view(x, self.shape, lambda *_: inside))
 
@@ -143,7 +154,7 @@ class Tap:
 
 
 def value_over(s: Site, shape: Shape, e: Expr, dtype: torch.dtype) -> Operand:
-    """An expression in the coordinates of `shape`, as the smallest operand that broadcasts to it."""
+    """Return an expression in the coordinates of `shape` as the smallest operand that broadcasts to that shape."""
     if e.value is not None:
         return s.constant(e.value, dtype)
     varying = tuple(n if i in e.vars else ONE for i, n in zip(coordinates(shape), shape, strict=True))
@@ -151,20 +162,21 @@ def value_over(s: Site, shape: Shape, e: Expr, dtype: torch.dtype) -> Operand:
 
 
 def _inside(position: Expr, extent: Expr) -> Expr:
-    if nonnegative(position + 1) and nonnegative(extent - position):  # with fewer instructions
+    # A position that is at most one element outside can be moved inside with fewer instructions.
+    if nonnegative(position + 1) and nonnegative(extent - position):
         return position + less(position, 0) - less(extent - 1, position)
     return position * within(position, extent)
 
 
 def like_result(s: Site, x: Tensor) -> Tensor:
-    """The latest op's result, with its axes in memory as in the node's result, and any further ones slowest."""
+    """Lay out the latest op's result with the axis order of the node's result. Any extra axes become slowest."""
     strides = s.sizes.find_all(next(leaves(s.node.meta["val"])).stride()) or dense_strides(s.shape)
     order = sorted(range(len(s.shape)), key=lambda axis: -s.sizes.example(strides[axis]))
     return s.b.lay_out(x, dense_strides(x.shape, [*range(len(s.shape), len(x.shape)), *order]))
 
 
 def taps(s: Site, windows: Sequence[Window], most: int) -> list[Tap]:
-    """Each tap that may exist, in row-major order; or one that stands for all, if there are more than `most`."""
+    """Return each tap that may exist, in row-major order. If there are more than `most`, one `Tap` stands for all."""
     counts, rank = tuple(w.taps for w in windows), len(s.shape)
     unrolled = product(counts).hi <= most and all(n.value for n in counts)
     shape = s.shape if unrolled else (*s.shape, *counts)
@@ -175,7 +187,7 @@ def taps(s: Site, windows: Sequence[Window], most: int) -> list[Tap]:
 
 
 def window_sum(s: Site, windows: Sequence[Window], term: Callable[[Tap], Tensor], most: int = MOST_UNROLLED) -> Tensor:
-    """In the arithmetic type. A term must be zero where its tap does not exist."""
+    """Sum `term` over the taps, in the arithmetic type. A term must be zero where its tap does not exist."""
     found = taps(s, windows, most)
     terms = [s.b.cast(term(tap), s.wide) for tap in found]
     if further := range(len(s.shape), len(found[0].shape)):

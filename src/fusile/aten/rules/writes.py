@@ -1,4 +1,4 @@
-"""Rules for ops that write to a tensor: `copy_`, and scatters. One that is not in place first copies its operand."""
+"""Translates the ops that write to a tensor: `copy_` and scatters. An out-of-place form first copies its operand."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -18,14 +18,14 @@ from fusile.ir.ops import Operand, Shape, Tensor, is_disjoint, replaced
 aten = torch.ops.aten
 
 _COMBINERS = {"sum": SUM, "add": SUM, "prod": PROD, "multiply": PROD, "amax": MAX, "amin": MIN}
-_LARGE_TABLE = 1 << 23  # elements; to widen more of them takes longer than ATen takes to sort the indices
+_LARGE_TABLE = 1 << 23  # Widening a table of more elements than this takes longer than ATen takes to sort the indices.
 
 # For each op whose result is its first argument with some elements changed, the op that changes them in place.
 IN_PLACE = {aten.copy.default: aten.copy_.default}
 
 
 def _writes(names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Registers a rule for the overloads named and for their forms in place."""
+    """Register a rule for the named overloads and for their in-place forms."""
     both: list[str] = []
     for name, _, form in (name.partition(".") for name in names.split()):
         pure, in_place = (getattr(getattr(aten, op), form or "default") for op in (name, f"{name}_"))
@@ -35,7 +35,7 @@ def _writes(names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tenso
 
 
 def _whole(s: Site, x: Tensor) -> Tensor:
-    """A view, so that no pass takes the changed tensor for what it was before."""
+    """Return a view of all of `x`, so that no later pass mistakes the changed tensor for its old value."""
     return s.b.view(x, s.shape, lambda *at: at)
 
 
@@ -68,7 +68,10 @@ def _copy(s: Site, x: Tensor, source: Tensor, non_blocking: bool = False) -> Ten
 def _scatter(
     s: Site, x: Operand, value: Argument, shape: Shape, position: Positions, combiner: Combiner | None = None
 ) -> Tensor:
-    """Atomics work on 32 and 64 bits, so narrower values are combined in a wide copy and rounded once."""
+    """Scatter `value` into `x`, in place if the op is.
+
+    Atomics work on 32 and 64 bits, so narrower values are combined in a wide copy and rounded once.
+    """
     is_exact = combiner in (MAX, MIN) or (combiner and not s.dtype.is_floating_point)
     if torch.are_deterministic_algorithms_enabled() and not is_exact:
         raise Unsupported(reason="deterministic algorithms are asked for")

@@ -1,4 +1,4 @@
-"""A GPU as a target: loads cubins into PyTorch's context and launches them on PyTorch's streams."""
+"""Implements the GPU target, which loads cubins into PyTorch's context and launches them on PyTorch's streams."""
 
 import ctypes
 import functools
@@ -20,7 +20,7 @@ from fusile.torch_api.launching import current_device, current_stream
 
 _LIBRARY = "libcuda.so.1"
 _OLDEST = (8, 0)
-_REACHABLE = 0.91  # of the memory's peak rate: an H100 copies 3.05 of its 3.35 TB/s
+_REACHABLE = 0.91  # the reachable fraction of peak bandwidth: an H100 copies 3.05 of its 3.35 TB/s
 _SLOWEST_MEMORY = 100_000  # bytes a microsecond, for a GPU that reports no memory clock
 _CLUSTER_SIZES = (1, 2, 4, 8)  # blocks; a larger cluster needs an opt-in for each kernel
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
@@ -31,7 +31,7 @@ EMPTY_KERNEL = Source("empty", 'extern "C" __global__ void empty() {}', inputs=0
 
 @dataclass(frozen=True)
 class Gpu:
-    """The device that PyTorch calls `cuda:index`."""
+    """A `Gpu` is the device that PyTorch calls `cuda:index`."""
 
     index: int
 
@@ -48,7 +48,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class GpuBinary:
-    """A compiled kernel. The first `bind` loads it, so one that is only inspected costs the GPU nothing."""
+    """A `GpuBinary` is a compiled kernel. The first `bind` loads it, so inspecting it costs the GPU nothing."""
 
     gpu: Gpu
     source: Source
@@ -88,7 +88,10 @@ class _Function:
 def _launcher(
     index: int, handle: Any, source: Source, geometry: Geometry, sizes: tuple[int, ...], maps: tuple[TensorMap, ...]
 ) -> Launch:
-    """The hot path. It calls the driver through ctypes, which takes less time than cuda.bindings."""
+    """Return the function that launches a kernel.
+
+    This is the hot path. It calls the driver through ctypes, which takes less time than cuda.bindings.
+    """
     pointers = source.inputs + source.outputs
     local = PerThread(geometry, pointers, sizes, maps)
     store_pointers = struct.Struct(f"{pointers}Q").pack_into
@@ -121,7 +124,7 @@ def _launcher(
 
 
 def _updating_maps(launch_kernel: Callable[..., int], local: PerThread, name: str) -> Callable[..., int]:
-    """`launch_kernel`, which first points each tensor map whose tensor has moved at the new address."""
+    """Wrap `launch_kernel` so that it first updates the address in each tensor map whose tensor has moved."""
 
     def launch(config: object, function: object, parameters: object, extra: object) -> int:
         record = local.record
@@ -136,13 +139,13 @@ def _updating_maps(launch_kernel: Callable[..., int], local: PerThread, name: st
 
 @functools.cache
 def _entry_points() -> tuple[Any, Any]:
-    """cuCtxGetCurrent, which keeps the GIL, and cuLaunchKernelEx, which blocks when the queue is full."""
+    """Return cuCtxGetCurrent and cuLaunchKernelEx. Only the launch releases the GIL, as it blocks on a full queue."""
     return ctypes.PyDLL(_LIBRARY).cuCtxGetCurrent, ctypes.CDLL(_LIBRARY).cuLaunchKernelEx
 
 
 @functools.cache
 def _load(index: int, name: str, image: bytes) -> _Function:
-    """Modules are never unloaded: a captured CUDA graph may outlive every other use of a kernel."""
+    """Load a kernel. It is never unloaded, since a captured CUDA graph may outlive every other use of it."""
     with _in_context(index):
         module = _call("cuModuleLoadData", image)
         handle = _call("cuModuleGetFunction", module, name.encode())
@@ -152,7 +155,7 @@ def _load(index: int, name: str, image: bytes) -> _Function:
 
 @functools.cache
 def _context(index: int) -> Any:
-    """The device's primary context, which is the one that PyTorch uses."""
+    """Return the device's primary context, which is the one that PyTorch uses."""
     return _call("cuDevicePrimaryCtxRetain", _call("cuDeviceGet", index))
 
 
@@ -201,7 +204,7 @@ def _describe(index: int) -> Device:
 
 
 def _largest_cluster(index: int, device: Device) -> int:
-    """The most blocks that a cluster of any kernel may have: 8 on a whole H100, but maybe fewer on a MIG slice.
+    """Return the cluster size that every kernel can have: 8 on a whole H100, but maybe fewer on a MIG slice.
 
     The driver answers only for a given kernel and launch. So it is asked about an empty kernel whose block takes all
     the shared memory of an SM. Each such block needs an SM to itself, and no kernel's block needs more.
@@ -232,7 +235,7 @@ def _open(index: int) -> Any:
 
 
 def _call(function: str, *arguments: object) -> Any:
-    """The result of one of the driver's functions, if it has one."""
+    """Call a driver function by name, raise LaunchError if it fails, and return its result if it has one."""
     status, *results = getattr(driver, function)(*arguments)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise LaunchError(f"{function} failed with {_explain(int(status))}")

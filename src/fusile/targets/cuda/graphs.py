@@ -1,4 +1,4 @@
-"""Captures a function's launches in a CUDA graph, with no wait for the GPU."""
+"""Captures a function's launches in a CUDA graph, without waiting for the GPU."""
 
 import functools
 import warnings
@@ -18,9 +18,9 @@ from fusile.torch_api.recording import release_blas_workspaces
 
 
 class GraphRecorder:
-    """For one GPU. Its caller captures one graph at a time.
+    """Captures graphs for one GPU. Its caller must capture one graph at a time.
 
-    Graphs that replay on the same stream share a pool of memory, so a replay overwrites the results of others.
+    Graphs that replay on the same stream share a memory pool, so a replay overwrites the results of the others.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -29,7 +29,7 @@ class GraphRecorder:
         self._graphs: dict[int, WeakSet[Any]] = {}  # by stream; a pool ends with its last graph
 
     def stream(self) -> int | None:
-        """The current stream, or None while it is being captured."""
+        """Return the current stream, or None while it is being captured."""
         index = self.device.index
         if current_device() != index:
             with torch.cuda.device(index):
@@ -39,7 +39,7 @@ class GraphRecorder:
     def capture(
         self, run: Callable[[list[Any]], list[Any]], arguments: list[Any]
     ) -> tuple[Callable[[], None], list[Any]]:
-        """The function that replays `run(arguments)`, and the results that it fills. Nothing runs yet."""
+        """Capture `run(arguments)`. Return the function that replays it, and the result tensors that a replay fills."""
         peers = self._graphs.setdefault(current_stream(self.device.index), WeakSet())
         peer = next(iter(peers), None)
         with torch.cuda.device(self.device), self._aside() as stream:
@@ -57,19 +57,20 @@ class GraphRecorder:
 
     @contextmanager
     def _aside(self) -> Iterator[int]:
-        """Turn to the stream for captures, in order with the current one: a capture begins with real launches."""
+        """Switch to the capture stream, ordered after the current one, since a capture begins with real launches."""
         current, side = torch.cuda.current_stream(), self._side
         side.wait_stream(current)
         try:
             with torch.cuda.stream(side), gc_paused():  # collecting an old graph would break the capture
                 yield side.cuda_stream
         finally:
-            release_blas_workspaces()  # one in this pool must not serve a graph of another
+            # A cuBLAS workspace that lies in this pool must not be used by a graph of another pool.
+            release_blas_workspaces()
             current.wait_stream(side)
 
     @functools.cached_property
     def _side(self) -> Any:
-        """Not one of PyTorch's streams: it hands those out in turn, and another thread's work would be captured."""
+        """Create the capture stream. PyTorch shares its own streams out, so another thread's work could be captured."""
         status, handle = driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
         if status != driver.CUresult.CUDA_SUCCESS:
             raise LaunchError(f"cuStreamCreate failed with {status.name}")
@@ -77,7 +78,11 @@ class GraphRecorder:
 
 
 def _abandon(graph: Any, stream: int) -> None:
-    """PyTorch restores its allocators and its generator only when a capture ends well. So give it an empty one."""
+    """Clean up after a failed capture.
+
+    PyTorch restores its allocator and its generator only when a capture ends normally, so it is given an empty one to
+    end.
+    """
     status, partial = driver.cuStreamEndCapture(stream)
     if status == driver.CUresult.CUDA_SUCCESS:
         driver.cuGraphDestroy(partial)

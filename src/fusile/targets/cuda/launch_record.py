@@ -1,4 +1,4 @@
-"""The memory that cuLaunchKernelEx reads, laid out once so that a launch only fills in what changes."""
+"""Lays out the structures that cuLaunchKernelEx reads. They are built once, and a launch fills in what changes."""
 
 import ctypes
 import threading
@@ -29,7 +29,7 @@ class _Config(ctypes.Structure):
 
 
 class LaunchRecord:
-    """A launch, complete but for `config.stream`, the first `pointers` of its `values`, and its `maps`."""
+    """Holds the arguments of one launch. The caller must still set the stream, the pointers and the tensor maps."""
 
     def __init__(self, geometry: Geometry, pointers: int, sizes: Sequence[int], maps: Sequence[TensorMap] = ()) -> None:
         attributes = _attributes(geometry)
@@ -37,8 +37,8 @@ class LaunchRecord:
         self.config = _Config(geometry.grid, geometry.block, geometry.shared, None, array, len(attributes))
         self.config_address = ctypes.byref(self.config)
 
-        # CUDA's hosts are little-endian, so a 64-bit slot serves an `int` parameter too. A batch's one
-        # parameter is all the slots together.
+        # CUDA's hosts are little-endian, so a 64-bit slot serves an `int` parameter too. The one parameter of a
+        # multi-tensor kernel is all the slots together.
         count = pointers + len(sizes)
         self.values = (c_int64 * count)(*[0] * pointers, *sizes)
         first = ctypes.addressof(self.values)

@@ -16,21 +16,21 @@ from fusile.ir.device import Device
 from fusile.target import Source
 
 _USAGE = struct.Struct("<III")  # precedes the image in a cache entry: registers, local bytes, spill bytes
-# ptxas only notes that it runs each wgmma to its end before the next, or that it leaves a setmaxnreg out.
+# ptxas does not fail, but only prints a note, when it serializes wgmma instructions or ignores a setmaxnreg.
 _SLOWDOWNS = re.compile(r"^.*(?:wgmma.*serialized|setmaxnreg.*ignored).*$", re.MULTILINE)
-# If it does so for want of registers, that counts as a spill of this many bytes, so that a smaller plan is tried.
+# If the cause is a lack of registers, that counts as a spill of this many bytes, so that a smaller plan is tried.
 _STARVED, _STARVED_SPILL = "insufficient register", 1024
 _LOADING = threading.Lock()  # older bindings load the library on first use, with no lock of their own
 
 
 @dataclass(frozen=True)
 class Cubin:
-    """A compiled kernel, and what each of its threads uses."""
+    """A `Cubin` is a compiled kernel, with the resources that each of its threads uses."""
 
     image: bytes = field(repr=False)
     registers: int
     local_bytes: int  # the stack frame: spills, arrays with computed indices, the slow path of sin and cos
-    spill_bytes: int  # stores to that frame for want of registers
+    spill_bytes: int  # the stores to that frame that are register spills
 
 
 def compile_cubin(source: Source, device: Device) -> Cubin:
@@ -43,7 +43,7 @@ def compile_cubin(source: Source, device: Device) -> Cubin:
 
 
 def version() -> tuple[int, int]:
-    """NVRTC's version, or a ToolchainError if there is no NVRTC."""
+    """Return NVRTC's version. Raise ToolchainError if there is no NVRTC."""
     try:
         with _LOADING:
             _, major, minor = nvrtc.nvrtcVersion()
@@ -57,7 +57,7 @@ def version() -> tuple[int, int]:
 
 
 def architecture(device: Device) -> str:
-    """What to compile for: the device's own architecture, or the first of its family if NVRTC is older than the GPU.
+    """Return the device's own architecture, or the first of its family if NVRTC is older than the GPU.
 
     A cubin for sm_X0 runs on every later GPU of the same major version. So NVRTC 12.8 serves an sm_103 with sm_100,
     and an sm_121 with sm_120. The nearest older architecture would not do: sm_101 is a Tegra, a family of its own.
@@ -109,7 +109,7 @@ def _make_entry(source: Source, options: list[str]) -> bytes:
 
 
 def _usage(name: str, log: str) -> tuple[int, int, int]:
-    """The registers, local bytes and spill bytes that ptxas reports for the kernel `name`."""
+    """Return the registers, the local bytes and the spill bytes that ptxas reports for the kernel `name`."""
     report = re.search(
         rf"Function properties for {re.escape(name)}\s.*?(\d+) bytes stack frame, "
         r"(\d+) bytes spill stores.*?Used (\d+) registers",
@@ -129,7 +129,7 @@ def _read(program: object, getter: str) -> bytes:
 
 
 def _call(function: str, *arguments: object) -> Any:
-    """The result of one of NVRTC's functions, if it has one."""
+    """Call an NVRTC function by name, raise if it fails, and return its result if it has one."""
     status, *results = getattr(nvrtc, function)(*arguments)
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise ToolchainError(f"{function} failed with {status.name}; reinstall nvidia-cuda-nvrtc.")

@@ -23,7 +23,7 @@ _LARGE_TENSOR_BIT = 1 << 21  # of the second word
 
 
 class EncodedMap:
-    """The 128 bytes that a kernel takes for a tensor map. They are encoded at the first launch."""
+    """Holds the 128 bytes that a kernel takes for a tensor map. They are encoded at the first launch."""
 
     def __init__(self, description: TensorMap) -> None:
         self.description = description
@@ -66,14 +66,14 @@ class EncodedMap:
 
 
 def _span(description: TensorMap) -> int:
-    """The bytes from the start of the first element to the end of the last."""
+    """Return the number of bytes from the start of the first element to the end of the last."""
     outer = zip(description.shape[1:], description.strides, strict=True)
     return description.shape[0] * description.dtype.itemsize + sum((size - 1) * stride for size, stride in outer)
 
 
 @functools.cache
 def _driver() -> Any:
-    """Its functions keep the GIL, since those called here do not block."""
+    """Load the driver so that calls keep the GIL. The functions that this module calls do not block."""
     return ctypes.PyDLL("libcuda.so.1")
 
 

@@ -1,1 +1,1 @@
-"""Runs CUDA source on the CPU, under a sanitizer."""
+"""This target compiles the same CUDA source with a C++ compiler, and runs it on the CPU under a sanitizer."""

@@ -90,11 +90,12 @@ def load_kernel(runtime: Runtime, source: Source, device: Device) -> ctypes.CDLL
 
 
 def parameter_bytes(source: Source) -> list[int]:
-    """The size of each pointer and integer parameter."""
+    """Return the size of each pointer parameter and of each integer parameter."""
     return [8] * (source.inputs + source.outputs) + [8 if source.wide or source.is_batch else 4] * source.sizes
 
 
 def _entry(source: Source) -> str:
+    """Return the entry point that unpacks a launch's array of arguments and calls the kernel."""
     if source.is_batch:
         fits = f"static_assert(sizeof(Batch) == {sum(parameter_bytes(source))});"
         return f"{fits} FUSILE_ENTRY(::{source.name}(*(const Batch*)arguments))"
@@ -105,7 +106,7 @@ def _entry(source: Source) -> str:
 
 @functools.cache
 def _load_runtime(compiler: Compiler) -> Runtime:
-    """Once for each digest: kernels would not see the state of a second copy."""
+    """Build and load the runtime library. It is loaded only once, since kernels would not see a second copy's state."""
     facts = compiler, platform.libc_ver(), _FLAGS, sorted(_includes().items())
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()
     # Kernels find the loaded runtime by its soname, wherever the cache is, and no hook is a global symbol.
@@ -131,7 +132,10 @@ def _find_compiler(cxx: str) -> Compiler:
 
 @functools.cache
 def _includes() -> dict[str, str]:
-    """The headers that NVRTC gets and the emulator's own files, whose twins replace the headers of inline PTX."""
+    """Return NVRTC's headers and the emulator's own files.
+
+    The emulator's C++ versions replace those with inline PTX.
+    """
     own = Path(__file__).with_name("include").iterdir()
     return headers() | {path.name: path.read_text(encoding="utf-8") for path in own}
 

@@ -1,4 +1,4 @@
-"""The launches that a GPU refuses."""
+"""Finds the launches that a GPU would refuse, so that the emulator refuses them too."""
 
 import math
 import re

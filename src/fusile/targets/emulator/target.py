@@ -23,7 +23,10 @@ _running = threading.Lock()  # the runtime keeps the state of a launch in global
 
 @dataclass(frozen=True)
 class Emulator:
-    """A `Target` that behaves like `device`. `seed` picks the order in which blocks and threads run."""
+    """An `Emulator` is a `Target` that behaves like `device`.
+
+    `seed` picks the order in which blocks and threads run.
+    """
 
     device: Device = H100
     seed: int = 0
@@ -118,7 +121,7 @@ def _encode(tensor_map: TensorMap, tensor: torch.Tensor) -> _TensorMap:
 
 
 def _on_whole_elements(t: torch.Tensor) -> torch.Tensor:
-    """Weights that are mapped from a file may start at any byte, which no tensor on a GPU does."""
+    """Copy a tensor that is not aligned to its element size. Weights mapped from a file may not be, unlike on a GPU."""
     return flattened(t).clone() if t.data_ptr() % t.itemsize else t
 
 

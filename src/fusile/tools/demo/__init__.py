@@ -1,1 +1,1 @@
-"""`fusile demo`: a small transformer, trained through Fusile and checked against eager."""
+"""Implements `fusile demo`, which trains a small transformer through Fusile and checks it against eager."""

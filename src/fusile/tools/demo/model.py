@@ -1,4 +1,4 @@
-"""A Llama-style transformer in plain PyTorch. Nothing in it knows of Fusile."""
+"""Defines a Llama-style transformer in plain PyTorch, with nothing in it that is specific to Fusile."""
 
 from dataclasses import dataclass
 
@@ -33,7 +33,7 @@ class RMSNorm(nn.Module):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """The rotary position embedding."""
+    """Apply the rotary position embedding."""
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin
 
@@ -80,6 +80,6 @@ class Transformer(nn.Module):
 
 
 def counting_batch(size: Size, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Tokens that count upwards, and the successor of each: a task that is learnt in a few steps."""
+    """Return tokens that count upwards, and the successor of each. A model learns this task in a few steps."""
     tokens = (torch.randint(size.vocabulary, (size.batch, 1)) + torch.arange(size.length)) % size.vocabulary
     return tokens.to(device), ((tokens + 1) % size.vocabulary).to(device)

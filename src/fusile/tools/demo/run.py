@@ -1,4 +1,4 @@
-"""The steps of the demo, in order."""
+"""Runs the steps of the demo in order."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ STEPS = 5
 
 
 def run_demo() -> None:
-    """Raises a FusileError if a tool is missing, if the environment holds a bad option, or if a result is wrong."""
+    """Run the demo. Raise FusileError if a tool is missing, an option is invalid, or a result is wrong."""
     console = Console(highlight=False)
     nvrtc.version()  # fail now, and not after compiling
     try:
@@ -70,7 +70,7 @@ def run_demo() -> None:
 
 
 def _registers(recording: Recording) -> dict[str, int]:
-    """For the source of each kernel, the registers that one thread uses."""
+    """Map the source of each kernel to the number of registers that one thread uses."""
     runners = (runner for _, graph in recording for runner in graph.runners.values() if not runner.failure)
     return {text: cubin.result().registers for text, cubin in compile_cubins(runners).items()}
 

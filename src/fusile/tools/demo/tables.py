@@ -1,4 +1,4 @@
-"""The tables that the demo prints."""
+"""Builds the tables that the demo prints."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,7 +10,7 @@ from fusile.tools.explanation.report import Explanation
 
 
 def kernel_table(explanation: Explanation, registers: Mapping[str, int]) -> Table:
-    """`registers` is keyed by a kernel's source."""
+    """Build the table of generated kernels. `registers` is keyed by a kernel's source."""
     table = _table("Generated kernels", "Pass", _numbers("Runs"), "Ops fused", _numbers("Registers"))
     for graph in explanation.graphs:
         for k, segment in enumerate(graph.segments):

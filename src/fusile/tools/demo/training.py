@@ -14,7 +14,7 @@ from fusile.errors import FusileError
 Forward = Callable[..., Tensor]
 
 LEARNING_RATE = 1e-3
-ROUNDING = 2**-8  # of one bf16 value; eager may come closer than this by luck
+ROUNDING = 2**-8  # the relative rounding error of bf16; eager may come closer than this by luck
 TIMED_ROUNDS = 5
 STEPS_PER_ROUND = 10
 
@@ -23,7 +23,8 @@ STEPS_PER_ROUND = 10
 class TrainingStep:
     loss: float
     eager_loss: float
-    errors: dict[str, tuple[float, float]]  # of the loss and each gradient against fp32: Fusile's, and eager's
+    # For the loss and each gradient, this holds Fusile's and eager's relative error against fp32.
+    errors: dict[str, tuple[float, float]]
 
     def check(self) -> None:
         for name, (ours, eager) in self.errors.items():
@@ -36,7 +37,10 @@ class TrainingStep:
 
 
 def train(model: nn.Module, compiled: Forward, batch: Sequence[Tensor], steps: int) -> Iterator[TrainingStep]:
-    """The copies take the model's weights before each step, or rounding alone would drive them apart."""
+    """Train the model, and yield each step's errors.
+
+    The eager copies take the model's weights before each step. Otherwise rounding alone would drive them apart.
+    """
     eager, wide = copy.deepcopy(model), copy.deepcopy(model).float()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE)
     for _ in range(steps):
@@ -49,7 +53,7 @@ def train(model: nn.Module, compiled: Forward, batch: Sequence[Tensor], steps: i
 
 
 def gpu_milliseconds(model: nn.Module, forward: Forward, batch: Sequence[Tensor]) -> float:
-    """The wall time of a forward and a backward pass, in the median round."""
+    """Return the wall time of one forward and backward pass, as the median over several rounds."""
 
     def one_round() -> float:
         torch.cuda.synchronize()

@@ -1,1 +1,1 @@
-"""Takes composite ATen ops apart while tracing, before the partitioner chooses what to save."""
+"""This package decomposes composite ATen ops during tracing, before the partitioner chooses what to save."""

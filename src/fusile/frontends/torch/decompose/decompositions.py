@@ -1,6 +1,6 @@
-"""The composites that are taken apart while tracing, so that the partitioner can choose what to save.
+"""Decomposes softmax, losses and norms during tracing, so that the partitioner can choose which parts to save.
 
-Each computes in the arithmetic type and rounds once, and keeps the types and layouts of eager's results.
+Each decomposition computes in the arithmetic type and rounds once. It keeps the types and layouts of eager's results.
 """
 
 import functools
@@ -29,7 +29,7 @@ _VIEW_SCATTERS = (
 
 
 def decompositions(options: Options) -> dict[Any, Callable[..., Any]]:
-    """The table for tracing."""
+    """Return the decomposition table for AOTAutograd."""
     table = {op: functools.partial(entry.attempt, options, op) for op, entry in DECOMPOSITIONS.items()}
     return table | {op: functools.partial(_scatter_into_a_copy, op) for op in _VIEW_SCATTERS}
 
@@ -198,7 +198,10 @@ def _per_channel(values: Tensor, rank: int) -> Tensor:
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, per_channel: bool = False) -> Tensor:
-    """`x` is wide. Operands are left to type promotion where it can widen them: each traced op adds compile time."""
+    """Apply a norm's weight and bias to `x`, which has the arithmetic type.
+
+    The parameters are widened by type promotion and not by casts, since each traced op adds compile time.
+    """
     rank = x.dim() if per_channel else 0
     scale, shift = (None if t is None else _per_channel(t, rank) for t in (weight, bias))
     x = x if scale is None else x * scale
@@ -206,11 +209,14 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, per_channel: 
 
 
 def _statistics_type(x: Tensor, parameter: Tensor | None, on_gpu: torch.dtype) -> torch.dtype:
-    return on_gpu if x.device.type != "cpu" else x.dtype if parameter is None else parameter.dtype
+    """Return the type in which eager returns a norm's mean and rstd, which differs between the CPU and CUDA."""
+    if x.device.type != "cpu":
+        return on_gpu
+    return x.dtype if parameter is None else parameter.dtype
 
 
 def _takes_parameters(x: Tensor, count: int, *parameters: Tensor | None) -> bool:
-    """Whether eager's layer norm and group norm take this weight and bias. Their meta functions do not check."""
+    """Return whether eager's layer and group norms accept this weight and bias. Their meta functions do not check."""
     given = [t for t in parameters if t is not None]
     mixes = x.device.type == "cpu"  # only there may a 16-bit input have fp32 parameters
     types = {t.dtype for t in given}
@@ -331,7 +337,7 @@ def _normalize_channels(x: Tensor, mean: Tensor, rstd: Tensor) -> Tensor:
 
 
 def _train_batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
-    """The op's three results, then the unrounded mean and variance."""
+    """Return the op's three results as a tuple, and then the unrounded mean and variance."""
     variance, mean = torch.var_mean(_wide(x), _other_axes(x, 1), correction=0)
     rstd = (variance + eps).rsqrt()
     y = _affine(_normalize_channels(x, mean, rstd), weight, bias, per_channel=True)
@@ -393,7 +399,7 @@ def _cudnn_batch_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """Only inference mode gets here: otherwise PyTorch makes this op a native one, before autograd."""
+    """Decompose the op in inference mode. In any other mode, PyTorch has replaced it by the native op already."""
     if training or mean is None or variance is None:
         return NotImplemented
     y = _frozen_batch_norm(x, weight, bias, mean, variance, momentum, eps)[0]

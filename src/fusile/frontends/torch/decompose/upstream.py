@@ -1,4 +1,4 @@
-"""The ops that PyTorch's own decompositions take apart: those that give eager's numbers, special values included."""
+"""Registers those of PyTorch's own decompositions that give eager's numbers, including for NaN and infinities."""
 
 import functools
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def _upstream(overload: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_traced(results: Any, overload: Any, *args: Any, **kwargs: Any) -> Any:
-    """`results` as new tensors with the types and strides of the op's own, which later views rely on."""
+    """Return `results` as new tensors with the types and strides of the op's own results, which later views rely on."""
 
     def conform(x: Tensor, like: Tensor) -> Tensor:
         x = x.to(like.dtype)
@@ -69,11 +69,12 @@ for _names, _integers in (_FOR_FLOATS, False), (_FOR_ALL, True):
 
 @decomposes(aten.binary_cross_entropy.default)
 def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's decomposition leaves out the checks of its kernels."""
+    """Use PyTorch's decomposition, with the range checks that its kernels make and that the decomposition omits."""
     return _upstream(aten.binary_cross_entropy.default, as_probabilities(x), as_probabilities(target), *args, **kwargs)
 
 
-# PyTorch's forms of these turn a dynamic size into a float that no kernel can take, or lose a NaN or small values.
+# PyTorch's decompositions of these gradients either turn a dynamic size into a float that no kernel can take, or lose a
+# NaN or small values.
 _SLOPES: dict[Any, Callable[..., Tensor]] = {
     aten.mse_loss_backward.default: lambda x, y: 2 * (x - y),
     aten.huber_loss_backward.default: lambda x, y, delta: (x - y).clamp(-delta, delta),
