@@ -34,7 +34,7 @@ _DRY_RUN_NAMES = """index_add index_copy index_fill index_put index_select gathe
     binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss"""
 _HAS_DRY_RUN = frozenset(_DRY_RUN_NAMES.split())
 _LARGEST_KEPT_SIZE = 3  # ops treat small sizes specially: 1 broadcasts, and a cross product needs 3
-_MOST_ELEMENTS = 1 << 16  # of a stand-in; only a tensor of very many axes has more, and it gets no dry run
+_MOST_ELEMENTS = 1 << 16  # only a stand-in with very many axes has more, and it gets no dry run
 
 _VIEWS_OF_SCATTERS: dict[Any, Any] = {
     aten.select_scatter.default: aten.select.int,
@@ -47,7 +47,7 @@ _FILL_VALUES = ("value", "fill_value", "s")  # ATen's names for a scalar that be
 
 
 def is_suspect(node: Node) -> bool:
-    """Whether eager may raise an error for this node of an ATen graph."""
+    """Return whether eager may raise an error for this node of an ATen graph."""
     for scalar, least, greatest in narrowed_scalars(node):
         if is_too_large(scalar) or not least <= _example(scalar) <= greatest:
             return True
@@ -82,7 +82,7 @@ def _cuts_too_much(x: torch.Tensor, amounts: Sequence[int]) -> bool:
 
 
 def narrowed_scalars(node: Node) -> Iterator[tuple[Any, float, float]]:
-    """Yields each scalar that the op converts to its tensors' type, with the least and greatest value of that type.
+    """Yield each scalar that the op converts to its tensors' type, with the least and greatest value of that type.
 
     Arithmetic on floats converts no scalar in this way: `x * 1e9` is computed in fp32, even if `x` is fp16.
     A constant for an integer type is left out too, since `Site.constant` refuses one that does not fit.
@@ -102,7 +102,7 @@ def narrowed_scalars(node: Node) -> Iterator[tuple[Any, float, float]]:
 
 
 def overflows(scalar: object, dtype: torch.dtype) -> bool:
-    """Whether `scalar` is a finite number that is too large for the floating-point type `dtype`."""
+    """Return whether `scalar` is a finite number that is too large for the floating-point type `dtype`."""
     if not isinstance(scalar, int | float) or not dtype.is_floating_point:
         return False
     return torch.finfo(dtype).max < abs(scalar) < math.inf
@@ -124,7 +124,7 @@ class _StandIn:
 
 @dataclass(frozen=True)
 class _DryRun:
-    """An op with small tensors for its arguments. Two that print alike are equal, so that 1 differs from True."""
+    """A `_DryRun` is an op with small tensors as arguments. It is compared by its text, so that 1 differs from True."""
 
     overload: Any
     text: str
@@ -132,7 +132,7 @@ class _DryRun:
 
 
 def fails_dry_run(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether the op raises an error on the CPU, for small tensors that stand in for the traced ones.
+    """Return whether the op raises an error on the CPU, for small tensors that stand in for the traced ones.
 
     The stand-ins keep the types, the ranks, and which sizes are equal or larger than others. For example, the shapes
     [4096, 512] and [512, 1] become [5, 4] and [4, 1].

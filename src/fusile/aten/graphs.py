@@ -1,4 +1,4 @@
-"""Reading and editing traced graphs."""
+"""Provides helpers for reading and editing traced ATen graphs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,12 +29,13 @@ def nodes_in(arguments: Any) -> list[Node]:
 
 
 def traced(node: Any) -> torch.Tensor:
+    """Return the fake tensor that a node was traced with."""
     value: torch.Tensor = node.meta["val"]
     return value
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    """The traced ones among its results."""
+    """Return the fake tensors among a node's results."""
     return [t for t in leaves(node.meta.get("val")) if isinstance(t, torch.Tensor)]
 
 
@@ -43,26 +44,28 @@ def storages_of(node: Node) -> list[torch.UntypedStorage]:
 
 
 def same_sizes(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether they are equal under the guards that exist."""
+    """Return whether two lists of sizes are equal under the existing guards. This adds no guard."""
     return len(first) == len(second) and all(map(tracing.known_equal, first, second))
 
 
 def fill_value(node: Any) -> float | None:
-    """The number in every element of a tensor that a factory made."""
+    """Return the number in every element of a tensor that a factory such as `full` made, or else None."""
     if node.target in _FULL:
         return node.args[-1] if isinstance(node.args[-1], int | float) else None
-    return 0 if node.target in _ZEROS else 1 if node.target in _ONES else None
+    if node.target in _ZEROS:
+        return 0
+    return 1 if node.target in _ONES else None
 
 
 def is_reshape(node: Any) -> bool:
-    """Whether the elements are those of the first argument, in the same row-major order."""
+    """Return whether the elements are those of the first argument, in the same row-major order."""
     if node.target is aten.slice.Tensor:
         return same_sizes(traced(node).shape, traced(node.args[0]).shape)
     return node.target in _RESHAPES
 
 
 def is_range(node: Any) -> bool:
-    """Whether the elements are the integers 0, 1, 2 and so on, in row-major order."""
+    """Return whether the elements are the integers 0, 1, 2 and so on, in row-major order."""
     while is_reshape(node):
         node = node.args[0]
     if node.target not in _RANGES or traced(node).dtype not in (torch.int32, torch.int64):
@@ -71,13 +74,13 @@ def is_range(node: Any) -> bool:
 
 
 def counts_along(node: Any, shape: Sequence[int], axis: int) -> bool:
-    """Whether `node`, broadcast to `shape`, holds each element's position along `axis`."""
+    """Return whether `node`, broadcast to `shape`, holds each element's position along `axis`."""
     lying = [n if k == axis else 1 for k, n in enumerate(shape)]
     return is_range(node) and same_sizes(padded_shape(node, len(shape)), lying)
 
 
 def padded_shape(node: Any, rank: int) -> list[int]:
-    """The shape with the leading ones that broadcasting adds."""
+    """Return the node's shape, with the leading ones that broadcasting to `rank` axes adds."""
     return [*[1] * (rank - traced(node).dim()), *traced(node).shape]
 
 

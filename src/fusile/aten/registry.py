@@ -1,7 +1,16 @@
-"""The registries of rules, which write an ATen op in the tensor IR, and of decompositions into other ATen ops.
+"""Holds the registries of rules and of decompositions.
 
-A rule takes a `Site` and then the op's arguments, with tensors as `Tensor`s and symbolic sizes as `Expr`s. It
-returns the result, or yields several one by one; the caller broadcasts, rounds and lays them out.
+A *rule* translates one ATen op into the tensor IR. It takes a `Site`, and then the op's arguments, with each tensor as
+a `Tensor` and each symbolic size as an `Expr`:
+
+    @rule("frac")
+    def _frac(s: Site, x: Tensor) -> Tensor:
+        return s.apply("sub", x, s.apply("trunc", x))
+
+A rule returns its result, or yields several one by one. The caller broadcasts, rounds and lays them out. A rule raises
+`Unsupported` for a form that must run as a call.
+
+A *decomposition* rewrites an op into other ATen ops during tracing, so that the partitioner sees its parts.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +37,7 @@ NO_REDUCTION, MEAN = 0, 1  # as ATen numbers the `reduction` of a loss
 
 
 class Unsupported(Exception):
-    """This form of the op is to run as a call. The message is the reason that the user sees."""
+    """A rule raises this when the op must run as a call. The message is the reason that the user sees."""
 
     def __init__(self, form: str = "", reason: str = NO_FORM) -> None:
         super().__init__(f"{reason} {form}".strip())
@@ -37,7 +46,9 @@ class Unsupported(Exception):
 @dataclass(frozen=True)
 class AtenRule:
     write: Callable[..., Any]
-    alias: bool  # each result is a view of the first argument, written as one index map, or is laid out already
+    # If this is set, each result is either a view of the first argument, written as one index map, or is laid out
+    # already.
+    alias: bool
 
 
 RULES: dict[str, AtenRule] = {}
@@ -45,11 +56,13 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def rule(names: str, alias: bool = False) -> Callable[[_F], _F]:
-    """Registers a function for the overloads named, such as "neg add.Tensor prims.fma.default"."""
+    """Register a function as the rule for the named overloads, such as "neg add.Tensor prims.fma.default"."""
 
     def register(function: _F) -> _F:
         for name in names.split():
-            full = (f"aten.{name}.default", f"aten.{name}", name)[name.count(".")]
+            full = name if "." in name else f"{name}.default"
+            if full.count(".") == 1:
+                full = f"aten.{full}"
             RULES[full] = AtenRule(function, alias)
         return function
 
@@ -62,7 +75,10 @@ class Decomposition:
     integers: bool  # also for integers and bool
 
     def attempt(self, options: Options, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """An op stays whole where its parts would not be generated. Its first tensor decides, or else its device."""
+        """Decompose the op, or return NotImplemented if its parts would not be generated.
+
+        The op's first tensor decides that. For a factory, the type and the device that it names decide.
+        """
         first = next((x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)), None)
         if first is None:
             first = torch.empty((), dtype=kwargs.get("dtype"), device=kwargs.get("device"))
@@ -77,7 +93,7 @@ DECOMPOSITIONS: dict[Any, Decomposition] = {}
 
 
 def decomposes(*overloads: Any, integers: bool = False) -> Callable[[_F], _F]:
-    """Registers a function that takes these ATen overloads apart while tracing, before the partitioner."""
+    """Register a function that decomposes these ATen overloads during tracing, before the partitioner runs."""
 
     def register(function: _F) -> _F:
         DECOMPOSITIONS.update(dict.fromkeys(overloads, Decomposition(function, integers)))
@@ -88,7 +104,7 @@ def decomposes(*overloads: Any, integers: bool = False) -> Callable[[_F], _F]:
 
 @dataclass(frozen=True)
 class Site:
-    """The node that is being translated."""
+    """A `Site` is the node that is being translated, with the IR builder and the node's traced shapes and type."""
 
     b: Builder
     sizes: Sizes
@@ -104,17 +120,18 @@ class Site:
 
     @property
     def wide(self) -> torch.dtype:
+        """Return the arithmetic type of the result, which is fp32 for a narrower float."""
         return arithmetic_type(self.dtype)
 
     def apply(self, name: str, *operands: Operand, dtype: torch.dtype | None = None) -> Tensor:
-        """A function of the table, rounded to `dtype` or else to the type of the node's result."""
+        """Apply a function of ir/functions.py, and round to `dtype`, which by default is the type of the result."""
         dtype = dtype or self.dtype
         if not FUNCTIONS[name].rule.admits(dtype):
             raise Unsupported(f"for {short_name(dtype)}")
         return self.b.apply(name, *operands, dtype=dtype)
 
     def operand(self, x: Argument, dtype: torch.dtype | None = None) -> Operand:
-        """`x` in `dtype`, or else in the type of the node's result, and ready to broadcast to that result."""
+        """Convert `x` to `dtype`, by default the result's type, and prepare it to broadcast to the result's shape."""
         dtype = dtype or self.dtype
         if isinstance(x, Tensor):
             return self.b.cast(self.fit(x, self.shape), dtype)
@@ -130,7 +147,7 @@ class Site:
         return constant(x, dtype)
 
     def fit(self, x: Tensor, shape: Shape) -> Tensor:
-        """`x` with extents that are either 1 or the very expressions that end `shape`."""
+        """Return a view of `x` whose extents are either 1 or the same expressions as the last ones of `shape`."""
         ends = shape[len(shape) - len(x.shape) :]
         fitted = tuple(ONE if n is ONE else m for n, m in zip(x.shape, ends, strict=True))
         return self.broadcast(x, fitted)
@@ -139,7 +156,7 @@ class Site:
         return x if x.shape == shape else self.expand(x, shape)
 
     def expand(self, x: Tensor, shape: Shape) -> Tensor:
-        """Sizes may be written differently where a guard makes them equal, or makes that of `x` 1."""
+        """Broadcast `x` to `shape`. A guard may make two different expressions equal, or make a size of `x` 1."""
         added = len(shape) - len(x.shape)
 
         def position(i: Expr, n: Expr, m: Expr) -> Expr:

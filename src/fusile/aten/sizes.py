@@ -1,4 +1,4 @@
-"""PyTorch's symbolic sizes become integer expressions. Nothing here adds a guard."""
+"""Converts PyTorch's symbolic sizes to the IR's integer expressions. Nothing here adds a guard."""
 
 import functools
 import math
@@ -17,10 +17,7 @@ _LONGEST_FORMULA = 512  # symbols and numbers, when it is written out
 
 
 def is_too_large(value: object) -> bool:
-    """Whether it is a symbolic integer that is left to Python, because of its value or the length of its formula.
-
-    integer_guards.py sees that the others stay small.
-    """
+    """Return whether this is a symbolic integer that only Python can hold. integer_guards.py bounds the others."""
     if not isinstance(value, torch.SymInt):
         return False
     return is_too_long(tracing.formula(value)) or abs(tracing.example_value(value) or 0) > LARGEST_SIZE
@@ -44,7 +41,7 @@ def _written_length(formula: Any) -> int:
 
 
 class Sizes:
-    """The size symbols of one graph."""
+    """`Sizes` holds the size symbols of one graph, with an example value for each in `hints`."""
 
     def __init__(self) -> None:
         self.hints: dict[Var, int] = {}
@@ -52,7 +49,7 @@ class Sizes:
         self._known: dict[Any, Expr] = {}  # by SymPy expression
 
     def find(self, size: Size) -> Expr | None:
-        """`size` in terms of the symbols bound so far, if that can be done."""
+        """Return `size` in terms of the symbols bound so far, or None if that cannot be done."""
         return const(size) if isinstance(size, int) else self._convert(tracing.formula(size))
 
     def find_all(self, sizes: Iterable[Size]) -> tuple[Expr, ...] | None:
@@ -60,7 +57,10 @@ class Sizes:
         return None if any(e is None for e in found) else tuple(e for e in found if e is not None)
 
     def is_dense(self, shape: Sequence[Expr], strides: Sequence[Expr]) -> bool:
-        """Of a traced layout, in whose strides PyTorch counts a size that may be zero as at least one."""
+        """Return whether a traced layout is dense.
+
+        In strides, PyTorch counts a size that may be zero as at least one.
+        """
         step = clamped_step = ONE
         for stride, n in sorted(zip(strides, shape, strict=True), key=lambda axis: [*map(self.example, axis)]):
             if n is not ONE and stride is not step and stride is not clamped_step:
@@ -69,9 +69,10 @@ class Sizes:
         return True
 
     def bind_missing(self, sizes: list[Size], least: list[int]) -> dict[int, Var]:
-        """New symbols, by position, that let all of `sizes` be found. The caller gives them their values.
+        """Create the symbols that are needed to express all of `sizes`, and return them by their positions in it.
 
-        Plain symbols go first, since the other sizes can then usually be computed.
+        The caller must give them their values at run time. Plain symbols are bound first: for the sizes [2 * s0, s0],
+        only s0 gets a symbol, and the other is computed from it.
         """
         symbolic = [(i, size) for i, size in enumerate(sizes) if isinstance(size, torch.SymInt)]
         symbolic.sort(key=lambda entry: not tracing.formula(entry[1]).is_Symbol)

@@ -1,4 +1,4 @@
-"""Which traced tensors kernels can handle, and the words for why an op runs as a call."""
+"""Decides which traced tensors kernels can handle, and words the reasons why an op runs as a call."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ _LIBRARY = ("mm", "mv", "dot", "attention", "sort", "topk", "histc", "linalg", "
 
 
 def storage_obstacle(t: torch.Tensor) -> str | None:
-    """Why the elements of `t` are not simply numbers at strided addresses."""
+    """Return why the elements of `t` are not plain numbers at strided addresses, or None if they are."""
     if t.layout != torch.strided or t.is_nested:
         return "not a strided tensor"
     if t.dtype not in C_NAMES:
@@ -29,7 +29,7 @@ def storage_obstacle(t: torch.Tensor) -> str | None:
 
 
 def obstacle(tensors: Sequence[torch.Tensor], options: Options) -> str | None:
-    """Why no kernel can work on these tensors together."""
+    """Return why no kernel can work on these tensors together, or None if one can."""
     for t in tensors:
         if problem := storage_obstacle(t):
             return problem
@@ -48,14 +48,14 @@ def obstacle(tensors: Sequence[torch.Tensor], options: Options) -> str | None:
 
 
 def without_scalars(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-    """The operands and results of a node, less the CPU's scalars that an op on a GPU takes in."""
+    """Return a node's operands and results, without the CPU scalars that an op on a GPU may take."""
     if not tensors or not tensors[-1].is_cuda:
         return tensors
     return [t for t in tensors if t.dim() or not t.is_cpu or storage_obstacle(t)]
 
 
 def kind_of_call(target: Any) -> str:
-    """The reason to give for a target that has no rule."""
+    """Return the reason to report for a target that has no rule."""
     name = tracing.aten_name(target)
     if name is None:
         return "higher-order op" if tracing.is_higher_order(target) else "runs on the host"
@@ -71,6 +71,7 @@ def kind_of_call(target: Any) -> str:
 
 
 def mutates(target: Any) -> bool:
+    """Return whether calling the target may write to one of its arguments."""
     name = tracing.aten_name(target)
     if name is None:
         return tracing.is_higher_order(target) and "functional" not in target.__name__

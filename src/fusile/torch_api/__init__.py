@@ -1,1 +1,1 @@
-"""All of Fusile's use of PyTorch's private API, so that a new PyTorch release breaks one package at most."""
+"""This package holds all of Fusile's use of PyTorch's private API, so that a new release breaks one package at most."""

@@ -1,4 +1,4 @@
-"""Flash attention, on [batch, heads, length, width], with what its gradient needs."""
+"""Calls flash attention and its gradient, on tensors of the shape [batch, heads, length, width]."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def flash(q: Tensor, k: Tensor, v: Tensor, p: float, causal: bool, scale: float | None) -> tuple[Tensor, ...]:
-    """The result, the log of each row's sum of exponentials, and the seed and the offset of its dropout."""
+    """Return the result, each row's logsumexp, and the seed and the offset of the dropout."""
     forward = torch.ops.aten._scaled_dot_product_flash_attention
     out, logsumexp, *_, seed, offset, _ = forward(q, k, v, p, causal, scale=scale)
     return out, logsumexp, seed, offset
@@ -16,7 +16,7 @@ def flash(q: Tensor, k: Tensor, v: Tensor, p: float, causal: bool, scale: float 
 def flash_backward(
     operands: Sequence[Tensor], p: float, causal: bool, seed: Tensor, offset: Tensor, scale: float | None
 ) -> Sequence[Tensor]:
-    """The gradients of the query, the key and the value."""
+    """Return the gradients of the query, the key and the value."""
     grad, q, k, v, out, logsumexp = operands
     logsumexp = logsumexp.contiguous()  # the kernel takes no strides for it, and does not check
     backward, lengths = torch.ops.aten._scaled_dot_product_flash_attention_backward, (q.shape[-2], k.shape[-2])

@@ -1,4 +1,4 @@
-"""The functional form in which a custom op that writes its arguments is traced.
+"""Handles the functional form in which a custom op that writes its arguments is traced.
 
 `write_row(cache[2], row)` becomes `auto_functionalized_v2(write_row, row=row, _all_bases=[cache], ...)`. That clones
 each base, calls the op on views of the clones, and returns the op's results followed by the clones.
@@ -15,7 +15,7 @@ from fusile.torch_api.tracing import aten_name
 
 
 def is_functional_call(node: Node) -> bool:
-    """Whether the node is such a call, of an operator that returns only single tensors of known sizes."""
+    """Return whether the node is such a call, of an operator that returns only single tensors of known sizes."""
     if getattr(node.target, "__name__", "") != "auto_functionalized_v2" or aten_name(node.args[0]) is None:
         return False
     is_plain = all(x is None or isinstance(x, torch.Tensor) for x in node.meta["val"])
@@ -27,7 +27,7 @@ def bases(call: Any) -> list[Node]:
 
 
 def base_of(node: Any) -> tuple[Node, int] | None:
-    """If the node is the new value of a base: the call that makes it, and the number of that base."""
+    """If the node is the new value of a base, return the call that makes it and the number of that base."""
     if node.target is not operator.getitem or not is_functional_call(call := node.args[0]):
         return None
     number = node.args[1] - (len(call.meta["val"]) - len(call.kwargs["_all_bases"]))
@@ -35,7 +35,7 @@ def base_of(node: Any) -> tuple[Node, int] | None:
 
 
 def trace_in_place(call: Any, in_place: Container[int]) -> Graph:
-    """A graph from the call's input nodes to its results, in which the op writes the bases of these numbers."""
+    """Return a graph from the call's input nodes to its results, in which the op writes the `in_place` bases."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2_dense
     from torch.fx.experimental.proxy_tensor import make_fx

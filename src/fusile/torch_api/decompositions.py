@@ -1,4 +1,4 @@
-"""PyTorch's own decompositions, and what it takes to hold one to its op."""
+"""Gives access to PyTorch's own decompositions, and helps to compare one's results with its op's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ def decomposition(overload: Any) -> Callable[..., Any]:
 
 
 def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The fake results of a function, while tracing, with no node added to the graph. The tracer knows none of them."""
+    """Call a function on fake tensors during tracing, without adding nodes. The tracer does not know its results."""
     from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     with disable_proxy_modes_tracing():

@@ -1,4 +1,4 @@
-"""The collectives that PyTorch traces."""
+"""Handles the functional collectives that PyTorch traces."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,24 +14,24 @@ _NAMESPACES = ("c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_
 
 
 def communicates(name: str) -> bool:
-    """Whether the op of that name exchanges data with other ranks, or waits for such an exchange."""
+    """Return whether the op of that name exchanges data with other ranks, or waits for such an exchange."""
     return name.partition(".")[0] in _NAMESPACES
 
 
 def has_nccl() -> bool:
-    """Whether the default group moves CUDA tensors with NCCL."""
+    """Return whether the default group moves CUDA tensors with NCCL."""
     return "cuda:nccl" in dist.get_backend_config()
 
 
 def arrived(x: Any) -> Any:
-    """`x`, or the plain tensor that it stands for once its collective has ended."""
+    """Return `x`. If it wraps the result of a collective, wait for that and return the plain tensor."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     return x.wait() if isinstance(x, AsyncCollectiveTensor) else x
 
 
 def started(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Callable[[], object]]:
-    """What one of COLLECTIVES returns, and a function that waits for it."""
+    """Start one of COLLECTIVES, and return its result with a function that waits for it."""
     result = collective(*args, **kwargs)
     tensors = result if isinstance(result, list) else [result]
     return result, lambda: [torch.ops._c10d_functional.wait_tensor.default(t) for t in tensors]

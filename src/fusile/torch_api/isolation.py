@@ -62,6 +62,6 @@ def call_in_isolation(
 
 
 def _compiled_code() -> dict[int, CodeType]:
-    """By identity, since code objects compare by value."""
+    """Return the code objects that Dynamo has compiled. They are keyed by identity, since they compare by value."""
     seen = (reference() for reference in convert_frame.input_codes.seen)
     return {id(code): code for code in seen if code is not None and _debug_get_cache_entry_list(code)}

@@ -1,11 +1,11 @@
-"""The current stream and device, and fast ways to allocate, check and call."""
+"""Provides the current stream and device, and fast ways to allocate tensors, check them and call operators."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-# empty_strided(sizes, strides, dtype). Sizes and strides must be tuples.
+# An `Allocator` is called like empty_strided(sizes, strides, dtype). The sizes and the strides must be tuples.
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 
@@ -23,26 +23,26 @@ assert_layout: Callable[..., object] = torch._C._dynamo.guards.assert_size_strid
 
 
 def same_kinds(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """A test that as many other tensors have these classes, devices, types, sizes and strides.
+    """Return a fast test of whether other tensors have the same classes, devices, types, sizes and strides.
 
-    It also says no if one is given twice, or if autograd or autocast is in another state than now.
+    The test also fails if one tensor is given twice, or if autograd or autocast is in another state than now.
     """
     guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check
 
 
 def direct(target: Callable[..., Any]) -> Callable[..., Any]:
-    """What calling `target` calls in turn, if it is an operator's overload."""
+    """Return the function behind an operator's overload, to skip a layer of Python. Return any other target itself."""
     return target._op if type(target) is torch._ops.OpOverload else target
 
 
 def is_wrapper(t: torch.Tensor) -> bool:
-    """Whether `t` is of a subclass that handles ops itself, and so may have no memory of its own."""
+    """Return whether `t` is of a subclass that handles ops itself, and so may have no memory of its own."""
     return type(t).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def allocator(device: torch.device) -> Allocator:
-    """`torch.empty_strided` on `device`, in half the host time."""
+    """Return a function that works like `torch.empty_strided` on `device`, in half the host time."""
 
     def anywhere(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
@@ -66,5 +66,5 @@ def allocator(device: torch.device) -> Allocator:
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
-    """A device-side assertion, for which the host does not wait."""
+    """Enqueue a device-side assertion, for which the host does not wait."""
     torch._assert_async(condition, message)

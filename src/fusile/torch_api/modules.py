@@ -1,4 +1,4 @@
-"""The insides of `nn.Module`."""
+"""Reads and copies the private state of `nn.Module`, such as its hooks."""
 
 import copy
 from typing import Any
@@ -21,24 +21,24 @@ _STATE_HOOKS = (
 
 
 def without_parameters(module: nn.Module) -> Any:
-    """A shallow copy that lacks the module's own parameters. Its children keep theirs."""
+    """Return a shallow copy that lacks the module's own parameters. Its children keep theirs."""
     bare = copy.copy(module)
     vars(bare)["_parameters"] = {}
     return bare
 
 
 def has_call_hooks(module: nn.Module) -> bool:
-    """Whether any hook runs around the module's forward or backward pass."""
+    """Return whether any hook runs around the module's forward or backward pass."""
     return any(vars(module)[name] for name in _CALL_HOOKS)
 
 
 def has_state_hooks(module: nn.Module) -> bool:
-    """Whether any hook runs when the module's `state_dict` is made or loaded."""
+    """Return whether any hook runs when the module's `state_dict` is made or loaded."""
     return any(vars(module)[name] for name in _STATE_HOOKS)
 
 
 def take_over(replacement: nn.Module, original: nn.Module) -> None:
-    """Gives `replacement` the forward and backward hooks of `original`, and the attributes and children that it lacks.
+    """Give `replacement` the forward and backward hooks of `original`, and the attributes and children that it lacks.
 
     The two modules share the tables of hooks, so that the handle of an old hook still removes it.
     """

@@ -29,7 +29,7 @@ class OpaqueBody:
 
 
 def bodies_of(nodes: Sequence[Node]) -> dict[Node, OpaqueBody | None]:
-    """The body of each opaque call among the nodes, which are in order. It is None if the function raised."""
+    """Return the body of each opaque call among `nodes`, which must be in order. It is None if the function raised."""
     bodies: dict[Node, OpaqueBody | None] = {}
     is_recording = torch.is_grad_enabled()
     autocasts: list[Any] = []
@@ -107,7 +107,8 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         is_data = func == torch.Tensor.data.__get__  # type: ignore[attr-defined]
         node = self._note(self.graph.call_function(torch.detach if is_data else func, *operands), result)
-        for k, t in enumerate(result) if isinstance(result, list | tuple) else ():
-            if isinstance(t, torch.Tensor):
-                self._note(self.graph.call_function(operator.getitem, (node, k)), t)
+        if isinstance(result, list | tuple):
+            for k, t in enumerate(result):
+                if isinstance(t, torch.Tensor):
+                    self._note(self.graph.call_function(operator.getitem, (node, k)), t)
         return result

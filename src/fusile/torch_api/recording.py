@@ -1,4 +1,4 @@
-"""What CUDA graphs need to know of PyTorch, such as which inputs stay put."""
+"""Provides what CUDA graphs need to know from PyTorch, such as which inputs keep their addresses."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,21 +9,21 @@ copy_each: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object] = 
 
 
 def static_inputs() -> list[int]:
-    """The positions of parameters, buffers and marked tensors in the forward or inference graph being compiled."""
+    """Return the positions of parameters, buffers and marked tensors among the inputs of the current graph."""
     context = torch._guards.TracingContext.try_get()
     return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
 
 
 def reveals_a_size(node: Node) -> bool:
-    """Whether the node's result has a size or a number that tracing could not know."""
+    """Return whether the node's result has a size or a number that tracing could not know."""
     return bool(node.meta.get("unbacked_bindings"))
 
 
 def is_dense(t: torch.Tensor) -> bool:
-    """Whether the elements fill their span, each at an address of its own."""
+    """Return whether the elements fill their span, each at an address of its own."""
     return bool(torch.ops.aten.is_non_overlapping_and_dense(t))
 
 
 def release_blas_workspaces() -> None:
-    """cuBLAS allocates them again when it next runs."""
+    """Free cuBLAS's workspaces. It allocates them again when it next runs."""
     torch._C._cuda_clearCublasWorkspaces()

@@ -1,4 +1,4 @@
-"""The safety net around a whole graph: outside strict mode, one that cannot be compiled runs without Fusile."""
+"""Provides the fallback for a whole graph. Outside strict mode, one that cannot be compiled runs without Fusile."""
 
 import copy
 import warnings
@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 
 def compile_or_run_in_eager(build: Callable[[], Function], gm: GraphModule, options: Options) -> Function:
-    """Compiles Dynamo's graph with `build`, or else returns a function that runs it as eager would.
+    """Compile Dynamo's graph with `build`, or else return a function that runs it as eager would.
 
     The failure may be the user's own error, which tracing has met early. Eager then raises it in its usual place.
     """
@@ -28,9 +28,9 @@ def compile_or_run_in_eager(build: Callable[[], Function], gm: GraphModule, opti
 
 
 def compile_or_run_through_aten(build: Callable[[], BoxedFunction], gm: GraphModule, options: Options) -> BoxedFunction:
-    """Compiles a backward graph with `build`, or else returns a function that calls its ATen ops one by one.
+    """Compile a backward graph with `build`, or else return a function that calls its ATen ops one by one.
 
-    Eager is no choice here, because the compiled forward pass may have run already.
+    It cannot fall back to eager, because the compiled forward pass may have run already.
     """
 
     def through_aten(arguments: list[Any]) -> list[Any]:
@@ -42,7 +42,7 @@ def compile_or_run_through_aten(build: Callable[[], BoxedFunction], gm: GraphMod
 def _attempt(
     build: Callable[[], Function], gm: GraphModule, options: Options, what: str, outcome: str
 ) -> Function | None:
-    """If `build` fails, this warns, undoes whatever it did to the graph, and returns None."""
+    """Call `build`. If it fails, warn, undo whatever it did to the graph, and return None."""
     if options.strict:
         return build()
     originals = {module: copy.deepcopy(module.graph) for module in gm.modules() if isinstance(module, GraphModule)}

@@ -1,4 +1,4 @@
-"""Which op and which line of the user's code a node came from."""
+"""Finds the op and the line of the user's code that a node came from."""
 
 import functools
 import os
@@ -21,7 +21,7 @@ def origin_of(node: torch.fx.Node) -> Origin:
 
 @functools.lru_cache(1024)
 def _source_line(stack_trace: str) -> str:
-    """The innermost frame outside PyTorch itself."""
+    """Return the innermost frame outside PyTorch, as "file:line: code"."""
     frames = _FRAME.findall(stack_trace)
     frames = [frame for frame in frames if not frame[0].startswith(_PYTORCH)] or frames
     if not frames:

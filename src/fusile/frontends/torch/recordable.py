@@ -1,4 +1,4 @@
-"""Whether an ATen graph can be replayed as a CUDA graph, and what that does with each of its inputs."""
+"""Decides whether an ATen graph can be replayed as a CUDA graph, and how a replay must treat each input."""
 
 from typing import Any
 
@@ -19,16 +19,19 @@ from fusile.torch_api import distributed, recording, tracing
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _WRAPPERS = ("auto_functionalized", "triton_kernel_wrapper")  # the higher-order ops that only launch
-_SYNCING = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "_fused_moving_avg_obs_fq_helper")  # but untagged
-_TAKE_SCALARS = ("aten._foreach_", "aten.fill", "aten.masked_fill")  # by value, as pointwise ops do
+# These ops synchronize with the host, although they have no tag that says so.
+_SYNCING = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "_fused_moving_avg_obs_fq_helper")
+# Like pointwise ops, these take a CPU scalar by value, and do not copy it to the device.
+_TAKE_SCALARS = ("aten._foreach_", "aten.fill", "aten.masked_fill")
 _GROUPED_MM, _OUR_GROUPED_MM = "aten._grouped_mm.default", "fusile.grouped_matmul.default"
 _GROUPED_KERNEL_MAJORS = (9, 10)  # the compute capabilities for which PyTorch has a grouped matmul kernel
 
 
 def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) -> BoxedFunction:
-    """`compiled.run`, through CUDA graphs if that is safe.
+    """Return `compiled.run`, wrapped to replay CUDA graphs if that is safe.
 
-    `static` names the values whose addresses seldom change. A forward graph fills it, for its backward graph too.
+    `static` names the values whose addresses seldom change, such as parameters. A forward graph adds to it, so that its
+    backward graph knows which saved tensors those are.
     """
     devices = {t.device for node in graph.nodes for t in tensors_of(node)}
     device = min(devices, key=lambda d: (d.type != "cuda", d.type == "cpu"), default=torch.device("cpu"))
@@ -48,6 +51,7 @@ def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) 
 
 
 def signature(graph: Graph, device: torch.device, static: set[str]) -> Signature:
+    """Classify the graph's inputs and results for a recording. A static or pinned input is used in place."""
     bases = aliased_inputs(graph)
     pinned = {base for node in graph.nodes for argument in _pinned(node) for base in bases[argument]}
     roles: dict[str, list[int]] = {role: [] for role in ("in_place", "copied", "measured", "numbers", "scalars")}
@@ -58,9 +62,12 @@ def signature(graph: Graph, device: torch.device, static: set[str]) -> Signature
         elif isinstance(value, Tensor):
             stays = node.name in static or node in pinned
             varies = any(isinstance(n, torch.SymInt) for n in (*value.shape, *_strides(value)))
-            if node.users:
-                roles["scalars" if value.device != device else "in_place" if stays else "copied"].append(i)
-            if varies or i in roles["copied"][-1:]:
+            is_copied = bool(node.users) and value.device == device and not stays
+            if is_copied:
+                roles["copied"].append(i)
+            elif node.users:
+                roles["in_place" if value.device == device else "scalars"].append(i)
+            if varies or is_copied:
                 roles["measured"].append(i)
     results: Any = graph.output_node().args[0]
     fresh = [i for i, node in enumerate(results) if isinstance(node, Node) and tensors_of(node) and not bases[node]]
@@ -68,7 +75,7 @@ def signature(graph: Graph, device: torch.device, static: set[str]) -> Signature
 
 
 def obstacle(graph: Graph, device: torch.device, called: set[Any]) -> str | None:
-    """Why a replay would not do what a run does. `called` has the targets that run as calls."""
+    """Return why a replay would differ from a run, or None. `called` holds the targets that run as calls."""
     bases = aliased_inputs(graph)
     for node in graph.nodes:
         if node.op == "placeholder" and not node.users:
@@ -111,7 +118,8 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
     if not operators:
         return None
     given = [t for argument in node.all_input_nodes for t in tensors_of(argument)]
-    reads_device, reads_host = (any((t.device == device) is wanted for t in given) for wanted in (True, False))
+    reads_device = any(t.device == device for t in given)
+    reads_host = any(t.device != device for t in given)
     writes_host = any(t.device != device for t in tensors_of(node))
     built_in = name.startswith(("aten.", "prims."))
     arguments = tracing.named_arguments(node) if built_in else {}
@@ -137,7 +145,7 @@ def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dic
 
 
 def _reads_offsets_on_host(node: Node, device: torch.device) -> bool:
-    """Whether the library runs this grouped matmul as a loop of matmuls, whose bounds it copies from the GPU."""
+    """Return whether the library runs this grouped matmul as a loop of matmuls, whose bounds it copies from the GPU."""
     rows, matrices = (tensors_of(operand)[0] for operand in nodes_in(node.args[:2]))
     if rows.dim() == matrices.dim() == 3:  # a batched matmul, which has no offsets
         return False
@@ -154,7 +162,7 @@ def _strides(t: Tensor) -> tuple[int, ...]:
 
 
 def _pinned(node: Node) -> list[Node]:
-    """The arguments that no copy can stand for: the node may write them, or address the memory around them."""
+    """Return the arguments that cannot be copied for a replay: the node may write them, or address around them."""
     name = tracing.aten_name(node.target)
     if name and "as_strided" in name:
         return nodes_in(node.args[0])

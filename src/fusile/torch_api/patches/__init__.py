@@ -1,1 +1,4 @@
-"""Every change that Fusile makes to PyTorch. `mechanism.py` applies them, and each other file has one purpose."""
+"""This package holds every change that Fusile makes to PyTorch.
+
+`mechanism.py` applies the patches in the other files.
+"""

@@ -1,4 +1,4 @@
-"""Sets aside what Dynamo and AOTAutograd do wrongly about inputs that share memory."""
+"""Works around what Dynamo and AOTAutograd get wrong about inputs that share memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,12 +13,14 @@ from fusile.torch_api.tracing import example_of
 
 @dataclass
 class Changes:
+    """`Changes` lists the inputs that a traced function writes."""
+
     inputs: set[InputKey | None] = field(default_factory=set)  # whose elements the function changes
     late: set[InputKey | None] = field(default_factory=set)  # those of them that are written only after the graph
 
 
 def inputs_apart(changes: Changes) -> Patch:
-    """Traces as if no inputs overlapped, where AOTAutograd would assume their present offsets of every later call."""
+    """Trace as if no inputs overlapped. AOTAutograd would assume their present offsets for every later call."""
     from torch._functorch._aot_autograd.runtime_wrappers import AOTSyntheticBaseWrapper
 
     def merge_nothing(
@@ -36,9 +38,10 @@ def inputs_apart(changes: Changes) -> Patch:
 
 
 def restore_size_symbols(gm: torch.fx.GraphModule, inputs: Sequence[Any]) -> None:
-    """An input that is the base of a later one is recorded again as that.
+    """Keep the size symbols of an input that is also the base of a later input.
 
-    AOTAutograd would take that record, and make new symbols, for which Dynamo could write no guard.
+    Dynamo records such an input a second time, as that base. AOTAutograd would use the second record and make new
+    symbols, for which Dynamo could write no guard.
     """
     context: Any = torch._guards.TracingContext.try_get()
     records = (context and context.fake_mode.shape_env.tracked_fakes) or ()

@@ -24,7 +24,7 @@ _MATMULS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, at
 
 
 class BackwardAutocast:
-    """The choice for one graph."""
+    """Chooses the backward pass's autocast for one graph."""
 
     def __init__(self) -> None:
         self._is_off = True
@@ -36,7 +36,7 @@ class BackwardAutocast:
         return Attribute(type(config), "backward_pass_autocast", self._choose, has_backward)
 
     def check(self, joint: Graph) -> None:
-        """Raises if the backward pass that was traced with autocast off could not run."""
+        """Raise if the backward pass that was traced with autocast off could not run."""
         if not self._is_on_trial:
             return
         for node in joint.nodes:
@@ -48,7 +48,7 @@ class BackwardAutocast:
         self._is_on_trial = False
 
     def trace(self, attempt: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-        """Calls `attempt`, and calls it again if the backward pass turned out to need autocast."""
+        """Call `attempt`, and call it again if the backward pass turned out to need autocast."""
         try:
             return attempt()
         except Exception as error:
@@ -58,7 +58,7 @@ class BackwardAutocast:
         return attempt()
 
     def _choose(self, _config: Any, configured: Any) -> Any:
-        """Any value but the default is the user's own statement of where `backward()` is called, and stands."""
+        """Return the setting to trace with. Any value but the default is the user's own choice, and is kept."""
         if configured != "same_as_forward" or not self._is_off:
             return configured
         self._is_on_trial = torch._C._is_any_autocast_enabled()

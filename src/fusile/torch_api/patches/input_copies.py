@@ -1,4 +1,4 @@
-"""The copy that AOTAutograd traces in place of a changed input that has a gradient."""
+"""Fixes the strides of the copy that AOTAutograd traces in place of a changed input that has a gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from fusile.torch_api.tracing import known_equal
 
 
 def copies_with_gaps(has_backward: Callable[[], bool]) -> Patch:
-    """A clone closes an input's gaps, and then `reshape` or `contiguous` gives a view of it where eager copies."""
+    """Keep the input's gaps. A clone would close them, and `reshape` would then give a view where eager copies."""
     from torch._functorch._aot_autograd import graph_capture_wrappers
 
     def copy(original: Any, position: int, x: Any, metadata: Any) -> Any:

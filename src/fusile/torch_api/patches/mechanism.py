@@ -45,7 +45,7 @@ class Patch(ABC):
 
     @abstractmethod
     def stand_in(self) -> Any:
-        """Returns what is installed at the site. It serves all threads, so it asks each for its own replacement."""
+        """Return what is installed at the site. It serves all threads, so it asks each for its own replacement."""
 
 
 class Hook(Patch):
@@ -81,20 +81,20 @@ class Attribute(Patch):
 
 
 def setting(config: Any, name: str, value: Any, is_needed: Callable[[], bool] = _always) -> Patch:
-    """Sets an entry of one of PyTorch's config modules, each of which is the only instance of its class."""
+    """Return a patch that sets an entry of a config module, each of which is the only instance of its class."""
     getattr(config, name)  # raises if PyTorch has dropped the entry
     return Attribute(type(config), name, lambda _config, _configured: value, is_needed)
 
 
 @dataclass
 class Scope:
-    """The patches that one thread has applied, and the sites at which PyTorch has used them."""
+    """A `Scope` holds the patches that one thread has applied, and the sites at which PyTorch has used them."""
 
     patches: dict[Site, Patch] = field(default_factory=dict)
     used: set[Site] = field(default_factory=set)
 
     def require_use(self) -> None:
-        """Raises if PyTorch went around a patch, since the fault that the patch prevents may then be in the result."""
+        """Raise if PyTorch went around a patch, since the fault that the patch prevents may then be in the result."""
         for site, patch in self.patches.items():
             if site not in self.used and patch.is_needed():
                 raise CompileError(
@@ -115,7 +115,7 @@ _originals: dict[Site, Any] = {}  # None where the owner itself had no such attr
 
 @contextmanager
 def applied(*patches: Patch) -> Iterator[Scope]:
-    """Applies exactly these patches to the calling thread. Those of an enclosing `applied` are suspended."""
+    """Apply exactly these patches to the calling thread. Those of an enclosing `applied` are suspended."""
     outer = _thread.scope
     with ExitStack() as stack:
         for patch in patches:
@@ -130,7 +130,7 @@ def applied(*patches: Patch) -> Iterator[Scope]:
 
 @cache
 def warn_of_untested_pytorch() -> None:
-    """Warns once in a process if PyTorch is newer than any that the patches were tested with."""
+    """Warn once in a process if PyTorch is newer than any that the patches were tested with."""
     major, minor = map(int, torch.__version__.split(".")[:2])
     if (major, minor) > NEWEST_TESTED_PYTORCH:
         newest = ".".join(map(str, NEWEST_TESTED_PYTORCH))

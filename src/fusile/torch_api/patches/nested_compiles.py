@@ -7,7 +7,10 @@ from fusile.torch_api.patches.mechanism import Hook, Patch, applied
 
 
 def only_the_outermost_compile() -> Patch:
-    """Every entry to AOTAutograd calls `create_aot_state`, with a stack that is closed when that compile ends."""
+    """Suspend all patches during a nested entry to AOTAutograd.
+
+    Every entry calls `create_aot_state`, with an exit stack that is closed when that compile ends.
+    """
     from torch._functorch import aot_autograd
 
     has_begun = False

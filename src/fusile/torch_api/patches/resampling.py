@@ -1,7 +1,7 @@
-"""Keeps upsampling whole while tracing.
+"""Keeps upsampling ops from being decomposed during tracing.
 
-PyTorch takes it apart before autograd, whatever the backend asks for. Its gradient is then a scatter, and its
-positions are not rounded as eager's.
+PyTorch decomposes them before autograd, whatever the backend asks for. The gradient is then a scatter, and the
+positions are not rounded as in eager.
 """
 
 from collections.abc import Callable
@@ -22,13 +22,13 @@ RESAMPLINGS = {
 
 
 def resamples(gm: torch.fx.GraphModule) -> bool:
-    """Whether Dynamo's graph calls an op that may be one of these."""
+    """Return whether Dynamo's graph calls an op that may be one of these."""
     names = (getattr(node.target, "__name__", "") for node in gm.graph.nodes)
     return any(name == "interpolate" or name.startswith("upsample") for name in names)
 
 
 def whole_resampling(is_needed: Callable[[], bool]) -> list[Patch]:
-    """Gives these ops other tables of Python kernels, and so other caches of the dispatcher's choices among them."""
+    """Give these ops tables of Python kernels without the decomposition, and dispatch caches of their own."""
     import torch._decomp.decompositions  # registers what is set aside here
 
     keys = torch._C.DispatchKey

@@ -1,1 +1,1 @@
-"""Rewrites of ATen graphs. `capture.py` lists them in the order in which they run."""
+"""This package holds the rewrites of ATen graphs. `capture.py` lists them in the order in which they run."""

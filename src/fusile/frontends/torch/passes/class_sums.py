@@ -1,7 +1,8 @@
-"""The gradient of log-softmax sums the incoming gradient over the classes; a loss usually makes that sum known.
+"""Replaces the sum over classes in the gradient of log-softmax by its closed form, where a loss makes that known.
 
-A cross-entropy sends back one value a row, plus the same value for all classes if it smooths the labels. With
-the sum in closed form, the whole backward pass is elementwise.
+The gradient of log-softmax is `grad - softmax * grad.sum(classes)`. A cross-entropy sends back one nonzero value in
+each row, plus the same value for every class if it smooths the labels. The sum is then known without a reduction, and
+the whole backward pass is elementwise.
 """
 
 import math
@@ -30,11 +31,11 @@ def use_known_class_sums(graph: Graph) -> None:
 
 
 def _known_sum(at: Node, node: Any, axis: int) -> Node | None:
-    """The sum along `axis`, which is kept, in the type of `at`. New nodes go before `at`."""
+    """Insert before `at` the closed form of `node.sum(axis, keepdim=True)` in the type of `at`, or return None."""
     x, dtype = traced(node), traced(at).dtype
     if not x.is_floating_point() or arithmetic_type(x.dtype) != dtype:
         return None
-    if _is_level(node, axis - x.dim()):
+    if _is_constant_along(node, axis - x.dim()):
         return insert(at, lambda x: x.narrow(axis, 0, 1).to(dtype) * x.shape[axis], node)
     if node.target is aten.where.self:
         return _sum_of_one_hit(at, node, axis)
@@ -51,15 +52,15 @@ def _known_sum(at: Node, node: Any, axis: int) -> Node | None:
     return None
 
 
-def _is_level(node: Any, back: int) -> bool:
-    """Whether the elements are equal along the axis `back`, which counts from the end."""
+def _is_constant_along(node: Any, back: int) -> bool:
+    """Return whether all elements are equal along the axis `back`, which counts from the end."""
     if not _spans(traced(node), back) or same_sizes([traced(node).stride(back)], [0]):
         return True
     tags = getattr(node.target, "tags", ())
     pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
     # Following one full-size operand only keeps this linear in the size of the graph.
     full = [n for n in node.all_input_nodes if isinstance(t := n.meta.get("val"), Tensor) and _spans(t, back)]
-    return (pointwise or node.target is aten._to_copy.default) and len(full) == 1 and _is_level(full[0], back)
+    return (pointwise or node.target is aten._to_copy.default) and len(full) == 1 and _is_constant_along(full[0], back)
 
 
 def _spans(x: Tensor, back: int) -> bool:
@@ -67,7 +68,7 @@ def _spans(x: Tensor, back: int) -> bool:
 
 
 def _sum_of_one_hit(at: Node, node: Any, axis: int) -> Node | None:
-    """For `where(classes == label, value, 0)` with one label and one value a row."""
+    """Return the sum of `where(classes == label, value, 0)`, if each row has one label and one value."""
     (hit, value, background), shape = node.args, traced(node).shape
     if hit.target is not aten.eq.Tensor or fill_value(background) != 0 or traced(value).dtype != traced(node).dtype:
         return None

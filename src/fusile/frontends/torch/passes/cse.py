@@ -1,4 +1,4 @@
-"""Computes once what a graph computes twice.
+"""Eliminates common subexpressions in an ATen graph.
 
 The partitioner can then save such a value or not as a whole, and `f(x) == f(x).amax()` finds its tie.
 
@@ -44,7 +44,10 @@ def _is_pure(node: Any) -> bool:
 
 
 def _key(argument: Any) -> object:
-    """Python takes 1, 1.0 and True for equal, and 0.0 and -0.0."""
+    """Return a hashable key for an argument.
+
+    It uses `repr`, since Python finds 1, 1.0 and True equal, and 0.0 and -0.0.
+    """
     if isinstance(argument, list | tuple):
         return tuple(map(_key, argument))
     if isinstance(argument, dict):

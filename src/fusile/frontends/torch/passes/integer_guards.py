@@ -1,4 +1,4 @@
-"""Guards that keep Python's integers exact, where a kernel would compute with 64 bits or fewer.
+"""Adds guards that keep Python's integers exact, where a kernel would compute with 64 bits or fewer.
 
 An int argument that has turned dynamic is a symbol, and `n * n % 7` is an expression that a kernel evaluates. That is
 right only while `n * n` fits, so the graph is guarded on it. A call that fails the guard is traced again. In that
@@ -50,7 +50,10 @@ def _sizes_and_strides(graph: Graph) -> set[object]:
 
 
 def _guard_if_within(value: torch.SymInt, least: int, greatest: int) -> bool:
-    """A value that is outside the range, or has a long formula, needs no guard, because no kernel computes it."""
+    """Guard that `value` stays in the range, if its example is in it, and return whether it is.
+
+    A value outside the range needs no guard, since the code that is compiled for it is right for any value.
+    """
     if is_too_long(tracing.formula(value)):
         return False
     example = tracing.example_value(value)

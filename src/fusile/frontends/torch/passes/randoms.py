@@ -1,7 +1,7 @@
-"""Random ops become arithmetic on Philox words, which are a function of a seed and of each element's place.
+"""Decomposes random ops into arithmetic on Philox words, which depend only on a seed and on each element's position.
 
-So a random tensor may be computed again, in another kernel or in the backward pass, and stays the same. One call for
-each graph draws the seeds on the device, from PyTorch's generator.
+So a random tensor can be recomputed, in another kernel or in the backward pass, and stays the same. One call in each
+graph draws the seeds on the device, from PyTorch's generator.
 """
 
 import math
@@ -46,7 +46,7 @@ def _words_of(s: Site, seeds: ops.Tensor, number: int, _: object) -> ops.Tensor:
 
 
 def draw_seeds(graph: Graph, options: Options) -> None:
-    """Give each draw of whole words, which is all that the decompositions leave, a seed of its own."""
+    """Replace each `randint` of 32-bit words, which is all that the decompositions leave, by words of its own seed."""
     draws: dict[tuple[torch.device, bool], list[Any]] = {}  # a backward pass draws its own
     for node in sorted(calls_of(graph, aten.randint.default)):
         words = traced(node)
@@ -64,14 +64,14 @@ def draw_seeds(graph: Graph, options: Options) -> None:
 
 
 def _words(like: Tensor) -> Tensor:
-    """Laid out like `like`, so that neighbours in memory share the work of one counter."""
+    """Return random 32-bit words laid out like `like`, so that neighbours in memory share one Philox counter."""
     order = list(range(like.dim())) if like.is_contiguous() else like.dim_order()
     words = torch.randint(WORDS, [like.shape[axis] for axis in order], device=like.device)
     return words if like.is_contiguous() else words.permute([order.index(axis) for axis in range(like.dim())])
 
 
 def _fraction(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Uniform in [0, 1), in steps that `dtype` holds exactly."""
+    """Return uniform numbers in [0, 1), in steps that `dtype` holds exactly."""
     bits = 1 - round(math.log2(torch.finfo(dtype).eps))
     whole = _words(like) >> 32 - bits if bits <= 32 else (_words(like) >> 64 - bits) * WORDS + _words(like)
     return whole.to(arithmetic_type(dtype)) * 2.0**-bits
@@ -115,7 +115,7 @@ def _uniform(x: Tensor, low: float = 0, high: float = 1, generator: object = Non
 
 @decomposes(aten.normal_functional.default)
 def _normal(x: Tensor, mean: float = 0, std: float = 1, generator: object = None) -> Any:
-    """By the method of Box and Muller."""
+    """Draw normally distributed numbers by the Box-Muller transform."""
     if generator is not None or not std >= 0 or x.dtype.itemsize == 1:
         return NotImplemented
     wide = arithmetic_type(x.dtype)
@@ -134,7 +134,7 @@ def _exponential(x: Tensor, rate: float = 1, generator: object = None) -> Any:
 
 
 def _integers(like: Tensor, low: int, high: int) -> Any:
-    """The remainder of 63 random bits favours no value by more than one part in 2^31."""
+    """Draw integers as the remainder of 63 random bits, which favours no value by more than one part in 2^31."""
     if not isinstance(low, int) or not isinstance(high, int) or not 0 < high - low < WORDS or like.dtype != torch.int64:
         return NotImplemented
     return ((_words(like) >> 1) * WORDS + _words(like)) % (high - low) + low

@@ -1,6 +1,13 @@
-"""Undoes functionalization where that spares a copy of a whole tensor, as for a KV cache.
+"""Undoes functionalization where that saves a copy of a whole tensor, as for a KV cache.
 
-A traced graph changes an input by computing all of its new value, and copying that over it at the very end.
+A traced graph changes an input by computing its whole new value, and copying that over it at the very end:
+
+    new = slice_scatter(cache, row, 0, 5, 6)
+    copy_(cache, new)
+
+If nothing needs the old value afterwards, this pass writes only the part that changes:
+
+    copy_(slice(cache, 0, 5, 6), row)
 """
 
 from typing import Any
@@ -10,10 +17,9 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fusile.aten.aliases import alias_sources, readers, views_of
-from fusile.aten.graphs import calls_of, replace, same_sizes, traced
+from fusile.aten.graphs import calls_of, nodes_in, replace, same_sizes, traced
 from fusile.aten.rules.writes import IN_PLACE
 from fusile.aten.support import obstacle
-from fusile.ir.ops import leaves
 from fusile.options import Options
 from fusile.torch_api import custom_ops
 
@@ -46,7 +52,7 @@ def write_in_place(graph: Graph, options: Options) -> None:
 
 
 def _updates(target: Node, copy: Any) -> list[Any]:
-    """The steps that each change a part of `target` to make what is copied, if all of them can be done in place."""
+    """Return the chain of partial updates from `target` to the value that is copied, if all can be done in place."""
     steps, node = [], copy.args[1]
     while base := _old_value(node):
         writer = node.args[0] if custom_ops.base_of(node) else node
@@ -60,7 +66,7 @@ def _updates(target: Node, copy: Any) -> list[Any]:
 
 
 def _old_value(node: Any) -> Any:
-    """The tensor of which `node` is a copy with some elements changed, if it is one."""
+    """If `node` is a copy of a tensor with some elements changed, return that tensor."""
     if found := custom_ops.base_of(node):
         call, number = found
         return custom_ops.bases(call)[number]
@@ -69,19 +75,22 @@ def _old_value(node: Any) -> Any:
 
 
 def _may_overwrite(writer: Node, old: Node, copy: Node | None = None) -> bool:
-    """Whether nothing needs `old` once `writer` starts on it. Kernels are safe from their own writes, and calls not."""
+    """Return whether nothing needs `old` once `writer` starts to change it.
+
+    A generated kernel may also read what it overwrites, since lowering orders that. A custom op must not get it twice.
+    """
     if _last_read(old, copy) is not writer:
         return False
     if not custom_ops.is_functional_call(writer):
         return True
     views = views_of(old)
-    return sum(isinstance(x, Node) and x in views for x in leaves(writer.kwargs)) == 1
+    return sum(x in views for x in nodes_in(writer.kwargs)) == 1
 
 
 def _call_in_place(graph: Graph, overwritten: set[tuple[Node, int]]) -> None:
-    """A custom op that writes an argument is traced on a clone. It gets the tensor itself where the old value is dead.
+    """Let a custom op write to a tensor itself, and not to the clone that was traced, where the old value is dead.
 
-    That holds for the inputs in `overwritten`, and for a tensor of the graph's own that nothing reads afterwards.
+    That holds for the inputs in `overwritten`, and for an intermediate tensor that nothing reads afterwards.
     """
     owned: set[Node] = set()  # the graph's own tensors, as earlier calls left them
 
@@ -114,7 +123,7 @@ def _call_in_place(graph: Graph, overwritten: set[tuple[Node, int]]) -> None:
 
 
 def _last_read(node: Node, copy: Node | None) -> Node:
-    """The caller sees an input, and its views, only once they have changed."""
+    """Return the last op that reads `node` or a view of it. The output is no reader: it must see the new values."""
     return max((user for user in readers(node) if user is not copy and user.op != "output"), default=node)
 
 
@@ -133,7 +142,7 @@ def _assign(view: Node, new: Any) -> None:
 
 
 def _place(node: Any) -> Any:
-    """Equal for views of the same elements."""
+    """Return a key that is equal for views of the same elements."""
     return (node.target, _place(node.args[0]), node.args[1:]) if node.target in _VIEWS.values() else node
 
 

@@ -1,4 +1,4 @@
-"""Small rewrites of ATen graphs. frontends/torch/capture.py says when each runs."""
+"""Holds small rewrites of ATen graphs. frontends/torch/capture.py says when each one runs."""
 
 import operator
 from functools import partial
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def make_ranges_on_the_device(graph: Graph) -> None:
-    """`x[torch.arange(n), label]` makes its range on the CPU, where no kernel could read it."""
+    """Move the range in `x[torch.arange(n), label]` from the CPU, where no kernel could read it, to x's device."""
 
     def remade(device: torch.device, index: Tensor) -> Tensor:
         return torch.arange(index.numel(), dtype=index.dtype, device=device).view(index.shape)
@@ -30,6 +30,7 @@ def make_ranges_on_the_device(graph: Graph) -> None:
 
 
 def drop_unused_positions(graph: Graph, options: Options) -> None:
+    """Replace `max(x, dim)` by `amax`, and `min` by `amin`, where the indices are not used."""
     for with_positions, alone in (aten.max.dim, aten.amax.default), (aten.min.dim, aten.amin.default):
         for node in calls_of(graph, with_positions):
             x, dim, *keepdim = node.args
@@ -40,7 +41,10 @@ def drop_unused_positions(graph: Graph, options: Options) -> None:
 
 
 def fill_constant_scalars(gm: GraphModule) -> None:
-    """`torch.tensor(1.0)` is traced as a stored constant, and in `x[i] = 1.0` as one on the CPU."""
+    """Replace scalar constants by `full`, which fuses.
+
+    `torch.tensor(1.0)` is traced as a stored constant, and the value in `x[i] = 1.0` as a stored constant on the CPU.
+    """
     for node in calls_of(gm.graph, aten.lift_fresh_copy.default):
         t, (stored,) = traced(node), node.args
         if not t.dim() and stored.op == "get_attr" and not t.is_complex() and t.device.type != "meta":
@@ -53,6 +57,7 @@ def fill_constant_scalars(gm: GraphModule) -> None:
 
 
 def drop_empty_parts(graph: Graph) -> None:
+    """Remove the empty operands of each `cat`, which would otherwise make it run as a call."""
     for node in calls_of(graph, aten.cat.default):
         kept = [p for p in node.args[0] if not tracing.known_equal(traced(p).numel(), 0)]
         if any(traced(p).dtype == traced(node).dtype for p in kept):  # or empty parts decide the shape or the type

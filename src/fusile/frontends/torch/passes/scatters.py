@@ -1,4 +1,4 @@
-"""A scatter of one value a row into a constant tensor becomes `where(classes == label, value, constant)`.
+"""Rewrites a scatter of one value for each row into a constant tensor as `where(classes == label, value, constant)`.
 
 That is how the gradient of `x.gather(-1, label)` or `x[arange, label]` is traced. As a comparison it fuses with
 its consumers, and the tensor that is nearly all zeros is never stored.
@@ -22,7 +22,7 @@ _SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
 
 
 def classes_along(x: Tensor, axis: int) -> Tensor:
-    """The positions along `axis`, to broadcast with `x`. Comparing 32-bit integers takes half the instructions."""
+    """Return the positions along `axis`, shaped to broadcast with `x`. They are int32 if possible, which is cheaper."""
     count = x.shape[axis]
     dtype = torch.int32 if isinstance(count, int) and count < 2**31 else torch.int64
     return torch.arange(count, dtype=dtype, device=x.device).view(replaced([1] * x.dim(), axis, count))
@@ -73,7 +73,7 @@ def _index_put(node: Node, base: Node, indices: list[Node | None], source: Node,
 
 
 def _is_one_a_row(base: Node, indices: list[Node | None], source: Node, axis: int) -> bool:
-    """Whether the other indices visit every row along `axis` once, and labels and values come one a row."""
+    """Return whether the other indices visit each row along `axis` once, with one label and one value for each."""
     rows = _without(traced(base).shape, axis)
 
     def broadcasts(node: Node | None) -> bool:

@@ -62,7 +62,7 @@ def preserve_ties(graph: Graph) -> None:
 
 
 def compares_computed_values(graph: Graph) -> bool:
-    """Whether an op compares two computed floats, which the user may have written twice: `f(x) == f(x).amax()`."""
+    """Return whether an op compares two computed floats. The user may have written one twice: `f(x) == f(x).amax()`."""
     for node in graph.nodes:
         computed = [x for x in node.all_input_nodes if x.op == "call_function" and not _is_filled(x)]
         if len(computed) > 1 and _is_comparison(node) and sum(map(_holds_floats, computed)) > 1:
@@ -101,7 +101,7 @@ class _Dataflow:
         return any(self._is_selected(later, value) for later, value in permutations(operands, 2))
 
     def _is_derived(self, later: Node, value: Node) -> bool:
-        """Whether `later` depends on `value` or on one of its sources. If the search is cut short, it is taken to."""
+        """Return whether `later` depends on `value` or one of its sources. A search that is cut short counts as yes."""
         sources = self._sources([value])
         if not sources:
             return False
@@ -110,7 +110,7 @@ class _Dataflow:
         return len(ancestors) == _MOST_ANCESTORS or not sources.isdisjoint(ancestors)
 
     def _is_selected(self, later: Node, value: Node) -> bool:
-        """Whether `later` depends on elements that an op such as `amax` picked from `value` or one of its sources."""
+        """Return whether `later` depends on elements that an op like `amax` picked from `value` or its sources."""
         sources = self._sources([value])
         only_in_later = self._sources([later]) - sources
         selections = [node for node in only_in_later if not _is_elementwise(node) and not _adds_up(node)]
@@ -118,7 +118,7 @@ class _Dataflow:
         return not candidates.isdisjoint(sources)
 
     def _sources(self, values: Iterable[Node]) -> set[Node]:
-        """These values, and the nearest ones whose single elements decide theirs, such as the `y` of `y.abs().t()`."""
+        """Return these values, and the nearest ones whose single elements decide theirs, like `y` in `y.abs().t()`."""
         return self._search(values, lambda node: not _adds_up(node), _MOST_SOURCES)
 
     def _search(self, starts: Iterable[Node], goes_on: Callable[[Node], bool], limit: int) -> set[Node]:
@@ -138,7 +138,7 @@ class _Dataflow:
 
 
 def _forward_nodes(graph: Graph) -> set[Node]:
-    """The nodes that the forward pass must run for its results. The partitioner may put any other in either pass."""
+    """Return the nodes that the forward results need. The partitioner may put any other node in either pass."""
     needed = {node for node in graph.output_node().all_input_nodes if partitioning.is_forward(node)}
     for node in reversed(graph.nodes):
         if node in needed:
@@ -163,7 +163,7 @@ def _forbid_recomputation(comparisons: list[Node], forward: set[Node], flow: _Da
 
 
 def _is_comparison(node: Node) -> bool:
-    """Whether the result jumps as an operand moves. It does in any op that turns floats into booleans or integers."""
+    """Return whether the result can jump as an operand moves, as in any op from floats to booleans or integers."""
     if _is_one_of(node, _HIDDEN_COMPARISONS):
         return True
     is_discrete = bool(tensors_of(node)) and not _holds_floats(node)
@@ -183,7 +183,7 @@ def _adds_up(node: Node) -> bool:
 
 
 def _is_elementwise(node: Node) -> bool:
-    """Whether each element of the result depends on one element of each operand."""
+    """Return whether each element of the result depends on one element of each operand."""
     target: Any = node.target
     is_pointwise = tracing.aten_name(target) is not None and torch.Tag.pointwise in target.tags
     return is_pointwise or is_view(node) or _is_one_of(node, _REPEATABLE)
@@ -194,5 +194,5 @@ def _repeats_its_bits(node: Node) -> bool:
 
 
 def _is_one_of(node: Node, ops: frozenset[Any]) -> bool:
-    """Whether the node calls any overload of one of `ops`."""
+    """Return whether the node calls any overload of one of `ops`."""
     return getattr(node.target, "overloadpacket", None) in ops

@@ -1,4 +1,8 @@
-"""Rewrites that leave the gradients of pooling and padding little to save: no input, and no 64-bit indices."""
+"""Rewrites pooling and padding so that their gradients need little saved: no input, and no 64-bit indices.
+
+For max pooling, the forward pass saves one byte for each result, which holds the number of the chosen tap in its
+window.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -39,7 +43,7 @@ _WINDOW = "int[] size, int[] stride, int[] padding, int[] dilation, bool ceil_mo
 
 
 def _axes(x: Tensor, pooled: Tensor, window: Sequence[Any]) -> Iterator[tuple[Slide, Tensor, int, int]]:
-    """For each pooled axis: its slide, where its windows start, and the steps of an index and of a tap's number."""
+    """For each pooled axis, yield its slide, its windows' starts, and its strides in an index and in a tap number."""
     size = window[0]
     for axis, slide in enumerate(slides(len(size), *window[:4]), -len(size)):
         starts = torch.arange(pooled.shape[axis], device=x.device) * slide.stride - slide.padding
@@ -82,14 +86,14 @@ def save_less_for_windows(graph: Graph, options: Options) -> None:
 
 
 def _stand_in(result: Tensor, x: Tensor) -> Tensor:
-    """Nothing reads it, so only a call would have it made."""
+    """Return an empty tensor like `x`, for a gradient op that needs only its sizes. Only a call would allocate it."""
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
     order = torch.contiguous_format if result.is_contiguous() else last
     return torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=order)
 
 
 def _save_taps(node: Any, rank: int, backward: Any) -> None:
-    """If only the gradient uses the indices."""
+    """Switch a max pooling and its gradient to tap numbers, if nothing else uses the indices."""
     window = _window(rank, *node.args[1:])
     indices = [user for user in node.users if user.args[1] == 1]
     gradients = [user for part in indices for user in part.users]

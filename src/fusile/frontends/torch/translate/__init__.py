@@ -1,1 +1,1 @@
-"""Translates an ATen graph into a fusion."""
+"""This package translates an ATen graph into a fusion, with the rules of `fusile.aten`."""

@@ -1,4 +1,4 @@
-"""Values that arrive at run time: a graph's inputs, and the results of calls."""
+"""Describes the values that are known only at run time: a graph's inputs, and the results of calls."""
 
 import operator
 from collections.abc import Iterator
@@ -19,16 +19,20 @@ UNKNOWN = object()  # stands for a traced value that only calls can use
 
 
 def layout(sizes: Sizes, traced: Any) -> Shape:
-    """A traced shape, or traced strides."""
+    """Convert a traced shape, or traced strides, to expressions."""
     if (found := sizes.find_all(traced)) is None:
         raise Unsupported("for these symbolic sizes")
     return found
 
 
 def receive(traced: Any, b: Builder, sizes: Sizes) -> tuple[Any, Any, tuple[Measure, ...]]:
-    """For objects that arrive at run time: their values, the pattern that binds them, and measures."""
+    """Create IR values for traced objects. Return the values, the pattern that unpacks the objects, and measures.
+
+    A *measure* tells the host program to read a new size symbol from a tensor. A traced float32 [s0, 8] gives the
+    tensor `t0: float32[s0, 8]`, the pattern `t0`, and a measure that sets s0 to the size of its axis 0.
+    """
     traced_values: list[Any] = [UNKNOWN if tracing.is_ragged(x) or is_too_large(x) else x for x in leaves(traced)]
-    # Every place that reveals a size: (which arrival, its axis, whether a stride, the size).
+    # These are all places that reveal a size, as (the object's number, its axis, whether it is a stride, the size).
     places: list[tuple[int, int | None, bool, Size]] = [
         (k, None, False, x) for k, x in enumerate(traced_values) if isinstance(x, torch.SymInt)
     ]
@@ -68,7 +72,7 @@ def _nest(like: Any, items: Iterator[Any]) -> Any:
 
 
 def wanted(node: Node) -> Any:
-    """The traced result of a call, with None for the parts that nothing uses."""
+    """Return the traced result of a call, with None for the parts that nothing uses."""
     traced = node.meta.get("val")
     if not node.users and not isinstance(traced, torch.SymInt):
         return None

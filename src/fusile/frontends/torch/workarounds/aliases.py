@@ -1,4 +1,4 @@
-"""Which values of Dynamo's graph share memory, and which of them are written.
+"""Finds which values of Dynamo's graph share memory, and which of them are written.
 
 The fake tensors that Dynamo traced with share storages as the real ones would, and so a storage stands for memory.
 A node may take or give hundreds of tensors, as in an optimizer's step, so no query searches a node's lists twice.
@@ -20,7 +20,11 @@ Storage = torch.UntypedStorage
 
 
 class Aliases:
-    """With `look_inside`, the ops that a function marked `allow_in_graph` calls are nodes too, before its own."""
+    """Answers questions about the views and the writes in one of Dynamo's graphs.
+
+    With `look_inside`, the ops inside a function marked `allow_in_graph` are listed too, just before the node that
+    calls it.
+    """
 
     def __init__(self, gm: GraphModule, look_inside: bool = False) -> None:
         self.nodes: list[Node] = []  # in the order in which they run
@@ -55,16 +59,16 @@ class Aliases:
 
     @cached_property
     def owners(self) -> dict[Storage, Node]:
-        """The first value that lies in each storage."""
+        """Map each storage to the first value that lies in it."""
         return {storage: node for node in reversed(self.nodes) for storage in self.memory_of(node)}
 
     @cached_property
     def writes(self) -> list[tuple[Node, Node]]:
-        """Each op that changes the elements of an argument, and that argument."""
+        """List each op that changes the elements of an argument, together with that argument."""
         return [(node, x) for node in self.nodes for x in targets_of(node) if self.memory_of(x)]
 
     def sources(self, view: Node, storage: Storage) -> list[Node]:
-        """The values from which `view` was taken, as far as it lies in `storage`. There is none if it owns that."""
+        """Return the values in `storage` from which `view` was taken. The list is empty if `view` owns that storage."""
         if view in self._links:
             return [x for x in self._links[view] if storage in self.memory_of(x)]
         if view not in self._operands_by_storage:
@@ -76,7 +80,7 @@ class Aliases:
         return [source] if source else []
 
     def views_to(self, targets: Iterable[Node]) -> list[Node]:
-        """The steps that lead to these values from the tensors that own their memory."""
+        """Return the view ops that lead from the owners of their memory to these values."""
         found: dict[tuple[Node, Storage], None] = {}
         pending = [(target, storage) for target in targets for storage in self.memory_of(target)][::-1]
         while pending:
@@ -90,7 +94,7 @@ class Aliases:
         return self.views_to(target for _, target in self.writes)
 
     def has_dependent_places(self, node: Node) -> bool:
-        """Whether this is an in-place `_foreach` op that writes at one place what another place reads or writes.
+        """Return whether this is an in-place `_foreach` op that writes at one place what another place reads or writes.
 
         `_foreach_add_([a, b], [b, a])` is one. It is traced as if it read all its lists first, while eager takes one
         place at a time on the CPU, and lets the places race on a GPU. The chunks of one tensor are independent.
@@ -115,7 +119,7 @@ class _Use(NamedTuple):
 
 
 def _may_conflict(uses: list[_Use]) -> bool:
-    """Whether two places use overlapping address ranges of one storage, and one of these tensors is written.
+    """Return whether two places use overlapping address ranges of one storage, and one of these tensors is written.
 
     With dynamic sizes, the comparisons add guards.
     """
@@ -137,12 +141,12 @@ def _may_conflict(uses: list[_Use]) -> bool:
 
 
 def _start(t: torch.Tensor) -> int:
-    """The position of the first element in its storage, in bytes."""
+    """Return the position of the first element in its storage, in bytes."""
     return t.storage_offset() * t.itemsize
 
 
 def _places(argument: object) -> list[tuple[Node, int | None]]:
-    """The values in an argument of a `_foreach` op, each with its place, or with None if all places use it."""
+    """Return the values in an argument of a `_foreach` op, each with its list position, or None if all use it."""
     if isinstance(argument, list | tuple):
         return [(x, place) for place, x in enumerate(argument) if isinstance(x, Node)]
     return [(argument, None)] if isinstance(argument, Node) else []

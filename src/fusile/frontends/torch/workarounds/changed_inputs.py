@@ -1,4 +1,4 @@
-"""Mends two things that AOTAutograd gets wrong, without an error, when a function changes an input."""
+"""Fixes two things that AOTAutograd silently gets wrong when a function changes an input."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -17,9 +17,11 @@ aten = torch.ops.aten
 
 
 def save_old_values(forward: Graph, backward: Graph, user_results: int) -> None:
-    """The partitioner takes an input to be free to save, and the backward pass would read its new values.
+    """Make the forward graph save a copy of each input that it changes and that the backward pass needs.
 
-    The forward graph's results after the first `user_results` are the saved ones. Both passes name a value alike.
+    The partitioner assumes that saving an input is free. In `y = x.sin(); x.add_(1)`, the gradient would then read the
+    new `x`. The forward graph's results after the first `user_results` are the saved ones, and both graphs give a value
+    the same name.
     """
     changed = {x.name: x for x in (*_new_values(forward), *partitioning.changed_after(forward))}
     for both in _new_values(backward):  # the backward pass must write to the input itself
@@ -44,9 +46,10 @@ def copy_with_storage(x: torch.Tensor) -> torch.Tensor:
 
 
 def return_views_of_inputs(graph: Graph) -> None:
-    """A result that views a changed input is traced as a view of its new value, which may lie otherwise in memory.
+    """Make each result that views a changed input a view of the input itself.
 
-    With dynamic sizes, AOTAutograd gives the caller a view of the input with that result's strides and offset.
+    It is traced as a view of the input's new value, which may have another layout. With dynamic sizes, AOTAutograd
+    would apply that result's strides and offset to the input.
     """
     inputs = {new: x for x, new in (_new_values(graph) | partitioning.changed_after(graph)).items()}
     output: Any = graph.output_node()
@@ -57,14 +60,14 @@ def return_views_of_inputs(graph: Graph) -> None:
 
 
 def _new_values(graph: Graph) -> dict[Node, Node]:
-    """Of the inputs that the graph itself writes."""
+    """Map each input that the graph itself writes to its new value."""
     return {
         copy.args[0]: copy.args[1] for copy in calls_of(graph, aten.copy_.default) if copy.args[0].op == "placeholder"
     }
 
 
 def _rebased(node: Any, bases: Mapping[Node, Node]) -> Any:
-    """The same view of what `bases` has in place of its base, if anything."""
+    """If `node` is a view of a key of `bases`, return the same view of that key's value. Otherwise return `node`."""
     if not (chain := view_chain(node, bases)):
         return node
     moved = bases[chain[0]]

@@ -1,4 +1,8 @@
-"""Dynamo does not guard on where in memory its inputs lie. A call for which the traced graph is wrong runs in eager."""
+"""Checks on each call where the inputs lie in memory, which Dynamo's guards do not.
+
+A graph is traced as if its inputs did not overlap. A call such as `f(x, x[1:])`, in which `f` changes one of them,
+would then be wrong, so it runs in eager.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,14 +26,14 @@ aten = torch.ops.aten
 
 @dataclass
 class InputAssumptions:
-    """What the graphs of one function assume."""
+    """Collects what the graphs of one function assume about their inputs' memory."""
 
     changes: Changes = field(default_factory=Changes)
     offsets: dict[InputKey, int] = field(default_factory=dict)
     strided: set[InputKey] = field(default_factory=set)  # through these, `as_strided` may read all of their storage
 
     def note(self, graph: Graph) -> None:
-        """Takes in what a joint graph, or one for inference, assumes."""
+        """Add the assumptions of a joint graph or an inference graph."""
         keys = input_keys(graph)
         # AOTAutograd's own list of changed inputs leaves out those that the backward pass writes.
         targets = (copy.args[0] for copy in calls_of(graph, aten.copy_.default))
@@ -40,12 +44,13 @@ class InputAssumptions:
         self._note_offsets(graph)
 
     def _note_offsets(self, graph: Graph) -> None:
-        """Tracing writes some views, such as those that a custom op changes, with their offsets in the storage."""
+        """Note the inputs whose storage offsets the graph has built in, as in the views that a custom op changes."""
         if not (sources := {node for node in graph.nodes if _has_an_offset(node)}):
             return
         viewed = {storage for node in sources for x in node.all_input_nodes for storage in storages_of(x)}
         for node in reversed(graph.nodes):
-            sources.update(node.all_input_nodes if node in sources else ())
+            if node in sources:
+                sources.update(node.all_input_nodes)
         for x, key in input_keys(graph).items():
             is_renewed = key in self.changes.inputs and x in sources  # its new value may keep its offset
             is_viewed = not viewed.isdisjoint(storages_of(x))
@@ -53,7 +58,8 @@ class InputAssumptions:
                 self.offsets[key] = offset
 
     def guarded(self, run: Callable[..., Any], gm: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        held = dict((*gm.named_parameters(), *gm.named_buffers()))  # those at static addresses are no arguments
+        """Wrap `run` so that a call which breaks the assumptions runs in eager. Most functions need no wrapper."""
+        held = dict((*gm.named_parameters(), *gm.named_buffers()))  # tensors at static addresses are not arguments
         values: dict[InputKey, Any] = dict((*held.items(), *enumerate(leaves(examples))))
         numbers = {key: k for k, (key, x) in enumerate(values.items()) if _has_memory(x)}
         written = [k for key, k in numbers.items() if key in self.changes.inputs]
