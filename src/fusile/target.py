@@ -3,15 +3,18 @@
 A `Target` compiles a `Source` to a `Binary`. Binding that to a `Geometry` and to sizes gives a `Launch`.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
-
-import torch
+from typing import TYPE_CHECKING, Protocol
 
 from fusile.errors import CompileError, LaunchError
 from fusile.ir.device import Device
+
+if TYPE_CHECKING:  # `fusile cache` and `fusile doctor` load this module, and must work without PyTorch
+    import torch
 
 Dim3 = tuple[int, int, int]
 
@@ -20,7 +23,7 @@ Launch = Callable[..., None]
 
 
 # The driver's codes for the element types of a tensor map. Any other type is moved as unsigned integers of its size.
-_MAP_TYPES = {torch.int32: 3, torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+_MAP_TYPES = {"torch.int32": 3, "torch.float16": 6, "torch.float32": 7, "torch.float64": 8, "torch.bfloat16": 9}
 _UNSIGNED_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _MAP_ALIGNMENT = 16  # bytes
 
@@ -44,7 +47,7 @@ class TensorMap:
 
     @property
     def type_code(self) -> int:
-        return _MAP_TYPES.get(self.dtype, _UNSIGNED_MAP_TYPES[self.dtype.itemsize])
+        return _MAP_TYPES.get(str(self.dtype), _UNSIGNED_MAP_TYPES[self.dtype.itemsize])
 
     def address(self, pointer: int) -> int:
         """Return the address of the first element, given the value of the kernel's pointer parameter."""
