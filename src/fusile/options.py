@@ -9,7 +9,7 @@ from typing import Any
 
 from fusile.ir.device import Device
 
-FLAGS = ("batch_invariant", "check", "strict")
+FLAGS = ("autotune", "batch_invariant", "check", "strict")
 MATMULS = ("auto", "generated", "library")
 TARGETS = ("cuda", "emulator")
 STAGES = ("aten", "fusion", "segments", "host", "python", "schedule", "kernel", "cuda")
@@ -46,10 +46,11 @@ class Options:
         target = _choice("target", given, TARGETS)
         flags: dict[str, Any] = {name: _flag(name, given) for name in FLAGS}
         flags["matmul"] = _choice("matmul", given, MATMULS)
+        flags["autotune"] |= "autotune" in (mode or "")
         stages = [stage.strip() for stage in os.environ.get("FUSILE_DUMP", "").split(",") if stage.strip()]
         dump = frozenset(_check("a stage in FUSILE_DUMP", stage, STAGES) for stage in stages)
         replays = mode == "reduce-overhead" and not flags["check"]  # a check reads each kernel's results on the host
-        return Options(target, dump=dump, autotune="autotune" in (mode or ""), cuda_graphs=replays, **flags)
+        return Options(target, dump=dump, cuda_graphs=replays, **flags)
 
     def show(self, stage: str, value: object) -> None:
         """Print the IR of a stage, if the user asked for it."""

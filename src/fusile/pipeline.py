@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -32,6 +32,7 @@ from fusile.rewrite.simplify import simplify
 from fusile.runtime.by_hand import HandRunner
 from fusile.runtime.check import Checked
 from fusile.runtime.linking import link
+from fusile.runtime.matmul_tuning import MatmulTuner
 from fusile.runtime.runner import SegmentRunner
 from fusile.runtime.variant import Context
 from fusile.schedule.by_hand import HandSchedule
@@ -95,7 +96,16 @@ def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segm
         fusion.verify()
     generated = (op.out.device for op in fusion.ops if not isinstance(op, Call))
     device = options.device or _target(next(generated, torch.device("cpu")), options).device
-    return cut(fusion, hints, device, options)
+    if not options.autotune or options.matmul != "auto":
+        return cut(fusion, hints, device, options)
+
+    quiet = replace(options, check=False, dump=frozenset())  # The candidates run on scratch tensors, and are dropped.
+
+    def compile_for_library(part: Fusion) -> BoxedFunction:
+        return compile_fusion(part, hints, replace(quiet, matmul="library"), checked=True).run
+
+    tuner = MatmulTuner(fusion, hints, partial(_context, options=quiet), compile_for_library)
+    return tuner.best_cut(partial(cut, fusion, hints, device, options))
 
 
 def _link(

@@ -116,7 +116,7 @@ def test_max_autotune_takes_the_fastest_plan_and_remembers_it(monkeypatch, tmp_p
     for _ in range(2):
         torch.compiler.reset()
         assert torch.equal(torch.compile(lambda x: x.sum(1), backend="fusile", mode="max-autotune")(x), x.sum(1))
-        assert 3 < len(timed) <= tuning.TUNED_PLANS + 1
+        assert 3 < len(timed) <= tuning.TUNED_TILINGS + 1
         assert bound[-1] == bound[2]
     assert len(bound) == len(timed) + 2
 

@@ -10,18 +10,19 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+from schedulers.matmul.harness import NATIVE, Generated, choosing, ends, needs_hopper, small
 from support import DEVICE, ON_GPU, TARGET, compile_traced, normal
 from torch.nn import functional as F
 
 import fusile
 from fusile.runtime.by_hand import HandRunner
 from fusile.runtime.runner import SegmentRunner
+from fusile.runtime.scratch import scratch_for_matmul
 from fusile.targets.cuda import nvrtc
-from fusile.tools.explanation import measure
+from fusile.tools.explanation import measure, workload
 from fusile.tools.explanation.flow import Edge, Step
 from fusile.tools.explanation.layout import Fold, lay_out
 from fusile.tools.explanation.record import summarize
-from fusile.tools.explanation.scratch import scratch
 
 HOSTILE = """</pre></title></style><script>alert("1")</script><img src=x onerror='y'>&amp;"""
 MEASURED = r"\d+% of the memory limit"
@@ -64,7 +65,7 @@ def show(tmp_path):
 @pytest.fixture
 def timed(monkeypatch):
     """The emulator is timed like a GPU, and its sanitizer checks the scratch tensors."""
-    monkeypatch.setattr(measure, "Gpu", type(TARGET))
+    monkeypatch.setattr(measure, "TIMED_DEVICES", ("cuda", "cpu"))
 
 
 def raising(error):
@@ -217,9 +218,78 @@ def test_bytes_and_timing(timed, fn, arguments, read, written):
     (graph,) = fusile.explain(fn, *arguments()).graphs
     (figures,) = measure.measure(graph._flow.workloads)
     assert (figures.read, figures.written) == (read, written)
-    assert figures.timing.share * figures.timing.microseconds == pytest.approx(
+    assert figures.memory_share(figures.timing) * figures.timing.microseconds == pytest.approx(
         (read + written) / TARGET.device.bytes_per_microsecond
     )
+
+
+def gated(x, w):
+    gate, up = (x @ w).chunk(2, -1)
+    return gate.relu() * up
+
+
+def two_pieces(x, w, y):
+    gate, up = y.chunk(2, -1)
+    return torch.cat([(product := x @ w) * up, product * gate], -1)
+
+
+def explained(fn, *args, **options):
+    compiled = Generated(fn, NATIVE, **options)
+    compiled(*args)
+    return summarize([("inference", graph) for graph in compiled.graphs])
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "read", "written", "multiply_adds"),
+    [
+        (F.linear, [(40, 16), (24, 16), (24,)], 40 * 16 + 24 * 16 + 24, 40 * 24, 40 * 24 * 16),
+        (lambda x, w: x[:, :16] @ w[:16], [(40, 64), (32, 24)], 40 * 16 + 16 * 24, 40 * 24, 40 * 24 * 16),
+        (gated, [(40, 16), (16, 128)], 40 * 16 + 16 * 128, 40 * 64, 40 * 128 * 16),
+        (two_pieces, [(40, 16), (16, 64), (40, 128)], 40 * 16 + 16 * 64 + 40 * 128, 40 * 128, 40 * 64 * 16),
+    ],
+    ids=["bias", "slices", "siblings", "pieces"],
+)
+def test_the_bytes_and_arithmetic_of_a_generated_matmul(timed, monkeypatch, fn, shapes, read, written, multiply_adds):
+    monkeypatch.setattr(measure, "compile_cubins", lambda runners: {})
+    (graph,) = explained(fn, *(small(*shape) for shape in shapes)).graphs
+    (figures,) = measure.measure(graph._flow.workloads)
+    assert (figures.read, figures.written, figures.timing.flops) == (2 * read, 2 * written, 2 * multiply_adds)
+    assert len(graph.segments[0].outputs) == 1 and not graph.calls
+
+
+def test_a_page_shows_a_split_matmul_with_its_workspace_and_rate(timed, show, monkeypatch):
+    monkeypatch.setattr(measure, "microseconds", lambda launch, tensors: 0.01)
+    with choosing(lambda plans: next(plan for plan in plans if plan.splits == 2)):
+        explanation = explained(lambda a, b: (a @ b).relu(), small(50, 1000), small(1000, 40))
+    (card,) = show(explanation).texts("id", "segment-1-1")
+    for text in ("aten.mm, aten.relu", "MatmulPlan(", "Reads180 kB", "Workspace16 kB", "400 TFLOP/s"):
+        assert text in card
+
+
+def test_a_page_times_each_shape_of_library_matmul_and_says_why_it_is_one(timed, show, monkeypatch):
+    monkeypatch.setattr(measure, "microseconds", lambda launch, tensors: launch(*tensors) or 0.001)
+    explanation = explained(lambda x, v, w: x @ v @ v @ w, small(10, 20), small(20, 20), small(20, 500), matmul="auto")
+    (card,) = show(explanation).texts("id", "call-1-1")
+    assert explanation.graphs[0].calls[0].reason in card and ("too small" in card or not NATIVE.has_wgmma)
+    assert "8.0 TFLOP/s for bfloat16[10, 20] by bfloat16[20, 20] (2 times)" in card
+    assert "200 TFLOP/s for bfloat16[10, 20] by bfloat16[20, 500]:" in card
+
+
+@needs_hopper
+@pytest.mark.parametrize("choice", ["generated", "library"])
+@pytest.mark.parametrize("shapes", [[(104, 16), (3, 16, 24)], [(16, 104), (104, 24)]], ids=["rows", "terms"])
+def test_a_grouped_matmul_is_timed_with_valid_ends(timed, shapes, choice):
+    arguments = small(*shapes[0]), small(*shapes[1]), ends(8, 8, 104)
+    flow = explained(torch._grouped_mm, *arguments, matmul=choice).graphs[0]._flow
+    if choice == "generated":
+        made_up = flow.workloads[-1].launch()[1]
+        timing = measure.measure(flow.workloads[-1:])[0].timing
+        assert flow.workloads[-1].traffic()[0] == sum(t.nbytes for t in arguments)
+    else:
+        ((matmul,),) = flow.matmuls
+        made_up, timing = scratch_for_matmul(matmul.op, {}).memory.values(), measure.measure_library(matmul)
+    assert [t.tolist() for t in made_up if t.dtype == torch.int32] == [[32, 64, 104]]
+    assert timing.flops == 2 * 104 * 16 * 24
 
 
 def test_dynamic_sizes_are_those_of_the_call(timed, show):
@@ -248,8 +318,8 @@ def test_stream_loops_and_hand_schedules(timed, show):
 
 
 def test_scratch_indices_are_valid_and_spread():
-    (workload,) = traced(F.embedding, tokens(*[0] * 64), normal(10, 8)).graphs[0]._flow.workloads
-    (indices,) = (t for t in scratch(workload) if t.dtype == torch.int64)
+    (gather,) = traced(F.embedding, tokens(*[0] * 64), normal(10, 8)).graphs[0]._flow.workloads
+    (indices,) = (t for t in gather.launch()[1] if t.dtype == torch.int64)
     assert set(indices.tolist()) == set(range(10))
 
 
@@ -264,9 +334,9 @@ def test_a_segment_that_could_assert_is_not_launched(timed, show, monkeypatch, f
     assert "not measured: it takes indices from data" in show(explanation).text
 
 
-@pytest.mark.parametrize("step", ["scratch", "microseconds"])
+@pytest.mark.parametrize("step", [(workload, "scratch_for_segment"), (measure, "microseconds")])
 def test_running_out_of_memory_is_no_error(timed, show, monkeypatch, step):
-    monkeypatch.setattr(measure, step, raising(torch.OutOfMemoryError()))
+    monkeypatch.setattr(*step, raising(torch.OutOfMemoryError()))
     assert "not measured: there was no memory" in show(sine()).text
 
 
@@ -292,8 +362,8 @@ def test_only_a_page_measures_and_it_disturbs_nothing(timed, show, monkeypatch):
 
     x, count = normal(8).requires_grad_(), torch.zeros(8, device=DEVICE)
     with monkeypatch.context() as patch:
-        for name in ("compile_cubin", "scratch", "microseconds"):
-            patch.setattr(measure, name, raising(AssertionError(name)))
+        for module, name in (measure, "compile_cubin"), (workload, "scratch_for_segment"), (measure, "microseconds"):
+            patch.setattr(module, name, raising(AssertionError(name)))
         explanation = fusile.explain(step, x, count)
         assert "Graph 2 (backward)" in str(explanation)
     generator = torch.cuda if ON_GPU else torch

@@ -126,11 +126,10 @@ class GraphReproducer:
             for k, t in tensors.items():
                 static_axes = [axis for axis, n in enumerate(t.shape) if type(n) is int]
                 lines.append(f"torch._dynamo.mark_static(inputs[{k}], {static_axes})")
-        mode = f"mode={'max-autotune' if self.options.autotune else None!r}, dynamic={is_dynamic}"
         lines += [
             f"torch.use_deterministic_algorithms({torch.are_deterministic_algorithms_enabled()})",
             f"with {self.state}:",
-            f'    results = torch.compile(Graph(), backend="fusile", {mode})(*inputs)',
+            f'    results = torch.compile(Graph(), backend="fusile", dynamic={is_dynamic})(*inputs)',
             "tracked = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]",
             "torch.autograd.backward(tracked, [torch.randn_like(y) for y in tracked])",
         ]

@@ -14,7 +14,7 @@ import torch
 
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ZERO, Expr
-from fusile.ir.ops import Call, Op, Operand, Tensor
+from fusile.ir.ops import Call, Op, Operand, Shape, Tensor, coordinates
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -98,6 +98,11 @@ class Dot(Op):
     @property
     def arguments(self) -> tuple[Operand, ...]:
         return (*self.operands, self.ends) if self.ends else self.operands
+
+    def extents_of(self, side: int) -> Shape:
+        """Return the extents of the result's axes that an operand has: the batch axes, and those of M or of N."""
+        pairs = zip(coordinates(self.domain), self.domain, strict=True)
+        return tuple(n for i, n in pairs if i in self.offsets[side].vars)
 
     def __str__(self) -> str:
         terms = zip(self.operands, self.offsets, self.steps, strict=True)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from fusile.ir.expr import Expr, symbol
+from fusile.ir.expr import Expr, Var, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.identity import Identity
 from fusile.ir.matmul import Matmul
@@ -21,6 +21,14 @@ def runs(items: Sequence[_T], count: int) -> list[Sequence[_T]]:
     """Divide the inputs, outputs or sizes of a multi-tensor segment among its `count` runs."""
     each = len(items) // count
     return [items[k * each : (k + 1) * each] for k in range(count)]
+
+
+@dataclass(frozen=True)
+class Run:
+    """The arguments of one run of a segment's fusion. Only a multi-tensor launch has several runs."""
+
+    tensors: Mapping[Tensor, Tensor]  # For each input and output of the fusion, this is the whole program's tensor.
+    sizes: Mapping[Var, int]  # Each of the fusion's symbols has this value.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +56,20 @@ class Segment:
     # For an input that another kernel computes, this says why the two were not fused.
     cuts: Mapping[Tensor, str] = field(default_factory=dict)
     matmuls: tuple[Matmul, ...] = ()  # These are the whole program's matmuls that the kernel computes.
+    tuning: str = ""  # If its matmuls were timed against the library, this gives the outcome.
 
     @property
     def structure(self) -> tuple[int, Identity]:
         """Return a key that is equal for segments that can share their kernels."""
         return self.count, self.fusion.identity
+
+    def each_run(self, hints: Mapping[Var, int]) -> Iterator[Run]:
+        """Yield the arguments of each run, if the whole program's size symbols have the values in `hints`."""
+        fusion, values = self.fusion, [int(size.evaluate(hints)) for size in self.sizes]
+        batch = runs(self.inputs, self.count), runs(self.outputs, self.count), runs(values, self.count)
+        for inputs, outputs, sizes in zip(*batch, strict=True):
+            tensors = zip(fusion.input_tensors + fusion.output_tensors, (*inputs, *outputs), strict=True)
+            yield Run(dict(tensors), dict(zip(fusion.sizes, sizes, strict=True)))
 
     def __str__(self) -> str:
         body = str(self.fusion).replace("\n", "\n  ")

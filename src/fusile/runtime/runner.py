@@ -30,7 +30,7 @@ from fusile.ir.interpret.reference import evaluate, flattened
 from fusile.ir.ops import Origin, Write
 from fusile.runtime.reuse import Reuse
 from fusile.runtime.specialization import Sizes, Specialization, Specializer
-from fusile.runtime.tuning import TUNED_PLANS, fastest
+from fusile.runtime.tuning import fastest, shortlist
 from fusile.runtime.variant import REMEMBERED_SIZES, Context, Variant, kernel_name
 from fusile.schedulers.scheduler import Plan
 from fusile.target import Launch, Source
@@ -51,6 +51,7 @@ class SegmentRunner:
         self.fusion, self.origins, self.context = fusion, origins, context
         self.specializer = Specializer(fusion, count, is_finish, context.options.batch_invariant)
         self.chosen: dict[Variant, None] = {}
+        self.untuned: Variant | None = None  # This is the cost model's choice, until a first call tunes the plan.
         self.failure: str | None = None
         self._reuse: dict[Sizes | None, Reuse] = {}  # by alignments
         self._variants: dict[tuple[Plan, Sizes, Sizes], Variant] = {}
@@ -96,7 +97,7 @@ class SegmentRunner:
     def describe(self) -> list[tuple[str, Source]]:
         """Return the plan and the source of each kernel in use."""
         found = []
-        for variant in self.chosen:
+        for variant in self.chosen or ([self.untuned] if self.untuned else []):
             found += [(str(variant.plan), source) for source, _ in variant.built.values()]
             if variant.finish:
                 found += self._finishers[variant].describe()
@@ -155,11 +156,12 @@ class SegmentRunner:
         best = min(spills, key=spills.__getitem__)
         # A kernel that writes in place cannot be timed, since each run would change the data of the next.
         if self.context.options.autotune and not self.fusion.overwritten:
+            self.untuned = best
             return partial(self._tune, specialization, best, reuse, key)
         return self._adopt(specialization, best, reuse)
 
     def _adopt(self, specialization: Specialization, variant: Variant, reuse: Reuse) -> Launch:
-        self.chosen[variant] = None
+        self.chosen[variant], self.untuned = None, None
         reuse.keep(specialization, variant)
         return self.bind(specialization, variant)
 
@@ -169,7 +171,7 @@ class SegmentRunner:
         """Time the best few plans on the first call's own tensors."""
 
         def choose() -> Launch:
-            plans = [default.plan, *self.plans(specialization)[:TUNED_PLANS]]
+            plans = [default.plan, *shortlist(self.plans(specialization))]
 
             def launches() -> dict[Plan, Launch]:
                 variants = list(filter(None, (self.variant(specialization, plan) for plan in dict.fromkeys(plans))))

@@ -13,7 +13,8 @@ from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.scheduler import Plan
 from fusile.target import Launch, Target
 
-TUNED_PLANS = 8
+TUNED_TILINGS = 8
+TUNED_LEADERS = 3  # This many plans at the top of the ranking are timed, even if they have the same tiling.
 SAMPLES = 7
 FLUSH_BYTES = 128 << 20  # more than any L2 cache
 PROGRESS_SECONDS = 10  # the time spent tuning between two progress reports
@@ -33,6 +34,18 @@ class _Progress:
 
 
 _progress = _Progress()
+
+
+def shortlist(ranked: Sequence[Plan]) -> list[Plan]:
+    """Return the plans to time: the first few of a ranking, and the best plan of each of its first tilings.
+
+    A matmul's ranking starts with one tile in all its clusters and numbers of stages. Timing only those would never
+    show that the cost model had chosen the wrong tile.
+    """
+    by_tiling: dict[object, Plan] = {}
+    for plan in ranked:
+        by_tiling.setdefault(plan.tiling, plan)
+    return list(dict.fromkeys([*ranked[:TUNED_LEADERS], *list(by_tiling.values())[:TUNED_TILINGS]]))
 
 
 def fastest(

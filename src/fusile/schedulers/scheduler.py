@@ -42,6 +42,11 @@ class Plan(ABC):
     @abstractmethod
     def generate(self, analysis: Analysis, verify: bool) -> Generated: ...
 
+    @property
+    def tiling(self) -> object:
+        """Return a key that is equal for plans that differ only in details. The tuner times several tilings."""
+        return self
+
     def __str__(self) -> str:
         plan: Any = self
         given = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(plan) if getattr(self, f.name) != f.default)

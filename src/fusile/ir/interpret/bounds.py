@@ -147,9 +147,9 @@ class _OpBounds:
         return [first]
 
     def _multiplied(self, op: Dot) -> Bounds:
-        """Bound a GEMM."""
+        """Bound a GEMM. Its centre is computed in fp64, which no setting of PyTorch's makes less precise."""
         values, shape = self.sizes | {t: self.known[t].low for t in op.inputs}, self.sizes.read(op.domain)
-        exact = Bounds.exactly(dot(op, values, torch.Tensor.float).expand(shape))
+        exact = Bounds.exactly(dot(op, values, torch.Tensor.double).float().expand(shape))
         sizes = dot(op, values, lambda x: x.float().abs())
         return exact.widened(relative_error(op, self.sizes.read(op.length)) * sizes)
 

@@ -56,6 +56,10 @@ class MatmulPlan(Plan):
         return self.rows // BAND_ROWS // (1 if self.ping_pong else self.consumers)
 
     @property
+    def tiling(self) -> object:
+        return self.rows, self.columns, self.ping_pong, self.splits > 1
+
+    @property
     def consumer_registers(self) -> int:
         total = BLOCK_REGISTERS.get(self.consumers)
         if total is None:

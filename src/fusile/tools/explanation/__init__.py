@@ -1,1 +1,1 @@
-"""What `fusile.explain` finds out, and how that is shown."""
+"""`fusile.explain`, which shows what was compiled, as text or as an HTML page."""

@@ -7,7 +7,7 @@ from fusile.tools.explanation.layout import Fold, Row, lay_out
 from fusile.tools.explanation.markup import Markup, tag
 from fusile.tools.explanation.report import Graph, counted
 
-# In pixels. All text has a fixed width, so that it can be cut to fit.
+# All lengths are in pixels. Every letter has the same width, so that a text can be cut to fit its box.
 LETTER = 6.7
 BOX, HEIGHT, PITCH = 340, 42, 66
 PORT, PORT_HEIGHT, GAP = 190, 18, 24
@@ -23,14 +23,17 @@ def short(op: str) -> str:
 
 
 def draw(graph: Graph, number: int, steps: Sequence[Step]) -> Markup:
-    """The boxes begin at x = 0. Lanes lie to their left, and the graph's inputs and outputs to their right."""
+    """Draw a graph. The boxes of its steps begin at x = 0, with the lanes to their left and the ports to their right.
+
+    A port shows the inputs or outputs of the whole graph that a step touches.
+    """
     rows = lay_out(steps)
     lanes = 1 + max(row.lane for row in rows)
     spacing = min(LANE, ALL_LANES / lanes)
     left = round(GAP + spacing * (lanes - 1)) + MARGIN
     width, height = left + BOX + GAP + PORT + MARGIN, (len(rows) - 1) * PITCH + HEIGHT + 2 * MARGIN
     links = [(source, k, edges) for k, row in enumerate(rows) for source, edges in row.edges.items()]
-    links.sort(key=lambda link: any(edge.cut for edge in link[2]))  # cuts lie on top
+    links.sort(key=lambda link: any(edge.cut for edge in link[2]))  # Cuts are drawn last, and so lie on top.
     return tag(
         "svg",
         (_link(source, k, edges, round(-GAP - spacing * rows[source].lane)) for source, k, edges in links),
@@ -42,6 +45,7 @@ def draw(graph: Graph, number: int, steps: Sequence[Step]) -> Markup:
 
 
 def _link(source: int, target: int, edges: Sequence[Edge], lane: int) -> Markup:
+    """Draw the arrow between two rows. It goes straight down to the next row, and through its lane to any other."""
     title = "\n".join(dict.fromkeys(f"{e.type}, cut: {e.cut}" if e.cut else e.type for e in edges))
     cut = next((edge.cut for edge in edges if edge.cut), "")
     top, bottom, label = source * PITCH + HEIGHT, target * PITCH, Markup()
@@ -62,14 +66,14 @@ def _row(row: Row, graph: Graph, number: int) -> Iterator[Markup]:
         title = f"{counted(step.repeats, 'more time')}: the {counted(step.period, 'step')} above"
         yield tag("g", _box(title, f"{counted(step.period * step.repeats, 'step')} not drawn"), kind="fold")
         return
-    loop = f", in a loop of {step.turns} turns" * (step.turns > 1)
+    loop = f", in a loop of {step.turns} turns" if step.turns > 1 else ""
     if step.is_call:
         call = graph.calls[step.part]
         kind, box = "call", _box(call.op, call.reason + loop)
     else:
         segment = graph.segments[step.part]
-        title = f"Segment {number}.{step.part + 1}{', failed' * bool(segment.failure)}{loop}"
-        kind, box = "failed" if segment.failure else "segment", _box(title, " ".join(map(short, segment.ops)))
+        kind, remark = ("failed", ", failed") if segment.failure else ("segment", "")
+        box = _box(f"Segment {number}.{step.part + 1}{remark}{loop}", " ".join(map(short, segment.ops)))
     yield tag("a", box, href=f"#{card_id(number, step.is_call, step.part)}", kind=kind)
     if step.inputs:
         yield _port("input", step.inputs, 1, f"M{BOX} 10l7 -4v8z")
@@ -101,7 +105,8 @@ def _text(text: str, x: int, y: int, **attributes: object) -> Markup:
 
 
 def _listed(types: Sequence[str], width: int) -> str:
-    more = f" +{len(types) - 1}" * (len(types) > 1)
+    """Name the first type and count the others, as in "float32[8] +2"."""
+    more = f" +{len(types) - 1}" if len(types) > 1 else ""
     return _fitted(types[0], width - len(more) * LETTER) + more
 
 

@@ -1,4 +1,8 @@
-"""A host program as steps and the tensors between them. It holds no call, since a call may hold a user's tensor."""
+"""Describes a host program as steps, which are its launches and calls, and the tensors that pass between them.
+
+An explanation must not keep the user's tensors alive. A call may hold one, so no call is kept here, except for matmuls,
+whose arguments are all values of the IR.
+"""
 
 from __future__ import annotations
 
@@ -9,45 +13,58 @@ from fusile.host.program import ForLoop, LaunchKernel, Node, Program, ShardByStr
 from fusile.ir.dtypes import short_name
 from fusile.ir.expr import Var
 from fusile.ir.ops import Call, Tensor, Value
-from fusile.tools.explanation.workload import Workload
+from fusile.tools.explanation.workload import LibraryMatmul, Workload
 
 Work = LaunchKernel | Call
 
 
 @dataclass(frozen=True)
 class Edge:
-    source: int  # the number of an earlier step
+    """A tensor that a step takes from an earlier one."""
+
+    source: int  # This is the number of the earlier step.
     type: str
-    cut: str  # why the two are not one kernel, if both are generated
+    cut: str  # If both steps are generated, this says why they are not one kernel.
 
 
 @dataclass(frozen=True)
 class Step:
+    """A launch or a library call."""
+
     is_call: bool
-    part: int  # its place among the graph's segments, or among its calls
-    turns: int  # of the loop around it
+    part: int  # This is its place among the graph's segments, or among its calls.
+    turns: int  # The loops around it run it this many times.
     edges: tuple[Edge, ...]
-    inputs: tuple[str, ...]  # the types of the graph's own that it reads
-    outputs: tuple[str, ...]  # and of those that it writes last, mutated inputs included
-    statement: str  # a launch's line in the host program
+    inputs: tuple[str, ...]  # These are the types of the graph's inputs that it reads.
+    outputs: tuple[str, ...]  # These are the types of the graph's outputs and mutated inputs that it writes last.
+    statement: str  # For a launch, this is its line in the host program.
 
 
 @dataclass(frozen=True)
 class Flow:
+    """What an explanation knows of a graph beyond its public fields."""
+
     steps: tuple[Step, ...]
     program: str
-    workloads: tuple[Workload, ...] = ()  # for each of the graph's segments
+    tunings: tuple[str, ...] = ()  # For each segment, this says how it compared with the library, if it was timed.
+    workloads: tuple[Workload, ...] = ()  # There is one for each segment.
+    matmuls: tuple[tuple[LibraryMatmul, ...], ...] = ()  # For each library call, these are its distinct matmuls.
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Flow, (self.steps, self.program)  # a loaded kernel cannot be pickled
+        """Leave out what is needed only for measuring, since a loaded kernel cannot be pickled."""
+        return Flow, (self.steps, self.program, self.tunings)
 
     def cuts(self) -> dict[int, dict[tuple[int, str], dict[str, None]]]:
-        """For each segment: the types that it reads from each other one, by that one and the reason."""
+        """Say for each segment what it reads from other segments, and why it was not fused with them.
+
+        For example, `{1: {(0, reason): {"float32[4, 8]": None}}}` means that segment 1 reads one tensor from segment 0.
+        """
         found: dict[int, dict[tuple[int, str], dict[str, None]]] = {}
         for step in self.steps:
-            for edge in (edge for edge in step.edges if edge.cut):
-                key = self.steps[edge.source].part, edge.cut
-                found.setdefault(step.part, {}).setdefault(key, {})[edge.type] = None
+            for edge in step.edges:
+                if edge.cut:
+                    key = self.steps[edge.source].part, edge.cut
+                    found.setdefault(step.part, {}).setdefault(key, {})[edge.type] = None
         return found
 
 
@@ -56,7 +73,7 @@ def type_of(value: Value) -> str:
 
 
 def steps_of(program: Program, parts: Mapping[int, int]) -> tuple[Step, ...]:
-    """`parts` has the `part` of each launch and call, by the node's identity."""
+    """Return the steps of a program. `parts` gives the `part` of each launch and call, by the `id` of its node."""
     storages: dict[Value, Value] = {}
     for node in walk(program.nodes):
         if isinstance(node, View):
@@ -65,10 +82,11 @@ def steps_of(program: Program, parts: Mapping[int, int]) -> tuple[Step, ...]:
             storages[node.chunk.tensor] = storages.get(node.chunk.whole, node.chunk.whole)
 
     def stored(values: Iterable[Value]) -> dict[Value, None]:
+        """Replace each view by the tensor that owns its memory."""
         return dict.fromkeys(storages.get(v, v) for v in values if not isinstance(v, Var))
 
     work = list(_work(program.nodes))
-    last = {v: k for k, (node, _) in enumerate(work) for v in stored(_writes(node))}
+    last_writer = {v: k for k, (node, _) in enumerate(work) for v in stored(_writes(node))}
     given = set(program.inputs)
     visible = {*given, *stored(values_in(program.outputs))}
     writers: dict[Value, list[int]] = {}
@@ -76,13 +94,15 @@ def steps_of(program: Program, parts: Mapping[int, int]) -> tuple[Step, ...]:
     for k, (node, turns) in enumerate(work):
         reads, writes = stored(_reads(node)), stored(_writes(node))
         cuts: dict[Value, str] = {} if isinstance(node, Call) else dict(node.segment.cuts.items())
-        edges = [
-            Edge(source, type_of(v), cuts.get(v, "") if source == writers[v][0] and not steps[source].is_call else "")
-            for v in reads | writes
-            for source in dict.fromkeys(writers[v][:1] + writers[v][-1:] if v in writers else ())
-        ]
+        edges = []
+        for v in filter(writers.__contains__, reads | writes):
+            # A tensor comes from the step that made it, and from the last step that changed it in place.
+            first, latest = writers[v][0], writers[v][-1]
+            edges.append(Edge(first, type_of(v), "" if steps[first].is_call else cuts.get(v, "")))
+            if latest != first:
+                edges.append(Edge(latest, type_of(v), ""))
         inputs = tuple(type_of(v) for v in reads if v in given)
-        outputs = tuple(type_of(v) for v in writes if v in visible and last[v] == k)
+        outputs = tuple(type_of(v) for v in writes if v in visible and last_writer[v] == k)
         is_call = isinstance(node, Call)
         steps.append(Step(is_call, parts[id(node)], turns, tuple(edges), inputs, outputs, "" if is_call else str(node)))
         for v in writes:
@@ -105,4 +125,5 @@ def _reads(node: Work) -> Iterable[Value]:
 def _writes(node: Work) -> Iterable[Value]:
     if isinstance(node, LaunchKernel):
         return node.segment.outputs
-    return [*defines(node), *values_in(node.kwargs.get("out", node.args[:1] if node.mutates else ()))]
+    mutated = node.args[:1] if node.mutates else ()
+    return [*defines(node), *values_in(node.kwargs.get("out", mutated))]

@@ -1,17 +1,21 @@
-"""Lays out a graph: a row for each step in the order of the host program, and beside them a lane for each result."""
+"""Lays out the drawing of a graph.
+
+Each step gets a row, in the order of the host program. A result that skips some rows runs down beside them, in a lane.
+Where the same steps repeat, as a model's layers do, they are drawn once, and one row stands for the repeats.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from fusile.tools.explanation.flow import Edge, Step
 
-LONGEST_PERIOD = 512  # steps of one layer
-LEAST_FOLDED = 12  # steps, for which it pays to hide them
+LONGEST_PERIOD = 512  # A layer of more steps than this is not looked for.
+LEAST_FOLDED = 12  # Repeats are hidden only if they have at least this many steps.
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Stands for further repeats of the rows above it."""
+    """A row that stands for `repeats` more copies of the `period` rows above it."""
 
     period: int
     repeats: int
@@ -20,14 +24,14 @@ class Fold:
 @dataclass
 class Row:
     content: Step | Fold
-    edges: dict[int, list[Edge]] = field(default_factory=dict)  # by the row that they come from
-    lane: int = 0  # in which its results run down; 0 is next to the rows
+    edges: dict[int, list[Edge]] = field(default_factory=dict)  # The key is the row that they come from.
+    lane: int = 0  # Its results run down in this lane. Lane 0 is next to the rows.
 
 
 def lay_out(steps: Sequence[Step]) -> list[Row]:
     keys = [(step.is_call, step.part) for step in steps]
     rows: list[Row] = []
-    row_of: list[int] = []  # for each step
+    row_of: list[int] = []  # Each step so far is drawn in this row.
     while (start := len(row_of)) < len(steps):
         fold = _fold(keys, start)
         for step in steps[start : start + (fold.period if fold else 1)]:
@@ -37,14 +41,15 @@ def lay_out(steps: Sequence[Step]) -> list[Row]:
             row_of += [len(rows)] * (fold.period * fold.repeats)
             rows.append(Row(fold))
     for step, row in zip(steps, row_of, strict=True):
-        for edge in (edge for edge in step.edges if row_of[edge.source] != row):
-            rows[row].edges.setdefault(row_of[edge.source], []).append(edge)
+        for edge in step.edges:
+            if row_of[edge.source] != row:
+                rows[row].edges.setdefault(row_of[edge.source], []).append(edge)
     _assign_lanes(rows)
     return rows
 
 
 def _fold(keys: Sequence[Hashable], start: int) -> Fold | None:
-    """The one that hides the most steps after those at `start`."""
+    """Return the fold that hides the most repeats of the steps that begin at `start`, or None if none pays."""
     best, most = None, LEAST_FOLDED - 1
     for period in range(1, min(LONGEST_PERIOD, (len(keys) - start) // 2) + 1):
         if keys[start + period] == keys[start]:
@@ -57,9 +62,9 @@ def _fold(keys: Sequence[Hashable], start: int) -> Fold | None:
 
 
 def _assign_lanes(rows: Sequence[Row]) -> None:
-    """Short edges go first, so that long ones pass outside them."""
+    """Give each result the innermost free lane. Short edges choose first, so that long ones pass outside them."""
     ends = {source: k for k, row in enumerate(rows) for source in row.edges if source < k - 1}
-    taken: dict[int, int] = {}  # for each lane, a bit for each gap between two rows
+    taken: dict[int, int] = {}  # Each lane has a bit for each gap between two rows, which is set if it is in use.
     for source, end in sorted(ends.items(), key=lambda pair: pair[1] - pair[0]):
         gaps = (1 << end) - (1 << source)
         rows[source].lane = lane = next(k for k in range(len(taken) + 1) if not taken.get(k, 0) & gaps)

@@ -1,18 +1,18 @@
-"""Builds HTML in which every string is text, unless it was built here."""
+"""Builds HTML. Every string is escaped unless it is `Markup`, so a user's source line cannot become a tag."""
 
 import html
 from collections.abc import Iterable
 
 
 class Markup(str):
-    pass
+    """A string that is HTML already."""
 
 
 Content = str | Iterable["Content"]
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
-    """An attribute `kind` is written as `class`, and underscores as hyphens."""
+    """Build an element. The attribute `kind` is written as `class`, and underscores in the others become hyphens."""
     pairs = (("class" if key == "kind" else key.replace("_", "-"), value) for key, value in attributes.items())
     written = "".join(f' {key}="{html.escape(str(value))}"' for key, value in pairs)
     return Markup(f"<{name}{written}>{_text(content)}</{name}>")

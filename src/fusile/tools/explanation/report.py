@@ -1,4 +1,4 @@
-"""An explanation: plain data that prints. The fields are public API; the wording of their texts is not."""
+"""The result of `explain`, which is plain data that prints. Its fields are public API, but their wording is not."""
 
 from __future__ import annotations
 
@@ -15,27 +15,29 @@ if TYPE_CHECKING:
 
 NO_GRAPH = "No graph was compiled: torch.compile found no tensor operation that it could trace."
 _CUDA = "cuda"
-_Paragraph = tuple[int, str, str]  # the depth of indentation, a rich style or _CUDA, and the text
+_Paragraph = tuple[int, str, str]  # A paragraph has a depth of indentation, a style of `rich` or _CUDA, and a text.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
-    name: str  # as a profiler shows it
+    """A generated kernel."""
+
+    name: str  # A profiler shows the kernel by this name.
     plan: str
-    source: str = field(repr=False)  # CUDA C++
+    source: str = field(repr=False)  # This is its CUDA C++.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Segment:
-    """Ops that were fused. A reduction may take a second kernel to finish."""
+    """Ops that were fused into one kernel. A second kernel may finish a reduction or a split-K matmul."""
 
-    ops: tuple[str, ...]  # such as "aten.add"
-    lines: tuple[str, ...]  # such as "model.py:12: y = x + 1"
-    inputs: tuple[str, ...]  # such as "float32[8, 128]"
+    ops: tuple[str, ...]  # For example, "aten.add".
+    lines: tuple[str, ...]  # For example, "model.py:12: y = x + 1".
+    inputs: tuple[str, ...]  # For example, "float32[8, 128]".
     outputs: tuple[str, ...]
     kernels: tuple[Kernel, ...]
-    failure: str | None  # the error for which it runs through ATen instead
-    count: int  # how often it occurs in its graph
+    failure: str | None  # If the kernel could not be compiled, this is the error, and the ops run through ATen.
+    count: int  # The segment occurs this many times in its graph.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,11 +52,14 @@ class LibraryCall:
 
 @dataclass(frozen=True, kw_only=True)
 class Graph:
-    kind: str  # "forward", "backward" or "inference"
+    """One compiled graph. A function that is trained has two, and each graph break adds more."""
+
+    kind: str  # This is "forward", "backward" or "inference".
     segments: tuple[Segment, ...]
     calls: tuple[LibraryCall, ...]
 
-    _flow: ClassVar[Flow | None] = None  # no field, so neither public nor compared; `explain` sets one on each graph
+    # `explain` sets this on each graph. It is not a field, so it is neither public nor compared.
+    _flow: ClassVar[Flow | None] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +69,7 @@ class Explanation:
     graphs: tuple[Graph, ...]
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained page. On a GPU, this times each segment on scratch tensors."""
+        """Write one self-contained page. On a GPU, this times each segment and library matmul on scratch tensors."""
         from fusile.tools.explanation.page import page
 
         text = page(self)
@@ -92,7 +97,7 @@ class Explanation:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def headline(graph: Graph, number: int) -> str:
@@ -104,12 +109,15 @@ def headline(graph: Graph, number: int) -> str:
 def _paragraphs(explanation: Explanation) -> Iterator[_Paragraph]:
     if not explanation.graphs:
         yield 0, "", NO_GRAPH
-    shown: dict[str, str] = {}  # for each source, where it was printed
+    shown: dict[str, str] = {}  # For each source, this is the title of the segment under which it was printed.
     for number, graph in enumerate(explanation.graphs, 1):
-        yield 0, "bold", "\n" * (number > 1) + headline(graph, number)
+        gap = "\n" if number > 1 else ""
+        yield 0, "bold", gap + headline(graph, number)
         cuts = graph._flow.cuts() if graph._flow else {}
         for k, segment in enumerate(graph.segments):
-            reasons = (f"cut from Segment {number}.{source + 1}: {reason}" for source, reason in cuts.get(k, ()))
+            reasons = [f"cut from Segment {number}.{source + 1}: {reason}" for source, reason in cuts.get(k, ())]
+            if graph._flow and graph._flow.tunings[k]:
+                reasons.append(graph._flow.tunings[k])
             yield from _segment(segment, f"Segment {number}.{k + 1}", reasons, shown)
         if graph.calls:
             yield 1, "bold yellow", "\nLibrary calls"
@@ -118,12 +126,12 @@ def _paragraphs(explanation: Explanation) -> Iterator[_Paragraph]:
             yield from ((3, "dim", line) for line in call.lines)
 
 
-def _segment(segment: Segment, title: str, cuts: Iterable[str], shown: dict[str, str]) -> Iterator[_Paragraph]:
+def _segment(segment: Segment, title: str, reasons: Iterable[str], shown: dict[str, str]) -> Iterator[_Paragraph]:
     yield 1, "bold green", f"\n{title}{_times(segment.count)}: {', '.join(segment.ops)}"
     yield from ((2, "dim", line) for line in segment.lines)
     yield 2, "", f"reads:  {', '.join(segment.inputs) or 'nothing'}"
     yield 2, "", f"writes: {', '.join(segment.outputs)}"
-    yield from ((2, "magenta", cut) for cut in cuts)
+    yield from ((2, "magenta", reason) for reason in reasons)
     if segment.failure:
         yield 2, "bold red", f"Runs through ATen. {segment.failure}"
     for kernel in segment.kernels:

@@ -1,68 +1,137 @@
-"""A segment at the sizes of the explained call, and the bytes that it has to move."""
+"""The work of a segment or a library matmul at the sizes of the explained call: its bytes and its arithmetic."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from fusile.ir.expr import Expr, Var
+from fusile.host.program import Allocate
+from fusile.ir.expr import ONE, ZERO, Expr, Var, product
+from fusile.ir.matmul import Dot, Grouping, Matmul
 from fusile.ir.ops import IndexMap, Tensor, Write, coordinates
-from fusile.ir.segments import Segment, runs
+from fusile.ir.segments import Segment
 from fusile.runtime.by_hand import HandRunner
 from fusile.runtime.runner import SegmentRunner
+from fusile.runtime.scratch import scratch_for_segment
 from fusile.schedulers.analysis import transfers
+from fusile.target import Launch
 
-MOST_POSITIONS = 1 << 18  # at which masks are evaluated
-
-
-@dataclass(frozen=True)
-class Run:
-    """One of a batch, or else the only one."""
-
-    tensors: Mapping[Tensor, Tensor]  # the program's, for each input and output of the segment's fusion
-    sizes: Mapping[Var, int]  # of the fusion's symbols
+MOST_POSITIONS = 1 << 18  # The masks of loads are evaluated at no more than this many positions.
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A segment, the runner that holds its kernels, and the value of each size symbol."""
+
     segment: Segment
     runner: SegmentRunner | HandRunner
     hints: Mapping[Var, int]
 
-    def runs(self) -> Iterator[Run]:
-        segment, fusion = self.segment, self.segment.fusion
-        batch = runs(segment.inputs, segment.count), runs(segment.outputs, segment.count)
-        values = runs([size.evaluate(self.hints) for size in segment.sizes], segment.count)
-        for inputs, outputs, sizes in zip(*batch, values, strict=True):
-            tensors = zip(fusion.input_tensors + fusion.output_tensors, (*inputs, *outputs), strict=True)
-            yield Run(dict(tensors), dict(zip(fusion.sizes, sizes, strict=True)))
+    def launch(self) -> tuple[Launch, list[torch.Tensor]] | None:
+        """Return the segment's launch and scratch tensors for it, or None if no valid ones can be made up."""
+        segment = self.segment
+        scratch = scratch_for_segment(segment, self.hints, is_dissolved=isinstance(self.runner, SegmentRunner))
+        if scratch is None:
+            return None
+        sizes = tuple(size.evaluate(self.hints) for size in segment.sizes)
+        return partial(self.runner, sizes), [scratch.memory[t] for t in segment.inputs + segment.outputs]
 
     def traffic(self) -> tuple[int, int]:
-        """The bytes read and written, each element once. Data is taken to index a different element each time."""
+        """Return the bytes that must be read and written, if each element moves once.
+
+        A matmul's kernel loads its operands many times, but they count once, as the rest comes from the cache. An index
+        that is data is taken to select a different element each time.
+        """
         fusion = self.segment.fusion
-        if isinstance(self.runner, HandRunner):  # its views are not dissolved into loads
+        if isinstance(self.runner, HandRunner):  # Its views are not dissolved into loads, so whole tensors count.
             return sum(map(self._bytes, fusion.input_tensors)), sum(map(self._bytes, fusion.output_tensors))
         loads: dict[object, list[IndexMap]] = {}
-        for op in (t.op for t in transfers(fusion) if isinstance(t.op, IndexMap)):
-            loads.setdefault((op.source, op.domain, op.lookups), []).append(op)
-        read, written = Counter[Tensor](), Counter[Tensor]()
-        for run in self.runs():
+        for transfer in transfers(fusion):
+            if isinstance(op := transfer.op, IndexMap):
+                loads.setdefault((op.source, op.domain, op.lookups), []).append(op)
+        read, written = Counter[Tensor](), Counter[Tensor]()  # These count elements.
+        for run in self.segment.each_run(self.hints):
             for ops in loads.values():
                 read[run.tensors[ops[0].source]] += _loaded(ops, run.sizes)
+            for t, elements in _matmul_reads(self._dots):
+                read[run.tensors[t]] += int(elements.evaluate(run.sizes))
             for t in fusion.output_tensors:
-                written[run.tensors[t]] += (count := _count(t.shape, run.sizes))
-                if isinstance(store := fusion.producers[t], Write) and store.combiner:
+                count, store = _count(t.shape, run.sizes), fusion.producers[t]
+                written[run.tensors[t]] += count
+                if isinstance(store, Write) and store.combiner:  # An atomic reads the old value too.
                     read[run.tensors[t]] += count
-        first, second = (sum(min(n * t.dtype.itemsize, self._bytes(t)) for t, n in c.items()) for c in (read, written))
-        return first, second
+        return self._total_bytes(read), self._total_bytes(written)
+
+    def workspace_bytes(self) -> int:
+        """Return the size of the partial results that the segment's kernel leaves for its finishing kernel."""
+        if (subprogram := self.runner.subprogram(self.segment.sizes)) is None:
+            return 0
+        program, arguments = subprogram
+        symbols = [formal for formal in program.inputs if isinstance(formal, Var)]
+        sizes = {symbol: int(size.evaluate(self.hints)) for symbol, size in zip(symbols, arguments, strict=True)}
+        workspaces = [node.tensor for node in program.nodes if isinstance(node, Allocate)]
+        return sum(_count(t.shape, sizes) * t.dtype.itemsize for t in workspaces)
+
+    def flops(self) -> int:
+        """Return the operations of the segment's GEMMs, two for each multiply-add. The epilogue does not count."""
+        total = 0
+        for run in self.segment.each_run(self.hints):
+            for op in self._dots:
+                total += _flops(op.domain, op.length, op.groups if op.grouping is Grouping.TERMS else ONE, run.sizes)
+        return total
+
+    @property
+    def _dots(self) -> list[Dot]:
+        return [op for op in self.segment.fusion.ops if isinstance(op, Dot)]
+
+    def _total_bytes(self, elements: Mapping[Tensor, int]) -> int:
+        """Add up the bytes of so many elements of each tensor. Overlapping accesses never count more than all of it."""
+        return sum(min(count * t.dtype.itemsize, self._bytes(t)) for t, count in elements.items())
 
     def _bytes(self, t: Tensor) -> int:
         distinct = [n for n, stride in zip(t.shape, t.strides, strict=True) if stride.evaluate(self.hints)]
         return _count(distinct, self.hints) * t.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class LibraryMatmul:
+    """A matmul that the library runs `count` times in one graph, with these very shapes and strides."""
+
+    op: Matmul
+    hints: Mapping[Var, int]
+    count: int
+
+    def flops(self) -> int:
+        """Return its operations, two for each multiply-add."""
+        op = self.op
+        out: Tensor = op.kwargs.get("out") or op.out  # In a loop, the library is told which chunk to fill.
+        return _flops(out.shape, op.a.shape[-1], out.shape[0] if op.grouping is Grouping.TERMS else ONE, self.hints)
+
+
+def _flops(shape: Sequence[Expr], terms: Expr, groups: Expr, sizes: Mapping[Var, int]) -> int:
+    """Count the operations of a matmul with a result of `shape`, whose `terms` are shared out among `groups`."""
+    return 2 * _count([*shape, terms], sizes) // max(int(groups.evaluate(sizes)), 1)
+
+
+def _matmul_reads(dots: Sequence[Dot]) -> list[tuple[Tensor, Expr]]:
+    """Return each input that the matmuls read, with the number of its elements. Siblings read their first one once."""
+    found: dict[object, tuple[Tensor, Expr]] = {}
+    for op in dots:
+        for side, (t, offset, step) in enumerate(zip(op.operands, op.offsets, op.steps, strict=True)):
+            elements = product(op.extents_of(side))
+            if step is not ZERO:
+                elements *= op.length
+            if side == 1 and op.grouping is Grouping.ROWS:
+                elements *= op.groups
+            found[t, offset, step, elements] = t, elements
+        if op.ends:
+            found[op.ends, op.ends_offset] = op.ends, op.groups
+    return list(found.values())
 
 
 def _count(shape: Sequence[Expr], sizes: Mapping[Var, int]) -> int:
@@ -70,7 +139,11 @@ def _count(shape: Sequence[Expr], sizes: Mapping[Var, int]) -> int:
 
 
 def _loaded(loads: Sequence[IndexMap], sizes: Mapping[Var, int]) -> int:
-    """The elements that loads of one tensor and shape reach. They are told apart along the axes that masks test."""
+    """Count the distinct elements that some loads of one tensor, all of one shape, reach together.
+
+    The offsets are evaluated only along the axes that a mask tests, and are taken to differ along all others. In RoPE's
+    `x + cat([-x[:, 4:], x[:, :4]], -1)`, the three loads reach 8 offsets along the last axis, so `x` counts once.
+    """
     domain = loads[0].domain
     axes = {i: int(n.evaluate(sizes)) for i, n in zip(coordinates(domain), domain, strict=True) if isinstance(i, Var)}
     tested = [i for i in axes if any(i in op.mask.vars for op in loads)]
@@ -79,7 +152,11 @@ def _loaded(loads: Sequence[IndexMap], sizes: Mapping[Var, int]) -> int:
         return len(loads) * _count(domain, sizes)
     numbers = torch.arange(math.prod(shape), device="cpu")
     at: dict[Var, int | torch.Tensor] = {**sizes, **dict.fromkeys(axes, 0)}
-    at |= {i: numbers // math.prod(shape[k + 1 :]) % shape[k] for k, i in enumerate(tested)}
-    zeros = torch.zeros_like(numbers)
-    offsets = [(zeros + op.index[0].evaluate(at))[zeros + op.mask.evaluate(at) != 0] for op in loads]
-    return len(set(torch.cat(offsets).tolist())) * _count(domain, sizes) // len(numbers)
+    for k, i in enumerate(tested):
+        at[i] = numbers // math.prod(shape[k + 1 :]) % shape[k]
+    zeros = torch.zeros_like(numbers)  # Adding these makes a vector even of an expression that is constant.
+    reached: set[int] = set()
+    for op in loads:
+        offsets, is_live = zeros + op.index[0].evaluate(at), zeros + op.mask.evaluate(at) != 0
+        reached.update(offsets[is_live].tolist())
+    return len(reached) * _count(domain, sizes) // len(numbers)
