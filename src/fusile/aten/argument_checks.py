@@ -65,7 +65,7 @@ def is_suspect(node: Node) -> bool:
 
 
 def _misses_its_view(view: Any, base: torch.Tensor, source: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    """The source of `select_scatter` and its kin must have the very shape of the view that it replaces."""
+    """Return whether the source of an op like `select_scatter` differs in shape from the view that it replaces."""
     blank = torch.empty([_example(n) for n in base.shape], device="meta")
     args, kwargs = map_leaves(_example, (args, kwargs))
     try:

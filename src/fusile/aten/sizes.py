@@ -17,14 +17,17 @@ _LONGEST_FORMULA = 512  # symbols and numbers, when it is written out
 
 
 def is_too_large(value: object) -> bool:
-    """Return whether this is a symbolic integer that only Python can hold. integer_guards.py bounds the others."""
+    """Return whether this symbolic integer is left to Python, because its value or its formula is too large.
+
+    integer_guards.py makes sure that the others stay small.
+    """
     if not isinstance(value, torch.SymInt):
         return False
     return is_too_long(tracing.formula(value)) or abs(tracing.example_value(value) or 0) > LARGEST_SIZE
 
 
 def is_too_long(formula: Any) -> bool:
-    """Whether a SymPy expression is too long for a guard or a kernel, which both write it out as a tree.
+    """Return whether a SymPy expression is too long for a guard or a kernel, which both write it out as a tree.
 
     A graph shares subexpressions, so each `n = (n * n + m) % 1009` adds three nodes to it, but doubles that tree.
     """

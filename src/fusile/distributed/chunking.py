@@ -163,6 +163,7 @@ class _Body:
         return self.values[t, axis]
 
     def _finish(self, outputs: list[Tensor], results: tuple[Tensor, ...], origin: Origin) -> Loop:
+        """Wrap the body in a `Loop`, whose inputs are the outer tensors and the size symbols that the body uses."""
         parts, index = self.parts, self.parts.index
         assert isinstance(index, Var)
         extents = dict.fromkeys(t.shape[axis] for t, axis in self.values if axis is not None)

@@ -186,8 +186,9 @@ class _MeshAxisPass:
     def _place(self, start: int, mesh: DeviceMesh | None) -> None:
         """Record that the results of the new ops from `start` on lie on `mesh`."""
         if mesh:
-            for t in (t for op in self.b.ops[start:] for t in op.outputs):
-                self.new_meshes.setdefault(t, mesh)
+            for op in self.b.ops[start:]:
+                for t in op.outputs:
+                    self.new_meshes.setdefault(t, mesh)
 
     def _read(self, t: Tensor, axis: int | None, reader: DeviceMesh | None) -> Tensor:
         """Return the version of `t` that is cut along `axis`. If none exists, it is sliced from the whole tensor."""
@@ -207,7 +208,12 @@ class _MeshAxisPass:
         """
         axis, op = self.cuts.axes[t], self.fusion.producers.get(t)
         part, strategy = self._read(t, axis, None), self.cuts.strategies.get(op) if op else None
-        computed = axis if op is None else strategy.results[op.outputs.index(t)] if strategy else None
+        if op is None:
+            computed = axis
+        elif strategy:
+            computed = strategy.results[op.outputs.index(t)]
+        else:
+            computed = None
         strides = dense_strides(part.shape, t.slowest_first())
         if computed == axis and t not in self._partials:
             return part

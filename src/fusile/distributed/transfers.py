@@ -56,9 +56,11 @@ def with_transfers(fusion: Fusion, given: Mapping[Tensor, DeviceMesh]) -> tuple[
             continue
         if isinstance(op, Write):
             moved = {key: t for key, t in moved.items() if key[0] is not op.target}
-        for t in (t for t in op.inputs if meshes.get(t, mesh) != mesh and (t, mesh) not in moved):
-            ops.append(_transfer(t, f"{t}_on{len(ops)}", meshes[t], mesh, op))
-            moved[t, mesh], meshes[ops[-1].out] = ops[-1].out, mesh
+        for t in op.inputs:
+            if meshes.get(t, mesh) != mesh and (t, mesh) not in moved:
+                transfer = _transfer(t, f"{t}_on{len(ops)}", meshes[t], mesh, op)
+                ops.append(transfer)
+                moved[t, mesh], meshes[transfer.out] = transfer.out, mesh
         ops.append(op.rewire({t: moved[t, mesh] for t in op.inputs if (t, mesh) in moved}))
         meshes |= dict.fromkeys(op.outputs, mesh)
     return replace(fusion, ops=tuple(ops)), meshes
@@ -87,7 +89,8 @@ def with_one_draw(fusion: Fusion, seed: Tensor, world: Communicator) -> Fusion:
     own, peers = replace(seed, name=f"{seed}_own"), rank_group(world, [tuple(range(world.size()))])
     draw = fusion.producers[seed]
     ops = [draw.rewire({seed: own}), _collective(collectives.broadcast, own, seed, (0, peers), draw.origin)]
-    return replace(fusion, ops=tuple(new for op in fusion.ops for new in (ops if op is draw else [op])))
+    at = fusion.ops.index(draw)
+    return replace(fusion, ops=(*fusion.ops[:at], *ops, *fusion.ops[at + 1 :]))
 
 
 def for_one_rank(fusion: Fusion, meshes: Meshes, world: Communicator) -> Fusion:

@@ -104,6 +104,7 @@ class GraphReproducer:
         return save(self._script, self.latest)
 
     def _script(self) -> str:
+        """Return a script that rebuilds Dynamo's graph as a module, compiles it, and runs both of its passes."""
         traced = [tracing.example_of(node) for node in self.gm.graph.find_nodes(op="placeholder")]
         tensors = {k: x for k, x in enumerate(traced) if isinstance(x, torch.Tensor)}
         lines = [

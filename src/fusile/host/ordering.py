@@ -208,7 +208,9 @@ class _Simulation:
                 written += given[:1]
         self.use(call, stream, given, written)
         viewed = [pair for v in given for pair in self.values[v].parts] if call.aliases else []
-        for value in (v for v in defines(call) if isinstance(v, Tensor | Opaque)):
+        for value in defines(call):
+            if not isinstance(value, Tensor | Opaque):  # a size has no memory
+                continue
             if isinstance(call, Collective) and call.aliases and value is call.out:
                 self.bind(value, self.values[given[0]])
             else:

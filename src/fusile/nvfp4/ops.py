@@ -106,6 +106,7 @@ def _empty_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @custom_op("fusile::lay_out_scales", mutates_args=())
 def lay_out_scales(scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Tensor:
+    """Store grouped block scales in the swizzled layout, after checking the offsets on the host."""
     storage: Tensor = _empty_storage(scales, starts, padded_starts).zero_()
     rows, columns = scales.shape
     firsts, places = starts.tolist(), padded_starts.tolist()

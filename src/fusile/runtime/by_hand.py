@@ -40,7 +40,7 @@ class HandRunner:
         self._launches[alignments](*tensors)
 
     def subprogram(self, sizes: Sequence[Expr]) -> None:
-        """A hand schedule's kernels are all in the host program itself."""
+        """Return None, since all of a hand schedule's kernels are launches of the host program itself."""
 
     def describe(self) -> list[tuple[str, Source]]:
         return [(x.title, source) for x in self._launchers.values() for source, _ in x.built.values()]

@@ -7,7 +7,10 @@ from fusile.options import Options
 
 
 def link(program: Program, kernels: Compiler, options: Options) -> BoxedFunction:
-    """The JIT normally runs the program. Under `check`, the evaluator does, since it defines the program's meaning."""
+    """Return the program as a function, which is normally the JIT's.
+
+    Under `check` it is the evaluator's, since the evaluator defines the program's meaning.
+    """
     if options.check:
         return evaluator(program, kernels)
     jit = Jit(program, kernels)

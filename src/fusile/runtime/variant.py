@@ -128,7 +128,8 @@ class Launcher:
         shared, cluster = kernel.shared_bytes, (kernel.cluster, 1, 1)
         _, height, depth = read(kernel.grid)
         geometry = Geometry((blocks, height, depth), read(kernel.block), shared, cluster, self._dependent)
-        maps = [self._tensor_map(layout, read) for layout in (kernel.tiles.maps.values() if kernel.tiles else ())]
+        layouts = kernel.tiles.maps.values() if kernel.tiles else ()
+        maps = [self._tensor_map(layout, read) for layout in layouts]
         return self.compile(sizes).result().bind(geometry, (*sizes, *starts) if self.count > 1 else sizes, maps)
 
     def _tensor_map(self, layout: TensorMapLayout, read: Callable[[Any], Any]) -> TensorMap:

@@ -27,6 +27,7 @@ _OWN_LIMIT: dict[str, Any] = (
 def call_in_isolation(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], backend: Callable[..., Any]
 ) -> None:
+    """Compile and call `fn` with `backend`, and then remove all that this added to Dynamo's caches."""
     # `fn` is inlined into a code object of our own. Only a graph break makes Dynamo turn to the user's.
     entry = wrap_inline(fn)
     entry.__dict__.clear()  # copied from `fn`, and torch.compile would follow it to a function compiled earlier

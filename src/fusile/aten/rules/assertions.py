@@ -30,19 +30,19 @@ torch.library.register_fake("fusile::check_probabilities", lambda valid: torch.e
 
 @rule("fusile.check_probabilities.default")
 def _check_in_kernel(s: Site, valid: ops.Tensor) -> ops.Tensor:
-    """Reuse the range check of an index: the number of faults at an element, 0 or 1, must lie in [0, 1)."""
+
     return _asserted(s, "checked_probability", valid)
 
 
 def _asserted(s: Site, check: str, valid: ops.Tensor) -> ops.Tensor:
-    """This is the range check of an index: the number of faults at an element must lie in [0, 1)."""
+    """Assert `valid` through the range check of an index: the faults at an element, 0 or 1, must lie in [0, 1)."""
     zero, one = s.constant(0, torch.int64), s.constant(1, torch.int64)
     faults = s.b.cast(s.b.apply("bitwise_not", valid), torch.int64)
     return s.b.apply("eq", s.b.apply(check, faults, one, one), zero)
 
 
 def as_fill_value(s: Site, value: Argument) -> Argument:
-    """Returns `value`. To use a tensor's that overflows the type of the result fails a device-side assertion.
+    """Return `value`. If it is a tensor, using an element that overflows the result's type fails an assertion.
 
     Eager reads such a tensor on the host, and raises an error there. Any other value has been checked while tracing.
     """

@@ -27,7 +27,8 @@ IN_PLACE = {aten.copy.default: aten.copy_.default}
 def _writes(names: str) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Register a rule for the named overloads and for their in-place forms."""
     both: list[str] = []
-    for name, _, form in (name.partition(".") for name in names.split()):
+    for overload in names.split():
+        name, _, form = overload.partition(".")
         pure, in_place = (getattr(getattr(aten, op), form or "default") for op in (name, f"{name}_"))
         IN_PLACE[pure] = in_place
         both += str(pure), str(in_place)

@@ -102,6 +102,7 @@ def obstacle(graph: Graph, device: torch.device, called: set[Any]) -> str | None
 
 
 def _call_obstacle(node: Any, device: torch.device, called: set[Any], bases: dict[Node, set[Node]]) -> str | None:
+    """Return why this one op cannot be replayed, or None. A replay repeats only the work on the device."""
     operators = [op for op in (node.target, *node.args[:1]) if tracing.aten_name(op)]  # a wrapper's comes first
     tags = {tag for op in operators for tag in op.tags}
     name = tracing.aten_name(node.target) or ""

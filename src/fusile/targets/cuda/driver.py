@@ -175,6 +175,7 @@ def _in_context(index: int) -> Iterator[None]:
 
 @functools.cache
 def _describe(index: int) -> Device:
+    """Ask the driver for the properties of a GPU that the schedulers need."""
     handle = _open(index)
 
     def attribute(name: str) -> int:

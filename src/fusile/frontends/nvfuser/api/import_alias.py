@@ -12,7 +12,7 @@ NAME = "nvfuser_direct"
 
 
 class Version(str):
-    """A version string that compares by its numbers, and ignores what follows a plus sign."""
+    """A `Version` is a string that compares by its numbers, and ignores what follows a plus sign."""
 
     def _against(self, other: object) -> int:
         """Return -1, 0 or 1, as this version is lower than, equal to or higher than the other."""

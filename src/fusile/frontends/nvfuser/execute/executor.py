@@ -144,6 +144,7 @@ class Executor:
         return entry
 
     def _compile(self, inputs: Sequence[Any], device: torch.device) -> Prepared:
+        """Translate the definition for these inputs, and compile that translation unless an equal one was compiled."""
         definition, extents = self.definition, Extents({})
         given = Given(self._whole(inputs), self._varies, definition.keyed)
 
@@ -216,7 +217,8 @@ class Executor:
             size = whole[place[0]].size(place[1])
             return size, f"axis {place[1]} of {self._title(place[0])}, which has size {size}"
 
-        for (a, first), (b, second) in (map(sized, tie) for tie in self.definition.ties):
+        for tie in self.definition.ties:
+            (a, first), (b, second) = map(sized, tie)
             if a != b:
                 raise DefinitionError(f"the ops of the definition need {first}, to be as long as {second}")
         return self._device(inputs, device)

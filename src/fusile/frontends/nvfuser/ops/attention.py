@@ -101,7 +101,9 @@ def _attend(
         out, logsumexp, seed, offset = flash(q, k, v, p, causal, scale)
         return torch.unflatten(out, 0, batch), torch.unflatten(logsumexp, 0, batch), seed, offset
     scores = q.float() @ k.float().mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    for extra in (t for t in (bias, mask) if t is not None):
+    for extra in bias, mask:
+        if extra is None:
+            continue
         scores = scores.masked_fill(~extra, -torch.inf) if extra.dtype == torch.bool else scores + extra
     if causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)

@@ -129,8 +129,9 @@ def grouped_mm(ctx: OpContext, mat1: Value, mat2: Value, offsets: Value) -> Valu
     if ranks not in ((2, 2), (2, 3), (3, 2)) or (offsets.rank, offsets.dtype) != (1, torch.int32):
         raise DefinitionError("it takes a matrix, a matrix or a batch of them, and a vector of Int32 offsets")
     ctx.extents.match(mat1.shape[-1], mat2.shape[-2], "the axis that is summed over")
-    for batch in (x for x in (mat1, mat2) if x.rank == 3):
-        ctx.extents.match(batch.shape[0], offsets.shape[0], "the axis of the groups")
+    for operand in mat1, mat2:
+        if operand.rank == 3:
+            ctx.extents.match(operand.shape[0], offsets.shape[0], "the axis of the groups")
     shape = (*(offsets.shape if ranks == (2, 2) else ()), mat1.shape[-2], mat2.shape[-1])
     out, target = _result(ctx, shape, mat1, mat2), partial(as_typed, _grouped)
     length = grouped_length(mat1.shape, mat2.shape)

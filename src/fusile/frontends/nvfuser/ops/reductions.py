@@ -52,6 +52,7 @@ def _reduce(
     *,
     dim: Dims | None = None,
 ) -> Value:
+    """Define `sum`, `prod`, `max` or `min`. As in nvFuser, the second argument may be a type in place of the axes."""
     if isinstance(dims, DataType):
         return _reduce(combiner, ctx, arg, dtype=dims)
     dims = dim if dims is None else dims

@@ -149,6 +149,7 @@ def _scaled_mm(
     output_block_scale_dtype: DataType = DataType.BFloat16,
     output_gamma: bool = False,
 ) -> tuple[Value, None, None]:
+    """Define a scaled matmul. The two Nones stand for nvFuser's output scales, which are not supported."""
     _check_pair(ctx, mat1, mat2, 2, output_block_scale_size or output_gamma)
     (tokens, of_rows), (weights, of_columns) = _operand(ctx, 1, mat1, scale1), _operand(ctx, 2, mat2, scale2)
     if bias:
@@ -178,6 +179,7 @@ def _grouped(
     beta: Value | None,
     dtype: DataType,
 ) -> Value:
+    """Build a grouped matmul with its epilogue. `padded_starts` says where each group's block scales begin."""
     mat1, mat2, scale1, scale2 = operands
     count = groups.ends.shape[0]
     ctx.extents.match(mat2.shape[0], count, "the axis of the groups")

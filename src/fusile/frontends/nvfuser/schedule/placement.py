@@ -38,7 +38,9 @@ def placement_of(
     mesh = own or (only if any(how in MESH for how in stage.bindings.values()) else None)
     bound = {how: axis for axis, how in stage.bindings.items() if how is STREAM or axis not in stage.reduced}
     axes, chunking = [], None
-    for how in (how for how in OUTSIDE_KERNELS if how in bound):
+    for how in OUTSIDE_KERNELS:
+        if how not in bound:
+            continue
         axis, title = bound[how], f"{bound[how]} of {name} is bound to {how.value}"
         if axis in stage.reduced:
             raise ScheduleError(f"{title}, but it is reduced; chunks must not depend on each other")

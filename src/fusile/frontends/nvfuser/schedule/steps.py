@@ -275,8 +275,8 @@ def parallelize_like(
 
 
 def loop_domain_like(s: HandSchedule, reference: Value, selected: Sequence[Value]) -> None:
-    for stage in (stage_of(s, tv) for tv in selected):
-        s.loop_like(stage, stage_of(s, reference))
+    for tv in selected:
+        s.loop_like(stage_of(s, tv), stage_of(s, reference))
 
 
 def register_exact_mapping(s: HandSchedule, a: IterDomain, b: IterDomain) -> None:

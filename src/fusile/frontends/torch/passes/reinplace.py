@@ -29,6 +29,7 @@ _VIEWS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.def
 
 
 def write_in_place(graph: Graph, options: Options) -> None:
+    """Turn each input's copy-back into partial writes where that is safe, or else move it as early as possible."""
     overwritten: set[tuple[Node, int]] = set()  # functional calls of custom ops, with bases that need no clone
     for copy in list(calls_of(graph, aten.copy_.default)):
         target, new = copy.args[:2]

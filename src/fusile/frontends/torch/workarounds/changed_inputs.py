@@ -54,8 +54,9 @@ def return_views_of_inputs(graph: Graph) -> None:
     inputs = {new: x for x, new in (_new_values(graph) | partitioning.changed_after(graph)).items()}
     output: Any = graph.output_node()
     results = list(output.args[0])
-    for k in partitioning.returned(graph) if inputs else ():
-        results[k] = _rebased(results[k], inputs)
+    if inputs:
+        for k in partitioning.returned(graph):
+            results[k] = _rebased(results[k], inputs)
     output.update_arg(0, tuple(results))
 
 
