@@ -3,7 +3,7 @@
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.aten.aliases import aliased_inputs, is_view, readers, view_chain, views_of
+from fusile.aten.aliases import aliased_inputs, is_view, readers, view_base, view_chain, views_of
 
 
 def traced_nodes():
@@ -33,5 +33,6 @@ def test_the_backward_walks_find_the_base():
     graph, nodes = traced_nodes()
     assert names(view_chain(nodes["t"], {nodes["x_1"]})) == ["x_1", "split", "getitem_1", "t"]
     assert view_chain(nodes["view"], {nodes["x_1"]}) == []
+    assert view_base(nodes["t"]) is nodes["x_1"] and view_base(nodes["view"]) is nodes["neg"]
     inputs = aliased_inputs(graph)
     assert [names(inputs[nodes[name]]) for name in ("t", "copy_", "view")] == [["x_1"], ["other_1"], []]

@@ -65,6 +65,13 @@ def readers(node: Node) -> set[Node]:
     return {user for view in views_of(node) for user in view.users}
 
 
+def view_base(node: Node) -> Node:
+    """Return the node whose memory `node` may be a view of, or `node` itself if it is no view."""
+    while sources := alias_sources(node):
+        node = sources[0]
+    return node
+
+
 def view_chain(node: object, bases: Container[Node]) -> list[Node]:
     """Return the path of views from one of `bases` to `node`, with both ends, or an empty list if there is none.
 

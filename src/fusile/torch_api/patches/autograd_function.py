@@ -7,7 +7,7 @@ from fusile.torch_api.patches.mechanism import Hook, Patch
 
 
 def changed_autograd_function(change: Callable[[Any], None]) -> Patch:
-    """Returns a patch that calls `change` with that class, so that it can wrap the class's methods."""
+    """Return a patch that calls `change` with that class, so that it can wrap the class's methods."""
     from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 
     def post_compile(original: Any, wrapper: Any, compiled: Any, *args: Any, **kwargs: Any) -> Any:

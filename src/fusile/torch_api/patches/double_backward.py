@@ -35,7 +35,7 @@ _refusing: Any = _Refusal.apply
 
 
 def refuse_double_backward(function: Any) -> None:
-    """Changes the autograd function of one graph."""
+    """Wrap a graph's autograd function so that, under `create_graph`, its gradients pass through `_Refusal`."""
     compiled_forward, compiled_backward = function.forward, function.backward
 
     def forward(ctx: Any, *inputs: Any) -> Any:

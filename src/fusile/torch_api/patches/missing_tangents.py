@@ -20,7 +20,7 @@ class MissingTangent:
 
 
 def pass_missing_tangents(function: Any) -> None:
-    """Changes the autograd function of one graph, whose compiled backward pass must accept a `MissingTangent`."""
+    """Change the autograd function of one graph, whose compiled backward pass must accept a `MissingTangent`."""
     if function.maybe_subclass_metadata is not None:  # A subclass's tangent is unpacked into several arguments.
         return
     compiled_forward, compiled_backward = function.forward, function.backward

@@ -11,8 +11,8 @@ import torch
 from torch.fx import Graph, Node
 
 from fusile.aten import graphs
+from fusile.aten.aliases import view_base
 from fusile.aten.graphs import same_sizes, traced
-from fusile.torch_api import tracing
 
 aten = torch.ops.aten
 
@@ -31,16 +31,16 @@ def drop_added_zeros(graph: Graph, known_zeros: Iterable[Node]) -> None:
     zeros = set(known_zeros)
     # The caller sees the memory of these. No two gradients that were separate tensors may come to share it.
     inputs = [node for node in graph.nodes if node.op in ("placeholder", "get_attr")]
-    visible = {*inputs, *map(_base, graph.output_node().all_input_nodes)}
+    visible = {*inputs, *map(view_base, graph.output_node().all_input_nodes)}
     for node in list(graph.nodes):
         if _is_zero(node, zeros):
             zeros.add(node)
         elif node.target is aten.add.Tensor and not node.kwargs and not zeros.isdisjoint(node.all_input_nodes):
             (other,) = (operand for operand in node.args if operand not in zeros)
-            if not _has_layout_of(other, node) or (node in visible and _base(other) in visible):
+            if not _has_layout_of(other, node) or (node in visible and view_base(other) in visible):
                 continue
             if node in visible:
-                visible.add(_base(other))
+                visible.add(view_base(other))
             graphs.replace(node, other)
     graph.eliminate_dead_code()
 
@@ -53,14 +53,6 @@ def _is_zero(node: Node, zeros: set[Node]) -> bool:
     if op in _PRODUCTS:
         return not zeros.isdisjoint(node.args[:2])
     return op is aten.add and zeros.issuperset(node.args[:2])
-
-
-def _base(node: Any) -> Node:
-    """Return the node whose memory `node` may be a view of, or else `node` itself."""
-    while node.all_input_nodes and tracing.may_alias(node.target):
-        node = node.all_input_nodes[0]
-    base: Node = node
-    return base
 
 
 def _has_layout_of(operand: object, result: Node) -> bool:
