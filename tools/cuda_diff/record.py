@@ -13,6 +13,7 @@ none of Fusile's internal modules.
 import contextlib
 import ctypes
 import dataclasses
+import gc
 import io
 import json
 import os
@@ -67,7 +68,9 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_compiling = TracingContext.try_get() is not None  # a backward graph is compiled in its first call
+        # A backward graph is compiled in its first call, either by AOTAutograd under a tracing context, or by Fusile
+        # itself, which pauses the garbage collector while it compiles.
+        is_compiling = TracingContext.try_get() is not None or not gc.isenabled()
         if is_compiling or op.is_view or op.overloadpacket in ALLOCATIONS:
             return op(*args, **kwargs)
         if op._schema.is_mutable and isinstance(args[0], torch.Tensor) and args[0].numel() == 0:
