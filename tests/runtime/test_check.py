@@ -130,7 +130,7 @@ def test_the_first_wrong_kernel_is_named_and_reproduced(monkeypatch, backward):
         assert lines == ["return (z @ w).sin()" if backward else "z = (y @ w).sin()"]
         with pytest.raises(fusile.MismatchError):
             rerun(caught.value)
-    rerun(caught.value)  # and with the fault mended, it passes
+    rerun(caught.value)  # and with the fault fixed, it passes
 
     (saved,) = (os.path.dirname(path) for path in re.findall(r"run (\S+\.py)", str(caught.value)))
     assert stat.S_IMODE(os.stat(saved).st_mode) == 0o700

@@ -1,3 +1,1 @@
-"""These modules build composite ops, such as quantization and skinny matmuls, in the tensor IR. Both frontends use
-them.
-"""
+"""These modules build composite ops in the tensor IR for both frontends, such as quantization and skinny matmuls."""

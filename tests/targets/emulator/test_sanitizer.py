@@ -1,4 +1,4 @@
-"""Each kind of fault is planted in a kernel and caught, and the mended kernel gives the right values."""
+"""Each kind of fault is planted in a kernel and caught, and the fixed kernel gives the right values."""
 
 import platform
 

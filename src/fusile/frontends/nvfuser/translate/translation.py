@@ -123,8 +123,9 @@ class Translation:
         return Value(t, shape)
 
     def _fact(self, fact: Fact, value: int | None) -> Expr:
-        """Return a size, a stride or a scalar as a constant or a symbol. 0 and 1 change what ops do, so they are
-        constants.
+        """Return a size, a stride or a scalar as a constant or a symbol.
+
+        The values 0 and 1 change what ops do, so they are always constants.
         """
         if self.given and value is not None and not (1 < value < LARGEST_SIZE and self.given.varies(fact, value)):
             return const(value)
