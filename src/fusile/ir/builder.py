@@ -11,7 +11,7 @@ import torch
 
 from fusile.ir.combiners import Combiner, Number
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, coefficient, const, new_axis, product, within
-from fusile.ir.functions import FUNCTIONS, TypeRule
+from fusile.ir.functions import FUNCTIONS, WHERE, TypeRule
 from fusile.ir.ops import (
     Call,
     Constant,
@@ -120,7 +120,7 @@ class Builder:
         tensors = [t for t in operands if isinstance(t, Tensor)]
         shape = broadcast_shapes(*(t.shape for t in tensors)) if shape is None else shape
         if dtype is None:
-            values = operands[1:] if name == "where" else operands
+            values = operands[1:] if function is WHERE else operands
             first = next((t for t in values if isinstance(t, Tensor)), values[0])
             dtype = torch.bool if function.rule is TypeRule.PREDICATE else first.dtype
         operands = tuple(self.with_rank(t, len(shape)) if isinstance(t, Tensor) else t for t in operands)

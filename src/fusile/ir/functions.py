@@ -1,16 +1,17 @@
-"""The table of elementwise functions.
+"""The table of elementwise functions. All that the compiler knows about a function is in its row here.
 
-A function converts its operands to one working type, computes in it, and rounds once to its result's type.
-The working type is the arithmetic type of the result; for a predicate, that of the operands.
+A function converts its operands to one working type, computes in it, and rounds once to its result's type. The working
+type is the arithmetic type of the result, or for a predicate that of the operands.
 """
 
 import enum
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import permutations
 from operator import methodcaller
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,18 +22,18 @@ from fusile.ir.philox import philox
 
 
 class TypeRule(enum.Enum):
-    """Which types a function takes and gives."""
+    """The types that a function takes and gives."""
 
     ANY = enum.auto()
-    NUMBER = enum.auto()  # all but bool
+    NUMBER = enum.auto()  # It takes every type but bool.
     FLOAT = enum.auto()
-    INTEGER = enum.auto()  # with bool
-    PREDICATE = enum.auto()  # any operands, a bool result
-    MOVE = enum.auto()  # no arithmetic: works in the result's own type; a condition stays bool
-    BITS = enum.auto()  # the operand is not converted
+    INTEGER = enum.auto()  # It takes integers and bool.
+    PREDICATE = enum.auto()  # It takes any operands, and gives a bool.
+    MOVE = enum.auto()  # It does no arithmetic, and so works in the result's own type. A condition stays bool.
+    BITS = enum.auto()  # It works on bits, so its operands are not converted.
 
     def admits(self, dtype: torch.dtype) -> bool:
-        """Whether a result may have this type."""
+        """Return whether a result may have this type."""
         match self:
             case TypeRule.NUMBER:
                 return dtype != torch.bool
@@ -43,17 +44,48 @@ class TypeRule(enum.Enum):
         return True
 
 
+class Accuracy(enum.Enum):
+    """How far a kernel's result may be from the reference's, for a function of the rule FLOAT."""
+
+    EXACT = enum.auto()  # Both are correctly rounded.
+    LIBRARY = enum.auto()  # It is as accurate as a math library's usual functions.
+    QUICK = enum.auto()  # It uses the GPU's approximate instructions.
+    SERIES = enum.auto()  # It is a special function, for which implementations differ more.
+
+
+class Curve(enum.Enum):
+    """What a function does between two arguments, which interval arithmetic must know."""
+
+    MONOTONIC = enum.auto()  # It is monotonic on each side of zero.
+    WAVY = enum.auto()  # It turns back, or crosses zero, at other arguments too.
+    GRADIENT = enum.auto()  # It is its first operand times a wavy function of its last.
+    JUMPY = enum.auto()  # Its values at the ends of an interval say nothing about those inside.
+    EQUALITY = enum.auto()  # It changes only where its operands are equal.
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     name: str
     rule: TypeRule
-    cuda: str  # {0}, {1}, ... are the operands; {f} is the suffix of C's float functions, or nothing
+    cuda: str  # {0}, {1} and {2} are the operands, and {f} is the suffix of C's float functions, as in `exp{f}({0})`.
     reference: Callable[..., torch.Tensor]
-    cost: int = 1  # roughly, instructions for each element
-    wraps: bool = False  # signed integers may overflow
-    packed: bool = False  # pairs.cuh has it for two 16-bit values at once
-    asserts: bool = False  # but only where its last operand holds
-    divides: bool = False  # integers too; by zero, a kernel gives any value
+    cost: int = 1  # It takes roughly this many instructions for each element.
+
+    # These are for code generation.
+    wraps: bool = False  # Signed integers may overflow in it.
+    packed: bool = False  # A device header has a form of it for two 16-bit values at once.
+    asserts: bool = False  # It can fail a device-side assertion, but only where its last operand is true.
+    unpacks_fp4: bool = False  # It decodes one of the two FP4 codes of a byte.
+
+    # These decide where quick forms are used. See `approximate_unseen_bits` in rewrite/simplify.py.
+    quick_cost: int | None = None  # If it has a quick form, this is that form's cost.
+    well_conditioned: bool = False  # A small error in an operand stays small, as it need not in a sine or a floor.
+
+    # These are for the interval arithmetic of ir/interpret/function_bounds.py.
+    accuracy: Accuracy = Accuracy.LIBRARY
+    curve: Curve = Curve.MONOTONIC
+    divides: bool = False  # It divides integers too, and a kernel gives any value where the divisor is zero.
+    reads_sign: bool = False  # It sees the sign bit even of a NaN, which kernels do not preserve.
 
     def __repr__(self) -> str:
         return self.name
@@ -62,17 +94,29 @@ class Function:
     def arity(self) -> int:
         return sum(f"{{{i}}}" in self.cuda for i in range(3))
 
+    @cached_property
+    def quick(self) -> "Function | None":
+        """Return the form for results that are only seen rounded to 16 bits. Its exponential is off by up to 2^-17."""
+        if self.quick_cost is None:
+            return None
+        cuda = "quick::" + self.cuda.removeprefix("precise::")
+        name = f"quick_{self.name}"
+        return replace(self, name=name, cuda=cuda, cost=self.quick_cost, quick_cost=None, accuracy=Accuracy.QUICK)
+
     def operand_types(self, given: Sequence[torch.dtype], result: torch.dtype) -> list[torch.dtype]:
-        """The types to which operands of the `given` types are converted."""
+        """Return the types to which operands of the `given` types are converted."""
         if self.rule is TypeRule.BITS:
             return list(given)
         if self.rule is TypeRule.MOVE:
-            return [torch.bool if self.name == "where" and i == 0 else result for i in range(len(given))]
+            return [torch.bool if self is WHERE and i == 0 else result for i in range(len(given))]
         return [arithmetic_type(given[0] if self.rule is TypeRule.PREDICATE else result)] * len(given)
 
 
 def _check(name: str, message: str) -> Function:
-    """Asserts, where {2} holds, that {0} is in [0, {1}); gives an index that is safe in any case."""
+    """Make a function that asserts, where {2} is true, that {0} is in [0, {1}).
+
+    Its result is a safe index in any case.
+    """
 
     def reference(position: torch.Tensor, extent: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
         valid = (position >= 0) & (position < extent)
@@ -84,21 +128,46 @@ def _check(name: str, message: str) -> Function:
 
 
 def _unscaled_e2m1(dtype: torch.dtype) -> Function:
+    """Make the function that decodes the low or the high FP4 code of a byte.
+
+    It only moves bits, so its result is the code's value times the least normal number of `dtype`.
+    """
+
     def reference(byte: torch.Tensor, which: torch.Tensor) -> torch.Tensor:
         return e2m1.decode(byte >> 4 * which.byte() & 15) * torch.finfo(dtype).tiny
 
     name = f"e2m1_in_{C_NAMES[dtype]}"
-    return Function(name, TypeRule.BITS, name + "({0}, {1})", reference, 3, packed=True)
+    return Function(name, TypeRule.BITS, name + "({0}, {1})", reference, 3, packed=True, unpacks_fp4=True)
 
 
-def _libm(name: str, cost: int = 20) -> Function:
-    return Function(name, TypeRule.FLOAT, name + "{f}({0})", getattr(torch, name), cost)
+def _float(name: str, cuda: str, reference: Callable[..., torch.Tensor], cost: int = 1, **fields: Any) -> Function:
+    return Function(name, TypeRule.FLOAT, cuda, reference, cost, **fields)
 
 
-def _operator(name: str, rule: TypeRule, sign: str) -> Function:
-    return Function(
-        name, rule, f"({{0}} {sign} {{1}})", getattr(torch, name), wraps=sign in "+-*", packed=sign in "+-*"
-    )
+def _libm(name: str, cost: int = 20, arity: int = 1, **fields: Any) -> Function:
+    """Make a function that has the same name in C and in PyTorch."""
+    operands = "{0}" if arity == 1 else "{0}, {1}"
+    return _float(name, f"{name}{{f}}({operands})", getattr(torch, name), cost, **fields)
+
+
+def _special(name: str, cuda: str, cost: int = 80, reference: Callable[..., torch.Tensor] | None = None) -> Function:
+    """Make a special function, which by default has this name in `torch.special`."""
+    reference = reference or getattr(torch.special, name)
+    return _float(name, cuda, reference, cost, accuracy=Accuracy.SERIES, curve=Curve.WAVY)
+
+
+def _operator(name: str, rule: TypeRule, sign: str, **fields: Any) -> Function:
+    return Function(name, rule, f"({{0}} {sign} {{1}})", getattr(torch, name), **fields)
+
+
+def _activation(name: str, reference: Callable[..., torch.Tensor], cost: int, quick: int, curve: Curve) -> Function:
+    """Make a function of `Activations` in functions.cuh. A gradient takes the output's gradient, then the input."""
+    operands = "{0}, {1}" if curve is Curve.GRADIENT else "{0}"
+    return _float(name, f"precise::{name}({operands})", reference, cost, quick_cost=quick, curve=curve)
+
+
+def _division(name: str, cuda: str, reference: Callable[..., torch.Tensor], cost: int, **fields: Any) -> Function:
+    return Function(name, TypeRule.NUMBER, cuda + "({0}, {1})", reference, cost, divides=True, **fields)
 
 
 def _gelu_tanh(x: torch.Tensor) -> torch.Tensor:
@@ -107,9 +176,12 @@ def _gelu_tanh(x: torch.Tensor) -> torch.Tensor:
 
 def _narrow_nextafter(dtype: torch.dtype) -> Function:
     cuda = f"next_after<{C_NAMES[dtype]}>({{0}}, {{1}})"
-    return Function(
-        f"nextafter_{short_name(dtype)}", TypeRule.FLOAT, cuda, lambda a, b: a.to(dtype).nextafter(b.to(dtype))
-    )
+    name = f"nextafter_{short_name(dtype)}"
+    return _float(name, cuda, lambda a, b: a.to(dtype).nextafter(b.to(dtype)), accuracy=Accuracy.EXACT)
+
+
+def _first_max(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a.where(a >= b, a.max(b))
 
 
 def _ldexp(x: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
@@ -120,116 +192,97 @@ NOT_A_PROBABILITY = "a probability is not between 0 and 1"
 
 _ATEN = torch.ops.aten
 _TABLE = [
-    Function("copy", TypeRule.MOVE, "{0}", torch.clone, 0),
-    Function("where", TypeRule.MOVE, "({0} ? {1} : {2})", torch.where, packed=True),
+    # Moves, checks and bits
+    Function("copy", TypeRule.MOVE, "{0}", torch.clone, 0, well_conditioned=True),
+    Function("where", TypeRule.MOVE, "({0} ? {1} : {2})", torch.where, packed=True, well_conditioned=True),
     _check("checked_index", "index out of range"),
     _check("checked_probability", NOT_A_PROBABILITY),
     _check("checked_fill", "a fill value cannot be converted to the type of the tensor without overflow"),
     _check("checked_offset", "the offsets of the groups do not ascend, are not aligned, or leave their rows"),
-    Function("round_e2m1", TypeRule.BITS, "round_e2m1({0})", e2m1.encode, 8),  # from fp32 to a uint8 code
-    # The low or the high code of a byte. Its bits are only moved, so the value is times the least normal number.
+    Function("round_e2m1", TypeRule.BITS, "round_e2m1({0})", e2m1.encode, 8),  # It turns fp32 into a uint8 code.
     *map(_unscaled_e2m1, HALVES),
-    # With the key {0} and the counter {1}, the {2}th of four random words of 32 bits.
+    # It gives word number {2} of the four random words for the key {0} and the counter {1}.
     Function("philox", TypeRule.INTEGER, "philox({0}, {1}, {2})", philox, 12),
-    _operator("add", TypeRule.ANY, "+"),
-    _operator("sub", TypeRule.NUMBER, "-"),
-    _operator("mul", TypeRule.ANY, "*"),
-    Function("div", TypeRule.FLOAT, "({0} / {1})", torch.div, 10),
-    # Within two units in the last place: for the inside of composite functions, and 16-bit quotients.
-    Function("quick_div", TypeRule.FLOAT, "quick_div({0}, {1})", torch.div, 3),
-    # A term of a softmax's sum: exp(-|x|), but 1 for the NaN between two equal infinities.
-    Function("shrink", TypeRule.FLOAT, "MaxSum::shrink({0})", lambda x: (-x.abs()).exp().nan_to_num(1), 3),
-    Function("fma", TypeRule.FLOAT, "fma{f}({0}, {1}, {2})", lambda a, b, c: torch.addcmul(c, a, b)),
-    Function("floor_div", TypeRule.NUMBER, "floor_div({0}, {1})", torch.floor_divide, 30, divides=True),
-    Function(
-        "trunc_div", TypeRule.NUMBER, "trunc_div({0}, {1})", partial(torch.div, rounding_mode="trunc"), 20, divides=True
-    ),
-    Function("remainder", TypeRule.NUMBER, "floor_mod({0}, {1})", torch.remainder, 30, divides=True),
-    Function("fmod", TypeRule.NUMBER, "trunc_mod({0}, {1})", torch.fmod, 30, divides=True),
-    Function("pow", TypeRule.FLOAT, "pow{f}({0}, {1})", torch.pow, 60),
+    # Arithmetic
+    _operator("add", TypeRule.ANY, "+", wraps=True, packed=True, well_conditioned=True),
+    _operator("sub", TypeRule.NUMBER, "-", wraps=True, packed=True, well_conditioned=True),
+    _operator("mul", TypeRule.ANY, "*", wraps=True, packed=True, well_conditioned=True),
+    _operator("div", TypeRule.FLOAT, "/", cost=10, accuracy=Accuracy.EXACT, well_conditioned=True),
+    # It is within two units in the last place, and serves inside composite functions and for 16-bit quotients.
+    _float("quick_div", "quick_div({0}, {1})", torch.div, 3, accuracy=Accuracy.QUICK, well_conditioned=True),
+    # It is a term of a softmax's sum: exp(-|x|), but 1 for the NaN that is the difference of two equal infinities.
+    _float("shrink", "MaxSum::shrink({0})", lambda x: (-x.abs()).exp().nan_to_num(1), 3, accuracy=Accuracy.QUICK),
+    _float("fma", "fma{f}({0}, {1}, {2})", lambda a, b, c: torch.addcmul(c, a, b), well_conditioned=True),
+    _division("floor_div", "floor_div", torch.floor_divide, 30),
+    _division("trunc_div", "trunc_div", partial(torch.div, rounding_mode="trunc"), 20),
+    _division("remainder", "floor_mod", torch.remainder, 30, curve=Curve.JUMPY),
+    _division("fmod", "trunc_mod", torch.fmod, 30, curve=Curve.JUMPY),
+    _libm("pow", 60, arity=2),
     Function("whole_power", TypeRule.INTEGER, "whole_power({0}, {1})", torch.pow, 30),
     Function("gcd", TypeRule.INTEGER, "gcd({0}, {1})", torch.gcd, 200),
-    *(
-        Function(name, TypeRule.FLOAT, name + "{f}({0}, {1})", getattr(torch, name), cost)
-        for name, cost in {"atan2": 40, "hypot": 20, "nextafter": 10, "copysign": 1, "fmax": 1, "fmin": 1}.items()
-    ),
-    *map(_narrow_nextafter, (torch.float16, torch.bfloat16)),
-    Function("signbit", TypeRule.PREDICATE, "sign_bit({0})", torch.signbit),
-    Function("mantissa", TypeRule.FLOAT, "mantissa({0})", lambda x: x.frexp().mantissa, 8),
-    Function("exponent", TypeRule.FLOAT, "exponent_of({0})", lambda x: x.frexp().exponent, 8),
-    Function("ldexp", TypeRule.FLOAT, "scale_by_two({0}, {1})", _ldexp, 10),
-    Function("maximum", TypeRule.ANY, "maximum({0}, {1})", torch.maximum, packed=True),
-    Function("minimum", TypeRule.ANY, "minimum({0}, {1})", torch.minimum, packed=True),
-    # Of two zeros, the first.
-    Function(
-        "first_max", TypeRule.FLOAT, "({0} >= {1} ? {0} : maximum({0}, {1}))", lambda a, b: a.where(a >= b, a.max(b))
-    ),
-    Function("neg", TypeRule.NUMBER, "(-{0})", torch.neg, wraps=True, packed=True),
-    Function("abs", TypeRule.NUMBER, "absolute({0})", torch.abs),
+    _libm("atan2", 40, arity=2),
+    _libm("hypot", 20, arity=2),
+    # The parts of a float
+    _libm("nextafter", 10, arity=2, accuracy=Accuracy.EXACT),
+    *map(_narrow_nextafter, HALVES),
+    _libm("copysign", 1, arity=2, accuracy=Accuracy.EXACT, reads_sign=True),
+    Function("signbit", TypeRule.PREDICATE, "sign_bit({0})", torch.signbit, reads_sign=True),
+    _float("mantissa", "mantissa({0})", lambda x: x.frexp().mantissa, 8, accuracy=Accuracy.EXACT, curve=Curve.JUMPY),
+    _float("exponent", "exponent_of({0})", lambda x: x.frexp().exponent, 8, accuracy=Accuracy.EXACT),
+    _float("ldexp", "scale_by_two({0}, {1})", _ldexp, 10, accuracy=Accuracy.EXACT),
+    # Extrema and signs
+    *(_libm(name, 1, arity=2, accuracy=Accuracy.EXACT) for name in ("fmax", "fmin")),
+    Function("maximum", TypeRule.ANY, "maximum({0}, {1})", torch.maximum, packed=True, well_conditioned=True),
+    Function("minimum", TypeRule.ANY, "minimum({0}, {1})", torch.minimum, packed=True, well_conditioned=True),
+    # It is a maximum that gives the first of two zeros, whatever their signs.
+    _float("first_max", "({0} >= {1} ? {0} : maximum({0}, {1}))", _first_max, accuracy=Accuracy.EXACT),
+    Function("neg", TypeRule.NUMBER, "(-{0})", torch.neg, wraps=True, packed=True, well_conditioned=True),
+    Function("abs", TypeRule.NUMBER, "absolute({0})", torch.abs, well_conditioned=True),
     Function("sign", TypeRule.NUMBER, "sign({0})", torch.sign, 3),
+    # Logic and comparisons
     _operator("bitwise_and", TypeRule.INTEGER, "&"),
     _operator("bitwise_or", TypeRule.INTEGER, "|"),
     _operator("bitwise_xor", TypeRule.INTEGER, "^"),
     Function("bitwise_not", TypeRule.INTEGER, "bitwise_not({0})", torch.bitwise_not),
     Function("bitwise_left_shift", TypeRule.INTEGER, "shift_left({0}, {1})", torch.bitwise_left_shift, 2),
     Function("bitwise_right_shift", TypeRule.INTEGER, "shift_right({0}, {1})", torch.bitwise_right_shift, 2),
-    _operator("eq", TypeRule.PREDICATE, "=="),
-    _operator("ne", TypeRule.PREDICATE, "!="),
+    _operator("eq", TypeRule.PREDICATE, "==", curve=Curve.EQUALITY),
+    _operator("ne", TypeRule.PREDICATE, "!=", curve=Curve.EQUALITY),
     _operator("lt", TypeRule.PREDICATE, "<"),
     _operator("le", TypeRule.PREDICATE, "<="),
     _operator("gt", TypeRule.PREDICATE, ">"),
     _operator("ge", TypeRule.PREDICATE, ">="),
-    *(_libm(name, 1) for name in ("floor", "ceil", "trunc")),
-    Function("round", TypeRule.FLOAT, "rint{f}({0})", torch.round),
-    *(_libm(name, 8) for name in ("exp", "exp2", "sqrt", "rsqrt")),
+    # The math library
+    *(_libm(name, 1, accuracy=Accuracy.EXACT) for name in ("floor", "ceil", "trunc")),
+    _float("round", "rint{f}({0})", torch.round, accuracy=Accuracy.EXACT),
+    _libm("exp", 8, quick_cost=5),
+    *(_libm(name, 8) for name in ("exp2", "sqrt", "rsqrt")),
     *map(_libm, ("expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "tanh", "sinh", "cosh")),
-    *map(_libm, ("sin", "cos", "tan", "asin", "acos", "atan", "asinh", "acosh", "atanh")),
-    _libm("lgamma", 80),
+    *(_libm(name, curve=Curve.WAVY) for name in ("sin", "cos", "tan")),
+    *map(_libm, ("asin", "acos", "atan", "asinh", "acosh", "atanh")),
     _libm("erfinv", 30),
-    Function(
-        "erfcinv", TypeRule.FLOAT, "erfcinv{f}({0})", lambda x: torch.special.ndtri(x.double() / 2) * -(0.5**0.5), 30
-    ),
-    *(
-        Function(name, TypeRule.FLOAT, cuda + "({0})", getattr(torch.special, name), 80)
-        for name, cuda in {
-            "erfcx": "erfcx{f}",
-            "ndtri": "normcdfinv{f}",
-            "digamma": "digamma",
-            **{f"bessel_{kind}": kind + "{f}" for kind in ("j0", "j1", "y0", "y1")},
-            **{f"i{order}": f"bessel_i<{order}>" for order in (0, 1)},
-            **{f"i{order}e": f"scaled_bessel_i<{order}>" for order in (0, 1)},
-        }.items()
-    ),
-    Function("trigamma", TypeRule.FLOAT, "trigamma({0})", lambda x: x.polygamma(1), 150),
-    Function("zeta", TypeRule.FLOAT, "zeta({0}, {1})", torch.special.zeta, 800),
-    Function("sigmoid", TypeRule.FLOAT, "precise::sigmoid({0})", torch.sigmoid, 10),
-    Function("silu", TypeRule.FLOAT, "precise::silu({0})", F.silu, 10),
-    Function("gelu", TypeRule.FLOAT, "precise::gelu({0})", lambda x: x * torch.special.ndtr(x), 25),
-    Function("gelu_tanh", TypeRule.FLOAT, "precise::gelu_tanh({0})", _gelu_tanh, 12),
-    # The gradient first, then the forward's input.
-    Function("silu_backward", TypeRule.FLOAT, "precise::silu_backward({0}, {1})", _ATEN.silu_backward, 14),
-    Function("gelu_backward", TypeRule.FLOAT, "precise::gelu_backward({0}, {1})", _ATEN.gelu_backward, 35),
-    Function(
-        "gelu_tanh_backward",
-        TypeRule.FLOAT,
-        "precise::gelu_tanh_backward({0}, {1})",
-        lambda grad, x: _ATEN.gelu_backward(grad, x, approximate="tanh"),
-        18,
-    ),
+    _float("erfcinv", "erfcinv{f}({0})", lambda x: torch.special.ndtri(x.double() / 2) * -(0.5**0.5), 30),
+    # Special functions
+    _special("lgamma", "lgamma{f}({0})", reference=torch.lgamma),
+    _special("erfcx", "erfcx{f}({0})"),
+    _special("ndtri", "normcdfinv{f}({0})"),
+    _special("digamma", "digamma({0})"),
+    _special("trigamma", "trigamma({0})", 150, lambda x: x.polygamma(1)),
+    _special("zeta", "zeta({0}, {1})", 800),
+    *(_special(f"bessel_{kind}", kind + "{f}({0})") for kind in ("j0", "j1", "y0", "y1")),
+    _special("i0", "bessel_i<0>({0})"),
+    _special("i1", "bessel_i<1>({0})"),
+    _special("i0e", "scaled_bessel_i<0>({0})"),
+    _special("i1e", "scaled_bessel_i<1>({0})"),
+    # Activations
+    _activation("sigmoid", torch.sigmoid, 10, quick=7, curve=Curve.MONOTONIC),
+    _activation("silu", F.silu, 10, quick=7, curve=Curve.WAVY),
+    _activation("gelu", lambda x: x * torch.special.ndtr(x), 25, quick=11, curve=Curve.WAVY),
+    _activation("gelu_tanh", _gelu_tanh, 12, quick=9, curve=Curve.WAVY),
+    _activation("silu_backward", _ATEN.silu_backward, 14, quick=11, curve=Curve.GRADIENT),
+    _activation("gelu_backward", _ATEN.gelu_backward, 35, quick=16, curve=Curve.GRADIENT),
+    _activation("gelu_tanh_backward", partial(_ATEN.gelu_backward, approximate="tanh"), 18, 15, Curve.GRADIENT),
 ]
-
-# For results that are only ever seen rounded to 16 bits: the exponential inside is off by up to 2^-17.
-_QUICK_COSTS = {"gelu": 11, "gelu_backward": 16}  # The others save three instructions.
-QUICK = {
-    f: replace(
-        f,
-        name=f"quick_{f.name}",
-        cuda="quick::" + f.cuda.removeprefix("precise::"),
-        cost=_QUICK_COSTS.get(f.name, f.cost - 3),
-    )
-    for f in _TABLE
-    if f.name == "exp" or f.cuda.startswith("precise::")
-}
 
 BIT_CASTS = {
     (a, b): Function(f"{x}_as_{y}", TypeRule.BITS, f"bit_cast<{y}, {x}>({{0}})", methodcaller("view", b), 0)
@@ -237,5 +290,6 @@ BIT_CASTS = {
     if a.itemsize == b.itemsize and b != torch.bool
 }
 
-FUNCTIONS = {function.name: function for function in (*_TABLE, *QUICK.values(), *BIT_CASTS.values())}
+_QUICK_FORMS = [function.quick for function in _TABLE if function.quick]
+FUNCTIONS = {function.name: function for function in (*_TABLE, *_QUICK_FORMS, *BIT_CASTS.values())}
 COPY, WHERE = FUNCTIONS["copy"], FUNCTIONS["where"]

@@ -9,15 +9,13 @@ from fusile.ir.builder import Builder, constant
 from fusile.ir.combiners import MAX, MAX_SUM, SUM
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import Var, product, steps_along
-from fusile.ir.functions import FUNCTIONS, QUICK
+from fusile.ir.functions import COPY, FUNCTIONS
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Elementwise, IndexMap, Op, Reduce, Scan, Tensor, Write, coordinates, dense_strides
 from fusile.rewrite.chunked_scans import scan_in_chunks
 
 SHORT_RUN = 64  # A reduction over fewer adjacent elements than this is better finished in a separate step.
 LOOK_BACK = 12  # The search for the tensor that a reduction reads goes back through at most this many ops.
-# These pass on a small error in an operand as a small one. A sine or a floor, say, may not.
-GENTLE = {"copy", "where", "add", "sub", "mul", "div", "quick_div", "fma", "neg", "abs", "maximum", "minimum"}
 
 
 def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fusion:
@@ -48,7 +46,7 @@ def share_conversions(fusion: Fusion) -> Fusion:
             first, same = {}, {}
         if isinstance(op, Elementwise | Reduce) and not same.keys().isdisjoint(op.inputs):
             op = op.rewire(same)
-        converts = isinstance(op, Elementwise) and op.function.name == "copy" and bool(op.inputs)
+        converts = isinstance(op, Elementwise) and op.function is COPY and bool(op.inputs)
         if converts and op.inputs[0].shape == op.out.shape:
             earlier = first.setdefault((op.inputs[0], op.out.dtype), op.out)
             if earlier is not op.out:
@@ -190,18 +188,18 @@ def approximate_unseen_bits(fusion: Fusion) -> Fusion:
             hidden = seen.isdisjoint(op.outputs)
         else:
             hidden = op.out.dtype in HALVES
-        if not hidden or not _is_gentle(op):
+        if not hidden or not _is_well_conditioned(op):
             seen.update(op.inputs)
-        if hidden and isinstance(op, Elementwise) and op.function in QUICK:
-            op = replace(op, function=QUICK[op.function])
-        elif isinstance(op, Elementwise) and op.function.name == "div" and op.out.dtype.itemsize == 2:
+        if hidden and isinstance(op, Elementwise) and op.function.quick:
+            op = replace(op, function=op.function.quick)
+        elif isinstance(op, Elementwise) and op.function is FUNCTIONS["div"] and op.out.dtype.itemsize == 2:
             # The quotient is rounded at once, which keeps x / x at exactly 1.
             op = replace(op, function=FUNCTIONS["quick_div"])
         ops.append(op)
     return replace(fusion, ops=tuple(reversed(ops)))
 
 
-def _is_gentle(op: Op) -> bool:
+def _is_well_conditioned(op: Op) -> bool:
     if isinstance(op, Elementwise):
-        return op.function.name in GENTLE
+        return op.function.well_conditioned
     return not isinstance(op, Reduce | Scan) or op.combiner is SUM

@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 from fusile.ir.combiners import ARG_MAX, ARG_MIN, MAX, MAX_SUM, PROD, SUM, WELFORD, Combiner
+from fusile.ir.functions import Accuracy
 from fusile.ir.fusion import Fusion
 from fusile.ir.interpret.dots import dot, relative_error
-from fusile.ir.interpret.function_bounds import QUICK_ULPS, apply
+from fusile.ir.interpret.function_bounds import ULPS, apply
 from fusile.ir.interpret.interval import Bounds, any_of, comparable, hull
 from fusile.ir.interpret.reference import Environment, combine, compute, scatter
 from fusile.ir.matmul import Dot
@@ -130,7 +131,7 @@ class _OpBounds:
             may_overflow = total(x.size.log().abs().nan_to_num(0, 0)) > -math.log(about.tiny)
             return [first.widened(first.size * spread.expm1() + about.tiny).unless(may_overflow)]
         if op.combiner is MAX_SUM:
-            spread = 2 * over(MAX, x.width)[0] + error + QUICK_ULPS * about.eps
+            spread = 2 * over(MAX, x.width)[0] + error + ULPS[Accuracy.QUICK] * about.eps
             return [first, rest[0].widened(rest[0].size * spread.expm1()).unless(first.low.isnan())]
         if op.combiner is WELFORD:
             (squares, counts), weights = rest, operands[2].high

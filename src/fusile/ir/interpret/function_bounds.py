@@ -1,44 +1,35 @@
-"""Elementwise functions on intervals."""
+"""Applies elementwise functions to intervals. The fields `accuracy` and `curve` of each `Function` say how."""
 
 import itertools
 from collections.abc import Callable, Sequence
 
 import torch
 
-from fusile.ir.functions import COPY, QUICK, WHERE, Function, TypeRule
+from fusile.ir.functions import COPY, FUNCTIONS, WHERE, Accuracy, Curve, Function, TypeRule
 from fusile.ir.interpret.interval import Bounds, any_of, hull
 from fusile.ir.ops import Elementwise, Tensor
 
-# How far a function and its reference may be apart, in units of their type's epsilon.
-ULPS, QUICK_ULPS, SERIES_ULPS = 32, 256, 2048
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# Any other function of floats counts as approximate, and as monotonic on each side of zero.
-_EXACT = _names("""div copysign fmax fmin first_max floor ceil trunc round mantissa exponent ldexp
-    nextafter nextafter_float16 nextafter_bfloat16""")
-_QUICK = _names("quick_div shrink") | {function.name for function in QUICK.values()}
-_SERIES = _names("lgamma digamma trigamma zeta erfcx ndtri i0 i1 i0e i1e bessel_j0 bessel_j1 bessel_y0 bessel_y1")
-_GRADIENTS = _names("silu_backward gelu_backward gelu_tanh_backward")  # the first operand times a wavy function
-_WAVY = _names("sin cos tan silu gelu gelu_tanh") | _GRADIENTS | _SERIES  # these cross zero or turn back
-_JUMPY = _names("remainder fmod mantissa")  # the ends of an interval say nothing of its inside
+# A function and its reference may be this far apart, in units of their type's epsilon.
+ULPS = {Accuracy.LIBRARY: 32, Accuracy.QUICK: 256, Accuracy.SERIES: 2048}
 
 
 def apply(
     op: Elementwise, operands: Sequence[Bounds], run: Callable[[dict[Tensor, torch.Tensor]], torch.Tensor]
 ) -> Bounds:
-    """The hull of the function at its operands' ends, and where one of them passes zero or its equal."""
+    """Bound a function by sampling it at the ends of its operands' intervals, and at each *pivot* inside them.
+
+    A pivot is where a function may turn: zero, or for a test of equality the other operand. The square of [-1, 2] is
+    sampled at -1, 2 and 0, which gives [0, 4]. `run` evaluates the op at one sample.
+    """
     function, known = op.function, dict(zip(op.operands, operands, strict=True))
     is_bitwise = function.rule in (TypeRule.BITS, TypeRule.INTEGER) and op.out.dtype != torch.bool
-    is_jumpy = is_bitwise or function.name in _JUMPY
-    pivots = [b.low for b in operands] if function.name in ("eq", "ne") else [operands[0].low.new_zeros(())]
+    is_jumpy = is_bitwise or function.curve is Curve.JUMPY
+    pivots = [b.low for b in operands] if function.curve is Curve.EQUALITY else [operands[0].low.new_zeros(())]
 
     def points(t: Tensor) -> list[torch.Tensor]:
         b = known[t]
-        if function.divides and t is op.operands[1] and not t.dtype.is_floating_point:  # on the CPU, zero would raise
+        # On the CPU, dividing by zero would raise.
+        if function.divides and t is op.operands[1] and not t.dtype.is_floating_point:
             return [x.masked_fill(x == 0, 1).to(t.dtype) for x in (b.low, b.high)]
         if is_jumpy or b.low is b.high or not b.is_open.any():
             return [b.low.to(t.dtype)]
@@ -47,17 +38,17 @@ def apply(
 
     samples = (run(dict(zip(op.inputs, at, strict=True))) for at in itertools.product(*map(points, op.inputs)))
     result = hull(samples, any_of(_doubts(op, operands, is_jumpy)))
-    is_exact = function.rule is not TypeRule.FLOAT or function.name in _EXACT or not result.low.is_floating_point()
-    return result if is_exact else _approximated(function, operands, result)
+    is_exact = function.rule is not TypeRule.FLOAT or function.accuracy is Accuracy.EXACT
+    return result if is_exact or not result.low.is_floating_point() else _approximated(function, operands, result)
 
 
 def _doubts(op: Elementwise, operands: Sequence[Bounds], is_jumpy: bool) -> list[torch.Tensor]:
-    """Masks of the results that cannot be known."""
+    """Return masks of the results that cannot be known."""
     function, first, dtype = op.function, operands[0], op.out.dtype
     doubts = [b.is_open if is_jumpy else b.unknown for b in operands]
     if function is WHERE:
         return [doubts[0], doubts[1] & (first.high != 0), doubts[2] & (first.low == 0)]
-    if function.rule is TypeRule.BITS or function.name in ("signbit", "copysign"):  # a NaN's bits are not kept
+    if function.rule is TypeRule.BITS or function.reads_sign:  # Kernels do not preserve the bits of a NaN.
         return [*doubts, *(b.low.isnan() for b in operands)]
     if function.divides and not dtype.is_floating_point:
         return [*doubts, (operands[1].low <= 0) & (operands[1].high >= 0)]
@@ -68,13 +59,13 @@ def _doubts(op: Elementwise, operands: Sequence[Bounds], is_jumpy: bool) -> list
 
 
 def _approximated(function: Function, operands: Sequence[Bounds], result: Bounds) -> Bounds:
-    about, name = torch.finfo(result.low.dtype), function.name.removeprefix("quick_")
-    ulps = QUICK_ULPS if function.name in _QUICK else SERIES_ULPS if name in _SERIES else ULPS
+    """Widen the sampled result by the function's own error, and by what it could do between the samples."""
+    about, ulps = torch.finfo(result.low.dtype), ULPS[function.accuracy]
     slack = ulps * (about.eps * result.size + about.tiny)
-    if name == "fma":  # its reference may round twice
+    if function is FUNCTIONS["fma"]:  # Its reference may round twice.
         return result.widened(slack + ulps * about.eps * operands[2].size)
-    if name not in _WAVY:
+    if function.curve not in (Curve.WAVY, Curve.GRADIENT):
         return result.widened(slack)
-    scale = operands[0].size if name in _GRADIENTS else 1
-    turning = operands[-1].width ** 2  # more than an extremum between the ends can add
+    scale = operands[0].size if function.curve is Curve.GRADIENT else 1
+    turning = operands[-1].width ** 2  # An extremum between the ends cannot add more than this.
     return result.unless(result.width > scale).widened(slack + (ulps * about.eps + turning) * scale)

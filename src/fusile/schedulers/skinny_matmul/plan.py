@@ -74,7 +74,7 @@ class SkinnyMatmulPlan(SchedulePlan):
         An iteration issues all its loads, and then multiplies tile by tile.
         """
         s, reference = start(fusion, [t.op.out for t in transfers(fusion) if t.is_plain_load])
-        unpacks = any(isinstance(op, Elementwise) and op.function.name.startswith("e2m1_in") for op in fusion.ops)
+        unpacks = any(isinstance(op, Elementwise) and op.function.unpacks_fp4 for op in fusion.ops)
         sums = [s[op.out] for op in reductions(s.fusion)]
         loops = self._cut(reference, unpacks)
         twins = s.propagate(reference)
