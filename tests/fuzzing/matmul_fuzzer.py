@@ -98,6 +98,11 @@ RESULTS = (
     "heads(y, H).transpose(-2, -3).contiguous()",
     "heads(y, H)[..., : H // 2].clamp(-4, 4) * heads(y, H)[..., H // 2 :]",
     "y.chunk(2, -1)[0].relu() - y.chunk(2, -1)[1]",
+    "y[..., y.shape[-2] // 2 :, :] * 2",
+    "y[..., : y.shape[-2] // 2, :].relu() - y[..., -(y.shape[-2] // 2) :, :]",
+    "y[-1] + 1",
+    "torch.cat((y, -y), -2)",
+    "F.pad(y, (y.shape[-1], 0))",
     "torch.cat((y, -y), -1)",
     "torch.stack((y, y + 1), -1)",
 )

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from fusile.ir.combiners import PAIRWISE
 from fusile.ir.expr import FALSE, Expr, Var, const, extent, new_axis
+from fusile.ir.matmul import Grouping, Matmul
 from fusile.ir.ops import Reduce, binding, coordinates
 from fusile.space.space import Member, Space, join
 
@@ -48,6 +49,8 @@ def _unrolled(space: Space, axis: Var) -> Space | None:
             isinstance(op, Reduce) and op.combiner in PAIRWISE and len(member.reduced) > 1
         ):
             return None  # The pieces of a reduced axis are combined by an elementwise function, which this lacks.
+        if isinstance(op, Matmul) and op.grouping is Grouping.ROWS and axis in member.position[0].vars:
+            return None  # The ends of the groups count the rows of the whole result, and not those of a piece.
         values = range(axis.hi + 1) if axis in member.axes else [0]
         members += [_piece(member, {axis: const(value)}) for value in values]
     return Space(tuple(other for other in space.axes if other is not axis), tuple(members))

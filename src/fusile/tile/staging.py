@@ -114,7 +114,8 @@ class Staging:
     def start_tile(self, chunk_at: Callable[[Expr], Chunk]) -> None:
         if not self.loads:
             return
-        with self.t.elected():
+        # The last tile's reads of the slots must come first. If it had stores, their fence has seen to that.
+        with self.t.elected() if self.stores else self._handed_to_tma():
             with self.t.unrolled("chunk", self.depth) as number:
                 self._start_load(number, chunk_at(number))
             if self.chunks > self.depth:

@@ -154,6 +154,16 @@ def test_a_grouped_matmul_takes_an_epilogue(device):
     run_fused(experts, small(400, K), small(4, K, N), ends(0, 130, 130, 301), small(400, 1), device=device, launches=2)
 
 
+@pytest.mark.parametrize("reader", [lambda y: y[200:] * 2, lambda y: y[:200] * y[200:]], ids=["half", "pairs"])
+def test_a_part_of_a_grouped_matmuls_rows_keeps_its_groups(reader):
+    def experts(x, w, groups):
+        return reader(torch._grouped_mm(x, w, groups))
+
+    compiled = Traced(experts, NATIVE)
+    assert_exact(compiled, experts, small(400, K), small(4, K, N), ends(20, 130, 250, 400))
+    assert compiled.library_matmuls == 0
+
+
 def add_to_the_operand(x, w):
     return x.add_(x @ w)
 

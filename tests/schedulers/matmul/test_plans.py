@@ -110,10 +110,15 @@ def test_every_way_to_stage_an_epilogue_is_exact():
 @pytest.mark.parametrize("device", BOTH_PATHS)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_partial_sums_leave_out_what_lies_past_the_edge(axis, device):
-    def total(a, b):
-        return (a @ b + 1).float().sum(axis)
+    """The epilogue also has a staged load, and no staged store whose fence it could share."""
 
-    check_variants(total, lambda: operands("nt", 300, 203, 72), device, lambda plan: plan.columns in (64, 224))
+    def total(a, b, c):
+        return (a @ b + c + 1).float().sum(axis)
+
+    def arguments():
+        return *operands("nt", 300, 203, 72), laid_out(small(300, 203), gap=5)
+
+    check_variants(total, arguments, device, lambda plan: plan.columns in (64, 224))
 
 
 @pytest.mark.parametrize("device", BOTH_PATHS)
