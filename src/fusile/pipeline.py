@@ -3,6 +3,7 @@
 simplify           rewrites the whole fusion                              (rewrite/)
 cut                decides which ops share a kernel                       (segment/)
 build_program      surrounds the launches with allocations and calls      (host/)
+donate_memory      lets large outputs overwrite inputs that die           (host/donation.py)
 _compile_kernels   plans, schedules, lowers and compiles each segment     (runtime/, which asks schedulers/)
 _link              turns the host program into a Python function          (runtime/linking.py)
 """
@@ -17,6 +18,7 @@ from functools import cache, partial
 
 import torch
 
+from fusile.host.donation import donate_memory
 from fusile.host.ordering import check_ordering
 from fusile.host.passes import build_program
 from fusile.host.program import BoxedFunction, LaunchKernel, Program, walk
@@ -58,13 +60,18 @@ class Compiled:
 
 
 def compile_fusion(
-    fusion: Fusion, hints: Mapping[Var, int], options: Options, lazy: bool = False, checked: bool = False
+    fusion: Fusion,
+    hints: Mapping[Var, int],
+    options: Options,
+    lazy: bool = False,
+    checked: bool = False,
+    may_take_inputs: bool = False,
 ) -> Compiled:
     """Compile a fusion with the automatic schedulers. Strict mode also verifies the IR after every stage.
 
     `hints` has a typical value for each size symbol. If `lazy` is set, kernels may still be compiling when this
     returns, and their first launches wait for them. If `checked` is set, the caller guarantees that the inputs have the
-    fusion's types and strides.
+    fusion's types and strides. If `may_take_inputs` is set, an output may reuse an input that nothing else holds.
     """
     loops = [op for op in fusion.ops if isinstance(op, Loop)]
     for loop in loops:
@@ -72,7 +79,7 @@ def compile_fusion(
     bodies: dict[Call, Segmented] = {loop: _segment(loop.body, hints, options) for loop in loops}
     segmented = replace(_segment(fusion, hints, options), bodies=bodies)
     options.show("segments", segmented)
-    program = build_program(segmented, checked)
+    program = donate_memory(build_program(segmented, checked), hints, may_take_inputs)
     segments = [node.segment for node in walk(program.nodes) if isinstance(node, LaunchKernel)]
     if options.strict:
         for segment in segments:

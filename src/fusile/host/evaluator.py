@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from fusile.host.donation import taken_over
 from fusile.host.program import (
     Allocate,
     BoxedFunction,
@@ -19,6 +20,7 @@ from fusile.host.program import (
     SetCurrentStream,
     ShardByStream,
     Synchronize,
+    TakeOver,
     View,
     Wait,
     walk,
@@ -47,6 +49,9 @@ def evaluator(program: Program, compiler: Compiler) -> BoxedFunction:
                     values[t] = allocator(t.device)(values.read(t.shape), values.read(t.strides), t.dtype)
                     if values.read(node.zeroed):
                         values[t].zero_()
+                case TakeOver(tensor=t, donor=donor):
+                    values[donor] = values[donor].data
+                    values[t] = taken_over(values[donor], values.read(t.shape), values.read(t.strides), node.is_exposed)
                 case Deallocate():
                     del values[node.value]
                 case LaunchKernel(segment=segment):
@@ -57,8 +62,8 @@ def evaluator(program: Program, compiler: Compiler) -> BoxedFunction:
                 case ShardByStream():
                     values.take_chunk(node.chunk)
                 case Conform(tensor=t) if values[t] is not None:
-                    given = values[t].to(t.dtype) if node.indexed else values[t]
-                    values[t] = conformed(given, values.read(t.shape), values.read(t.strides), node.indexed)
+                    values[t] = values[t].to(t.dtype) if node.indexed else values[t]
+                    values[t] = conformed(values[t], values.read(t.shape), values.read(t.strides), node.indexed)
                 case Separate():
                     values.bind(node.read, separated(*values.read((node.written, node.read))))
                 case Call():

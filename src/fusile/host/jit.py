@@ -17,6 +17,7 @@ The names with a leading underscore and a number are globals that hold Python ob
 from collections.abc import Iterator
 from typing import Any
 
+from fusile.host.donation import taken_over
 from fusile.host.program import (
     Allocate,
     Compiler,
@@ -32,6 +33,7 @@ from fusile.host.program import (
     SetCurrentStream,
     ShardByStream,
     Synchronize,
+    TakeOver,
     View,
     Wait,
 )
@@ -68,6 +70,10 @@ class Jit:
                 yield f"{t} = {allocate}({text(t.shape)}, {text(t.strides)}, {text(t.dtype)})"
                 if node.zeroed is not False:
                     yield f"if {text(node.zeroed)}: {t}.zero_()"
+            case TakeOver(tensor=t, donor=donor):
+                take = self._global(taken_over, "taken_over")
+                yield f"{donor} = {donor}.data"
+                yield f"{t} = {take}({donor}, {text(t.shape)}, {text(t.strides)}, {node.is_exposed})"
             case Deallocate():
                 yield f"del {node.value}"
             case LaunchKernel(segment=segment):

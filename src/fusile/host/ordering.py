@@ -34,6 +34,7 @@ from fusile.host.program import (
     SetCurrentStream,
     ShardByStream,
     Synchronize,
+    TakeOver,
     View,
     Wait,
     defines,
@@ -124,6 +125,8 @@ class _Simulation:
                 case Allocate(tensor=t):
                     self.bind(t, self.fresh(t))
                     self.use(node, self.current, [], [t])
+                case TakeOver(tensor=t):  # Writing it may write new memory, or the donor's.
+                    self.bind(t, self.fresh(t, [(self.values[node.donor].held, None)]))
                 case Deallocate():
                     self.release(self.values.pop(node.value, None))
                 case View():

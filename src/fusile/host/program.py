@@ -43,6 +43,21 @@ class Allocate:
 
 
 @dataclass(frozen=True)
+class TakeOver:
+    """Gives `tensor` the memory of `donor` if nothing else holds it, and allocates otherwise.
+
+    The next launch fills `tensor`, and is the last use of `donor`.
+    """
+
+    tensor: Tensor
+    donor: Tensor
+    is_exposed: bool  # Code outside this program may have used the donor, on any stream.
+
+    def __str__(self) -> str:
+        return f"{self.tensor.describe()} = take_over({self.donor})"
+
+
+@dataclass(frozen=True)
 class Deallocate:
     """Drops the program's reference to a value."""
 
@@ -170,7 +185,7 @@ class Wait:
         return f"wait({self.collective.work})"
 
 
-Memory = Allocate | Deallocate | View | ShardByStream | Conform | Separate
+Memory = Allocate | TakeOver | Deallocate | View | ShardByStream | Conform | Separate
 Node = Memory | LaunchKernel | Call | Wait | ForLoop | GetCurrentStream | SetCurrentStream | Synchronize
 
 
@@ -179,7 +194,7 @@ def defines(node: Node) -> list[Value]:
     match node:
         case Call():
             return [v for v in leaves(node.result) if v is not None] + [m.symbol for m in node.measures]
-        case Allocate() | View():
+        case Allocate() | TakeOver() | View():
             return [node.tensor]
         case ShardByStream():
             return [node.chunk.tensor]
@@ -197,6 +212,8 @@ def uses(node: Node) -> list[Value]:
             return [*node.written, *node.read]
         case Deallocate():
             return [node.value]
+        case TakeOver():
+            return list(values_in((node.donor, node.tensor.shape, node.tensor.strides)))
         case View():
             return list(values_in((node.base, node.start, node.tensor.shape, node.tensor.strides)))
         case ShardByStream(chunk=c):
@@ -252,6 +269,22 @@ class Program:
         live = _live_after(self.nodes, {*self.inputs, *(m.symbol for m in self.measures)})
         if dead := [v for v in values_in(self.outputs) if v not in live]:
             raise VerifyError(f"the outputs {dead} are undefined or deallocated")
+        _check_donors(self)
+
+
+def _check_donors(program: Program) -> None:
+    """Raise `VerifyError` if a tensor is used after a launch that may have overwritten it."""
+    donors: dict[Tensor, Tensor] = {}
+    lost: set[Value] = set()
+    for node in walk(program.nodes):
+        if not isinstance(node, Deallocate) and not lost.isdisjoint(uses(node)):
+            raise VerifyError(f"{node} uses a tensor whose memory has been taken over")
+        if isinstance(node, TakeOver):
+            donors[node.tensor] = node.donor
+        elif isinstance(node, LaunchKernel):
+            lost.update(donors[t] for t in node.segment.outputs if t in donors)
+    if not lost.isdisjoint(values_in(program.outputs)):
+        raise VerifyError("the program returns a tensor whose memory has been taken over")
 
 
 def _live_after(nodes: Iterable[Node], live: set[Value | None]) -> set[Value | None]:

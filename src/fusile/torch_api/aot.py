@@ -160,7 +160,7 @@ def _without_autocast(run: Callable[[list[Any]], list[Any]]) -> Callable[[list[A
 
 
 def _donate_nothing() -> None:
-    """No kernel overwrites a saved tensor. Unless it is told so, AOTAutograd may refuse `retain_graph`."""
+    """Keeps AOTAutograd from refusing `retain_graph`. No kernel overwrites a saved tensor that is still held."""
     context = torch._guards.TracingContext.try_get()
     if context and context.fw_metadata and (donated := context.fw_metadata.bw_donated_idxs):
         donated.clear()

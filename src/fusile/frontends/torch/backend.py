@@ -44,7 +44,8 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
     def compile_graph(options: Options, static: set[str], kind: str, graph: torch.fx.GraphModule) -> BoxedFunction:
         options.show("aten", graph.graph)
         fusion, hints = translate(graph, options)
-        compiled = compile_fusion(fusion, hints, options, lazy=observe is None and not options.strict)
+        lazy = observe is None and not options.strict
+        compiled = compile_fusion(fusion, hints, options, lazy=lazy, may_take_inputs=kind == "backward")
         if observe is not None:
             observe(kind, compiled)
         return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run

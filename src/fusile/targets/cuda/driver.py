@@ -21,6 +21,7 @@ from fusile.torch_api.launching import current_device, current_stream
 _LIBRARY = "libcuda.so.1"
 _OLDEST = (8, 0)
 _REACHABLE = 0.91  # the reachable fraction of peak bandwidth: an H100 copies 3.05 of its 3.35 TB/s
+_FIRST_WITH_CONTEXT_EVENTS = 12050  # This is the driver's number for CUDA 12.5.
 _SLOWEST_MEMORY = 100_000  # bytes a microsecond, for a GPU that reports no memory clock
 _CLUSTER_SIZES = (1, 2, 4, 8)  # blocks; a larger cluster needs an opt-in for each kernel
 _SHARED_WITHOUT_OPT_IN = 48 * 1024
@@ -69,6 +70,25 @@ class GpuBinary:
         except LaunchError as error:
             raise LaunchError(f"Could not load {self.source.name} on cuda:{self.gpu.index}: {error}") from None
         return _launcher(self.gpu.index, function.handle, self.source, geometry, tuple(sizes), tuple(maps))
+
+
+def wait_for_all_streams(index: int) -> bool:
+    """Make a device's current stream wait for all that its other streams have been given. The host does not wait.
+
+    Return False if the driver cannot do that, as before CUDA 12.5.
+    """
+    if _call("cuDriverGetVersion") < _FIRST_WITH_CONTEXT_EVENTS:
+        return False
+    with _in_context(index):
+        event = _call("cuEventCreate", driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
+        try:
+            _call("cuCtxRecordEvent", _context(index), event)
+            _call("cuStreamWaitEvent", driver.CUstream(current_stream(index)), event, 0)
+        except LaunchError:
+            return False
+        finally:
+            driver.cuEventDestroy(event)
+    return True
 
 
 @dataclass(frozen=True)
