@@ -125,6 +125,22 @@ def test_a_write_to_the_weight_is_refused(write, mode):
         WRITES[write](layer)
 
 
+COMPILED_WRITES = {
+    "copy": lambda compile, layer: compile(WRITES["copy"])(layer),
+    "data": lambda compile, layer: compile(WRITES["data"])(layer),
+    "view": lambda compile, layer: compile(WRITES["view"])(layer),
+    "as an argument": lambda compile, layer: compile(lambda weight: weight.T.add_(1))(layer.weight),
+    "after it is returned": lambda compile, layer: compile(lambda: layer.weight.T)().add_(1),
+}
+
+
+@pytest.mark.parametrize("write", COMPILED_WRITES)
+def test_a_write_to_the_weight_is_refused_in_a_compiled_function_too(write):
+    layer = nvfp4.Linear.from_weight(normal(8, 32))
+    with pytest.warns(UserWarning, match="read-only"), pytest.raises(RuntimeError, match="make a new layer"):
+        COMPILED_WRITES[write](lambda fn: torch.compile(fn, backend="fusile"), layer)
+
+
 def test_the_weight_can_be_read_like_any_tensor():
     layer, x = nvfp4.Linear.from_weight(normal(8, 32)), normal(2, 32).requires_grad_()
     weight, file = layer.weight, io.BytesIO()

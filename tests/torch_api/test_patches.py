@@ -84,6 +84,7 @@ def upsample(x):
         "maybe_to_fresh_input",
         "choose_saved_values_set",
         "has_recomputable_rng_ops",
+        "__torch_dispatch__",
         "py_kernels",
         "_dispatch_cache",
         "force_autograd_cache",

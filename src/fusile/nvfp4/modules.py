@@ -11,7 +11,7 @@ from fusile.compose.block_scales import E4M3, NVFP4_BLOCK
 from fusile.compose.skinny_matmul import MOST_TOKENS
 from fusile.nvfp4 import checks, ops, stored
 from fusile.nvfp4.functions import dequantize, fitting_scale, quantize
-from fusile.torch_api.read_only import ReadOnlyTensor
+from fusile.torch_api.read_only import ReadOnlyTensor, mark_read_only
 
 
 class _DequantizedWeight(ReadOnlyTensor):
@@ -85,7 +85,7 @@ class QuantizedLayer(nn.Module):
     def weight(self) -> Tensor:
         """Return the dequantized weights, as a new tensor that is read-only."""
         if torch.compiler.is_compiling():
-            return self._dequantized(self.weight_dtype)
+            return mark_read_only(self._dequantized(self.weight_dtype))
         with torch.inference_mode(False):  # tensors made in that mode lack the version counter that shows a write
             return self._dequantized(self.weight_dtype).as_subclass(_DequantizedWeight)
 

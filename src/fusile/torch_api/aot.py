@@ -11,6 +11,7 @@ from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
 from fusile.torch_api.patches.autograd_function import changed_autograd_function
 from fusile.torch_api.patches.backward_autocast import BackwardAutocast
 from fusile.torch_api.patches.double_backward import refuse_double_backward
+from fusile.torch_api.patches.gradient_writes import GradientWrites
 from fusile.torch_api.patches.input_copies import copies_with_gaps
 from fusile.torch_api.patches.mechanism import Patch, applied, setting
 from fusile.torch_api.patches.missing_tangents import pass_missing_tangents
@@ -42,7 +43,7 @@ def aot_compile(
 
     user_results = 0  # these come first among a forward graph's results; the rest are saved for the backward
     has_gradients = tangents_may_be_missing = False
-    backward_autocast = BackwardAutocast()
+    backward_autocast, gradient_writes = BackwardAutocast(), GradientWrites()
     is_plain, count = _is_plain_call(example_inputs), len(example_inputs)  # the closures must not keep those alive
     bare: list[Callable[[list[Any]], list[Any]]] = []
 
@@ -84,6 +85,7 @@ def aot_compile(
         results: Any = joint.graph.output_node().args[0]
         has_gradients = any(gradient is not None for gradient in results[user_results:])
         backward_autocast.check(joint.graph)
+        gradient_writes.check(joint.graph)
         prepare_joint(joint.graph)
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         fix_partition(forward.graph, backward.graph, user_results)
@@ -105,7 +107,9 @@ def aot_compile(
     )
 
     def trace_with_patches() -> Callable[..., Any]:
-        patches = _patches(gm, changes, lazy_backward, backward_autocast, change_function, lambda: has_gradients)
+        patches = _patches(
+            gm, changes, lazy_backward, backward_autocast, gradient_writes, change_function, lambda: has_gradients
+        )
         # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
         with applied(*patches) as scope, gc_paused():
             traced: Callable[..., Any] = trace(gm, example_inputs)
@@ -121,6 +125,7 @@ def _patches(
     changes: Changes,
     lazy_backward: bool,
     backward_autocast: BackwardAutocast,
+    gradient_writes: GradientWrites,
     change_function: Callable[[Any], None],
     has_backward: Callable[[], bool],
 ) -> list[Patch]:
@@ -133,6 +138,7 @@ def _patches(
         copies_with_gaps(has_backward),
         changed_autograd_function(change_function),
         backward_autocast.patch(has_backward),
+        gradient_writes.patch(has_backward),
         *saved_randoms(has_backward),
         *whole_resampling(partial(resamples, gm)),
         # AOTAutogradCache's key ignores the backend. It skips plain functions like ours unless it is forced.

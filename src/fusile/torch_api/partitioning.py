@@ -35,8 +35,13 @@ def save_beside(node: Node, model: Node) -> None:
 
 def drop_recompute_policy(node: Node) -> None:
     """The partitioner alone decides whether to recompute `node`, even inside a checkpoint."""
-    if node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE):
+    if is_checkpointed(node):
         del node.meta["recompute"]
+
+
+def is_checkpointed(node: Node) -> bool:
+    """Whether a checkpoint asks for `node` to be computed again."""
+    return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def is_tangent(node: Node) -> bool:

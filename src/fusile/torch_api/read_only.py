@@ -10,6 +10,12 @@ from torch.utils import _pytree as pytree
 
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
+# A traced tensor cannot notice a write. This op stands for the class in Dynamo's graph, and vanishes from ATen's.
+_library = torch.library.Library("fusile", "FRAGMENT")  # type: ignore[no-untyped-call]
+_library.define("read_only(Tensor(a) x) -> Tensor(a)")  # type: ignore[no-untyped-call]
+_library.impl("read_only", lambda x: x.view_as(x), "CompositeImplicitAutograd")  # type: ignore[no-untyped-call]
+mark_read_only: Callable[[Tensor], Tensor] = torch.ops.fusile.read_only.default
+
 
 class ReadOnlyTensor(Tensor):
     """A temporary copy of data that is stored in another form, where a write would be lost.
@@ -55,3 +61,11 @@ class ReadOnlyTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is saved as a plain tensor, which `torch.load` accepts."""
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+
+# Dynamo may inline the method, but must not compile it alone for an eager frame, which would skip its check.
+_frames = torch._C._dynamo.eval_frame
+_frames.set_code_exec_strategy(
+    ReadOnlyTensor.__torch_function__.__code__,
+    _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP),
+)

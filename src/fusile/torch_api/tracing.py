@@ -1,7 +1,7 @@
 """ATen graphs, their operators and their symbolic sizes. SymPy takes seconds to import, so it loads on first use."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -101,9 +101,27 @@ def written_by_custom_op(node: Any) -> list[Any] | None:
         target = getattr(target, next(iter(target)))
     if not isinstance(target, torch._ops.OpOverload) or target.namespace == "aten":
         return None
-    formals = target._schema.arguments
-    given = dict(zip((formal.name for formal in formals), node.args, strict=False), **node.kwargs)
+    return written_arguments(target, node.args, node.kwargs)
+
+
+def written_arguments(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Those of these arguments that the operator declares to write."""
+    formals = overload._schema.arguments
+    given = dict(zip((formal.name for formal in formals), args, strict=False), **kwargs)
     return [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
+
+
+def custom_op_name(node: torch.fx.Node) -> str | None:
+    """Such as "mylib.noise", if the node calls an operator that is neither PyTorch's nor Fusile's.
+
+    Those two tag each of their random ops as one, while a custom op may be random without saying so.
+    """
+    for op in node.target, *node.args:  # a wrapper has its op among its arguments
+        if isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            namespace, name, *_ = str(op).split(".")
+            if namespace not in ("aten", "prims", "fusile"):
+                return f"{namespace}.{name}"
+    return None
 
 
 def may_alias(target: Any) -> bool:

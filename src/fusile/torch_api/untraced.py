@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -53,14 +53,32 @@ def acts_beyond_its_tensors(nodes: Sequence[Node], inputs: Sequence[Any]) -> boo
     return talks or any(getattr(node.target, "__name__", "") == "print" for node in nodes)
 
 
-def run_on_copies(gm: GraphModule, inputs: Sequence[Any]) -> None:
-    """Runs a graph as far as it gets, and leaves its tensors, the random generators and the grad mode as they were."""
+def checkpointed_bodies(gm: GraphModule) -> Iterator[GraphModule]:
+    """Yield the subgraphs of Dynamo's graph that a checkpoint wraps."""
+    tagged = torch.ops.higher_order.tag_activation_checkpoint
+    for module in (module for module in gm.modules() if isinstance(module, GraphModule)):
+        for node in module.graph.find_nodes(op="call_function", target=tagged):
+            yield getattr(module, node.args[0].target)
+
+
+def run_on_copies(gm: GraphModule, inputs: Sequence[Any], copies_parameters: bool = True) -> bool:
+    """Runs a graph as far as it gets, and says whether that was to its end.
+
+    Its tensors, the random generators and the grad mode stay as they were. A graph that writes no parameter needs no
+    copies of those.
+    """
     held = dict((*gm.named_parameters(), *gm.named_buffers()))
-    given = [x.detach() if isinstance(x, torch.Tensor) else example_size(x) for x in inputs]
-    gpus = {t.device for t in (*given, *held.values()) if isinstance(t, torch.Tensor) and t.is_cuda}
+    originals = [*inputs, *held.values()]
+    values = [x.detach() if isinstance(x, torch.Tensor) else example_size(x) for x in originals]
+    pairs = zip(originals, values, strict=True)
+    uncopied = {id(t): t for x, t in pairs if isinstance(x, torch.nn.Parameter) and not copies_parameters}
+    gpus = {t.device for t in values if isinstance(t, torch.Tensor) and t.is_cuda}
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         gpus.add(torch.device("cuda", torch.cuda.current_device()))
     # An error is either the function's own, which its real call will raise, or a lack of memory for the copies.
     with suppress(Exception), torch.random.fork_rng(gpus), torch.set_grad_enabled(torch.is_grad_enabled()):
-        given, held = copy.deepcopy((given, {name: t.detach() for name, t in held.items()}))
+        values = copy.deepcopy(values, uncopied)
+        given, held = values[: len(inputs)], dict(zip(held, values[len(inputs) :], strict=True))
         _run(lambda *copies: torch.func.functional_call(gm, held, copies), given)
+        return True
+    return False

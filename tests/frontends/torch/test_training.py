@@ -71,6 +71,7 @@ RANDOM = {
         ("generated", 0.0, checkpointed),
         ("library", 1.0, checkpointed),
         ("attention", 1.0, checkpointed),
+        ("custom", 1.0, checkpointed),
     ],
 )
 def test_both_passes_see_the_same_random_numbers(kind, budget, wrap):
@@ -80,6 +81,64 @@ def test_both_passes_see_the_same_random_numbers(kind, budget, wrap):
         y = compiled(x)
     (gradient,) = torch.autograd.grad(y.sum(), x)
     torch.testing.assert_close((gradient * x).sum(2), y.sum(2), rtol=1e-4, atol=1e-4)
+    assert compiled.launches
+
+
+@torch.library.custom_op("fusile_tests::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_checkpoint_saves_only_the_custom_ops_that_draw(dynamic):
+    fn = checkpointed(lambda x, w: w * doubled(untagged_noise(doubled(x))))
+    x, w = normal(4, 8), torch.nn.Parameter(normal(4, 8))
+    y = Compilation(fn, dynamic=dynamic)(x, w)
+    (noise,) = y.grad_fn.saved_tensors
+    assert torch.equal(y, w * (noise * 2))
+    assert torch.equal(torch.autograd.grad(y.sum(), w)[0], noise * 2)
+
+
+def writing_its_gradient(write):
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            write(grad)
+            return grad * 1
+
+    return Function
+
+
+AddsToOneElement = writing_its_gradient(lambda grad: grad[0].add_(1))
+Doubles = writing_its_gradient(lambda grad: grad.mul_(2))
+
+
+def test_a_write_to_a_gradient_from_outside_the_graph_runs_in_eager():
+    x = normal(3).requires_grad_()
+    with pytest.warns(UserWarning, match="writes to its incoming gradient"):
+        y = torch.compile(lambda x: AddsToOneElement.apply(x), backend="fusile")(x)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [2, 2, 2]  # the three share one address
+
+
+def test_a_write_to_an_expanded_gradient_raises_eagers_error():
+    with pytest.warns(UserWarning, match="writes to its incoming gradient"):
+        y = torch.compile(lambda x: Doubles.apply(x).sum() * 3, backend="fusile")(normal(3).requires_grad_())
+    with pytest.raises(RuntimeError, match="refers to a single memory location"):
+        y.backward()
+
+
+def test_a_write_to_a_gradient_that_the_graph_computes_is_compiled():
+    def fn(x):
+        return Doubles.apply(x).sin().sum(0)
+
+    check_against_eager(compiled := Compilation(fn), fn, normal(4, 8).requires_grad_())
     assert compiled.launches
 
 

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,6 +20,7 @@ from fusile.frontends.torch.workarounds.unsupported_patterns import find_unsuppo
 from fusile.host.program import BoxedFunction
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion
+from fusile.torch_api.patches.gradient_writes import UntraceableGradientWriteError
 from fusile.torch_api.patches.mechanism import warn_of_untested_pytorch
 from fusile.torch_api.tracing import skip_frame
 
@@ -58,8 +59,13 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
             fault = next(find_unsupported_patterns(gm, example_inputs), None)
         if fault:
             _leave_to_eager(*fault)
+        trace = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)
         with checked_strides(gm, example_inputs, _leave_to_eager):
-            run = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)(gm, example_inputs)
+            try:
+                run = trace(gm, example_inputs)
+            except UntraceableGradientWriteError:
+                last = gm.graph.output_node().all_input_nodes[0]
+                _leave_to_eager(last, "has a backward formula which writes to its incoming gradient")
         return reproducer.watches(run) if options.check else run
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -69,7 +75,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
     return fusile
 
 
-def _leave_to_eager(node: torch.fx.Node, what: str) -> None:
+def _leave_to_eager(node: torch.fx.Node, what: str) -> NoReturn:
     reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
     outcome = "It runs in eager, and the functions that it calls are compiled"
     warnings.warn(f"{reason}. {outcome}.\n  {origin_of(node).line}", stacklevel=1)

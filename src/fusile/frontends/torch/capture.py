@@ -26,6 +26,7 @@ from fusile.frontends.torch.passes.ties import compares_computed_values, preserv
 from fusile.frontends.torch.passes.window_saving import save_less_for_windows
 from fusile.frontends.torch.unused_outputs import BackwardVersions, has_large_tangents
 from fusile.frontends.torch.workarounds.changed_inputs import return_views_of_inputs, save_old_values
+from fusile.frontends.torch.workarounds.hidden_randomness import find_repeatable_ops, save_unrepeatable_ops
 from fusile.frontends.torch.workarounds.input_guards import InputAssumptions
 from fusile.frontends.torch.workarounds.regions import inline_regions
 from fusile.host.program import BoxedFunction
@@ -43,10 +44,12 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
         table = decompositions(options)
         fix_partition = reported(options)(save_old_values)
         assumptions = InputAssumptions()
-        compile_one, prepare = partial(compile_kind, assumptions), partial(prepare_joint, assumptions)
         with reported(options):
             inline_regions(gm)
             restore_size_symbols(gm, example_inputs)
+            repeatable = find_repeatable_ops(gm, example_inputs)
+        compile_one = partial(compile_kind, assumptions)
+        prepare = partial(prepare_joint, assumptions, repeatable)
         run = aot_compile(
             gm,
             example_inputs,
@@ -76,8 +79,9 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
         return compile_or_run_through_aten(partial(compile_graph, assumptions, "backward", gm), gm, options)
 
     @reported(options)
-    def prepare_joint(assumptions: InputAssumptions, graph: Graph) -> None:
+    def prepare_joint(assumptions: InputAssumptions, repeatable: set[str], graph: Graph) -> None:
         assumptions.note(graph)
+        save_unrepeatable_ops(graph, repeatable)
         ease_recomputation(graph)
         save_less_for_windows(graph, options)
         _rewrite(graph, options)

@@ -19,7 +19,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fusile.torch_api import partitioning, tracing
 from fusile.torch_api.patches.mechanism import Hook, Patch
 
-_KNOWN_NAMESPACES = ("aten.", "prims.", "fusile.")  # in which every random op is tagged as one
 _RECOMPUTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
@@ -58,8 +57,7 @@ def _choose_saved_values(original: Any, joint: Graph, nodes: Any, *args: Any, **
 def _is_unrepeatable(node: Node) -> bool:
     """A custom op may be random without saying so. It is run again only where a checkpoint asks for that."""
     policy = node.meta.get("recompute")
-    names = (tracing.aten_name(op) for op in (node.target, *node.args))  # a wrapper has its op among its arguments
-    is_custom = any(name and not name.startswith(_KNOWN_NAMESPACES) for name in names)
+    is_custom = tracing.custom_op_name(node) is not None
     return policy == CheckpointPolicy.MUST_SAVE or _is_random(node) or (is_custom and policy not in _RECOMPUTED)
 
 

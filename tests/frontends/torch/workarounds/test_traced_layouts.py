@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import DEVICE, Compilation, integers
 from torch.utils.checkpoint import checkpoint
 
@@ -92,6 +93,19 @@ def test_returned_results_have_eagers_strides(dynamic):
     assert compiled.launches
 
 
+def test_results_whose_kernels_choose_the_layout_have_eagers_strides():
+    def fn(x, y):
+        quotient = checkpoint(torch.floor_divide, x, y, use_reentrant=False)
+        normed = F.batch_norm(x, None, None, training=True)
+        losses = F.binary_cross_entropy(x / 16, y / 16, reduction="none")
+        return F.logsigmoid(x), F.rrelu(x), normed, losses, x.__floordiv__(y), x.__rfloordiv__(y), quotient
+
+    x, y = integers(4, 2, 3).permute(1, 2, 0) + 5, integers(2, 3, 4) + 5
+    compiled = Compilation(fn)
+    torch.testing.assert_close(compiled(x, y), fn(x, y), check_stride=True)
+    assert compiled.launches
+
+
 def test_a_power_that_is_read_by_its_own_strides():
     def fn(x):
         y = 2**x
@@ -107,7 +121,8 @@ def test_a_power_in_a_branch():
         return torch.cond(x.sum() < 1000, lambda x: 2**x, lambda x: x * 2, (x,))
 
     x = integers(3, 4).t()
-    torch.testing.assert_close(Compilation(fn)(x), 2**x)
+    with pytest.warns(UserWarning, match="depends on the strides that `cond` meets"):
+        torch.testing.assert_close(Compilation(fn, fullgraph=False)(x), 2**x)
 
 
 @torch.library.custom_op("fusile_tests::cumsum_", mutates_args=("x",))

@@ -6,7 +6,7 @@ A node may take or give hundreds of tensors, as in an optimizer's step, so no qu
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -140,7 +140,7 @@ def _may_conflict(uses: list[_Use]) -> bool:
     return any(len({use.place for use in run}) > 1 and any(use.is_written for use in run) for run in runs)
 
 
-def _start(t: torch.Tensor) -> int:
+def _start(t: torch.Tensor) -> Any:
     """Return the position of the first element in its storage, in bytes."""
     return t.storage_offset() * t.itemsize
 

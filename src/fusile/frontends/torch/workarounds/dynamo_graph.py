@@ -2,6 +2,9 @@
 
 import inspect
 import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -26,6 +29,25 @@ def all_nodes(gm: GraphModule) -> list[Node]:
             nodes += all_nodes(bodies.pop(node.target))
         nodes.append(node)
     return nodes
+
+
+@contextmanager
+def temporary_calls(calls: Iterable[tuple[Node, Callable[..., None], tuple[Any, ...]]]) -> Iterator[None]:
+    """While this lasts, each run of the graph calls each function, with its arguments, just before its node."""
+    added = []
+    for node, function, arguments in calls:
+        with node.graph.inserting_before(node):
+            added.append(node.graph.call_function(function, arguments))
+    modules: set[Any] = {node.graph.owning_module for node in added}
+    for module in modules:
+        module.recompile()
+    try:
+        yield
+    finally:
+        for node in added:
+            node.graph.erase_node(node)
+        for module in modules:
+            module.recompile()
 
 
 def name_of(node: Node) -> str:

@@ -14,11 +14,10 @@ from fusile.frontends.torch.workarounds.dynamo_graph import (
     expands,
     is_list_op,
     name_of,
-    names_strides,
     reshapes_itself,
     targets_of,
 )
-from fusile.frontends.torch.workarounds.elementwise_layouts import misplaced_axes
+from fusile.frontends.torch.workarounds.elementwise_layouts import misplaced_axes, relying_on_traced_strides
 from fusile.torch_api import tracing
 
 # The ops in place whose functional twins give contiguous results, whatever the layout of what they change.
@@ -88,8 +87,8 @@ def _is_whole(aliases: Aliases, view: Node) -> bool:
 
 def _lay_out_as_eager(aliases: Aliases) -> Iterator[Node]:
     """An elementwise result that is traced in another layout than eager's, as `x.t() // y` is, is given eager's."""
-    if any(names_strides(node) or tracing.is_higher_order(node.target) for node in aliases.nodes):
-        return  # Dynamo may have built on the strides that it traced
+    if relying_on_traced_strides(aliases.nodes):
+        return
     for node in aliases.nodes:
         if (order := misplaced_axes(node)) is None:
             continue

@@ -12,7 +12,7 @@ strides that decide are the same in that run and in the trace.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fusile.frontends.torch.workarounds.aliases import Aliases, Storage
-from fusile.frontends.torch.workarounds.dynamo_graph import name_of, targets_of, views_or_copies
+from fusile.frontends.torch.workarounds.dynamo_graph import name_of, targets_of, temporary_calls, views_or_copies
 from fusile.torch_api import tracing
 from fusile.torch_api.untraced import acts_beyond_its_tensors, run_on_copies
 
@@ -57,8 +57,7 @@ def _deciding(aliases: Aliases, node: Node) -> list[Node]:
     return list(dict.fromkeys([operand, *is_in_reach]))
 
 
-@contextmanager
-def _probed(probes: list[Probe], found: Strides) -> Iterator[None]:
+def _probed(probes: list[Probe], found: Strides) -> AbstractContextManager[None]:
     """While this lasts, each run of the graph notes the strides at the probes in `found`."""
 
     def note_strides(t: torch.Tensor, number: int) -> None:
@@ -67,20 +66,7 @@ def _probed(probes: list[Probe], found: Strides) -> Iterator[None]:
         # The choice between a view and a copy follows the strides that are shown, but `as_strided` reads what is held.
         found[probes[number]] = {shown} if views_or_copies(probes[number][0]) else {shown, held}
 
-    added = []
-    for number, (node, x) in enumerate(probes):
-        with node.graph.inserting_before(node):
-            added.append(node.graph.call_function(note_strides, (x, number)))
-    modules: set[Any] = {node.graph.owning_module for node in added}
-    for module in modules:
-        module.recompile()
-    try:
-        yield
-    finally:
-        for node in added:
-            node.graph.erase_node(node)
-        for module in modules:
-            module.recompile()
+    return temporary_calls((node, note_strides, (x, number)) for number, (node, x) in enumerate(probes))
 
 
 @dataclass(eq=False)

@@ -20,8 +20,10 @@ from fusile.frontends.torch.workarounds.dynamo_graph import (
     unrecorded,
 )
 from fusile.frontends.torch.workarounds.eager_strides import stride_dependent
+from fusile.frontends.torch.workarounds.elementwise_layouts import misplaced_axes, relying_on_traced_strides
 from fusile.ir.ops import is_disjoint, span
 from fusile.torch_api import tracing
+from fusile.torch_api.read_only import ReadOnlyTensor, mark_read_only
 
 _DETACHES = {"detach", "_get_data_attr"}
 
@@ -54,9 +56,25 @@ def find_unsupported_patterns(gm: GraphModule, inputs: Sequence[Any]) -> Iterato
     for node in stride_dependent(aliases) if aliases.hidden else ():
         if node in aliases.hidden:
             yield node, f"depends on the strides that `{name_of(node)}` meets inside a function marked `allow_in_graph`"
+    if (reliant := relying_on_traced_strides(aliases.nodes)) and any(map(misplaced_axes, aliases.nodes)):
+        yield reliant, f"depends on the strides that `{name_of(reliant)}` meets"
     for node in _attached_again(aliases, given, results):
         yield node, "returns a detached tensor to which a write in place gave a gradient"
     yield from _views_made_anew(aliases, given, results)
+    guarded = [node for node, x in zip(given, inputs, strict=True) if isinstance(x, ReadOnlyTensor)]
+    yield from _unguarded_writes(aliases, guarded, results)
+
+
+def _unguarded_writes(aliases: Aliases, read_only_inputs: list[Node], results: list[Node]) -> Iterator[Fault]:
+    """A write to a read-only tensor raises an error only in eager, and only there does such a tensor keep its class."""
+    made = {storage for node in aliases.nodes if node.target is mark_read_only for storage in aliases.memory_of(node)}
+    read_only = made.union(*map(aliases.memory_of, read_only_inputs))
+    for node, target in aliases.writes:
+        if aliases.memory_of(target) & read_only:
+            yield node, "writes to a read-only tensor, such as the weight of an NVFP4 layer"
+    for y in results:
+        if aliases.memory_of(y) & made:
+            yield y, "returns a read-only tensor, such as the weight of an NVFP4 layer"
 
 
 def _list_writes(aliases: Aliases, untracked: set[Node]) -> Iterator[Fault]:
