@@ -10,7 +10,7 @@ from typing import Any
 from fusile.compose.skinny_matmul import MOST_TOKENS, Example, Groups
 from fusile.ir.builder import Builder
 from fusile.ir.expr import Expr
-from fusile.ir.matmul import Matmul
+from fusile.ir.matmul import Blocks, Matmul
 from fusile.ir.ops import Shape, Tensor
 
 
@@ -23,6 +23,7 @@ def matmul(
     reason: str,
     options: Mapping[str, Any] | None = None,
     transposes_b: bool = False,
+    blocks: tuple[Blocks, ...] = (),
 ) -> Tensor:
     """Append the matmul that `target(*operands.values(), **options)` computes, and return its result `out`.
 
@@ -41,7 +42,8 @@ def matmul(
         origin=b.origin,
         roles=tuple(operands),
         transposes_b=transposes_b,
-        accumulates_fast=bool(options.get("use_fast_accum")),
+        accumulates_fast=bool(options.get("use_fast_accum")) and not blocks,  # Block scales apply in fp32.
+        blocks=blocks,
     )
     return b.add(op)
 

@@ -157,7 +157,7 @@ def _problem(op: Op, defined: set[Tensor]) -> str | None:
             same = all(t.dtype == op.out.dtype for t in (source, otherwise or source))
             return None if same and broadcasts([otherwise]) else "the operands do not fit the result"
         case Dot():
-            fits = closed(op.offsets, ()) and op.out.dtype == torch.float32
+            fits = closed((*op.offsets, *op.scale_offsets), ()) and op.out.dtype == torch.float32
             return None if fits else "the offsets do not fit the result"
         case Iota():
             return None if closed([op.value], op.lookups) else "the value does not fit the result"

@@ -17,6 +17,7 @@ from fusile.ir.expr import ZERO, Expr
 from fusile.ir.ops import Call, Op, Operand, Shape, Tensor, coordinates
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+SCALE_BLOCK = 128  # A block scale applies to this many terms of each sum.
 
 
 class Grouping(enum.Enum):
@@ -26,18 +27,27 @@ class Grouping(enum.Enum):
     TERMS = "terms"  # [M, K] times [K, N] gives [G, M, N]. Each run of K gives its own matrix.
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """How block scales cover an operand. DeepSeek's activations have blocks of 1 x 128, and its weights 128 x 128."""
+
+    lines: int  # One scale applies to this many rows of `a`, or columns of `b`.
+    k_axis: int  # This axis of the matrix of scales counts the blocks of K.
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Matmul(Call):
     """`(a @ b) * scale_a * scale_b + bias`, accumulated in fp32 and rounded once.
 
     `roles` names the leading arguments, such as ("bias", "a", "b") for `addmm`. The axes before the last two of `a`
     and `b` broadcast, as in `torch.matmul`. The scales and the bias broadcast to the result. A grouped matmul has
-    "ends".
+    "ends". If there are `blocks`, the scales change along K, and apply to the operands' elements instead.
     """
 
     roles: tuple[str, ...]
     transposes_b: bool = False  # `b` is [N, K], as a linear layer's weight is.
     accumulates_fast: bool = False  # fp8 sums may stay in the tensor cores, which keep only about 14 bits of them.
+    blocks: tuple[Blocks, ...] = ()  # These describe "scale_a" and "scale_b", if those are block scales.
 
     def operand(self, role: str) -> Tensor | None:
         found: Tensor | None = dict(zip(self.roles, self.args, strict=False)).get(role)
@@ -81,6 +91,9 @@ class Dot(Op):
 
     With `Grouping.ROWS`, `group` is the distance between two groups' matrices in b, and rows past the last end are
     zero. With `Grouping.TERMS`, `group` is the coordinate that numbers the groups.
+
+    If there are `scales`, one for each operand, term k is also multiplied by both
+    `scales[side][scale_offsets[side] + k // 128 * scale_steps[side]]`. These offsets need not be linear.
     """
 
     operands: tuple[Tensor, Tensor]
@@ -94,10 +107,13 @@ class Dot(Op):
     ends_step: Expr = ZERO
     groups: Expr = ZERO
     group: Expr = ZERO
+    scales: tuple[Tensor, ...] = ()
+    scale_offsets: tuple[Expr, ...] = ()
+    scale_steps: tuple[Expr, ...] = ()
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
-        return (*self.operands, self.ends) if self.ends else self.operands
+        return (*self.operands, *self.scales, self.ends) if self.ends else (*self.operands, *self.scales)
 
     def extents_of(self, side: int) -> Shape:
         """Return the extents of the result's axes that an operand has: the batch axes, and those of M or of N."""
@@ -107,5 +123,7 @@ class Dot(Op):
     def __str__(self) -> str:
         terms = zip(self.operands, self.offsets, self.steps, strict=True)
         text = " * ".join(f"{t}[{offset} + k * {step}]" for t, offset, step in terms)
+        for t, offset, step in zip(self.scales, self.scale_offsets, self.scale_steps, strict=True):
+            text += f" * {t}[{offset} + k // {SCALE_BLOCK} * {step}]"
         grouped = f", in {self.groups} groups of {self.grouping.value} that end at {self.ends}" if self.grouping else ""
         return f"dot({text} for k < {self.length}{grouped})"

@@ -77,6 +77,8 @@ class Accumulator:
     steps: tuple[Expr, Expr]
     ends: Read | None = None
     group: Expr = ZERO  # This means what it does in a `Dot`.
+    scales: tuple[Read, ...] = ()  # These read the block scales of the first terms,
+    scale_steps: tuple[Expr, ...] = ()  # and those of the next block lie this much further on.
     dtype: torch.dtype = torch.float32
 
 
@@ -216,8 +218,15 @@ class Body:
         steps = op.a.strides[-1], op.b.strides[-1 if op.transposes_b else -2]
         if op.a.shape[-1] is ONE:
             steps = ONE, ONE
-        value: Term = Accumulator(op, a, b, steps, read(ends, (ZERO,)) if ends else None, group)
-        for role, function in ("scale_a", "mul"), ("scale_b", "mul"), ("bias", "add"):
+        scales, scale_steps = [], []
+        for role, blocks, i in zip(("scale_a", "scale_b"), op.blocks, (m, n), strict=False):
+            scale, line = op.args[op.roles.index(role)], i // blocks.lines
+            scales.append(read(scale, (line, ZERO) if blocks.k_axis else (ZERO, line)))
+            scale_steps.append(scale.strides[blocks.k_axis])
+        first_end = read(ends, (ZERO,)) if ends else None
+        value: Term = Accumulator(op, a, b, steps, first_end, group, tuple(scales), tuple(scale_steps))
+        factors = () if op.blocks else (("scale_a", "mul"), ("scale_b", "mul"))
+        for role, function in (*factors, ("bias", "add")):
             if t := op.operand(role):
                 value = Compute(FUNCTIONS[function], (value, read(t, at)), torch.float32)
         return Compute(COPY, (value,), op.out.dtype)

@@ -228,6 +228,9 @@ class _Rebuilder:
             steps=term.steps,
             length=term.matmul.a.shape[-1],
             accumulates_fast=term.matmul.accumulates_fast,
+            scales=tuple(self._flat(read.tensor) for read in term.scales),
+            scale_offsets=tuple(placed(read.offset) for read in term.scales),
+            scale_steps=term.scale_steps,
         )
         if term.ends and (ends := term.matmul.operand("ends")):
             op = replace(op, grouping=term.matmul.grouping, group=placed(term.group), groups=ends.shape[0])

@@ -4,10 +4,11 @@ An outer product, or a skinny matmul with narrow weights, becomes elementwise op
 floats becomes a `Matmul`. Its operands are padded first if their rows are misaligned and it is large.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.functional import ScalingType
 
 from fusile.aten.graphs import traced
 from fusile.aten.registry import Site, Unsupported, rule
@@ -15,8 +16,8 @@ from fusile.aten.support import LIBRARY_OP
 from fusile.compose.matmul import checked_ends, grouped_length, has_long_groups, matmul
 from fusile.compose.skinny_matmul import MOST_TOKENS, Groups, beats_library, multiply
 from fusile.ir.dtypes import HALVES
-from fusile.ir.expr import ONE, ZERO, Expr, const, product
-from fusile.ir.matmul import tensor_cores_take
+from fusile.ir.expr import FALSE, ONE, ZERO, Expr, ceil_div, const, less, product
+from fusile.ir.matmul import FP8, SCALE_BLOCK, Blocks, tensor_cores_take
 from fusile.ir.ops import Shape, Tensor, dense_strides
 from fusile.torch_api import tracing
 
@@ -29,6 +30,12 @@ MOST_GROWTH = 1.01  # of an axis, to make it well aligned and not just aligned
 LEAST_WORK = 2**31
 # ... and copying one element takes about as long as a misaligned kernel loses on this many.
 WORK_PER_COPY = 256
+
+# These are the layouts of scales for `F.scaled_mm`. They are the same for both operands.
+BLOCK_RECIPES = {
+    ScalingType.BlockWise1x128.value: Blocks(1, k_axis=1),
+    ScalingType.BlockWise128x128.value: Blocks(SCALE_BLOCK, k_axis=0),
+}
 
 
 @rule("bmm")
@@ -77,15 +84,72 @@ def _scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Tensor:
-    """It takes one scale for each tensor, or one for each row of `a` and each column of `b`."""
+    """It takes one scale for each tensor, one for each row of `a` and each column of `b`, or block scales.
+
+    The shapes of the scales tell these apart. For [256, 512] times [512, 384], scales of [256, 4] and [4, 3] have
+    blocks of 1 x 128 and of 128 x 128.
+    """
     scales, (m, n) = (scale_a, scale_b), s.shape
+    if scale_result is not None or not _has_plain_types(s, scales, bias):
+        raise Unsupported(reason=LIBRARY_OP)
     by_tensor = all(product(scale.shape) is ONE and len(scale.shape) <= 2 for scale in scales)
     by_row = (scale_a.shape, scale_b.shape) == ((m, ONE), (ONE, n))
-    is_plain = scale_result is None and s.dtype in (*HALVES, torch.float32) and (not bias or bias.shape == (n,))
-    if not (by_tensor or by_row) or not is_plain or any(scale.dtype != torch.float32 for scale in scales):
-        raise Unsupported(reason=LIBRARY_OP)
+    blocks: tuple[Blocks, ...] = ()
+    if not (by_tensor or by_row):
+        of_a = Blocks(1 if scale_a.shape[:1] == (m,) else SCALE_BLOCK, k_axis=1)
+        of_b = Blocks(1 if scale_b.shape[1:] == (n,) else SCALE_BLOCK, k_axis=0)
+        blocks = _covering(s, a, scales, (of_a, of_b))
     options = {"out_dtype": out_dtype, "use_fast_accum": use_fast_accum}
-    return _matmul(s, options, a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
+    return _matmul(s, options, blocks=blocks, a=a, b=b, scale_a=scale_a, scale_b=scale_b, bias=bias)
+
+
+@rule("_scaled_mm_v2")
+def _scaled_mm_v2(
+    s: Site,
+    a: Tensor,
+    b: Tensor,
+    scale_a: list[Tensor],
+    recipe_a: list[int],
+    swizzle_a: list[int],
+    scale_b: list[Tensor],
+    recipe_b: list[int],
+    swizzle_b: list[int],
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """This is the op of `F.scaled_mm`, whose recipes name the kinds of scale. Only blocks of 128 terms are handled."""
+    scales, recipes = (*scale_a, *scale_b), (*recipe_a, *recipe_b)
+    is_known = len(scale_a) == len(scale_b) == 1 and len(recipes) == 2 and set(recipes) <= BLOCK_RECIPES.keys()
+    if not is_known or any((*swizzle_a, *swizzle_b)) or contraction_dim or not _has_plain_types(s, scales, bias):
+        raise Unsupported(reason=LIBRARY_OP)
+
+    def library(x: torch.Tensor, y: torch.Tensor, of_x: torch.Tensor, of_y: torch.Tensor, added: Any) -> Any:
+        """A `Matmul` passes its tensors first, and none of them in a list."""
+        described = [of_x], recipe_a, swizzle_a, [of_y], recipe_b, swizzle_b
+        return aten._scaled_mm_v2.default(x, y, *described, added, out_dtype, [], use_fast_accum)
+
+    blocks = _covering(s, a, scales, tuple(BLOCK_RECIPES[recipe] for recipe in recipes))
+    return _matmul(s, target=library, blocks=blocks, a=a, b=b, scale_a=scales[0], scale_b=scales[1], bias=bias)
+
+
+def _has_plain_types(s: Site, scales: Sequence[Tensor], bias: Tensor | None) -> bool:
+    """Return whether a scaled matmul has fp32 scales, a result that is not quantized, and a vector as its bias."""
+    is_plain = s.dtype in (*HALVES, torch.float32) and (not bias or bias.shape == s.shape[1:])
+    return is_plain and all(scale.dtype == torch.float32 for scale in scales)
+
+
+def _covering(s: Site, a: Tensor, scales: Sequence[Tensor], blocks: tuple[Blocks, ...]) -> tuple[Blocks, ...]:
+    """Return `blocks` if the shapes of the scales prove that every block has its scale, at any dynamic size."""
+    if a.dtype not in FP8:
+        raise Unsupported(reason=LIBRARY_OP)
+    for scale, each, extent in zip(scales, blocks, s.shape, strict=True):
+        if len(scale.shape) != 2 or scale.shape[1 - each.k_axis] is not ceil_div(extent, each.lines):
+            raise Unsupported(reason=LIBRARY_OP)
+        if less(scale.shape[each.k_axis], ceil_div(a.shape[1], SCALE_BLOCK)) is not FALSE:  # It may be padded.
+            raise Unsupported(reason=LIBRARY_OP)
+    return blocks
 
 
 @rule("_grouped_mm")
@@ -116,7 +180,14 @@ def _outer_product(s: Site, a: Tensor, b: Tensor) -> Tensor:
     return s.apply("fma", s.operand(a), s.operand(b), s.operand(0))
 
 
-def _matmul(s: Site, options: Mapping[str, Any] | None = None, out: Tensor | None = None, **roles: Any) -> Tensor:
+def _matmul(
+    s: Site,
+    options: Mapping[str, Any] | None = None,
+    out: Tensor | None = None,
+    target: Any = None,
+    blocks: tuple[Blocks, ...] = (),
+    **roles: Any,
+) -> Tensor:
     """Call the node's op on the arguments that `roles` names, and let the segmenter choose whether to generate it."""
     strides = s.sizes.find_all(traced(s.node).stride())
     if not s.dtype.is_floating_point or strides is None:
@@ -124,8 +195,7 @@ def _matmul(s: Site, options: Mapping[str, Any] | None = None, out: Tensor | Non
     if out is None and not s.sizes.is_dense(s.shape, strides):
         raise Unsupported(reason=LIBRARY_OP)
     out = out or s.b.tensor(s.shape, s.dtype, strides)
-    target: Any = s.node.target
-    return matmul(s.b, target, roles, out, reason=LIBRARY_OP, options=options)
+    return matmul(s.b, target or s.node.target, roles, out, reason=LIBRARY_OP, options=options, blocks=blocks)
 
 
 def groups_of(s: Site, ends: Tensor, rows: Expr) -> Groups:

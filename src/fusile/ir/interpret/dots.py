@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusile.ir.expr import ZERO, Var, coefficient
-from fusile.ir.matmul import Dot, Grouping
+from fusile.ir.matmul import SCALE_BLOCK, Dot, Grouping
 from fusile.ir.ops import at_origin, coordinates
 
 BAD_ENDS = "the ends of the groups do not ascend, or leave their axis"
@@ -17,6 +17,9 @@ BAD_ENDS = "the ends of the groups do not ascend, or leave their axis"
 def dot(op: Dot, values: Mapping[Any, Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """Multiply the operands once `convert` has made floats of them. The result broadcasts to the op's shape."""
     a = convert(_operand(op, 0, values))
+    if op.scales:
+        b = convert(_operand(op, 1, values))
+        return _contract(a * convert(_scales(op, 0, values)), b * convert(_scales(op, 1, values)))
     if op.ends is None:
         return _contract(a, convert(_operand(op, 1, values)))
 
@@ -64,6 +67,17 @@ def _operand(op: Dot, side: int, values: Mapping[Any, Any], shift: int = 0) -> t
         strides.append(int(step.evaluate(values)))
     start = flat.storage_offset() + at_origin(offset, op.domain).evaluate(values) + shift
     return flat.as_strided([*shape, op.length.evaluate(values)], [*strides, op.steps[side].evaluate(values)], start)
+
+
+def _scales(op: Dot, side: int, values: Mapping[Any, Any]) -> torch.Tensor:
+    """Return the block scale of each element of one operand, in a shape that broadcasts to that of `_operand`."""
+    flat: torch.Tensor = values[op.scales[side]]
+    at = dict(values)
+    for axis, (i, n) in enumerate(zip(coordinates(op.domain), op.domain, strict=True)):
+        if isinstance(i, Var):  # Each coordinate is a range along its own axis, and K comes last.
+            at[i] = torch.arange(n.evaluate(values), device=flat.device).view(-1, *[1] * (len(op.domain) - axis))
+    block = torch.arange(op.length.evaluate(values), device=flat.device) // SCALE_BLOCK
+    return flat[op.scale_offsets[side].evaluate(at) + block * op.scale_steps[side].evaluate(values)]
 
 
 def _contract(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, ceil_div, const, index, less, minimum, new_axis
 from fusile.ir.functions import COPY, FUNCTIONS
-from fusile.ir.matmul import Dot
+from fusile.ir.matmul import SCALE_BLOCK, Dot
 from fusile.ir.ops import Tensor
 from fusile.kernel_ir.nodes import Access, Apply, Assign, Buffer, loop
 from fusile.lower.pairs import in_pairs
@@ -19,6 +19,7 @@ from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.matmul.finishing import Division, with_partials, with_split_terms
 from fusile.schedulers.matmul.problem import Pass, Problem, problem_of
 from fusile.schedulers.scheduler import Generated, Plan
+from fusile.tile.block_scales import ScaledTile
 from fusile.tile.builder import WARPGROUP, Tiles
 from fusile.tile.epilogue import BAND_ROWS, Epilogue, Sums, Work
 from fusile.tile.fragments import BAND, Chunk
@@ -229,7 +230,11 @@ class _Kernel:
         results: dict[Tensor, Sums] = {}
         for each, count in zip(self.problem.passes, steps, strict=True):
             is_last = each is self.problem.passes[-1]
-            sums = self._multiply(each, first, count, share, number if is_last and self.turns else None)
+            scaled = None
+            if any(dot.scales for dot in each.dots):
+                first_block = self._terms(tile, each)[0] // SCALE_BLOCK
+                scaled = ScaledTile(t, each.dots, self.problem.buffers, origin, plan.bands, plan.columns, first_block)
+            sums = self._multiply(each, first, count, share, number if is_last and self.turns else None, scaled)
             if each.rounding:
                 sums = self._rounded(sums, each.rounding[0].out.dtype)
             for k, op in enumerate(each.rounding or each.dots):
@@ -240,7 +245,9 @@ class _Kernel:
         parity = number // 2 % 2 if plan.ping_pong else number % 2
         self.epilogue.run(origin, results, parity, tile.down * warps + share * 4 + t.warp, tile.across)
 
-    def _multiply(self, each: Pass, first: Expr, steps: Expr, share: Expr, turn: Expr | None) -> Buffer:
+    def _multiply(
+        self, each: Pass, first: Expr, steps: Expr, share: Expr, turn: Expr | None, scaled: ScaledTile | None
+    ) -> Buffer:
         """Write a main loop, and return its accumulator. If the tile's `turn` is given, it ends with this loop."""
         t, plan, ring = self.t, self.plan, self.ring
         width = plan.columns * len(each.b)
@@ -262,6 +269,12 @@ class _Kernel:
                 t.call("wgmma_wait<1>")
                 with t.when(less(0, k)):
                     ring.release(first + k - 1)
+            elif scaled:
+                scales = scaled.load_early(k)
+                t.call(f"start_multiplying_tiles{form}", recent, a, b, 0)
+                self._wait_for(recent)
+                ring.release(first + k)
+                scaled.add(sums, recent, k, scales)
             elif plan.is_hopper:
                 t.call(f"start_multiplying_tiles{form}", recent, a, b, 0)
                 self._wait_for(recent)

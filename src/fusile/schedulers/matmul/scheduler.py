@@ -29,6 +29,7 @@ def why_library(op: Matmul, hints: Mapping[Var, int], device: Device, choice: st
     """Say why the segmenter should not consider generating `op`, or return None. `choice` is the option "matmul".
 
     The path through cp.async and mma.sync has not been timed on the GPUs that need it, so there it must be asked for.
+    Neither has the path for block scales.
     """
     if not tensor_cores_take(op.a.dtype, op.b.dtype):
         return "only matmuls of 16-bit and 8-bit floats are generated"
@@ -44,6 +45,8 @@ def why_library(op: Matmul, hints: Mapping[Var, int], device: Device, choice: st
         return "matmuls of 8-bit floats are generated only for Hopper"
     if choice == "generated":
         return None
+    if op.blocks:
+        return 'matmuls with block scales are generated only if the option "matmul" asks for it'
     if not device.has_wgmma:
         return 'on this GPU, matmuls are generated only if the option "matmul" asks for it'
     # If all matrices of a batch share `b`, as in a linear layer, their rows are one M axis.

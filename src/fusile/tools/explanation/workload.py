@@ -11,8 +11,8 @@ from functools import partial
 import torch
 
 from fusile.host.program import Allocate
-from fusile.ir.expr import ONE, ZERO, Expr, Var, product
-from fusile.ir.matmul import Dot, Grouping, Matmul
+from fusile.ir.expr import ONE, ZERO, Expr, Var, ceil_div, product
+from fusile.ir.matmul import SCALE_BLOCK, Dot, Grouping, Matmul
 from fusile.ir.ops import IndexMap, Tensor, Write, coordinates
 from fusile.ir.segments import Segment
 from fusile.runtime.by_hand import HandRunner
@@ -129,6 +129,9 @@ def _matmul_reads(dots: Sequence[Dot]) -> list[tuple[Tensor, Expr]]:
             if side == 1 and op.grouping is Grouping.ROWS:
                 elements *= op.groups
             found[t, offset, step, elements] = t, elements
+        for side, (t, offset) in enumerate(zip(op.scales, op.scale_offsets, strict=True)):
+            # Where many rows share a scale this counts too many, and the size of the tensor then bounds it.
+            found[t, offset] = t, product(op.extents_of(side)) * ceil_div(op.length, SCALE_BLOCK)
         if op.ends:
             found[op.ends, op.ends_offset] = op.ends, op.groups
     return list(found.values())
