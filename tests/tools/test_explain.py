@@ -6,8 +6,14 @@ import pytest
 import torch
 from rich.console import Console
 from support import DEVICE, normal
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusile
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.device import H100
+from fusile.ir.ops import Call
+from fusile.options import Options
+from fusile.segment.cut import cut
 from fusile.torch_api import isolation
 
 
@@ -32,6 +38,22 @@ def test_segments_kernels_and_calls():
     assert "__global__" in kernel.source and kernel.name in kernel.source and kernel.plan
     reason = "library op: only matmuls of 16-bit and 8-bit floats are generated"
     assert call == fusile.LibraryCall(op="aten.mm", reason=reason, lines=(line,), count=1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x, w: (x @ w).cumsum(-1), "nothing is fused with it, because an epilogue has no scan"),
+        (lambda x, w: (x[:16] @ w).relu(), "it is too small"),
+        (lambda x, w: torch.addmm(x, x, w, alpha=2).relu(), "it has a factor such as alpha"),
+    ],
+)
+def test_a_matmul_says_why_it_stays_with_the_library(fn, reason):
+    arguments = [torch.empty(4096, 4096, dtype=torch.bfloat16, device=DEVICE) for _ in range(2)]
+    graph = make_fx(lambda *given: (fn(*given),), tracing_mode="fake")(*arguments)
+    options = Options.parse({"matmul": "auto"})
+    (call,) = (step for step in cut(*translate(graph, options), H100, options).steps if isinstance(step, Call))
+    assert reason in call.reason
 
 
 def test_plain_and_rich_output_show_everything():

@@ -73,7 +73,8 @@ class Epilogues:
                 continue
             verdict = self.merger.judge(group.work)
             if not isinstance(verdict, str) and verdict > CLEARLY_FASTER * self._library_microseconds(op):
-                verdict = "nothing pays to fuse with it"
+                refusal = next(iter(group.refused.values()), None)
+                verdict = f"nothing is fused with it, because {refusal}" if refusal else "nothing pays to fuse with it"
             if isinstance(verdict, str):
                 group.work = replace(op, reason=f"{op.reason}: {verdict}")
 

@@ -34,7 +34,7 @@ def product(a, b, scale_a, scale_b):
 
 
 def assert_generated(compiled):
-    assert (compiled.calls, compiled.launches, len(compiled.matmul_runners)) == (set(), 1, 1)
+    assert (compiled.library_matmuls, compiled.launches, len(compiled.matmul_runners)) == (0, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -76,8 +76,9 @@ def test_the_recipes_of_scaled_mm(lines):
 def test_siblings_with_dynamic_rows_pass_the_check(columns, lines):
     """The second half starts inside a block of scales, or inside the first half's ragged tile."""
 
-    def gated(*operands):
-        gate, up = product(*operands).chunk(2, -1)
+    def gated(a, b, scale_a, scale_b):
+        torch._check(a.shape[0] == scale_a.shape[0])  # On the CPU, PyTorch 2.11 does not check this itself.
+        gate, up = product(a, b, scale_a, scale_b).chunk(2, -1)
         return gate.relu() * up
 
     compiled = Generated(gated, dynamic=None, check=True)

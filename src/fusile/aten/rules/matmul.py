@@ -195,7 +195,8 @@ def _matmul(
     if out is None and not s.sizes.is_dense(s.shape, strides):
         raise Unsupported(reason=LIBRARY_OP)
     out = out or s.b.tensor(s.shape, s.dtype, strides)
-    return matmul(s.b, target or s.node.target, roles, out, reason=LIBRARY_OP, options=options, blocks=blocks)
+    function: Any = target or s.node.target
+    return matmul(s.b, function, roles, out, reason=LIBRARY_OP, options=options, blocks=blocks)
 
 
 def groups_of(s: Site, ends: Tensor, rows: Expr) -> Groups:
@@ -226,7 +227,7 @@ def _padded_product(s: Site, bias: Tensor | None, a: Tensor, b: Tensor, scales: 
             shape = tuple(ONE if old is ONE else new for old, new in zip(bias.shape, ends, strict=True))
             bias = bias if shape == bias.shape else _pad(s, bias, shape)
         out = s.b.tensor((m, n), s.dtype)
-    out = _matmul(s, scales, out, **({"bias": bias} if bias else {}), a=a, b=b)
+    out = _matmul(s, scales, out, bias=bias, a=a, b=b) if bias else _matmul(s, scales, out, a=a, b=b)
     return out if out.shape == s.shape else s.b.view(out, s.shape, lambda *at: at)
 
 

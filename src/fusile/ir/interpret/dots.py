@@ -18,8 +18,8 @@ def dot(op: Dot, values: Mapping[Any, Any], convert: Callable[[torch.Tensor], to
     """Multiply the operands once `convert` has made floats of them. The result broadcasts to the op's shape."""
     a = convert(_operand(op, 0, values))
     if op.scales:
-        b = convert(_operand(op, 1, values))
-        return _contract(a * convert(_scales(op, 0, values)), b * convert(_scales(op, 1, values)))
+        of_a, of_b = (convert(_scales(op, side, values)) for side in (0, 1))
+        return _contract(a * of_a, convert(_operand(op, 1, values)) * of_b)
     if op.ends is None:
         return _contract(a, convert(_operand(op, 1, values)))
 

@@ -110,7 +110,8 @@ def _time_library(matmul: LibraryMatmul) -> Timing | str:
     if not matmul.flops():
         return "it is empty"
     scratch = scratch_for_matmul(op, matmul.hints)
-    values = Environment({**matmul.hints, **{t: scratch.shaped(t) for t in op.inputs}})
+    values = Environment(matmul.hints)
+    values.update({t: scratch.shaped(t) for t in op.inputs})
     args, kwargs = values.read((op.args, dict(op.kwargs)))
 
     def call(*_: torch.Tensor) -> None:
