@@ -147,7 +147,7 @@ def a_wait_sinks_to_the_first_use():
     fd, _, shards = define(lambda o, x, w: o.matmul(sharded(o.set(x)), o.matmul(w, w)), [x, w], [0, None])
     assert torch.equal(fd.execute(shards)[0], x @ w @ w)
     kinds = [type(node).__name__ for node in latest_program(fd).nodes if not isinstance(node, Deallocate)]
-    assert kinds[:4] == ["Collective", "Call", "Wait", "Call"], kinds
+    assert kinds[:4] == ["Collective", "Matmul", "Wait", "Matmul"], kinds
 
 
 def a_mesh_has_two_axes():
