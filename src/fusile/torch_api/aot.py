@@ -1,4 +1,7 @@
-"""AOTAutograd, which traces Dynamo's graphs to ATen graphs. It takes seconds to import, so it loads on first use."""
+"""Runs AOTAutograd, which traces Dynamo's graphs to ATen graphs.
+
+It takes seconds to import, so it loads on first use.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -34,6 +37,7 @@ def aot_compile(
 ) -> Callable[..., Any]:
     """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode.
 
+    `prepare_joint` edits the joint graph before it is partitioned, and `fix_partition` edits the two graphs after.
     The inputs that the function changes are noted in `changes`. If `accepts_missing_tangents` holds for the backward
     graph, it is called with a `MissingTangent` for each unused output, where it would otherwise get zeros.
     """
@@ -45,6 +49,7 @@ def aot_compile(
     has_gradients = tangents_may_be_missing = False
     backward_autocast, gradient_writes = BackwardAutocast(), GradientWrites()
     is_plain, count = _is_plain_call(example_inputs), len(example_inputs)  # the closures must not keep those alive
+    # This receives the compiled inference graph if it can be called without AOTAutograd's wrappers.
     bare: list[Callable[[list[Any]], list[Any]]] = []
 
     def compiler_of(kind: str) -> Callable[..., Any]:
@@ -129,7 +134,7 @@ def _patches(
     change_function: Callable[[Any], None],
     has_backward: Callable[[], bool],
 ) -> list[Patch]:
-    """Lists all that is changed in PyTorch while it traces `gm`. `has_backward` can be asked only afterwards."""
+    """List all that is changed in PyTorch while it traces `gm`. `has_backward` can be asked only afterwards."""
     from torch._functorch import config
 
     patches = [
@@ -154,7 +159,7 @@ def _patches(
 
 
 def _without_autocast(run: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
-    """Keeps the traced types in a backward pass that is called inside autocast, though its forward pass was not."""
+    """Wrap a backward graph to run with autocast off, so that it keeps its traced types wherever it is called."""
 
     def call(arguments: list[Any]) -> list[Any]:
         if not torch._C._is_any_autocast_enabled():
@@ -166,7 +171,7 @@ def _without_autocast(run: Callable[[list[Any]], list[Any]]) -> Callable[[list[A
 
 
 def _donate_nothing() -> None:
-    """Keeps AOTAutograd from refusing `retain_graph`. No kernel overwrites a saved tensor that is still held."""
+    """Tell AOTAutograd that no kernel overwrites a saved tensor. Otherwise it may refuse `retain_graph`."""
     context = torch._guards.TracingContext.try_get()
     if context and context.fw_metadata and (donated := context.fw_metadata.bw_donated_idxs):
         donated.clear()
@@ -177,14 +182,14 @@ def _unboxed(run: Callable[[list[Any]], list[Any]]) -> Callable[..., Any]:
 
 
 def _is_plain_call(inputs: list[Any]) -> bool:
-    """Whether calls of ATen ops on these inputs need neither autograd nor autocast turned off."""
+    """Return whether ATen ops on these inputs need neither autograd nor autocast turned off."""
     tracked = torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
     ordinary = all(type(x) in (torch.Tensor, torch.nn.Parameter, int, torch.SymInt) for x in inputs)
     return ordinary and not tracked and not torch._C._is_any_autocast_enabled()
 
 
 def _needs_no_wrapper(gm: torch.fx.GraphModule, inputs: int) -> bool:
-    """Whether AOTAutograd's wrappers, which take much of a small call's time, would only pass everything on."""
+    """Return whether AOTAutograd's wrappers would only pass everything on. They take much of a small call's time."""
     context = torch._guards.TracingContext.try_get()
     if context is None or (about := context.fw_metadata) is None or context.params_flat:
         return False

@@ -1,4 +1,4 @@
-"""What AOTAutograd, activation checkpointing and the min-cut partitioner note on the nodes of a joint graph."""
+"""Reads and writes the metadata that AOTAutograd, checkpointing and the partitioner keep on a joint graph's nodes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,39 +18,39 @@ def is_forward(node: Node) -> bool:
 
 
 def decomposed_from(node: Node) -> str:
-    """The op of which `node` is a part, such as "aten.add.Tensor"."""
+    """Return the op that `node` was decomposed from, such as "aten.add.Tensor"."""
     return str(node.meta.get("original_aten"))
 
 
 def treat_like(node: Node, model: Node) -> None:
-    """`node` joins the pass of `model`, and is saved or computed again by the same policy."""
+    """Put `node` in the same pass as `model`, and give it the same policy for saving or recomputing."""
     _copy(node, model, _PLACE + _POLICY)
 
 
 def save_beside(node: Node, model: Node) -> None:
-    """`node` joins the pass of `model`, and is never computed again."""
+    """Put `node` in the same pass as `model`, and forbid its recomputation."""
     _copy(node, model, _PLACE)
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def drop_recompute_policy(node: Node) -> None:
-    """The partitioner alone decides whether to recompute `node`, even inside a checkpoint."""
+    """Let the partitioner alone decide whether to recompute `node`, even inside a checkpoint."""
     if is_checkpointed(node):
         del node.meta["recompute"]
 
 
 def is_checkpointed(node: Node) -> bool:
-    """Whether a checkpoint asks for `node` to be computed again."""
+    """Return whether a checkpoint asks for `node` to be computed again."""
     return node.meta.get("recompute") in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def is_tangent(node: Node) -> bool:
-    """Whether `node` is the incoming gradient of one of the results."""
+    """Return whether `node` is the incoming gradient of one of the results."""
     return node.op == "placeholder" and node.name.startswith("tangents")
 
 
 def changed_after(graph: Graph) -> dict[Node, Node]:
-    """The inputs whose new values the graph returns, for AOTAutograd to copy over them, and those values."""
+    """Map each input to the new value that the graph returns for it, and that AOTAutograd then copies over it."""
     inputs = {_parts(node.meta.get("desc")): node for node in graph.find_nodes(op="placeholder")}
     found = {}
     for value, (whole, *part) in _results(graph):
@@ -60,7 +60,7 @@ def changed_after(graph: Graph) -> dict[Node, Node]:
 
 
 def input_key(descriptor: Any) -> InputKey | None:
-    """Nothing for a part of a subclass, or for a gradient."""
+    """Return the key of the input that a descriptor names, or None for a gradient or a part of a subclass."""
     attribute = _KEYS.get(type(descriptor).__name__)
     return getattr(descriptor, attribute) if attribute else None
 
@@ -71,7 +71,7 @@ def input_keys(graph: Graph) -> dict[Node, InputKey]:
 
 
 def returned(graph: Graph) -> list[int]:
-    """Which of the graph's results are plain ones of the traced function."""
+    """Return the positions of those of the graph's results that the traced function returns as plain values."""
     return [
         k for k, (_, path) in enumerate(_results(graph)) if type(path[0]).__name__ == "PlainAOTOutput" and not path[1:]
     ]
@@ -83,7 +83,7 @@ def _results(graph: Graph) -> Iterator[tuple[Any, tuple[Any, ...]]]:
 
 
 def _parts(descriptor: Any) -> tuple[Any, ...]:
-    """The descriptor of a whole value, and the attributes that lead to a part of it if it is a tensor subclass."""
+    """Return the descriptor of a whole value, followed by the attributes that lead to a part of a subclass."""
     is_part = type(descriptor).__name__.startswith("SubclassGetAttr")
     return (*_parts(descriptor.base), descriptor.attr) if is_part else (descriptor,)
 

@@ -1,4 +1,4 @@
-"""A tensor that raises an error when it is written to."""
+"""Defines a tensor subclass that raises an error when it is written to."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -18,7 +18,7 @@ mark_read_only: Callable[[Tensor], Tensor] = torch.ops.fusile.read_only.default
 
 
 class ReadOnlyTensor(Tensor):
-    """A temporary copy of data that is stored in another form, where a write would be lost.
+    """This class marks a temporary copy of data that is stored in another form, so that no write is lost.
 
     Its views are read-only too, and all other results are plain tensors. A write is recognized by the version counter,
     which every in-place op advances however it is spelled: `t.add_(1)`, `t[0] = 1`, `torch.add(a, b, out=t)`.
@@ -59,7 +59,7 @@ class ReadOnlyTensor(Tensor):
         return self.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """It is saved as a plain tensor, which `torch.load` accepts."""
+        """Pickle it as a plain tensor, which `torch.load` accepts."""
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
 

@@ -1,4 +1,7 @@
-"""ATen graphs, their operators and their symbolic sizes. SymPy takes seconds to import, so it loads on first use."""
+"""Inspects traced graphs, their operators and their symbolic sizes.
+
+SymPy is slow to import, so it loads on first use.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +11,7 @@ import torch
 
 
 def trace(function: Callable[..., torch.Tensor], tensors: list[torch.Tensor]) -> torch.fx.Graph:
-    """The ATen graph of `function` on tensors of an earlier trace."""
+    """Return the ATen graph of `function`, traced on the fake tensors of an earlier trace."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -20,7 +23,7 @@ def trace(function: Callable[..., torch.Tensor], tensors: list[torch.Tensor]) ->
 
 
 def on_fake_tensors(function: Callable[[], Any]) -> Any:
-    """The traced result of a function that makes its own tensors."""
+    """Call a function that makes its own tensors in fake mode, and return its result."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -29,27 +32,27 @@ def on_fake_tensors(function: Callable[[], Any]) -> Any:
 
 
 def skip_frame(reason: str) -> NoReturn:
-    """From a backend: Dynamo runs the function as it is, and compiles those that it calls."""
+    """Make Dynamo run the current function in eager, and compile those that it calls. Call this from a backend."""
     from torch._dynamo.exc import SkipFrame
 
     raise SkipFrame(reason)
 
 
 def is_signal_to_dynamo(error: Exception) -> bool:
-    """Whether an exception asks Dynamo to skip the function, or to trace it again, and so is no failure."""
+    """Return whether an exception is no failure, but asks Dynamo to skip the function or to trace it again."""
     from torch._dynamo.exc import RestartAnalysis, SkipFrame
 
     return isinstance(error, RestartAnalysis | SkipFrame)
 
 
 def forget_real_inputs(graph: torch.fx.Graph) -> None:
-    """Drops the references to the first call's arguments from a copy of Dynamo's graph, as Dynamo does for its own."""
+    """Drop the references to the first call's arguments from a copy of Dynamo's graph, as Dynamo does for its own."""
     for node in graph.nodes:
         node.meta.pop("grapharg", None)
 
 
 def aten_name(target: object) -> str | None:
-    """Such as "aten.add.Tensor"; None if the target of a graph's node is not an operator's overload."""
+    """Return a name such as "aten.add.Tensor", or None if the target is not an operator's overload."""
     return str(target) if isinstance(target, torch._ops.OpOverload) else None
 
 
@@ -58,7 +61,7 @@ def is_aten(target: object) -> bool:
 
 
 def is_pointwise(name: str) -> bool:
-    """Whether ATen has an elementwise op of this name, and that draws no random numbers."""
+    """Return whether ATen has an elementwise op of this name that draws no random numbers."""
     packet = getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return False
@@ -75,27 +78,27 @@ def writes_argument(overload: Any) -> bool:
 
 
 def named_arguments(node: Any) -> dict[str, Any]:
-    """What a node passes to its operator."""
+    """Return the arguments that a node passes to its operator, by their names in the schema."""
     names = (formal.name for formal in node.target._schema.arguments)
     return dict(zip(names, node.args, strict=False), **node.kwargs)
 
 
 def scalar_arguments(node: Any) -> dict[str, Any]:
-    """What a node passes for those parameters of its operator whose type is `Scalar`."""
+    """Return the arguments that a node passes for the parameters of the type `Scalar`, by their names."""
     given = named_arguments(node)
     scalars = (formal.name for formal in node.target._schema.arguments if "number" in str(formal.type))
     return {name: given[name] for name in scalars if name in given}
 
 
 def aliased_arguments(node: Any, written: bool) -> list[Any]:
-    """The arguments that an operator writes, or else all whose memory its results may share."""
+    """Return the arguments that an operator writes or, without `written`, all that its results may alias."""
     given = named_arguments(node)
     marked = (formal for formal in node.target._schema.arguments if formal.alias_info)
     return [given.get(formal.name) for formal in marked if formal.alias_info.is_write or not written]
 
 
 def written_by_custom_op(node: Any) -> list[Any] | None:
-    """The arguments that a custom op in Dynamo's graph declares to write. None if the node is no custom op."""
+    """Return the arguments that a custom op in Dynamo's graph declares to write, or None for any other node."""
     target = node.target
     if isinstance(target, torch._ops.OpOverloadPacket):
         target = getattr(target, next(iter(target)))
@@ -105,14 +108,14 @@ def written_by_custom_op(node: Any) -> list[Any] | None:
 
 
 def written_arguments(overload: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Those of these arguments that the operator declares to write."""
+    """Return those of these arguments that the operator declares to write."""
     formals = overload._schema.arguments
     given = dict(zip((formal.name for formal in formals), args, strict=False), **kwargs)
     return [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
 
 
 def custom_op_name(node: torch.fx.Node) -> str | None:
-    """Such as "mylib.noise", if the node calls an operator that is neither PyTorch's nor Fusile's.
+    """Return a name like "mylib.noise" if the node calls an operator that is neither PyTorch's nor Fusile's.
 
     Those two tag each of their random ops as one, while a custom op may be random without saying so.
     """
@@ -125,14 +128,14 @@ def custom_op_name(node: torch.fx.Node) -> str | None:
 
 
 def may_alias(target: Any) -> bool:
-    """Whether a result may share memory with an argument."""
+    """Return whether a result may share memory with an argument."""
     if (name := aten_name(target)) is None or name.startswith(("aten._unsafe_view", "aten.unsafe_")):
         return True
     return any(result.alias_info is not None for result in target._schema.returns)
 
 
 def formula(size: torch.SymInt) -> Any:
-    """The SymPy expression of a size. Equalities that hold only once asserted at run time are not applied."""
+    """Return the SymPy expression of a size. Equalities that hold only after a run-time assertion are not applied."""
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
     written = size.node._expr
@@ -140,7 +143,7 @@ def formula(size: torch.SymInt) -> Any:
 
 
 def example_value(size: torch.SymInt) -> int | None:
-    """The value while tracing, with no guard added; None if it depends on data."""
+    """Return the value that a size has during tracing, without adding a guard, or None if it depends on data."""
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
     unknown = size.node.hint is None or has_free_unbacked_symbols(size.node._expr)
@@ -148,36 +151,36 @@ def example_value(size: torch.SymInt) -> int | None:
 
 
 def example_size(size: Any) -> Any:
-    """A static size as it is, and the example value of a dynamic one."""
+    """Return a static size as it is, and the example value of a dynamic one."""
     return example_value(size) if isinstance(size, torch.SymInt) else size
 
 
 def example_of(node: torch.fx.Node) -> Any:
-    """The fake tensor or the size that a node of Dynamo's graph was traced with."""
+    """Return the fake tensor or the size that a node of Dynamo's graph was traced with."""
     return node.meta.get("example_value")
 
 
 def is_plain_example(value: object) -> bool:
-    """Whether an example of Dynamo's graph stands for a tensor, and not for one of a subclass such as DTensor."""
+    """Return whether an example of Dynamo's graph stands for a plain tensor, and not a subclass such as DTensor."""
     from torch._subclasses.fake_tensor import FakeTensor
 
     return isinstance(value, FakeTensor)
 
 
 def is_on_another_stream(node: torch.fx.Node) -> bool:
-    """Dynamo only tags such a node, and no op of the graph switches."""
+    """Return whether the node runs on a side stream. Dynamo only tags such a node, and no op switches streams."""
     return "stream" in node.meta.get("custom", ())
 
 
 def unwrapped(t: torch.Tensor) -> torch.Tensor:
-    """Without what `vmap` and `grad` put around it."""
+    """Return the tensor without the wrappers that `vmap` and `grad` put around it."""
     return torch.func.debug_unwrap(t)
 
 
 def traced_strides(t: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The strides that a tensor shows the function, and those of the value that functionalization holds for it.
+    """Return the strides that a tensor shows the function, and those of the value that functionalization holds.
 
-    The two can differ after a write in place, whose functional twin may lay out its result in another way.
+    The two can differ after an in-place op, whose functional form may lay out its result in another way.
     """
     from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -187,7 +190,7 @@ def traced_strides(t: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def parts_of(t: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold the elements of a tensor subclass, or else the tensor itself."""
+    """Return the plain tensors that hold the elements of a tensor subclass, or else the tensor itself."""
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
     if not is_traceable_wrapper_subclass(t):
@@ -198,7 +201,7 @@ def parts_of(t: torch.Tensor) -> list[torch.Tensor]:
 
 
 def is_lazy(t: object) -> bool:
-    """Whether a flag, and not its memory alone, says what a tensor holds. Autograd makes such zeros."""
+    """Return whether the tensor is lazily zero, negated or conjugated, so that its memory alone is not its value."""
     return isinstance(t, torch.Tensor) and (is_lazy_zero(t) or t.is_neg() or t.is_conj())
 
 
@@ -207,13 +210,16 @@ def is_lazy_zero(t: torch.Tensor) -> bool:
 
 
 def is_taken_for_a_float(node: torch.fx.Node) -> bool:
-    """Dynamo passes a Python float as a tensor, and may then erase any node that gives one which only `item` uses."""
+    """Return whether Dynamo may mistake the node for a Python float that it passes as a tensor, and erase it.
+
+    That can happen to a node whose result only `item` uses.
+    """
     memo = getattr(example_of(node), "item_memo", None)
     return isinstance(memo, torch.SymFloat) and all(user.target == "item" for user in node.users)
 
 
 def is_in_forward_mode() -> bool:
-    """Of autograd, for the function that is being compiled. This adds a guard."""
+    """Return whether the function is being compiled under forward-mode autograd. This adds a guard."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import GlobalStateSource
 
@@ -223,7 +229,7 @@ def is_in_forward_mode() -> bool:
 
 
 def has_lost_the_sign_of_a_zero() -> bool:
-    """Whether a float argument that varies is `-0.0`, and has been made the constant `0.0`. This adds guards.
+    """Return whether a varying float argument is `-0.0`, but has been made the constant `0.0`. This adds guards.
 
     AOTAutograd has Dynamo make such a float a constant if an op cannot take it as a tensor. That goes through SymPy,
     which has only one zero, and its guard takes the two zeros for equal.
@@ -244,58 +250,61 @@ def _is_not_the_other_zero(builder: Any, guard: Any) -> None:
 
 
 def is_ragged(value: object) -> bool:
-    """Whether it is a size that stands for the many lengths in a nested tensor, and so is no number."""
+    """Return whether this size stands for the many lengths in a nested tensor, and so is not a number."""
     return isinstance(value, torch.SymInt) and value.node.is_nested_int()
 
 
 def least_value(size: torch.SymInt) -> int | None:
-    """The lower bound that the guards ensure, if any."""
+    """Return the lower bound that the guards ensure for a size, or None."""
     bound = size.node.shape_env.bound_sympy(size.node.expr).lower
     return int(bound) if bound.is_Integer else None
 
 
 def is_positive(value: object) -> bool:
-    """Whether it is a symbolic integer that the existing guards make at least 1."""
+    """Return whether it is a symbolic integer that the existing guards make at least 1."""
     return isinstance(value, torch.SymInt) and (least_value(value) or 0) > 0
 
 
 def known_equal(first: int, second: int) -> bool:
-    """Whether the existing guards make two sizes equal."""
+    """Return whether the existing guards make two sizes equal."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(first == second)
 
 
 def is_contiguous(t: torch.Tensor) -> bool:
-    """Of a traced tensor. False if that depends on data."""
+    """Return whether a traced tensor is contiguous. The answer is False if that depends on data."""
     from torch._prims_common import is_contiguous_or_false
 
     return t.layout == torch.strided and is_contiguous_or_false(t)
 
 
 def is_dense(t: torch.Tensor) -> bool:
-    """Whether a traced tensor has neither gaps nor repeats. False if that depends on data."""
+    """Return whether a traced tensor has neither gaps nor repeats. The answer is False if that depends on data."""
     from torch._prims_common import is_non_overlapping_and_dense_or_false
 
     return t.layout == torch.strided and is_non_overlapping_and_dense_or_false(t)
 
 
 def is_at_most(size: int | torch.SymInt, limit: int) -> bool:
-    """Adds a guard, unless it is too late for one. So only speed may depend on the answer."""
+    """Compare a size with a limit. This adds a guard unless it is too late for one, so only speed may depend on it."""
     if isinstance(size, torch.SymInt) and size.node.shape_env.frozen:
         return bool(size.node.hint <= limit)
     return bool(size <= limit)
 
 
 def is_never_empty(t: torch.Tensor) -> bool:
-    """Whether the existing guards give a traced tensor an element. A proof needs a guard's own form."""
+    """Return whether the existing guards ensure that a traced tensor has an element.
+
+    PyTorch proves a condition only in the form in which it was guarded, so several forms are tried.
+    """
     from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
     return all(known(n > 0) or known(n != 0) for n in t.shape) or known(t.numel() >= 2)
 
 
 def traced_again(node: Any) -> Any:
-    """The result of an op on the traced values of its arguments, of which the first holds tensors."""
+    """Run a node's op on the traced values of its arguments, and return the new traced result."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch._guards import detect_fake_mode
 

@@ -15,10 +15,14 @@ from fusile.torch_api.tracing import example_size
 _editing = threading.Lock()
 
 
+def _graph_modules(gm: GraphModule) -> list[GraphModule]:
+    return [module for module in gm.modules() if isinstance(module, GraphModule)]
+
+
 def _restore_checkpoints(gm: GraphModule) -> None:
-    """Dynamo's op for them would draw other random numbers when it computes again."""
+    """Replace Dynamo's checkpoint op by eager's, since Dynamo's would draw other random numbers when recomputing."""
     tagged = torch.ops.higher_order.tag_activation_checkpoint
-    for module in (module for module in gm.modules() if isinstance(module, GraphModule)):
+    for module in _graph_modules(gm):
         for node in module.graph.find_nodes(op="call_function", target=tagged):
             with module.graph.inserting_before(node):
                 node.replace_all_uses_with(module.graph.call_function(checkpoint, node.args, {"use_reentrant": False}))
@@ -45,7 +49,7 @@ def _run(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
 
 
 def acts_beyond_its_tensors(nodes: Sequence[Node], inputs: Sequence[Any]) -> bool:
-    """Whether one more run of a graph could be noticed, even on copies: it may communicate, print, or call hooks."""
+    """Return whether an extra run on copies could be noticed, because the graph communicates, prints or has hooks."""
     if not all(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs if isinstance(x, torch.Tensor | list)):
         return True
     modules = (str(getattr(node.target, "__module__", "")) for node in nodes)
@@ -56,13 +60,13 @@ def acts_beyond_its_tensors(nodes: Sequence[Node], inputs: Sequence[Any]) -> boo
 def checkpointed_bodies(gm: GraphModule) -> Iterator[GraphModule]:
     """Yield the subgraphs of Dynamo's graph that a checkpoint wraps."""
     tagged = torch.ops.higher_order.tag_activation_checkpoint
-    for module in (module for module in gm.modules() if isinstance(module, GraphModule)):
+    for module in _graph_modules(gm):
         for node in module.graph.find_nodes(op="call_function", target=tagged):
             yield getattr(module, node.args[0].target)
 
 
 def run_on_copies(gm: GraphModule, inputs: Sequence[Any], copies_parameters: bool = True) -> bool:
-    """Runs a graph as far as it gets, and says whether that was to its end.
+    """Run a graph on copies of its inputs, and return whether it ran to its end without an error.
 
     Its tensors, the random generators and the grad mode stay as they were. A graph that writes no parameter needs no
     copies of those.

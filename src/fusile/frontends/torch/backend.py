@@ -1,4 +1,4 @@
-"""The `torch.compile` backend."""
+"""Defines the `torch.compile` backend, which takes a graph from Dynamo and returns the function that runs it."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -32,17 +32,19 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(..., backend="fusile")` finds through the package's entry point."""
+    """Compile one of Dynamo's graphs. `torch.compile(..., backend="fusile")` finds this through an entry point."""
     return make_backend(Options.parse(options, mode))(gm, example_inputs)
 
 
 def make_backend(options: Options, observe: Callable[[str, Compiled], None] | None = None) -> Backend:
-    """A backend that shows `observe` each graph it compiles, as "forward", "backward" or "inference".
+    """Return a backend with these options.
 
-    An observed backward graph is compiled together with its forward graph, and not on first use.
+    `observe` is shown each graph that is compiled, with its kind: "forward", "backward" or "inference". With an
+    observer, a backward graph is compiled together with its forward graph, and not on its first use.
     """
 
     def compile_graph(options: Options, static: set[str], kind: str, graph: torch.fx.GraphModule) -> BoxedFunction:
+        """Compile one ATen graph: translate it to a fusion, run the pipeline, and add CUDA graphs if asked to."""
         options.show("aten", graph.graph)
         fusion, hints = translate(graph, options)
         lazy = observe is None and not options.strict
@@ -52,6 +54,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run
 
     def compile_function(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        """Compile Dynamo's whole graph, unless it has a pattern that must run in eager."""
         reproducer = GraphReproducer.of(gm, options)
         ours = replace(options, reproduce=cache(reproducer.write))
         with reported(ours):
@@ -76,6 +79,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
 
 
 def _leave_to_eager(node: torch.fx.Node, what: str) -> NoReturn:
+    """Warn, and make Dynamo run this function in eager. `what` completes the words "a function that"."""
     reason = f"Fusile does not compile a function that {what}: PyTorch would trace that wrongly"
     outcome = "It runs in eager, and the functions that it calls are compiled"
     warnings.warn(f"{reason}. {outcome}.\n  {origin_of(node).line}", stacklevel=1)

@@ -1,4 +1,8 @@
-"""Dynamo's graph becomes ATen graphs: one for inference, or a forward and a backward one."""
+"""Traces Dynamo's graph to ATen graphs, and runs the ATen passes on them in order.
+
+The result is one graph for inference, or else a forward and a backward graph. In the second case, AOTAutograd first
+traces one *joint* graph with both passes, which its min-cut partitioner then splits by choosing the tensors to save.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -38,7 +42,7 @@ Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
 
 def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Options, lazy_backward: bool) -> Backend:
-    """A backend that hands each ATen graph, with its kind, to `compiler`."""
+    """Return a backend that hands each ATen graph, with its kind, to `compiler`."""
 
     def fusile(gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         table = decompositions(options)
@@ -65,6 +69,7 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
             return assumptions.guarded(run, gm, example_inputs)
 
     def compile_kind(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
+        """Compile a graph now, unless it is a backward graph that should wait to see which tangents it is given."""
         if kind != "backward":
             return compile_graph(assumptions, kind, gm)
         if not has_large_tangents(gm.graph):
@@ -75,11 +80,12 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
         return versions
 
     def compile_backward(assumptions: InputAssumptions, gm: GraphModule) -> BoxedFunction:
-        """A backward graph needs a safety net of its own, since it may be compiled after the backend has returned."""
+        """Compile a backward graph. It needs its own fallback, as this may run after the backend has returned."""
         return compile_or_run_through_aten(partial(compile_graph, assumptions, "backward", gm), gm, options)
 
     @reported(options)
     def prepare_joint(assumptions: InputAssumptions, repeatable: set[str], graph: Graph) -> None:
+        """Run the passes that must precede the partitioner, because they change what it saves."""
         assumptions.note(graph)
         save_unrepeatable_ops(graph, repeatable)
         ease_recomputation(graph)
@@ -90,6 +96,10 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
 
     @reported(options)
     def compile_graph(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
+        """Run the remaining passes and compile.
+
+        An inference graph had no joint graph, so it gets those rewrites here.
+        """
         if kind == "inference":
             assumptions.note(gm.graph)
             _rewrite(gm.graph, options)
@@ -103,7 +113,7 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
 
 
 def _rewrite(graph: Graph, options: Options) -> None:
-    """Turn ops that would run as calls into ones that fuse. This needs more than one op in view."""
+    """Turn ops that would run as calls into ones that fuse. Unlike a rule, these passes see several ops at once."""
     guard_integers(graph)
     return_views_of_inputs(graph)
     make_ranges_on_the_device(graph)

@@ -28,7 +28,7 @@ MOST_VERSIONS = 4  # After these, further sets of missing tangents get real zero
 
 @dataclass(frozen=True)
 class _Tangent:
-    """What is known from the trace about one tangent, which is always dense."""
+    """A `_Tangent` holds what the trace says about one tangent, which is always dense."""
 
     dtype: torch.dtype
     device: torch.device

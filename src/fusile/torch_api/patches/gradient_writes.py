@@ -4,7 +4,7 @@ The gradient of a sum is one number, expanded. In eager, `grad[0] += 1` then cha
 `grad.mul_(2)` is an error. Tracing gives neither. If the gradient comes from outside the graph, nothing even tells
 whether its elements overlap, or who else holds it, and AOTAutograd may hand the backward pass a copy.
 
-A write to any other gradient, such as the result of a matmul's backward formula, is traced rightly.
+A write to any other gradient, such as the result of a matmul's backward formula, is traced correctly.
 """
 
 from collections.abc import Callable
@@ -20,11 +20,11 @@ aten = torch.ops.aten
 
 
 class UntraceableGradientWriteError(Exception):
-    """The function is to run in eager."""
+    """This tells the backend that the function must run in eager."""
 
 
 class GradientWrites:
-    """What the backward pass of one graph has written so far."""
+    """Watches what the backward pass of one graph writes while it is traced."""
 
     def __init__(self) -> None:
         self._expanded: set[torch.UntypedStorage] = set()
@@ -32,13 +32,13 @@ class GradientWrites:
         self._outer_task = torch._C._current_graph_task_id()  # a function may be compiled during another backward pass
 
     def patch(self, has_backward: Callable[[], bool]) -> Patch:
-        """Functionalization is the last to see a write as one."""
+        """Hook into functionalization, which is the last layer that still sees a write as a write."""
         from torch._subclasses.functional_tensor import FunctionalTensorMode
 
         return Hook(FunctionalTensorMode, "__torch_dispatch__", self._watch, has_backward)
 
     def check(self, joint: Graph) -> None:
-        """Raises if the backward pass wrote to an expanded gradient, or to one from outside the graph."""
+        """Raise if the backward pass wrote to an expanded gradient, or to one from outside the graph."""
         copies = joint.find_nodes(op="call_function", target=aten.copy_.default)
         if self._has_written_an_expansion or any(partitioning.is_tangent(copy.args[0]) for copy in copies):
             raise UntraceableGradientWriteError

@@ -32,7 +32,7 @@ def saved_randoms(has_backward: Callable[[], bool]) -> list[Patch]:
 
 
 def _choose_saved_values(original: Any, joint: Graph, nodes: Any, *args: Any, **kwargs: Any) -> list[Node]:
-    """Adds to the partitioner's choice each unrepeatable value that the backward pass would otherwise compute."""
+    """Add to the partitioner's choice each unrepeatable value that the backward pass would otherwise recompute."""
     backward = set(nodes.required_bw_nodes) - {joint.output_node()}
     unrepeatable: set[Node] = set()
     for node in joint.nodes:
@@ -55,7 +55,7 @@ def _choose_saved_values(original: Any, joint: Graph, nodes: Any, *args: Any, **
 
 
 def _is_unrepeatable(node: Node) -> bool:
-    """A custom op may be random without saying so. It is run again only where a checkpoint asks for that."""
+    """Return whether the node must be saved. A custom op may be secretly random, so only a checkpoint repeats one."""
     policy = node.meta.get("recompute")
     is_custom = tracing.custom_op_name(node) is not None
     return policy == CheckpointPolicy.MUST_SAVE or _is_random(node) or (is_custom and policy not in _RECOMPUTED)

@@ -1,4 +1,4 @@
-"""Reading Dynamo's graph, whose ops are as the user spelled them: their names and what they write."""
+"""Reads Dynamo's graph, whose ops are still as the user wrote them, to find their names and what they write."""
 
 import inspect
 import re
@@ -21,7 +21,7 @@ _WRITE_NOTHING = {"and_", "or_", "requires_grad_", "detach_"}
 
 
 def all_nodes(gm: GraphModule) -> list[Node]:
-    """The graph's nodes, with the body of each higher-order op placed before the first op that calls it."""
+    """Return the graph's nodes, with the body of each higher-order op placed before the first op that calls it."""
     nodes: list[Node] = []
     bodies = {name: module for name, module in gm.named_children() if isinstance(module, GraphModule)}
     for node in gm.graph.nodes:
@@ -33,7 +33,10 @@ def all_nodes(gm: GraphModule) -> list[Node]:
 
 @contextmanager
 def temporary_calls(calls: Iterable[tuple[Node, Callable[..., None], tuple[Any, ...]]]) -> Iterator[None]:
-    """While this lasts, each run of the graph calls each function, with its arguments, just before its node."""
+    """Insert calls into the graph for the length of a `with` block.
+
+    Each is (before which node, function, arguments).
+    """
     added = []
     for node, function, arguments in calls:
         with node.graph.inserting_before(node):
@@ -51,7 +54,7 @@ def temporary_calls(calls: Iterable[tuple[Node, Callable[..., None], tuple[Any, 
 
 
 def name_of(node: Node) -> str:
-    """Of a function, a method or an ATen overload."""
+    """Return the bare name of the function, the method or the ATen overload that a node calls, such as "add_"."""
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
     return str(name).partition(".")[0]
 
@@ -69,7 +72,7 @@ def names_strides(node: Node) -> bool:
 
 
 def views_or_copies(node: Node) -> bool:
-    """Whether the op gives a view if its operand's strides allow one, and a copy otherwise."""
+    """Return whether the op gives a view if its operand's strides allow one, and a copy otherwise."""
     is_conversion = name_of(node) in _CONVERSIONS and "memory_format" in node.kwargs
     return is_conversion or name_of(node) in _VIEWS_OR_COPIES
 
@@ -79,7 +82,10 @@ def reshapes_itself(node: Node) -> bool:
 
 
 def unrecorded(gm: GraphModule) -> set[Node]:
-    """The nodes at which autograd is known to be off. In the body of a higher-order op, only if it is never on."""
+    """Return the nodes at which autograd is known to be off.
+
+    Nodes in the body of a higher-order op are included only if autograd is off throughout the graph.
+    """
     nodes, is_on, found = all_nodes(gm), torch.is_grad_enabled(), set()
     if not (is_on or any(name_of(node) == "_set_grad_enabled" and node.args[0] for node in nodes)):
         return set(nodes)
@@ -92,7 +98,7 @@ def unrecorded(gm: GraphModule) -> set[Node]:
 
 
 def targets_of(node: Node) -> list[Node]:
-    """The arguments whose elements the op changes."""
+    """Return the arguments whose elements the op changes."""
     return [x for x in leaves(_targets(node)) if isinstance(x, Node)]
 
 

@@ -1,4 +1,4 @@
-"""Rewrites the ops of Dynamo's graph that PyTorch would trace wrongly, where another spelling is traced well."""
+"""Rewrites the ops of Dynamo's graph that PyTorch would trace wrongly into equivalent ones that it traces correctly."""
 
 import operator
 import re
@@ -20,7 +20,8 @@ from fusile.frontends.torch.workarounds.dynamo_graph import (
 from fusile.frontends.torch.workarounds.elementwise_layouts import misplaced_axes, relying_on_traced_strides
 from fusile.torch_api import tracing
 
-# The ops in place whose functional twins give contiguous results, whatever the layout of what they change.
+# The functional forms of these in-place ops give contiguous results, whatever the layout of the tensor that they
+# change.
 _FORGET_LAYOUTS = re.compile(
     r"(scatter(_add|_reduce)?|index_(add|copy|reduce)|masked_(fill|scatter)|cum(sum|prod)|tri[lu]"
     r"|add(mm|bmm)|baddbmm|bernoulli|mvlgamma|renorm)_"
@@ -28,7 +29,7 @@ _FORGET_LAYOUTS = re.compile(
 
 
 def rewrite_dynamo_graph(gm: GraphModule) -> None:
-    """Each rewrite gives the nodes that it has changed."""
+    """Apply each rewrite in order. A rewrite yields the nodes that it changed, whose modules must be recompiled."""
     rewrites = (
         _index_for_expansions,
         _count_list_writes,
@@ -42,7 +43,7 @@ def rewrite_dynamo_graph(gm: GraphModule) -> None:
 
 
 def _index_for_expansions(aliases: Aliases) -> Iterator[Node]:
-    """An expansion that repeats nothing only adds axes, and a write through those is traced well."""
+    """Replace a written `expand` that only adds axes by `x[None, ...]`, through which writes are traced correctly."""
     if any(map(reshapes_itself, aliases.nodes)):
         return  # the examples have the shapes that they ended with
     for view in aliases.written_views():
@@ -55,9 +56,10 @@ def _index_for_expansions(aliases: Aliases) -> Iterator[Node]:
 
 
 def _count_list_writes(aliases: Aliases) -> Iterator[Node]:
-    """A `_foreach` op counts its writes only in its kernel. Uncounted, they leave earlier views their old history.
+    """Bump the version counters of the tensors that an in-place `_foreach` op writes.
 
-    The count comes first, since the op may save its result.
+    Such an op bumps them only in its kernel, which tracing does not run, so earlier views would keep their old autograd
+    history. The bump comes first, since the op may save its result.
     """
     for node in filter(is_list_op, aliases.nodes):
         if targets := targets_of(node):
@@ -66,9 +68,9 @@ def _count_list_writes(aliases: Aliases) -> Iterator[Node]:
 
 
 def _keep_layouts(aliases: Aliases) -> Iterator[Node]:
-    """An op that would forget its target's layout changes a clone instead, which is copied back.
+    """Rewrite `x.cumsum_(0)` as `x.copy_(x.clone().cumsum_(0))`, if tracing would otherwise forget the layout of x.
 
-    A part of a tensor needs none, since it is put back in its place.
+    A slice of a tensor needs no such rewrite, since functionalization puts it back in its place.
     """
     for node in aliases.nodes:
         if _FORGET_LAYOUTS.fullmatch(name_of(node)) and node.args and aliases.memory_of(node):
@@ -86,7 +88,7 @@ def _is_whole(aliases: Aliases, view: Node) -> bool:
 
 
 def _lay_out_as_eager(aliases: Aliases) -> Iterator[Node]:
-    """An elementwise result that is traced in another layout than eager's, as `x.t() // y` is, is given eager's."""
+    """Give eager's layout to each elementwise result that is traced with another one, as `x.t() // y` is."""
     if relying_on_traced_strides(aliases.nodes):
         return
     for node in aliases.nodes:
@@ -101,11 +103,13 @@ def _lay_out_as_eager(aliases: Aliases) -> Iterator[Node]:
 
 
 def _check_classes(aliases: Aliases) -> Iterator[Node]:
-    """`one_hot` compares with classes that a gather has checked, inside the kernel that uses its result.
+    """Rewrite `one_hot` as a comparison with labels that a gather has checked, so that the check fuses.
 
-    PyTorch 2.11 traces it with no check of the classes, and 2.13 with two reductions and two assertions of their own.
+    PyTorch 2.11 traces it with no check of the labels, and 2.13 with two reductions and two separate assertions.
     """
-    for node in (node for node in aliases.nodes if node.target is torch.nn.functional.one_hot and node.args):
+    for node in aliases.nodes:
+        if node.target is not torch.nn.functional.one_hot or not node.args:
+            continue
         labels: Any = node.args[0]
         count, example = (*node.args, node.kwargs.get("num_classes", -1))[1], tracing.example_of(labels)
         is_counted = isinstance(count, int) and count > 0
@@ -121,7 +125,7 @@ def _check_classes(aliases: Aliases) -> Iterator[Node]:
 
 
 def _follow(node: Node, method: str, *args: Any) -> Node:
-    """Calls `method` after `node`, and gives its users that result."""
+    """Insert a call of `method` after `node`, and give its result to the users of `node`."""
     with node.graph.inserting_after(node):
         new = node.graph.call_method(method, args)
     node.replace_all_uses_with(new, lambda user: user is not new, propagate_meta=True)

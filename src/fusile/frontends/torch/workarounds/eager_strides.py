@@ -1,4 +1,4 @@
-"""Holds the traced strides to eager's, in the few functions whose values depend on strides.
+"""Compares the traced strides with eager's, in the few functions whose values depend on strides.
 
 PyTorch traces some results with other strides than its kernels give them. Mostly that changes no value. But in
 
@@ -30,7 +30,7 @@ Strides = dict[Probe, set[tuple[int | None, ...]]]
 
 @contextmanager
 def checked_strides(gm: GraphModule, inputs: Sequence[Any], refuse: Callable[[Node, str], None]) -> Iterator[None]:
-    """The graph is to be traced in this context. `refuse` is told of an op whose strides may not be eager's."""
+    """Trace the graph inside this context. It calls `refuse` for an op whose strides may differ from eager's."""
     aliases = Aliases(gm, look_inside=True)
     probes = [(node, x) for node in stride_dependent(aliases) for x in _deciding(aliases, node)]
     if not probes:
@@ -40,17 +40,19 @@ def checked_strides(gm: GraphModule, inputs: Sequence[Any], refuse: Callable[[No
     if not acts_beyond_its_tensors(aliases.nodes, inputs):
         with _probed(probes, eager):
             run_on_copies(gm, inputs)
-    for node, _ in (probe for probe in probes if probe not in eager):
-        refuse(node, f"depends on the strides that `{name_of(node)}` meets, and cannot be tried on copies")
+    for node, x in probes:
+        if (node, x) not in eager:
+            refuse(node, f"depends on the strides that `{name_of(node)}` meets, and cannot be tried on copies")
     traced: Strides = {}
     with _probed(probes, traced):
         yield
-    for node, _ in (probe for probe in traced if traced[probe] != eager[probe]):
-        refuse(node, f"depends on the strides that `{name_of(node)}` meets")
+    for (node, x), strides in traced.items():
+        if strides != eager[node, x]:
+            refuse(node, f"depends on the strides that `{name_of(node)}` meets")
 
 
 def _deciding(aliases: Aliases, node: Node) -> list[Node]:
-    """`as_strided` may read any of the storage, so the layout of the tensor that owns it matters too."""
+    """Return the tensors whose strides decide the op: its operand and, for `as_strided`, the owner of its storage."""
     operand = node.all_input_nodes[0]
     owners = [] if views_or_copies(node) else [aliases.owners[storage] for storage in aliases.memory_of(operand)]
     is_in_reach = [x for x in owners if x.graph is node.graph and isinstance(tracing.example_of(x), torch.Tensor)]
@@ -58,7 +60,7 @@ def _deciding(aliases: Aliases, node: Node) -> list[Node]:
 
 
 def _probed(probes: list[Probe], found: Strides) -> AbstractContextManager[None]:
-    """While this lasts, each run of the graph notes the strides at the probes in `found`."""
+    """Return a context in which each run of the graph notes the strides at the probes in `found`."""
 
     def note_strides(t: torch.Tensor, number: int) -> None:
         axes = [axis for axis, n in enumerate(tracing.unwrapped(t).shape) if tracing.example_size(n) != 1]
@@ -71,7 +73,7 @@ def _probed(probes: list[Probe], found: Strides) -> AbstractContextManager[None]
 
 @dataclass(eq=False)
 class _Family:
-    """Values that may share memory, depending on what the `choices` between a view and a copy turn out to be."""
+    """A `_Family` holds the values that may share memory, depending on whether its `choices` give views or copies."""
 
     choices: list[Node] = field(default_factory=list)
     writes: dict["_Group", int] = field(default_factory=dict)  # when the last two groups to be written were written
@@ -80,7 +82,7 @@ class _Family:
 
 @dataclass(eq=False)
 class _Group:
-    """Values that share memory whatever the strides are. Each op such as `reshape` starts a new group."""
+    """A `_Group` holds the values that share memory whatever the strides are. Each op like `reshape` starts one."""
 
     family: _Family
     born: int
@@ -90,13 +92,16 @@ class _Group:
         self.family.writes = dict([*others[-1:], (self, time)])
 
     def read(self) -> None:
-        """Whether this read sees a write to another group of the family is up to the strides."""
+        """Note a read.
+
+        If another group of the family was written since this one began, the strides decide its value.
+        """
         if any(group is not self and when > self.born for group, when in self.family.writes.items()):
             self.family.depends_on_choices = True
 
 
 def stride_dependent(aliases: Aliases) -> list[Node]:
-    """The ops at which other strides would give the function other values.
+    """Return the ops at which other strides would give the function other values.
 
     Those are `as_strided`, and each op such as `reshape` of which one side is written while the other is still to be
     read. So the common `y = x.contiguous(); y += 1` is none, unless `x` is used again. Dynamo guards on the strides of
@@ -106,6 +111,7 @@ def stride_dependent(aliases: Aliases) -> list[Node]:
         return []
     groups: dict[tuple[Node, Storage], _Group] = {}
     latest: dict[Storage, _Group] = {}  # for values that enter or leave the body of a higher-order op
+    # These are the storages of unchanged inputs, whose traced strides are guarded and so are right.
     exact: set[Storage] = set()
     visible: list[_Group] = []  # the caller may read these once the function has returned
     found: list[Node] = []
@@ -119,9 +125,11 @@ def stride_dependent(aliases: Aliases) -> list[Node]:
             exact -= aliases.memory_of(target)
             for group in groups_of(target):
                 group.write(time)
-        for group in (group for x in operands for group in groups_of(x)):
-            group.read()
-            visible += [group] if node.op == "output" else []
+        for x in operands:
+            for group in groups_of(x):
+                group.read()
+                if node.op == "output":
+                    visible.append(group)
         is_doubtful = bool(operands) and not aliases.memory_of(operands[0]) <= exact
         if is_doubtful and name_of(node).startswith("as_strided"):
             found.append(node)
@@ -137,7 +145,8 @@ def stride_dependent(aliases: Aliases) -> list[Node]:
                 group = _Group(_Family(), time)
                 if node.op in ("placeholder", "get_attr"):
                     visible.append(group)
-                    exact.update([storage] if node.graph is aliases.nodes[-1].graph else [])
+                    if node.graph is aliases.nodes[-1].graph:
+                        exact.add(storage)
             groups[node, storage] = latest[storage] = group
     for group in visible:
         group.read()

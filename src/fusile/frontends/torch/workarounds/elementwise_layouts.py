@@ -26,7 +26,10 @@ _TRACED_ANEW = {"tag_activation_checkpoint", "autograd_function_apply", "invoke_
 
 
 def relying_on_traced_strides(nodes: Sequence[Node]) -> Node | None:
-    """Find an op for which Dynamo may have built on its traced strides, so that no layout can be corrected."""
+    """Return an op for which Dynamo may have relied on the traced strides.
+
+    If there is one, no layout can be changed.
+    """
     for node in nodes:
         if names_strides(node) or (tracing.is_higher_order(node.target) and name_of(node) not in _TRACED_ANEW):
             return node
@@ -34,7 +37,7 @@ def relying_on_traced_strides(nodes: Sequence[Node]) -> Node | None:
 
 
 def misplaced_axes(node: Any) -> list[int] | None:
-    """Eager's order of the result's axes, from slowest to fastest, if a node of Dynamo's graph has another one."""
+    """Return eager's order of the result's axes, slowest first, if the node was traced with another. Else None."""
     result = tracing.example_of(node)
     operands = [t for t in map(tracing.example_of, node.all_input_nodes) if isinstance(t, torch.Tensor)]
     tensors = (result, *operands)
@@ -67,7 +70,7 @@ def _order(t: torch.Tensor) -> list[int]:
 
 
 def _is_elementwise(node: Node) -> bool:
-    """A custom op or a function marked `allow_in_graph` may have the name of an ATen op, and does not count."""
+    """Return whether the node is one of PyTorch's elementwise ops. A user's function of the same name is not."""
     name = re.sub(r"^__r?(?!shift)(.*)__$", r"\1", name_of(node))  # as in `x.__rfloordiv__(y)`
     is_pytorchs = node.op == "call_method" or inspect.isbuiltin(node.target) or tracing.is_aten(node.target)
     return is_pytorchs and (name in _UNTAGGED or tracing.is_pointwise(name))
@@ -78,7 +81,7 @@ def _slowest_first(strides: Sequence[Any]) -> list[int]:
 
 
 def _tiny(device: torch.device, node: Node) -> Any:
-    """Ones, with at most two elements along each axis, in the order and with the repeats of the example."""
+    """Return a tensor of ones with at most two elements along each axis, and the example's order and expansions."""
     example = tracing.example_of(node)
     if not isinstance(example, torch.Tensor):
         return 1.0 if isinstance(example, float | torch.SymFloat) else 1

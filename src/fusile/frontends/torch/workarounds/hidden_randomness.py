@@ -18,7 +18,7 @@ from fusile.torch_api.untraced import acts_beyond_its_tensors, checkpointed_bodi
 
 
 def find_repeatable_ops(gm: GraphModule, inputs: Sequence[Any]) -> set[str]:
-    """Return the names of the custom ops in the graph's checkpoints that are seen to draw no random numbers."""
+    """Return the names of the checkpointed custom ops that draw no random numbers in a trial run."""
     names = {node: name for body in checkpointed_bodies(gm) for node in all_nodes(body) if (name := _suspect(node))}
     if not names:
         return set()
@@ -46,7 +46,7 @@ def find_repeatable_ops(gm: GraphModule, inputs: Sequence[Any]) -> set[str]:
 
 
 def save_unrepeatable_ops(joint: Graph, repeatable: Container[str]) -> None:
-    """Marks the results of all other custom ops in checkpoints to be saved."""
+    """Mark the results of all other custom ops in checkpoints to be saved."""
     for node in filter(partitioning.is_checkpointed, joint.nodes):
         if (name := _suspect(node)) and name not in repeatable:
             partitioning.save_beside(node, node)
@@ -58,6 +58,6 @@ def _suspect(node: Node) -> str | None:
 
 
 def _generator_states() -> list[bytes]:
-    """An op on a GPU may take its seed from the CPU's generator, so both count."""
+    """Return the states of all default generators. An op on a GPU may take its seed from the CPU's generator."""
     generators = torch.default_generator, *torch.cuda.default_generators
     return [bytes(generator.get_state().tolist()) for generator in generators]

@@ -1,6 +1,6 @@
 """Finds what PyTorch's tracing would turn into a graph with other results than eager's, and so is left to eager.
 
-Only Dynamo's graph still shows these things, and it shows them as the user spelled them.
+Only Dynamo's graph still shows these things, and it shows them as the user wrote them.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ Fault = tuple[Node, str]
 
 
 def find_unsupported_patterns(gm: GraphModule, inputs: Sequence[Any]) -> Iterator[Fault]:
-    """Each such node, and what the function does there."""
+    """Yield each node that has such a pattern, with words that complete "a function that"."""
     first = next((node for node in gm.graph.nodes if node.op != "placeholder"), gm.graph.output_node())
     if tracing.is_in_forward_mode():
         yield first, "is called in forward-mode autograd"
@@ -53,8 +53,8 @@ def find_unsupported_patterns(gm: GraphModule, inputs: Sequence[Any]) -> Iterato
             yield node, "changes a 0-dim float64 input on the CPU"
     given, results = gm.graph.find_nodes(op="placeholder"), gm.graph.output_node().all_input_nodes
     yield from _strided_past_the_operand(aliases, given)
-    for node in stride_dependent(aliases) if aliases.hidden else ():
-        if node in aliases.hidden:
+    if aliases.hidden:
+        for node in filter(aliases.hidden.__contains__, stride_dependent(aliases)):
             yield node, f"depends on the strides that `{name_of(node)}` meets inside a function marked `allow_in_graph`"
     if (reliant := relying_on_traced_strides(aliases.nodes)) and any(map(misplaced_axes, aliases.nodes)):
         yield reliant, f"depends on the strides that `{name_of(reliant)}` meets"
@@ -66,7 +66,7 @@ def find_unsupported_patterns(gm: GraphModule, inputs: Sequence[Any]) -> Iterato
 
 
 def _unguarded_writes(aliases: Aliases, read_only_inputs: list[Node], results: list[Node]) -> Iterator[Fault]:
-    """A write to a read-only tensor raises an error only in eager, and only there does such a tensor keep its class."""
+    """Find writes to read-only tensors, and results that are read-only. Only eager can guard either of them."""
     made = {storage for node in aliases.nodes if node.target is mark_read_only for storage in aliases.memory_of(node)}
     read_only = made.union(*map(aliases.memory_of, read_only_inputs))
     for node, target in aliases.writes:
@@ -78,6 +78,7 @@ def _unguarded_writes(aliases: Aliases, read_only_inputs: list[Node], results: l
 
 
 def _list_writes(aliases: Aliases, untracked: set[Node]) -> Iterator[Fault]:
+    """Find the in-place `_foreach` ops that tracing gets wrong."""
     for node in filter(is_list_op, aliases.nodes):
         targets = targets_of(node)
         operands = map(tracing.example_of, node.all_input_nodes)
@@ -92,9 +93,10 @@ def _list_writes(aliases: Aliases, untracked: set[Node]) -> Iterator[Fault]:
 
 
 def _strided_past_the_operand(aliases: Aliases, inputs: list[Node]) -> Iterator[Fault]:
-    """Functionalization follows a write only into the elements of a view's operand, and of an input.
+    """Find each `as_strided` that reaches outside its operand, or outside an input, where a write is involved.
 
-    The new value of a changed input is traced without its gaps and without the memory around it.
+    Functionalization follows a write only into the elements of a view's operand. It also traces the new value of a
+    changed input without its gaps, and without the memory around it.
     """
     written = {storage for _, target in aliases.writes for storage in aliases.memory_of(target)}
     changed = {storage: tracing.example_of(x) for x in inputs for storage in aliases.memory_of(x) & written}
@@ -116,7 +118,7 @@ def _strided_past_the_operand(aliases: Aliases, inputs: list[Node]) -> Iterator[
 
 
 def _lies_within(view: torch.Tensor, whole: torch.Tensor) -> bool:
-    """Whether all of the view's elements are elements of `whole`. With dynamic sizes, this adds guards."""
+    """Return whether all of the view's elements are elements of `whole`. With dynamic sizes, this adds guards."""
     view, whole = tracing.unwrapped(view), tracing.unwrapped(whole)
     layout = (*view.shape, *view.stride(), view.storage_offset(), *whole.shape, whole.storage_offset())
     if None in map(tracing.example_size, layout) or not tracing.is_dense(whole) or view.itemsize != whole.itemsize:
@@ -126,7 +128,11 @@ def _lies_within(view: torch.Tensor, whole: torch.Tensor) -> bool:
 
 
 def _attached_again(aliases: Aliases, inputs: list[Node], results: list[Node]) -> Iterator[Node]:
-    """AOTAutograd makes returned aliases anew from one tensor of their memory, and so with that tensor's history."""
+    """Yield each detached tensor that regained a gradient through a write, and whose memory is returned.
+
+    AOTAutograd rebuilds returned aliases from one tensor that shares their memory, and so gives them that tensor's
+    history.
+    """
     holders = Counter(storage for t in (*inputs, *results) for storage in aliases.memory_of(t))
     shared = {storage for y in results for storage in aliases.memory_of(y) if holders[storage] > 1}
     detached = (node for node in aliases.nodes if _detaches(node) and aliases.memory_of(node) & shared)
@@ -134,22 +140,26 @@ def _attached_again(aliases: Aliases, inputs: list[Node], results: list[Node]) -
 
 
 def _detaches(node: Node) -> bool:
-    """A view as another type does, even as the same one."""
+    """Return whether the op detaches its operand. `view(dtype)` does, even to the same type."""
     names_a_type = any(isinstance(x, torch.dtype) for x in (*node.args, *node.kwargs.values()))
     return name_of(node) in _DETACHES or (name_of(node) == "view" and names_a_type)
 
 
 def _views_made_anew(aliases: Aliases, inputs: list[Node], results: list[Node]) -> Iterator[Fault]:
-    """With dynamic sizes, AOTAutograd makes the returned views of inputs anew, by `as_strided`.
+    """Find the returned views of inputs that AOTAutograd cannot rebuild with `as_strided`, as it does for dynamic
+    sizes.
 
-    That cannot change the size of the type, and its gradient cannot tell apart the elements that share an address.
+    `as_strided` cannot change the size of the type, and its gradient cannot tell apart elements that share an address.
     """
     if not any(isinstance(tracing.example_of(x), torch.SymInt) for x in inputs):
         return
     itemsizes: dict[torch.UntypedStorage, set[tuple[int, bool]]] = {}
     repeating: set[torch.UntypedStorage] = set()
     for x in inputs:
-        for storage in aliases.memory_of(x) if isinstance(t := tracing.example_of(x), torch.Tensor) else ():
+        t = tracing.example_of(x)
+        if not isinstance(t, torch.Tensor):
+            continue
+        for storage in aliases.memory_of(x):
             itemsizes.setdefault(storage, set()).add((t.itemsize, t.is_complex()))
             if t.requires_grad and _may_repeat(t):
                 repeating.add(storage)
@@ -169,9 +179,10 @@ def _may_repeat(t: torch.Tensor) -> bool:
 
 
 def _is_lossy(view: Node) -> bool:
-    """Functionalization clears what the windows of `unfold` do not cover.
+    """Return whether functionalization gets a write through this view wrong.
 
-    And it adds the change of an expanded view to its base, which rounds, and turns infinities into NaN.
+    It clears the elements that the windows of `unfold` do not cover. For an expanded view, it adds the change to the
+    base, which rounds and turns infinities into NaN.
     """
     if name_of(view) != "unfold":
         return expands(view)
@@ -180,6 +191,6 @@ def _is_lossy(view: Node) -> bool:
 
 
 def _is_recorded_view(target: Node) -> bool:
-    """Whether it is a view to which autograd may record a write. It records none to a leaf's, as an optimizer's."""
+    """Return whether autograd may record a write to this view. It records none for a view of a parameter."""
     base = tracing.example_of(target)._base
     return base is not None and not (base.is_leaf and base.requires_grad)
