@@ -17,7 +17,18 @@ from dataclasses import replace
 
 import torch
 
-from fusile.host.program import Allocate, Deallocate, LaunchKernel, Node, Program, TakeOver, View, uses, values_in, walk
+from fusile.host.program import (
+    Allocate,
+    Deallocate,
+    LaunchKernel,
+    Node,
+    Program,
+    TakeOver,
+    uses,
+    values_in,
+    view_bases,
+    walk,
+)
 from fusile.host.tensors import allocator
 from fusile.ir.expr import ONE, Var, product
 from fusile.ir.ops import Call, Elementwise, IndexMap, Iota, Tensor, Value, coordinates, span
@@ -47,7 +58,9 @@ def donate_memory(program: Program, hints: Mapping[Var, int], may_take_inputs: b
             dying = [t for t in segment.inputs if storages.dies_at(t, position)]
             donors = [t for t in dying if may_take_inputs or not storages.is_input(t)]
             donors.sort(key=storages.is_exposed)  # The program's own tensors are the surest to be free.
-            for out in (out for out in segment.outputs if out in large):
+            for out in segment.outputs:
+                if out not in large:
+                    continue
                 as_large = (t for t in donors if _bytes(t, hints) == _bytes(out, hints))
                 if donor := next((t for t in as_large if _may_overwrite(segment, t, out)), None):
                     donors.remove(donor)
@@ -90,13 +103,11 @@ class _Storages:
 
     def __init__(self, program: Program) -> None:
         self._inputs = set(program.inputs)
-        self._bases: dict[Value, Value] = {}
+        self._bases = view_bases(program.nodes)
         self._private: set[Value] = set()
         for node in walk(program.nodes):
             if isinstance(node, Allocate):
                 self._private.add(node.tensor)
-            elif isinstance(node, View):
-                self._bases[node.tensor] = self._base(node.base)
             elif isinstance(node, Call) and is_aten(node.target) and not node.aliases:
                 self._private.update(node.outputs)
             elif isinstance(node, Call):

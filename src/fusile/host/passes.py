@@ -24,6 +24,7 @@ from fusile.host.program import (
     defines,
     uses,
     values_in,
+    view_bases,
     walk,
 )
 from fusile.ir.concurrent import Chunk, Collective, Loop
@@ -118,7 +119,8 @@ def separate(program: Program, segmented: Segmented) -> Program:
     The node comes as late as possible, so that the GPU already has work while the host compares addresses.
     """
     targets = (t for node in program.nodes if isinstance(node, LaunchKernel) for t in node.segment.in_place)
-    written = {segmented.views[t][0] if t in segmented.views else t for t in targets}  # the storage of each target
+    bases = view_bases(program.nodes)
+    written = {bases.get(t, t) for t in targets}
     used = {v for node in program.nodes for v in uses(node)}
     inputs = [t for t in segmented.fusion.input_tensors if t in used]
     node = Separate(tuple(t for t in inputs if t in written), tuple(t for t in inputs if t not in written))

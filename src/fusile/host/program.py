@@ -249,6 +249,15 @@ def walk(nodes: Iterable[Node]) -> Iterator[Node]:
             yield from walk(node.body)
 
 
+def view_bases(nodes: Iterable[Node]) -> dict[Value, Value]:
+    """Map each tensor that a `View` defines to the tensor that owns its memory."""
+    bases: dict[Value, Value] = {}
+    for node in walk(nodes):
+        if isinstance(node, View):
+            bases[node.tensor] = bases.get(node.base, node.base)
+    return bases
+
+
 def _line(node: Node) -> str:
     return f"{node.result} = {node}" if isinstance(node, Call) else str(node)
 

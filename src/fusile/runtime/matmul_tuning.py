@@ -31,7 +31,7 @@ from fusile.runtime.variant import Context
 
 @dataclass(frozen=True)
 class Times:
-    """The microseconds that each candidate took, epilogue included."""
+    """`Times` holds the microseconds that each candidate took, epilogue included."""
 
     generated: float
     library: float

@@ -109,7 +109,8 @@ def _spread_indices(
     for run in runs:
         for var, checked in lookups:
             length = int(extent(var).evaluate(run.sizes))
-            for t in (run.tensors[x] for x in sources[checked]):
+            for source in sources[checked]:
+                t = run.tensors[source]
                 limits[t] = min(length, limits.get(t, length))
     for t, limit in limits.items():
         if t.dtype in (torch.int32, torch.int64):
