@@ -71,4 +71,4 @@ def test_the_first_call_waits_only_for_the_checks_that_it_needs():
     compiled = Compilation(step)
     compiled(*arguments)
     kinds = [type(node).__name__ for node in compiled.graphs[0].program.nodes if not isinstance(node, Deallocate)]
-    assert kinds[0] == "Call" and kinds[-4:] == ["Separate", "Conform", "Conform", "LaunchKernel"]
+    assert kinds[0] == "Matmul" and kinds[-4:] == ["Separate", "Conform", "Conform", "LaunchKernel"]
