@@ -166,8 +166,10 @@ class Program:
         if name.endswith("ends"):
             length = sizes["M" if name == "row_ends" else "K"]
             found = sorted(varying.choice([0, length, *varying.choices(range(length), k=4)]) for _ in range(sizes["G"]))
-            # The library leaves undefined what lies past the last group. It takes few tokens, and some gradients.
-            uses_library = length <= MOST_TOKENS * sizes["G"] or (self.trains and name == "term_ends")
+            # The library leaves undefined what lies past the last group. It takes few tokens, some gradients, and
+            # on PyTorch 2.11 a dynamic N.
+            is_short = length <= MOST_TOKENS * sizes["G"]
+            uses_library = is_short or (self.trains and name == "term_ends") or len(self.calls) > 1
             return ends(*found[:-1], length if uses_library else found[-1])
         t = small(*(sizes.get(letter, 1) for letter in SHAPES[name]), dtype=DTYPES.get(name, self.dtype))
         if "scale" in name or name in ("a8", "b8"):  # `_scaled_mm` takes only one layout.

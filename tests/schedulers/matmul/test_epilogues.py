@@ -16,7 +16,7 @@ from schedulers.matmul.harness import (
     run_fused,
     small,
 )
-from support import DEVICE
+from support import DEVICE, ON_GPU
 
 M, N, K = 130, 144, 72
 
@@ -137,6 +137,29 @@ def test_nan_and_infinity_reach_only_their_own_rows_and_columns(device):
     a, b = small(M, K), small(K, N)
     a[3, 5], a[-1, -1], b[-1, -1] = torch.nan, torch.inf, -torch.inf
     run_fused(lambda a, b: (a @ b).relu(), a, b, device=device)
+
+
+def test_a_log_sum_exp_takes_masked_infinite_and_nan_logits():
+    def masked(a, b, mask):
+        return ((a @ b).float() + mask).logsumexp(1)
+
+    mask = torch.zeros(M, 300, device=DEVICE)
+    mask[0], mask[1, :290], mask[2, 7:] = -torch.inf, -torch.inf, -torch.inf
+    mask[3, 5], mask[4, ::2], mask[5, 0], mask[6, -1] = torch.inf, torch.inf, torch.nan, torch.nan
+    run_fused(masked, small(M, K), small(K, 300), mask, device=NATIVE, tolerance=1e-5)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.filterwarnings("error:Fusile runs a graph without")
+def test_a_cuda_graph_replays_a_kernel_and_its_finish_on_new_data():
+    def totals(a, b, c):
+        y = (a @ b).relu() + c
+        return y, y.float().sum(0)
+
+    compiled = Generated(totals, NATIVE, mode="reduce-overhead")
+    for _ in range(6):
+        assert_exact(compiled, totals, small(M, K), small(K, N), small(M, N))
+    assert (compiled.calls, compiled.launches) == (set(), 1)
 
 
 @needs_hopper

@@ -98,13 +98,14 @@ def test_split_k_is_exact_where_the_splits_are_uneven(device):
 def test_every_way_to_stage_an_epilogue_is_exact():
     def residual(x, w, bias, scale, r):
         y = F.linear(x, w, bias)
-        return y.relu() * scale + r, y.float()
+        return y.relu() * scale + r, y.float(), y
 
     def arguments():
         return small(M, 72), small(N, 72), small(N), small(M, 1), small(M, N)
 
     plans = check_variants(residual, arguments, HOPPER)
-    assert len({plan.load_depth for plan in plans}) >= 2
+    assert len({plan.load_depth for plan in plans}) >= 3
+    assert len({plan.store_slots for plan in plans}) >= 2
 
 
 @pytest.mark.parametrize("device", BOTH_PATHS)

@@ -79,7 +79,9 @@ def test_the_numbers_of_tokens_and_of_groups_may_change():
 
     compiled = Generated(experts, NATIVE, dynamic=True)
     for tokens, groups in (400, (0, 130, 301)), (700, (1, 1, 2, 300, 700)), (131, (130, 131)):
-        assert_exact(compiled, experts, small(tokens, 72), small(len(groups), 72, 136), ends(*groups))
+        weights = small(len(groups), 72, 136)
+        torch._dynamo.mark_static(weights, 2)  # PyTorch 2.11 traces a dynamic N with padded rows, as for the library.
+        assert_exact(compiled, experts, small(tokens, 72), weights, ends(*groups))
     assert (len(compiled.graphs), compiled.calls) == (1, set())
 
 
