@@ -1,4 +1,4 @@
-# `make demo` and `make test` install what they need into .venv, and again when pyproject.toml changes.
+# Each target installs what it needs into .venv, and again when pyproject.toml changes.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -7,10 +7,23 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # The demo takes the version that the `dev` extra pins, so that the tests need no second PyTorch.
 TORCH := $(shell grep -om1 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: demo test lint opinfo operators cuda-diff
+.PHONY: demo quick test lint opinfo operators cuda-diff
 
 demo: .venv/.demo-ready
 	$(BIN)/fusile demo
+
+# These are the tests of each layer that check the most for their time. A new layer adds its cheapest good file.
+QUICK := \
+	frontends/torch/test_backend.py frontends/torch/test_training.py frontends/torch/test_fallback.py \
+	frontends/nvfuser/test_execute.py torch_api aten/test_rules.py ir segment/test_cut.py \
+	schedule/id_model schedule/test_inlining.py schedulers/test_families.py \
+	schedulers/matmul/test_choice.py schedulers/matmul/test_sizes.py tile/test_planted_faults.py lower codegen \
+	host runtime/test_subprograms.py runtime/test_cuda_graphs.py distributed/test_streams.py \
+	targets/cuda targets/emulator/test_sanitizer.py nvfp4/test_conversion.py \
+	end_to_end/test_types.py repository/test_docs.py test_options.py
+
+quick: .venv/.test-ready
+	$(BIN)/pytest --numprocesses auto $(addprefix tests/,$(QUICK))
 
 test: lint
 	$(BIN)/pytest --numprocesses auto
