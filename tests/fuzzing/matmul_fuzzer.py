@@ -166,11 +166,11 @@ class Program:
         if name.endswith("ends"):
             length = sizes["M" if name == "row_ends" else "K"]
             found = sorted(varying.choice([0, length, *varying.choices(range(length), k=4)]) for _ in range(sizes["G"]))
-            # The library leaves undefined what lies past the last group. It takes few tokens, some gradients, and
-            # on PyTorch 2.11 a dynamic N.
-            is_short = length <= MOST_TOKENS * sizes["G"]
-            uses_library = is_short or (self.trains and name == "term_ends") or len(self.calls) > 1
-            return ends(*found[:-1], length if uses_library else found[-1])
+            # The library takes few tokens, some gradients, and on PyTorch 2.11 a dynamic N. It needs aligned ends, and
+            # leaves undefined what lies past the last.
+            if length <= MOST_TOKENS * sizes["G"] or self.trains or len(self.calls) > 1:
+                return ends(*(end // 8 * 8 for end in found[:-1]), length)
+            return ends(*found)
         t = small(*(sizes.get(letter, 1) for letter in SHAPES[name]), dtype=DTYPES.get(name, self.dtype))
         if "scale" in name or name in ("a8", "b8"):  # `_scaled_mm` takes only one layout.
             return t.t().contiguous().t() if name == "b8" else t
@@ -195,6 +195,8 @@ def generate(seed):
     results = [(len(steps), rng.choice(RESULTS))]
     results += [(rng.randint(0, len(steps)), rng.choice(RESULTS)) for _ in range(rng.choice([0, 0, 1, 2]))]
     trains = "scaled" not in matmul and rng.random() < 0.25
+    if trains and "grouped" in matmul:
+        matmul += " * 2"  # The gradient of a sum is an expanded tensor, which `_grouped_mm` would refuse.
     is_strict = "scaled" in matmul or "grouped" in matmul  # These ops refuse most odd sizes, as do their gradients.
     is_misaligned = rng.random() < 0.35
 
@@ -214,7 +216,8 @@ def generate(seed):
         return {"M": m, "N": n, "K": k, "G": rng.randint(1, 4), "R": size(unit, [32]), "H": head}
 
     calls = [draw_sizes()]
-    if rng.random() < 0.35:
+    # PyTorch 2.11 does not know that dynamic row scales match their matrix, and its CPU library has no row scales.
+    if rng.random() < 0.35 and "row_scales" not in matmul:
         changing = rng.choice(["M", "MG", "N", "K", "MNKGR"])
         calls += [calls[0] | {name: n for name, n in draw_sizes().items() if name in changing} for _ in range(4)]
     dtype = torch.bfloat16 if is_strict else rng.choice([torch.bfloat16, torch.float16])

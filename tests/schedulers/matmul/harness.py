@@ -75,6 +75,8 @@ class ExactSums(TorchDispatchMode):
 
 def _grouped(a, b, offs, bias=None, out_dtype=None):
     runs = [slice(*run) for run in itertools.pairwise([0, *offs.tolist()])]
+    if a.dim() == 3:  # The groups are runs of columns, as in some gradients.
+        return _grouped(b.t(), a.mT, offs).t()
     if b.dim() == 2:
         return torch.stack([a[:, run].double() @ b[run].double() for run in runs]).to(a.dtype)
     result = a.new_zeros(len(a), b.shape[-1])
