@@ -27,7 +27,7 @@ from fusile.ir.concurrent import Loop
 from fusile.ir.device import H100
 from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Call
+from fusile.ir.ops import Call, Tensor
 from fusile.ir.segments import Segment, Segmented
 from fusile.options import Options
 from fusile.rewrite.simplify import simplify
@@ -93,6 +93,12 @@ def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
     program = build_program(segmented, checked=True)
     runners = {s: HandRunner(state, s.origins, _context(s, options)) for s, state in states.items()}
     return _link(program, runners, {}, options)
+
+
+def stored_tensors(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> list[Tensor]:
+    """Return the tensors that the fusion's kernels and calls would write to memory, without compiling anything."""
+    segmented = _segment(fusion, hints, replace(options, autotune=False, dump=frozenset()))
+    return [t for step in segmented.steps for t in step.outputs]
 
 
 def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segmented:

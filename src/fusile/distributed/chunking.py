@@ -173,12 +173,12 @@ class _Body:
             if isinstance(length := parts.length(n), Var)
         )
         read = (c.tensor for c in self.chunks if c.tensor not in outputs)
-        symbols = {v for op in self.b.ops for v in _symbols(op)} - {index, *(length for length, _ in lengths)}
+        symbols = {v for op in self.b.ops for v in symbols_of(op)} - {index, *(length for length, _ in lengths)}
         given: tuple[Value, ...] = (*self.outside, *sorted(symbols, key=str))
         inputs = (*given, index, *(length for length, _ in lengths), *read)
         loop = Loop(
             outputs=results,
-            target=_evaluate,  # it takes the loop itself, and is bound to it below
+            target=evaluate_loop,  # it takes the loop itself, and is bound to it below
             args=given,
             kwargs={},
             result=results,
@@ -191,18 +191,20 @@ class _Body:
             chunks=tuple(self.chunks),
             body=Fusion(inputs, tuple(self.b.ops), tuple(outputs)).pruned(),
         )
-        return replace(loop, target=partial(_evaluate, loop))
+        return replace(loop, target=partial(evaluate_loop, loop))
 
 
-def _symbols(op: Op) -> set[Var]:
+def symbols_of(op: Op) -> set[Var]:
     return {v for name in op.__dataclass_fields__ for x in leaves(getattr(op, name)) for v in getattr(x, "sizes", ())}
 
 
-def _evaluate(loop: Loop, *arguments: Any) -> list[torch.Tensor]:
+def evaluate_loop(loop: Loop, *arguments: Any) -> list[torch.Tensor]:
     """Run a loop through the reference interpreter, one iteration after another."""
     values = Environment(zip(loop.args, arguments, strict=True))
     for t in loop.outputs:
         values[t] = torch.empty_strided(*values.read((t.shape, t.strides)), dtype=t.dtype, device=t.device)
+    for t in loop.totals:
+        values[t].zero_()
     for _ in values.iterations(loop.index, loop.count, loop.lengths):
         for chunk in loop.chunks:
             values.take_chunk(chunk)

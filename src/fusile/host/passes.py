@@ -60,8 +60,10 @@ def _allocate(segmented: Segmented, chunks: Mapping[Tensor, Chunk]) -> Iterator[
         yield from views(step.inputs if isinstance(step, Call) else step.outputs)
         if isinstance(step, Loop):
             body = _allocate(segmented.bodies[step], {c.tensor: c for c in step.chunks})
-            yield from map(Allocate, step.outputs)
-            yield ForLoop(step.index, step.count, (*map(ShardByStream, step.chunks), *body), step.lengths)
+            yield from (Allocate(t, zeroed=t in step.totals) for t in step.outputs)
+            yield ForLoop(
+                step.index, step.count, (*map(ShardByStream, step.chunks), *body), step.lengths, step.in_order
+            )
         elif isinstance(step, LayoutStorage) and step.out not in chunks:
             yield Allocate(step.out, zeroed=False if step.padding is ZERO else step.padding)
         elif isinstance(step, Call):
@@ -190,13 +192,13 @@ def deallocate(program: Program) -> Program:
 
 
 def assign_streams(program: Program) -> Program:
-    """Run each iteration of a loop on a stream of its own.
+    """Run each iteration of a loop on a stream of its own, unless the loop must run in order.
 
     Each such stream first waits for the caller's stream. After the loop, the caller's stream waits for all of them.
     """
     nodes: list[Node] = []
     for node in program.nodes:
-        if not isinstance(node, ForLoop):
+        if not isinstance(node, ForLoop) or node.in_order:
             nodes.append(node)
             continue
         device = next(inner.chunk.whole.device for inner in node.body if isinstance(inner, ShardByStream))

@@ -119,6 +119,7 @@ class ForLoop:
     count: int
     body: tuple[Node, ...]
     lengths: tuple[tuple[Var, Expr], ...] = ()  # sizes that depend on the index
+    in_order: bool = False  # The iterations get no streams of their own.
 
     def __str__(self) -> str:
         lines = [*(f"{length} = {e}" for length, e in self.lengths), *map(_line, self.body)]

@@ -38,7 +38,7 @@ class Chunk:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Loop(Call):
-    """Runs `body` for each value of `index`. The iterations are independent, so they may run on different streams.
+    """Runs `body` for each value of `index`. Unless it is `in_order`, each iteration runs on a stream of its own.
 
     The body reads tensors from outside the loop, or chunks of them. Each of its outputs is a chunk of one of the loop's
     outputs. The call's `target` is the reference meaning of the whole loop.
@@ -49,6 +49,8 @@ class Loop(Call):
     lengths: tuple[tuple[Var, Expr], ...]  # Where chunks are uneven, this gives each length as a function of the index.
     chunks: tuple[Chunk, ...]
     body: Fusion
+    in_order: bool = False  # The iterations run one after another on the caller's stream, and reuse their memory.
+    totals: tuple[Tensor, ...] = ()  # These outputs start as zeros, and each iteration adds to them, in order.
 
     @property
     def first_iteration(self) -> dict[Var, int]:

@@ -4,6 +4,7 @@ It takes seconds to import, so it loads on first use.
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from fusile.torch_api.patches.resampling import resamples, whole_resampling
 from fusile.torch_api.patches.saved_randoms import saved_randoms
 from fusile.torch_api.tracing import example_of, is_dense, is_lazy, may_alias
 
+Halves = tuple[torch.fx.GraphModule, torch.fx.GraphModule]  # These are the forward graph and the backward graph.
+
 
 def aot_compile(
     gm: torch.fx.GraphModule,
@@ -30,6 +33,7 @@ def aot_compile(
     compiler: Callable[[str, torch.fx.GraphModule], Callable[[list[Any]], list[Any]]],
     decompositions: Mapping[Any, Callable[..., Any]],
     prepare_joint: Callable[[torch.fx.Graph], None],
+    choose_partition: Callable[[torch.fx.Graph, Callable[[], Halves]], Halves],
     fix_partition: Callable[[torch.fx.Graph, torch.fx.Graph, int], None],
     lazy_backward: bool,
     changes: Changes,
@@ -38,12 +42,12 @@ def aot_compile(
     """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode.
 
     `prepare_joint` edits the joint graph before it is partitioned, and `fix_partition` edits the two graphs after.
+    `choose_partition` is given the joint graph and the partitioner, which it may run more than once.
     The inputs that the function changes are noted in `changes`. If `accepts_missing_tangents` holds for the backward
     graph, it is called with a `MissingTangent` for each unused output, where it would otherwise get zeros.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
-    from torch._subclasses.fake_tensor import unset_fake_temporarily
 
     user_results = 0  # these come first among a forward graph's results; the rest are saved for the backward
     has_gradients = tangents_may_be_missing = False
@@ -54,7 +58,7 @@ def aot_compile(
 
     def compiler_of(kind: str) -> Callable[..., Any]:
         def compile_graph(graph: torch.fx.GraphModule, _: Any) -> Callable[[list[Any]], list[Any]]:
-            with unset_fake_temporarily(), gc_paused():
+            with outside_fake_mode(), gc_paused():
                 run = compiler(kind, graph)
             if kind == "backward":
                 run = _without_autocast(run)
@@ -92,7 +96,8 @@ def aot_compile(
         backward_autocast.check(joint.graph)
         gradient_writes.check(joint.graph)
         prepare_joint(joint.graph)
-        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        min_cut = partial(min_cut_rematerialization_partition, joint, *args, **kwargs)
+        forward, backward = choose_partition(joint.graph, min_cut)
         fix_partition(forward.graph, backward.graph, user_results)
         tangents_may_be_missing = accepts_missing_tangents(backward.graph)
         return forward, backward
@@ -123,6 +128,12 @@ def aot_compile(
 
     wrapped = backward_autocast.trace(trace_with_patches)
     return _unboxed(bare[0]) if bare else wrapped
+
+
+def outside_fake_mode() -> AbstractContextManager[Any]:
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
 
 
 def _patches(

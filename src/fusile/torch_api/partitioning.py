@@ -1,6 +1,7 @@
 """Reads and writes the metadata that AOTAutograd, checkpointing and the partitioner keep on a joint graph's nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -31,6 +32,21 @@ def save_beside(node: Node, model: Node) -> None:
     """Put `node` in the same pass as `model`, and forbid its recomputation."""
     _copy(node, model, _PLACE)
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+@contextmanager
+def recomputing(joint: Graph, nodes: Iterable[Node]) -> Iterator[None]:
+    """Treat those of `nodes` that have no policy as one more checkpoint, and restore every node's policy afterwards."""
+    policies = {node: {key: node.meta[key] for key in _POLICY if key in node.meta} for node in joint.nodes}
+    last = max(policy.get("ac_graph_id", 0) for policy in policies.values())
+    for node in nodes:
+        if "recompute" not in node.meta:
+            node.meta.update(recompute=CheckpointPolicy.MUST_RECOMPUTE, ac_graph_id=last + 1)
+    try:
+        yield
+    finally:
+        for node, policy in policies.items():
+            node.meta = {key: value for key, value in node.meta.items() if key not in _POLICY} | policy
 
 
 def drop_recompute_policy(node: Node) -> None:

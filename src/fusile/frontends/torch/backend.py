@@ -11,6 +11,7 @@ import torch
 from fusile.frontends.reproducer import GraphReproducer, reported
 from fusile.frontends.torch.capture import Backend, capture
 from fusile.frontends.torch.fallback import compile_or_run_in_eager
+from fusile.frontends.torch.large_results import chunk_large_results
 from fusile.frontends.torch.origins import origin_of
 from fusile.frontends.torch.recordable import with_replays
 from fusile.frontends.torch.translate.graph import translate
@@ -47,6 +48,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         """Compile one ATen graph: translate it to a fusion, run the pipeline, and add CUDA graphs if asked to."""
         options.show("aten", graph.graph)
         fusion, hints = translate(graph, options)
+        fusion = chunk_large_results(fusion, hints, options)
         lazy = observe is None and not options.strict
         compiled = compile_fusion(fusion, hints, options, lazy=lazy, may_take_inputs=kind == "backward")
         if observe is not None:

@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule
 from fusile.frontends.reproducer import reported
 from fusile.frontends.torch.decompose.decompositions import decompositions
 from fusile.frontends.torch.fallback import compile_or_run_through_aten
+from fusile.frontends.torch.large_results import partition_without_large_results
 from fusile.frontends.torch.passes.class_sums import use_known_class_sums
 from fusile.frontends.torch.passes.cse import eliminate_common_subexpressions
 from fusile.frontends.torch.passes.integer_guards import guard_integers
@@ -60,6 +61,7 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
             compile_one,
             table,
             prepare,
+            reported(options)(partial(partition_without_large_results, options)),
             fix_partition,
             lazy_backward,
             assumptions.changes,
