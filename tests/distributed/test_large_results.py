@@ -176,6 +176,10 @@ def reads_the_next_token(x, w, bias, labels):
     return F.cross_entropy(result + result.roll(1, 0), labels)
 
 
+def hidden_layer(x, w, bias, labels):
+    return F.gelu(F.linear(x, w, bias)) @ w
+
+
 def needs_exact_ties(x, w, bias, labels):
     return logits(x, w, bias).amax(-1)
 
@@ -188,6 +192,7 @@ def needs_exact_ties(x, w, bias, labels):
         (centers_the_columns, False),
         (reads_the_next_token, False),
         (needs_exact_ties, False),
+        (hidden_layer, False),
         (cross_entropy, True),
     ],
 )

@@ -48,7 +48,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
         """Compile one ATen graph: translate it to a fusion, run the pipeline, and add CUDA graphs if asked to."""
         options.show("aten", graph.graph)
         fusion, hints = translate(graph, options)
-        fusion = chunk_large_results(fusion, hints, options)
+        fusion = chunk_large_results(kind, graph.graph, fusion, hints, options)
         lazy = observe is None and not options.strict
         compiled = compile_fusion(fusion, hints, options, lazy=lazy, may_take_inputs=kind == "backward")
         if observe is not None:

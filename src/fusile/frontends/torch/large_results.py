@@ -24,9 +24,16 @@ aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.addmm.default)
 
 
-def chunk_large_results(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Fusion:
-    """Put a loop around each large matmul, unless its epilogue already keeps the result out of memory."""
+def chunk_large_results(kind: str, graph: Graph, fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Fusion:
+    """Put a loop around each large matmul, unless its epilogue already keeps the result out of memory.
+
+    `fusion` was translated from `graph`. A backward graph is chunked only where it repeats a matmul of the forward
+    pass. Elsewhere it holds saved tensors of the same size anyway, and chunks would only make it slower.
+    """
     matmuls = large_matmuls(fusion)
+    if matmuls and kind == "backward":
+        repeated = [traced(node).numel() for node in _large_forward_matmuls(graph)]
+        matmuls = [op for op in matmuls if any(elements_of(op.out) >= elements for elements in repeated)]
     if not matmuls or options.batch_invariant:  # The library's bits for a row depend on the number of rows.
         return fusion
     stored = stored_tensors(fusion, hints, options)
@@ -39,7 +46,7 @@ def partition_without_large_results(options: Options, joint: Graph, partition: C
 
     Otherwise the backward pass would pay for another matmul and still hold the whole result, so it is saved as usual.
     """
-    regions = {node: _large_followers(node) for node in calls_of(joint, *_MATMULS) if _is_large_matmul(node)}
+    regions = {node: _large_followers(node) for node in _large_forward_matmuls(joint)}
     # A result that feeds another matmul is a hidden layer. Every layer has one, and recomputing those is the user's
     # choice, which checkpointing expresses.
     reduced = [matmul for matmul, region in regions.items() if not any(map(_feeds_a_matmul, region))]
@@ -51,12 +58,14 @@ def partition_without_large_results(options: Options, joint: Graph, partition: C
     return halves if all(_is_chunked(half, least, options) for half in halves) else partition()
 
 
+def _large_forward_matmuls(graph: Graph) -> list[Node]:
+    return [node for node in calls_of(graph, *_MATMULS) if partitioning.is_forward(node) and _is_large_matmul(node)]
+
+
 def _is_large_matmul(node: Node) -> bool:
     result, a, b = (traced(x) for x in (node, *node.args[-2:]))
     is_static = all(isinstance(n, int) for n in (*a.shape, *b.shape))
-    if not is_static or not partitioning.is_forward(node):
-        return False
-    return is_too_large(result.numel(), result.itemsize, a.numel() + b.numel())
+    return is_static and is_too_large(result.numel(), result.itemsize, a.numel() + b.numel())
 
 
 def _large_followers(matmul: Node) -> set[Node]:
