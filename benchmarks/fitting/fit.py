@@ -16,7 +16,6 @@ from unittest import mock
 
 import numpy as np
 
-from fusile.runtime.runner import HARMLESS_SPILL
 from fusile.schedulers.common import cost_model
 from fusile.schedulers.skinny_matmul import search
 
@@ -61,7 +60,7 @@ class Kernel:
 
     @staticmethod
     def of(row):
-        timed = {plan: np.log(time) for plan, time, _, spill in row["plans"] if spill <= HARMLESS_SPILL}
+        timed = {plan: np.log(time) for plan, time, _, spill in row["plans"] if spill <= plan.harmless_spill}
         spilled = {plan for plan, *_ in row["plans"]} - timed.keys()
         allowed = [plan for plan in row["work"].ranked(0, row["finishes"]) if plan not in spilled]
         return Kernel(row["name"], row["work"], timed, allowed, list(timed))

@@ -17,7 +17,6 @@ import numpy as np
 
 from benchmarks.fitting.fit import SHORT, TEMPERATURE, improve, losses
 from fusile.ir.device import Device
-from fusile.runtime.runner import HARMLESS_SPILL
 from fusile.schedulers.matmul import cost
 
 ACCURACY = 5  # `improve` gives an estimate's error a fifth of the weight of the time lost.
@@ -34,8 +33,8 @@ class Timed:
 
     @staticmethod
     def of_plans(row):
-        costs, times = zip(*((c, time) for _, c, time, spill in row["plans"] if spill <= HARMLESS_SPILL), strict=True)
-        return Timed(list(costs), np.log(times), row["device"])
+        timed = {each: time for plan, each, time, spill in reversed(row["plans"]) if spill <= plan.harmless_spill}
+        return Timed(list(timed), np.log(list(timed.values())), row["device"])
 
     @staticmethod
     def of_library(op, operands, time, device):

@@ -23,7 +23,7 @@ from benchmarks.harness.command import add_case_options, chosen
 from benchmarks.harness.errors import relative_error
 from benchmarks.harness.kernels import Data, Matmuls
 from benchmarks.harness.peers import compile_with, prepare_process
-from benchmarks.harness.timing import gpu_microseconds
+from benchmarks.harness.timing import gpu_microseconds, sustained_microseconds
 from benchmarks.harness.workers import measure_in_turn
 from fusile.errors import CompileError
 from fusile.runtime.runner import SegmentRunner
@@ -65,7 +65,7 @@ def varied(ranked, count):
     return list(dict.fromkeys([*siblings, *walks, *ranked[: count // 3], *shapes.values()]))[:count]
 
 
-def time_library(workload):
+def time_library(workload, timer):
     """Return the op, the shapes and strides of the operands, and the microseconds of each matmul that eager runs."""
     data = Data(workload)
     with Matmuls() as matmuls:
@@ -74,7 +74,7 @@ def time_library(workload):
     with torch.no_grad():
         for call in matmuls.calls:
             operands = [(tuple(x.shape), x.stride()) for x in call.args if isinstance(x, torch.Tensor)]
-            found.append((workload.name, str(call.func), operands, gpu_microseconds(call, 2 * SAMPLES)))
+            found.append((workload.name, str(call.func), operands, timer(call)))
     return found
 
 
@@ -83,6 +83,7 @@ class Sweep:
         prepare_process()
         self.arguments, self.workloads, self.prepared = arguments, chosen_workloads(arguments), {}
         self.interceptor = Interceptor()
+        self.timer = sustained_microseconds if arguments.sustained else partial(gpu_microseconds, calls=SAMPLES)
 
     def prepare(self, job):
         if time.time() > self.arguments.deadline:
@@ -119,7 +120,7 @@ class Sweep:
                 launch = partial(runner.bind(at, variant), *tensors)
                 for t in outputs:
                     t.fill_(0)
-                microseconds = gpu_microseconds(launch, SAMPLES)
+                microseconds = self.timer(launch)
                 if not max(map(relative_error, outputs, expected)) < AGREEMENT:
                     print(f"{workload.name}: {variant.plan} DISAGREES with the default", flush=True)
                 timed.append((variant.plan, search.cost(variant.plan), microseconds, spill))
@@ -128,7 +129,7 @@ class Sweep:
             rows.append({"name": name, "device": runner.context.device, "plans": timed})
 
         self.interceptor.for_each_matmul(workload, function, torch.no_grad()(time_plans))
-        library = time_library(workload)
+        library = time_library(workload, self.timer)
         torch.cuda.empty_cache()
         return rows, library
 
@@ -143,6 +144,7 @@ def main():
     add_case_options(parser)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--plans", type=int, default=20, help="for each kernel")
+    parser.add_argument("--sustained", action="store_true", help="time calls back to back, as a model makes them")
     parser.add_argument("--save", type=Path, help="write every plan's microseconds and spills here")
     parser.add_argument("--seconds", type=float, default=math.inf, help="after which no further workload is compiled")
     arguments = parser.parse_args()

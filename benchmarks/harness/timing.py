@@ -12,12 +12,25 @@ TIMED_CALLS = 15
 GPU_CALLS = 2 + TIMED_CALLS  # the first two warm up
 FLUSH_FLOATS = 40 << 20  # 160 MiB, over three times an H100's L2
 STALL_CYCLES = 4_000_000  # about 2 ms, in which the host enqueues the whole call
+SUSTAINED_MICROSECONDS = 30_000  # of calls to warm up, and as many again to time
 
 
 def gpu_microseconds(call: Callable[[], object], calls: int = TIMED_CALLS) -> float:
     """Return the median GPU time of `call` with a cold L2. The host's time is left out."""
     samples = [_one_cold_call(call) for _ in range(GPU_CALLS - TIMED_CALLS + calls)]
     return statistics.median(samples[-calls:])
+
+
+def sustained_microseconds(call: Callable[[], object]) -> float:
+    """Return the GPU time of `call` once a run of such calls has brought the GPU down to the clock that it sustains."""
+    calls = max(round(SUSTAINED_MICROSECONDS / _one_cold_call(call)), 1)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for event in start, end:
+        for _ in range(calls):
+            call()
+        event.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / calls
 
 
 def copy_microseconds(moved: int) -> float:

@@ -12,7 +12,7 @@ from support import DEVICE, Compilation, check_against_eager, compile_traced, no
 from torch.utils.checkpoint import checkpoint
 
 from fusile.ir.device import H100
-from fusile.runtime.runner import HARMLESS_SPILL
+from fusile.schedulers.scheduler import Plan
 from fusile.targets.cuda.nvrtc import compile_cubin
 
 aten = torch.ops.aten
@@ -184,4 +184,4 @@ def test_a_sum_of_pooled_gradients_is_planned_with_room_for_its_windows():
         return torch.empty(64, 64, size, size, dtype=dtype, device=DEVICE, memory_format=torch.channels_last)
 
     (runner,) = compile_traced(fn, empty(56), empty(112), empty(56, torch.int64)).runners.values()
-    assert compile_cubin(runner.describe()[0][1], H100).spill_bytes <= HARMLESS_SPILL
+    assert compile_cubin(runner.describe()[0][1], H100).spill_bytes <= Plan.harmless_spill

@@ -35,7 +35,6 @@ from fusile.runtime.variant import REMEMBERED_SIZES, Context, Variant, kernel_na
 from fusile.schedulers.scheduler import Plan
 from fusile.target import Launch, Source
 
-HARMLESS_SPILL = 8  # bytes
 PRESSURES = (0, 8, 24, 56)  # the spare registers to plan for, at first and after each spill
 
 _T = TypeVar("_T")
@@ -149,7 +148,7 @@ class SegmentRunner:
         """Return the launch of the first variant that does not spill, or else of the one that spills least."""
         spills = {variant: variant.compile(specialization.sizes).result().spill_bytes}
         for pressure in PRESSURES[1:]:
-            if min(spills.values()) <= HARMLESS_SPILL:
+            if min(spills.values()) <= variant.plan.harmless_spill:
                 break
             if other := next(self.candidates(specialization, pressure), None):
                 spills[other] = other.compile(specialization.sizes).result().spill_bytes

@@ -39,6 +39,8 @@ class Generated:
 class Plan(ABC):
     """All the choices for one kernel, as a frozen dataclass. It prints as the call that makes it."""
 
+    harmless_spill: ClassVar[int] = 8  # If the kernel spills more bytes than this, a more frugal plan is tried.
+
     @abstractmethod
     def generate(self, analysis: Analysis, verify: bool) -> Generated: ...
 

@@ -94,7 +94,8 @@ class Staging:
     """Each warp's slots: `depth` chunks of every load, and a ring of `store_slots` for all the stores.
 
     The first `depth` chunks of a tile are loaded while its main loop runs. Each later one starts as soon as the chunk
-    `depth` places before it is in registers.
+    `depth` places before it is in registers. Prefetching those into the L2 cache measures 2 to 4% slower, and marking
+    the epilogue's tensors for early eviction gains nothing.
     """
 
     def __init__(
@@ -115,14 +116,9 @@ class Staging:
         if not self.loads:
             return
         # The last tile's reads of the slots must come first. If it had stores, their fence has seen to that.
-        with self.t.elected() if self.stores else self._handed_to_tma():
-            with self.t.unrolled("chunk", self.depth) as number:
-                self._start_load(number, chunk_at(number))
-            if self.chunks > self.depth:
-                with self.t.unrolled("chunk", self.chunks - self.depth) as later:
-                    for staged in self.loads:
-                        for _, box in staged.boxes(chunk_at(later + self.depth)):
-                            self.t.call("tma_prefetch", self.t.tensor_map(box.layout), *box.coordinates)
+        one_lane = self.t.elected() if self.stores else self._handed_to_tma()
+        with one_lane, self.t.unrolled("chunk", self.depth) as number:
+            self._start_load(number, chunk_at(number))
 
     def start_epilogue(self) -> None:
         """The ring of stores starts anew with each tile. The last tile's stores have long been read."""

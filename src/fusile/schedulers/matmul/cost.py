@@ -14,40 +14,43 @@ from fusile.ir.device import Device
 from fusile.ir.expr import Var, product
 from fusile.ir.matmul import Grouping, Matmul
 
-LAUNCH = 4.54
-MULTIPLY_ADDS = 3.34e6  # These are of 16-bit floats, at the clock that the GPU sustains. fp8 has twice the rate.
-CACHE_BYTES = 132_000  # The L2 cache delivers this many to each SM.
-SHARED_BYTES = 230_000
-STEP = 0.00543  # Each K tile takes this long besides.
-STEP_SHARPNESS = 15.4  # This says how closely a K tile's time follows the largest of its limits. See `_largest`.
-SHALLOW_LOSS = 0.0304  # Three stages take this much longer than four, and two take four times as much longer.
-THIRD_CONSUMER_LOSS = 0.00495
-CLUSTER_LOSS = 0.00588  # The blocks of a cluster wait for each other.
-UNALIGNED_LOSS = 0.175  # A load takes this much longer if its lines straddle those of the cache.
-PROMOTION_LOSS = 0.301  # A lone consumer leaves the tensor cores idle while it adds fp8 sums. Several cover for it.
+LAUNCH = 3.91
+MULTIPLY_ADDS = 3.46e6  # These are of 16-bit floats, at the clock that the GPU sustains. fp8 has twice the rate.
+CACHE_BYTES = 178_000  # The L2 cache delivers this many to each SM.
+EPILOGUE_CACHE = 1.59  # A byte of an epilogue that runs beside a main loop takes this many of those.
+LATENCY = 0.934  # A stage of the ring takes this long to fill again.
+SHARED_BYTES = 225_000
+STEP = 0.00841  # Each K tile takes this long besides.
+STEP_SHARPNESS = 15.3  # This says how closely a K tile's time follows the largest of its limits. See `_largest`.
+SHALLOW_LOSS = 0.0525  # Three stages take this much longer than four, and two take four times as much longer.
+THIRD_CONSUMER_LOSS = 0.00425
+CLUSTER_LOSS = 0.0231  # The blocks of a cluster wait for each other.
+UNALIGNED_LOSS = 0.201  # A load takes this much longer if its lines straddle those of the cache.
+PROMOTION_LOSS = 0.459  # A lone consumer leaves the tensor cores idle while it adds fp8 sums. Several cover for it.
 SLOW_LOADS = 1.3, 4.0  # These factors, for cp.async and for ordinary loads, are not fitted.
-LAST_WAVE = 0.609  # An SM without a tile in the last wave wastes this share of the time. The others then run faster.
-TILE = 0.214  # The tensor cores idle for this long between two tiles, unless the consumers take turns.
-TURN = 0.101  # If they do, they idle for this long.
-ISSUE = 0.000709  # This is one instruction of an epilogue, for each warp that shares a scheduler.
-LONE_ISSUE = 0.00171  # It takes this long in a warp that runs beside another's main loop,
-INTERFERENCE = 0.000275  # and slows that loop by this much.
-STAGED = 0.175  # A warp waits this long for each chunk that it moves through shared memory.
-EXPOSED_LOAD = 0.154  # It waits this long for a load that was started only one chunk ahead.
+LAST_WAVE = 0.618  # An SM without a tile in the last wave wastes this share of the time. The others then run faster.
+TILE = 0.179  # The tensor cores idle for this long between two tiles, unless the consumers take turns.
+TURN = 0.088  # If they do, they idle for this long.
+ISSUE = 0.000661  # This is one instruction of an epilogue, for each warp that shares a scheduler.
+LONE_ISSUE = 0.00149  # It takes this long in a warp that runs beside another's main loop,
+INTERFERENCE = 0.000269  # and slows that loop by this much.
+STAGED = 0.233  # A warp waits this long for each chunk that it moves through shared memory.
+EXPOSED_LOAD = 0.295  # It waits this long for a load that was started only one chunk ahead.
+EXPOSED_STORE = 0.17  # It waits this long for TMA to read the last chunk, if there is only one slot for stores.
 DIRECT_INSTRUCTIONS = 12.6  # A value that moves straight to or from global memory is worth this many instructions.
-EPILOGUE_TRAFFIC = 0.186  # This share of the time of an epilogue's bytes is not hidden, if the consumers take turns,
-BURST_TRAFFIC = 0.216  # and this share if all blocks run their epilogues at the same moments.
-TRAFFIC = 1.05  # The kernel moves its bytes this much more slowly than a copy.
-FINISH = 1.32
-PARTIAL_TRAFFIC = 1.05  # A byte of a workspace, written and read again, costs this many bytes of DRAM's.
-SHARPNESS = 3.08
+EPILOGUE_TRAFFIC = 0.119  # This share of the time of an epilogue's bytes is not hidden, if the consumers take turns,
+BURST_TRAFFIC = 0.264  # and this share if all blocks run their epilogues at the same moments.
+TRAFFIC = 1.12  # The kernel moves its bytes this much more slowly than a copy.
+FINISH = 1.66
+PARTIAL_TRAFFIC = 0.999  # A byte of a workspace, written and read again, costs this many bytes of DRAM's.
+SHARPNESS = 4.17
 
-LIBRARY_LAUNCH = 4.72
-LIBRARY_MULTIPLY_ADDS = 3.17e6
-LIBRARY_EXTRA_TERMS = 149  # Each element of the result costs the library as much as this many more terms.
+LIBRARY_LAUNCH = 4.89
+LIBRARY_MULTIPLY_ADDS = 3.16e6
+LIBRARY_EXTRA_TERMS = 134  # Each element of the result costs the library as much as this many more terms.
 LIBRARY_GROUPED = 1.2  # Its grouped and fp8 kernels take this many times as long.
-LIBRARY_FP8 = 1.14
-LIBRARY_SHARPNESS = 3.03
+LIBRARY_FP8 = 1.16
+LIBRARY_SHARPNESS = 3.12
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class TileCost:
     direct_values: int
     staged_chunks: int
     exposed_loads: float
+    exposed_stores: int
     operand_bytes: int
     epilogue_bytes: int
     workspace_bytes: int
@@ -84,9 +88,11 @@ class TileCost:
         waves = self.places / (device.sms // (self.cluster[0] * self.cluster[1]))
         whole_waves = math.ceil(waves)
         tiles = waves + (whole_waves - waves) * LAST_WAVE
-        main = sum(each.steps * self._step(each) for each in self.loops)
+        steps = self.places * self.cluster[0] * self.cluster[1] * sum(each.steps for each in self.loops)
+        beside = self.epilogue_bytes / steps if self.ping_pong else 0
+        main = sum(each.steps * self._step(each, beside) for each in self.loops)
         instructions = self.instructions + self.direct_values * DIRECT_INSTRUCTIONS
-        waits = self.staged_chunks * STAGED + self.exposed_loads * EXPOSED_LOAD
+        waits = self.staged_chunks * STAGED + self.exposed_loads * EXPOSED_LOAD + self.exposed_stores * EXPOSED_STORE
         if self.ping_pong:  # Each consumer has the time of two tiles for a main loop and an epilogue.
             slowed = main + TURN + instructions * INTERFERENCE
             each_tile = _largest(STEP_SHARPNESS, slowed, (main + instructions * LONE_ISSUE + waits) / 2)
@@ -99,18 +105,17 @@ class TileCost:
         time = LAUNCH + _largest(SHARPNESS, computing, (self.operand_bytes + self.epilogue_bytes) * TRAFFIC / rate)
         return time + FINISH + self.workspace_bytes * PARTIAL_TRAFFIC / rate if self.workspace_bytes else time
 
-    def _step(self, each: MainLoop) -> float:
-        """Return the time of one K tile, which the tensor cores, the L2 cache or shared memory can limit."""
+    def _step(self, each: MainLoop, epilogue_bytes: float) -> float:
+        """Return the time of one K tile, which the tensor cores, the L2 cache, shared memory or latency can limit."""
         multiplying = self.rows * each.width * 64 / MULTIPLY_ADDS
         if each.is_promoted:
             multiplying = multiplying * (1 + PROMOTION_LOSS / (1 if self.ping_pong else self.consumers) ** 2)
-        loaded = (each.a_bytes / self.cluster[1] + each.b_bytes / self.cluster[0]) * (
-            1 + UNALIGNED_LOSS * each.unaligned
-        )
+        loaded = each.a_bytes / self.cluster[1] + each.b_bytes / self.cluster[0]
+        loading = (loaded * (1 + UNALIGNED_LOSS * each.unaligned) + epilogue_bytes * EPILOGUE_CACHE) / CACHE_BYTES
         shared = (2 * each.a_bytes + each.b_bytes * (1 + self.rows // 64)) / SHARED_BYTES
         losses = SHALLOW_LOSS * max(4 - self.stages, 0) ** 2
         losses = losses + THIRD_CONSUMER_LOSS * (self.consumers == 3) + CLUSTER_LOSS * (self.cluster != (1, 1))
-        time = _largest(STEP_SHARPNESS, multiplying, loaded / CACHE_BYTES, shared) + STEP
+        time = _largest(STEP_SHARPNESS, multiplying, loading, shared, LATENCY / (self.stages - 1)) + STEP
         return time * (1 + losses) * (1, *SLOW_LOADS)[self.loader]
 
 

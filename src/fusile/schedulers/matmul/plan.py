@@ -51,6 +51,8 @@ class MatmulPlan(Plan):
     producer_registers: int = 40
     is_hopper: bool = True  # Otherwise it uses cp.async and mma.sync, which every supported GPU has.
 
+    harmless_spill = 64  # Spills fall in the epilogue, which runs once for each tile.
+
     @property
     def bands(self) -> int:
         """Each consumer holds this many bands of 64 rows."""

@@ -81,7 +81,7 @@ class Search:
                     continue
                 for plan, cluster in itertools.product(self._with_stages(fitted), clusters):
                     if cluster == (1, 1) or self._may_multicast(plan, cluster):
-                        yield replace(plan, cluster=cluster, raster=plan.raster * 2 // cluster[0])
+                        yield replace(plan, cluster=cluster)
 
     def cost(self, plan: MatmulPlan) -> TileCost:
         problem, groups, epilogue = self.problem, self.problem.groups, self._epilogue(plan)
@@ -119,6 +119,7 @@ class Search:
             loader=max(map(list(Loader).index, self.loaders)),
             instructions=chunks * epilogue.instructions,
             direct_values=chunks * epilogue.direct_values,
+            exposed_stores=chunks * (epilogue.staged_stores > 0 and plan.store_slots == 1),
             staged_chunks=chunks * (min(epilogue.staged_loads, 1) + ceil_div(epilogue.staged_stores, plan.store_slots)),
             exposed_loads=late_loads,
             operand_bytes=self._operand_bytes,
