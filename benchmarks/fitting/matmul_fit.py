@@ -21,6 +21,7 @@ from fusile.schedulers.matmul import cost
 
 ACCURACY = 5  # `improve` gives an estimate's error a fifth of the weight of the time lost.
 NAMES = [name for name, value in vars(cost).items() if name.isupper() and isinstance(value, int | float)]
+NAMES.remove("POWER_BYTES")
 
 
 @dataclass

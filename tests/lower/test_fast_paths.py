@@ -101,16 +101,18 @@ def test_no_load_waits_for_arithmetic_on_a_scalar(fn):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_quick_gelu_and_its_gradient_round_every_16_bit_value_well(dtype):
+def test_the_quick_tanh_gelu_and_its_gradient_round_every_16_bit_value_well(dtype):
     def fn(x, grad):
-        return torch.nn.functional.gelu(x), torch.ops.aten.gelu_backward(grad, x)
+        return x.tanh(), torch.nn.functional.gelu(x), torch.ops.aten.gelu_backward(grad, x)
 
     x = torch.arange(2**16, device=DEVICE).to(torch.int16).view(dtype)
     compiled = Compilation(fn)
     results = compiled(x, torch.ones_like(x))
-    assert "quick::gelu" in compiled.runners[0].describe()[0][1].text
+    source = compiled.runners[0].describe()[0][1].text
+    assert "quick::gelu" in source
+    assert "quick::tanh" in source
     wide = x.double()
     cdf, density = torch.special.ndtr(wide), (-0.5 * wide * wide).exp() * (2 * torch.pi) ** -0.5
-    for result, exact in zip(results, (wide * cdf, cdf + wide * density), strict=True):
+    for result, exact in zip(results, (wide.tanh(), wide * cdf, cdf + wide * density), strict=True):
         rtol = 0.51 * torch.finfo(dtype).eps
         torch.testing.assert_close(result.double(), exact, rtol=rtol, atol=1e-6, equal_nan=True)

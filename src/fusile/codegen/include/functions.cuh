@@ -113,6 +113,12 @@ constexpr double GELU_LINEAR = 1.59576912160573071176, GELU_CUBIC = GELU_LINEAR 
 template <bool Quick> struct Activations {
   FUSILE_DEVICE float expf(float x) { return exp2_approx(x * LOG2_E); }
 
+  // Near zero the quotient would cancel, so two terms of the series take over. Both are good to 2^-17.
+  FUSILE_DEVICE float tanhf(float x) {
+    const float far = fmaf(-2, reciprocal_flushed(1 + exp2_flushed(x * (2 * LOG2_E))), 1);
+    return fabsf(x) < 0.0625f ? x * fmaf(x * x, -1.0f / 3, 1) : far;
+  }
+
   // The quick form takes the tail beyond |x| as 2 to the power of a polynomial, in half the instructions of erff. Its
   // relative error is below 2^-18 up to |x| = 3, and its absolute error below 2^-19 everywhere.
   template <class T> FUSILE_DEVICE T normal_cdf(T x) {

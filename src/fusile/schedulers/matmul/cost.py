@@ -14,43 +14,46 @@ from fusile.ir.device import Device
 from fusile.ir.expr import Var, product
 from fusile.ir.matmul import Grouping, Matmul
 
-LAUNCH = 3.91
-MULTIPLY_ADDS = 3.46e6  # These are of 16-bit floats, at the clock that the GPU sustains. fp8 has twice the rate.
-CACHE_BYTES = 178_000  # The L2 cache delivers this many to each SM.
-EPILOGUE_CACHE = 1.59  # A byte of an epilogue that runs beside a main loop takes this many of those.
-LATENCY = 0.934  # A stage of the ring takes this long to fill again.
-SHARED_BYTES = 225_000
-STEP = 0.00841  # Each K tile takes this long besides.
-STEP_SHARPNESS = 15.3  # This says how closely a K tile's time follows the largest of its limits. See `_largest`.
-SHALLOW_LOSS = 0.0525  # Three stages take this much longer than four, and two take four times as much longer.
-THIRD_CONSUMER_LOSS = 0.00425
-CLUSTER_LOSS = 0.0231  # The blocks of a cluster wait for each other.
-UNALIGNED_LOSS = 0.201  # A load takes this much longer if its lines straddle those of the cache.
-PROMOTION_LOSS = 0.459  # A lone consumer leaves the tensor cores idle while it adds fp8 sums. Several cover for it.
+LAUNCH = 3.34
+MULTIPLY_ADDS = 3.66e6  # These are of 16-bit floats, at the clock that the GPU sustains. fp8 has twice the rate.
+CACHE_BYTES = 204_000  # The L2 cache delivers this many to each SM.
+# In a model the GPU runs at its power limit, and each byte from the cache costs it some clock. Single calls do not show
+# that, so this rate is not fitted. It makes multicast worth about 3%.
+POWER_BYTES = 800_000
+EPILOGUE_CACHE = 1.43  # A byte of an epilogue that runs beside a main loop takes this many of those.
+LATENCY = 1.01  # A stage of the ring takes this long to fill again.
+SHARED_BYTES = 249_000
+STEP = 0.00934  # Each K tile takes this long besides.
+STEP_SHARPNESS = 17.3  # This says how closely a K tile's time follows the largest of its limits. See `_largest`.
+SHALLOW_LOSS = 0.0542  # Three stages take this much longer than four, and two take four times as much longer.
+THIRD_CONSUMER_LOSS = 0.00381
+CLUSTER_LAUNCH = 1.16
+UNALIGNED_LOSS = 0.287  # A load takes this much longer if its lines straddle those of the cache.
+PROMOTION_LOSS = 0.395  # A lone consumer leaves the tensor cores idle while it adds fp8 sums. Several cover for it.
 SLOW_LOADS = 1.3, 4.0  # These factors, for cp.async and for ordinary loads, are not fitted.
-LAST_WAVE = 0.618  # An SM without a tile in the last wave wastes this share of the time. The others then run faster.
-TILE = 0.179  # The tensor cores idle for this long between two tiles, unless the consumers take turns.
-TURN = 0.088  # If they do, they idle for this long.
-ISSUE = 0.000661  # This is one instruction of an epilogue, for each warp that shares a scheduler.
-LONE_ISSUE = 0.00149  # It takes this long in a warp that runs beside another's main loop,
-INTERFERENCE = 0.000269  # and slows that loop by this much.
-STAGED = 0.233  # A warp waits this long for each chunk that it moves through shared memory.
-EXPOSED_LOAD = 0.295  # It waits this long for a load that was started only one chunk ahead.
-EXPOSED_STORE = 0.17  # It waits this long for TMA to read the last chunk, if there is only one slot for stores.
-DIRECT_INSTRUCTIONS = 12.6  # A value that moves straight to or from global memory is worth this many instructions.
-EPILOGUE_TRAFFIC = 0.119  # This share of the time of an epilogue's bytes is not hidden, if the consumers take turns,
-BURST_TRAFFIC = 0.264  # and this share if all blocks run their epilogues at the same moments.
-TRAFFIC = 1.12  # The kernel moves its bytes this much more slowly than a copy.
+LAST_WAVE = 0.57  # An SM without a tile in the last wave wastes this share of the time. The others then run faster.
+TILE = 0.121  # The tensor cores idle for this long between two tiles, unless the consumers take turns.
+TURN = 0.0587  # If they do, they idle for this long.
+ISSUE = 0.000624  # This is one instruction of an epilogue, for each warp that shares a scheduler.
+LONE_ISSUE = 0.00137  # It takes this long in a warp that runs beside another's main loop,
+INTERFERENCE = 0.00033  # and slows that loop by this much.
+STAGED = 0.246  # A warp waits this long for each chunk that it moves through shared memory.
+EXPOSED_LOAD = 0.408  # It waits this long for a load that was started only one chunk ahead.
+EXPOSED_STORE = 0.176  # It waits this long for TMA to read the last chunk, if there is only one slot for stores.
+DIRECT_INSTRUCTIONS = 11.4  # A value that moves straight to or from global memory is worth this many instructions.
+EPILOGUE_TRAFFIC = 0.123  # This share of the time of an epilogue's bytes is not hidden, if the consumers take turns,
+BURST_TRAFFIC = 0.281  # and this share if all blocks run their epilogues at the same moments.
+TRAFFIC = 1.16  # The kernel moves its bytes this much more slowly than a copy.
 FINISH = 1.66
-PARTIAL_TRAFFIC = 0.999  # A byte of a workspace, written and read again, costs this many bytes of DRAM's.
-SHARPNESS = 4.17
+PARTIAL_TRAFFIC = 0.948  # A byte of a workspace, written and read again, costs this many bytes of DRAM's.
+SHARPNESS = 4.69
 
-LIBRARY_LAUNCH = 4.89
-LIBRARY_MULTIPLY_ADDS = 3.16e6
-LIBRARY_EXTRA_TERMS = 134  # Each element of the result costs the library as much as this many more terms.
+LIBRARY_LAUNCH = 4.9
+LIBRARY_MULTIPLY_ADDS = 3.15e6
+LIBRARY_EXTRA_TERMS = 129  # Each element of the result costs the library as much as this many more terms.
 LIBRARY_GROUPED = 1.2  # Its grouped and fp8 kernels take this many times as long.
 LIBRARY_FP8 = 1.16
-LIBRARY_SHARPNESS = 3.12
+LIBRARY_SHARPNESS = 3.06
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,8 @@ class TileCost:
 
         rate = device.bytes_per_microsecond
         computing = computing + self.epilogue_bytes / rate * (EPILOGUE_TRAFFIC if self.ping_pong else BURST_TRAFFIC)
-        time = LAUNCH + _largest(SHARPNESS, computing, (self.operand_bytes + self.epilogue_bytes) * TRAFFIC / rate)
+        moving = (self.operand_bytes + self.epilogue_bytes) * TRAFFIC / rate
+        time = LAUNCH + CLUSTER_LAUNCH * (self.cluster != (1, 1)) + _largest(SHARPNESS, computing, moving)
         return time + FINISH + self.workspace_bytes * PARTIAL_TRAFFIC / rate if self.workspace_bytes else time
 
     def _step(self, each: MainLoop, epilogue_bytes: float) -> float:
@@ -114,8 +118,9 @@ class TileCost:
         loading = (loaded * (1 + UNALIGNED_LOSS * each.unaligned) + epilogue_bytes * EPILOGUE_CACHE) / CACHE_BYTES
         shared = (2 * each.a_bytes + each.b_bytes * (1 + self.rows // 64)) / SHARED_BYTES
         losses = SHALLOW_LOSS * max(4 - self.stages, 0) ** 2
-        losses = losses + THIRD_CONSUMER_LOSS * (self.consumers == 3) + CLUSTER_LOSS * (self.cluster != (1, 1))
-        time = _largest(STEP_SHARPNESS, multiplying, loading, shared, LATENCY / (self.stages - 1)) + STEP
+        losses = losses + THIRD_CONSUMER_LOSS * (self.consumers == 3)
+        time = _largest(STEP_SHARPNESS, multiplying, loading, shared, LATENCY / (self.stages - 1))
+        time = time + STEP + loaded / POWER_BYTES
         return time * (1 + losses) * (1, *SLOW_LOADS)[self.loader]
 
 

@@ -68,7 +68,9 @@ class Search:
 
     def plans(self, pressure: int = 0) -> Iterator[MatmulPlan]:
         """Yield the plans that fit the device, and leave each consumer thread `pressure` spare registers."""
-        clusters = CLUSTERS if self.loaders == {Loader.TMA} and self.device.max_cluster > 1 else CLUSTERS[:1]
+        # Groups of rows leave many blocks of a cluster without a tile, and measure up to 14% slower with clusters.
+        multicasts = self.loaders == {Loader.TMA} and self.device.max_cluster > 1 and not self.problem.ragged_rows
+        clusters = CLUSTERS if multicasts else CLUSTERS[:1]
         for (rows, consumers, ping_pong), columns in itertools.product(ARRANGEMENTS, self._widths):
             if (ping_pong and not self.is_hopper) or (consumers == 3 and columns * self.siblings > WIDEST_OF_THREE):
                 continue
