@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32)
@@ -471,7 +472,8 @@ def attend(o, q, k, v, grad):
 
 def attend_eagerly(*inputs):
     q, k, v, grad = (x.detach().requires_grad_() for x in inputs)
-    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.25)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION if q.itemsize == 2 else SDPBackend.MATH):
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.25)
     return out.detach(), *torch.autograd.grad(out, (q, k, v), grad)
 
 

@@ -9,6 +9,8 @@ from opinfo import operators_page, runner
 
 from fusile.aten.registry import RULES
 
+pytest.importorskip("expecttest", reason="PyTorch's OpInfo samples import it")
+
 # Where each family of rules and decompositions is at its most irregular. All of these must be generated.
 CHOSEN = """argmax diagonal_scatter div.floor_rounding linalg.vector_norm nn.functional.binary_cross_entropy_with_logits
     nn.functional.glu nn.functional.nll_loss nn.functional.softshrink polygamma.polygamma_n_1 unfold_copy"""

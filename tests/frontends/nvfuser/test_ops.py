@@ -28,7 +28,9 @@ def check(case, dtype, layout, static):
         assert {call.op for call in explanation.graphs[0].calls} <= case.calls
     if case.eager is None:
         return
-    narrow, wide = copies(arguments, torch.float32), copies(arguments, torch.float64)
+    # Definitions compute in fp32, but flash attention rounds its probabilities to 16 bits, and so must its peer.
+    narrow = copies(arguments, None if case.name == "sdpfa" else torch.float32)
+    wide = copies(arguments, torch.float64)
     eager, exact = [*many(case.eager(*narrow)), *narrow], [*many(case.eager(*wide)), *wide]
     for got, a, b in zip([*fd.execute(arguments), *arguments], eager, exact, strict=True):
         if isinstance(got, torch.Tensor):

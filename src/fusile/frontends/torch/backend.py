@@ -17,7 +17,7 @@ from fusile.frontends.torch.recordable import with_replays
 from fusile.frontends.torch.translate.graph import translate
 from fusile.frontends.torch.workarounds.dynamo_rewrites import rewrite_dynamo_graph
 from fusile.frontends.torch.workarounds.eager_strides import checked_strides
-from fusile.frontends.torch.workarounds.unsupported_patterns import find_unsupported_patterns
+from fusile.frontends.torch.workarounds.unsupported_patterns import find_unsupported_patterns, refuse_racing_updates
 from fusile.host.program import BoxedFunction
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion
@@ -75,6 +75,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         warn_of_untested_pytorch()
+        refuse_racing_updates(gm)
         return compile_or_run_in_eager(partial(compile_function, gm, example_inputs), gm, options)
 
     return fusile

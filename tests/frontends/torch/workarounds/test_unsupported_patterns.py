@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, Compilation, integers, normal
+from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -428,6 +429,14 @@ def test_a_list_op_whose_places_depend_on_each_other_runs_in_eager(name):
     with pytest.warns(UserWarning, match="one place writes what another place uses"):
         result = torch.compile(fn, backend="fusile")(*ours)
     torch.testing.assert_close((result, ours), (fn(*theirs), theirs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["repeated", "with numbers", "returned"])
+def test_two_updates_of_one_gpu_tensor_are_refused(name):
+    with contextlib.nullcontext() if DEVICE.type == "cuda" else FakeTensorMode():
+        a, b = (torch.empty(4, device="cuda") for _ in range(2))
+    with pytest.raises(Exception, match="the same tensor twice"):
+        torch.compile(DEPENDENT_PLACES[name], backend="fusile")(a, b)
 
 
 def test_a_list_op_on_parts_of_a_tensor_is_compiled_while_they_are_apart():

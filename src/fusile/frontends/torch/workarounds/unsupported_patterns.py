@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fusile.errors import FusileError
 from fusile.frontends.torch.workarounds.aliases import Aliases
 from fusile.frontends.torch.workarounds.dynamo_graph import (
     expands,
@@ -26,6 +27,7 @@ from fusile.torch_api import tracing
 from fusile.torch_api.read_only import ReadOnlyTensor, mark_read_only
 
 _DETACHES = {"detach", "_get_data_attr"}
+_UPDATES = "_foreach_add", "_foreach_sub", "_foreach_mul", "_foreach_div", "_foreach_lerp"
 
 Fault = tuple[Node, str]
 
@@ -75,6 +77,17 @@ def _unguarded_writes(aliases: Aliases, read_only_inputs: list[Node], results: l
     for y in results:
         if aliases.memory_of(y) & made:
             yield y, "returns a read-only tensor, such as the weight of an NVFP4 layer"
+
+
+def refuse_racing_updates(gm: GraphModule) -> None:
+    """Raise for `_foreach_add_([a, a], [g, h])` on a GPU, where eager runs both places at once and loses an update."""
+    for node in filter(is_list_op, gm.graph.nodes):
+        repeated = [target for target, count in Counter(targets_of(node)).items() if count > 1]
+        if name_of(node).startswith(_UPDATES) and any(tracing.example_of(target).is_cuda for target in repeated):
+            raise FusileError(
+                f"`{name_of(node)}` is given the same tensor twice to write. On a GPU the two updates race, in eager "
+                "too, and one is lost. List each tensor once, as `model.parameters()` does for tied weights."
+            )
 
 
 def _list_writes(aliases: Aliases, untracked: set[Node]) -> Iterator[Fault]:
