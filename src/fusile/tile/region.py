@@ -107,20 +107,15 @@ class Region:
         Ops of one fragment that have equally many reductions before them share a loop. The `late` tensors take no
         registers until the first loop that needs one: RoPE's tables are fetched after the head's norm.
         """
-        stage: dict[Tensor, int] = {}
-        keys: dict[Op, tuple[int, int, bool]] = {}
-        for op in ops:
-            before = max((stage.get(t, 0) for t in op.inputs), default=0)
-            stage.update(dict.fromkeys(op.outputs, before + isinstance(op, Reduce)))
-            fragment = self.layouts.of(op.domain)
-            keys[op] = before, -fragment.step, fragment.has_rows  # Smaller fragments feed larger ones.
         readers: dict[Tensor, list[Op]] = {}
         for op in ops:
             for t in op.inputs:
                 readers.setdefault(t, []).append(op)
-        for op in reversed(ops):  # A mere conversion of a late tensor waits for its first reader.
-            if isinstance(op, Elementwise) and op.inputs and set(op.inputs) <= set(late) and op.out not in wanted:
-                keys[op] = max(keys[op], min((keys[x] for x in readers.get(op.out, ())), default=keys[op]))
+        keys = self._loop_keys(ops)
+        for op in reversed(ops):  # What is computed from late tensors alone waits for its first reader.
+            is_late = isinstance(op, Elementwise) and op.inputs and set(op.inputs) <= set(late)
+            if is_late and op.out in readers and op.out not in wanted:
+                keys[op] = min(keys[reader] for reader in readers[op.out])
 
         # A store copies its value. If the value is computed into an array instead, it is rounded two at a time.
         kept = set(wanted)
@@ -146,6 +141,17 @@ class Region:
         slot = index("v", state[0].buffer.size)
         accesses = tuple(Access(held.buffer, slot) for held in state)
         self.t.emit(loop(slot, [Shuffle(op.combiner, accesses, stride, lanes)], UNROLL))
+
+    def _loop_keys(self, ops: Sequence[Op]) -> dict[Op, tuple[int, int, bool]]:
+        """Return a key for each op. Ops with equal keys share a loop, and the loops run in the order of their keys."""
+        reductions_before: dict[Tensor, int] = {}
+        keys = {}
+        for op in ops:
+            before = max((reductions_before.get(t, 0) for t in op.inputs), default=0)
+            reductions_before.update(dict.fromkeys(op.outputs, before + isinstance(op, Reduce)))
+            fragment = self.layouts.of(op.domain)
+            keys[op] = before, -fragment.step, fragment.has_rows  # Smaller fragments feed larger ones.
+        return keys
 
     def _loop(self, ops: Sequence[Op], lasting: Collection[Tensor], running: Mapping[Op, Sequence[Held]]) -> None:
         t, fragment = self.t, self.layouts.of(ops[0].domain)
