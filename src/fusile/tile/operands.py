@@ -17,7 +17,6 @@ LINE_BYTES = 128
 PANEL = 64  # An MN-major tile is made of panels of this many rows.
 PANEL_BYTES = PANEL * LINE_BYTES
 SWIZZLE_LINES = 8  # The swizzle's pattern repeats after this many lines, so a box starts at a multiple of them.
-LONGEST_BOX = 256
 PIECES = LINE_BYTES // VECTOR_BYTES
 
 

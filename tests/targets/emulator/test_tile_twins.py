@@ -204,7 +204,6 @@ def tma_kernel(rank):
     cluster_sync();
     if (warp == 0 && elect_one()) {{
       prefetch_tensor_map(map0);
-      tma_prefetch(map0, {corner(0)});
       mbarrier_expect(full, 2 * bytes);
       tma_load(memory, map0, full, {corner(0)});
       if (cluster_rank() == 1) tma_load_multicast(memory + 8192, map0, full, 3, {corner(1)});

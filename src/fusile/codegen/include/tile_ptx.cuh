@@ -171,7 +171,6 @@ template <bool Transposed> FUSILE_DEVICE void store_matrices(unsigned address, c
 // coordinates of the box's corner, innermost first.
 //   - tma_load fills what lies outside the tensor with zeros, and counts the whole box's bytes on `mbarrier`.
 //   - tma_load_multicast does that in each block whose rank's bit is set in `mask`, at the same two addresses.
-//   - tma_prefetch only brings the box to the L2 cache.
 //   - tma_store and tma_store_add leave out what lies outside the tensor. No coordinate may be negative.
 //
 // In each instruction %0 is the map, %1 to %3 are the shared address, the mbarrier and the mask, and the corner follows.
@@ -188,10 +187,6 @@ template <bool Transposed> FUSILE_DEVICE void store_matrices(unsigned address, c
     FUSILE_TMA_INSTRUCTION("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"       \
                            ".multicast::cluster [%1], [%0, " corner "], [%2], %3;",                                  \
                            to, mbarrier, mask, FUSILE_LIST operands);                                                \
-  }                                                                                                                  \
-  FUSILE_DEVICE void tma_prefetch(const TensorMap& map, FUSILE_LIST parameters) {                                    \
-    FUSILE_TMA_INSTRUCTION("cp.async.bulk.prefetch.tensor." rank ".L2.global [%0, " corner "];",                     \
-                           0, 0, 0, FUSILE_LIST operands);                                                           \
   }                                                                                                                  \
   FUSILE_DEVICE void tma_store(const TensorMap& map, unsigned from, FUSILE_LIST parameters) {                        \
     FUSILE_TMA_INSTRUCTION("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%0, " corner "], [%1];",    \

@@ -22,7 +22,6 @@ from fusile.tile.operands import LINE_BYTES, PANEL, SWIZZLE_LINES, Loader, Opera
 
 WIDEST = 256  # This is the most columns of one wgmma.
 WIDEST_OF_THREE = 192  # One wgmma must fit in the 128 registers with which the threads of three consumers start.
-WIDTHS = (32, 64, 96, 128, 160, 192, 224, 256)
 # Each has the rows of a tile, the consumers, and whether they take turns.
 ARRANGEMENTS = (128, 2, False), (256, 2, False), (192, 3, False), (64, 1, False), (128, 2, True), (64, 2, True)
 CLUSTERS = (1, 1), (2, 1), (1, 2)
@@ -171,8 +170,8 @@ class Search:
         operands = [b for each in self.problem.passes for b in each.b]
         in_panels = any(b.is_mn_major for each in self.problem.passes for b in each.b if len(each.b) > 1)
         unit = PANEL if in_panels else 1
-        wanted = sorted({*WIDTHS, *range(self._chunks[-1], WIDEST + 1, self._chunks[-1])})
-        found = [n for n in wanted if n * self.siblings <= WIDEST and n % self._chunks[-1] == 0 and n % unit == 0]
+        chunk = self._chunks[-1]
+        found = [n for n in range(chunk, WIDEST // self.siblings + 1, chunk) if n % unit == 0]
         # A panel of a tensor map must not straddle two of its dimensions.
         found = [
             n for n in found if n % PANEL == 0 or all(not b.is_mn_major or len(b.side.axes) == 1 for b in operands)
@@ -234,8 +233,11 @@ class Search:
             stages = min((self.device.shared_per_block - BARRIER_BYTES - staging) // stage, MOST_STAGES)
             if stages >= 2 and stages not in best:
                 best[stages] = replace(plan, stages=stages, load_depth=depth, store_slots=slots)
-        enough = [stages for stages in sorted(best) if stages >= 5][:1]
-        yield from (best[stages] for stages in [*enough, *[n for n in (4, 3) if n in best]][:2] or best)
+        # The shortest ring of five stages or more leaves the epilogue the most room. Two stages are a last resort.
+        deep = min((stages for stages in best if stages >= 5), default=None)
+        preferred = [stages for stages in (deep, 4, 3) if stages is not None and stages in best]
+        for stages in preferred[:2] or list(best):
+            yield best[stages]
 
     def _epilogue(self, plan: MatmulPlan) -> _Epilogue:
         key = plan.chunk, plan.splits > 1

@@ -60,7 +60,6 @@ void fusile_copy_async_arrive(unsigned mbarrier);
 void fusile_copy_async_commit();
 void fusile_copy_async_wait(int pending);
 void fusile_tma_load(unsigned to, const TensorMap* map, unsigned mbarrier, unsigned mask, const int* corner, int rank);
-void fusile_tma_prefetch(const TensorMap* map, const int* corner, int rank);
 void fusile_tma_store(const TensorMap* map, unsigned from, bool adds, const int* corner, int rank);
 void fusile_tma_commit();
 void fusile_tma_wait(int pending, bool for_writes);

@@ -66,11 +66,6 @@ FUSILE_DEVICE void tma_load_multicast(unsigned to, const TensorMap& map, unsigne
   fusile_tma_load(to, &map, mbarrier, mask, corner, sizeof...(C));
 }
 
-template <class... C> FUSILE_DEVICE void tma_prefetch(const TensorMap& map, C... c) {
-  const int corner[] = {int(c)...};
-  fusile_tma_prefetch(&map, corner, sizeof...(C));
-}
-
 template <class... C> FUSILE_DEVICE void tma_store(const TensorMap& map, unsigned from, C... c) {
   const int corner[] = {int(c)...};
   fusile_tma_store(&map, from, false, corner, sizeof...(C));

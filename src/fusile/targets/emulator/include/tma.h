@@ -75,8 +75,6 @@ void fusile_tma_load(unsigned to, const TensorMap* map, unsigned mbarrier, unsig
 }
 
 // A prefetch to L2 changes nothing that a kernel can see, and may come before wait_for_inputs().
-void fusile_tma_prefetch(const TensorMap* map, const int* corner, int rank) { check_corner(*map, corner, rank); }
-
 enum MapType { U32 = 2, I32 = 3, U64 = 4, F16 = 6, F32 = 7, BF16 = 9 };  // the driver's codes of the types that TMA can add
 
 // A store whose bytes have not reached global memory. They get there when its thread waits for that, or at the end.
