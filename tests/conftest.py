@@ -1,7 +1,9 @@
+import gc
 import os
 
 import pytest
 import torch
+import torch._dynamo.guards
 
 from fusile.runtime import variant
 
@@ -10,6 +12,11 @@ os.environ["FUSILE_STRICT"] = "1"
 if not torch.cuda.is_available():
     os.environ["FUSILE_TARGET"] = "emulator"
 torch.set_num_threads(1)
+
+# Tracing makes many objects that live until the test ends, and frequent collections would only walk them again.
+gc.set_threshold(20_000)
+# Dynamo flushes the CPU's caches after each compile, to log how long its guards take. That is a tenth of a small test.
+torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 
 
 def pytest_addoption(parser):
@@ -22,6 +29,13 @@ def pytest_runtest_setup(item):
         pytest.skip("slow without a GPU; --slow runs it")
     if item.get_closest_marker("download") and not item.config.getoption("download"):
         pytest.skip("downloads a model; --download runs it")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Hide the modules that are imported so far from the garbage collector, which takes 0.4 s to walk them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
