@@ -19,7 +19,7 @@ QUICK := \
 	schedule/id_model schedule/test_inlining.py schedulers/test_families.py \
 	schedulers/matmul/test_choice.py schedulers/matmul/test_sizes.py tile/test_planted_faults.py lower codegen \
 	host runtime/test_subprograms.py runtime/test_cuda_graphs.py distributed/test_streams.py \
-	targets/cuda targets/emulator/test_sanitizer.py nvfp4/test_conversion.py \
+	targets/cuda targets/emulator/test_sanitizer.py quantized/test_conversion.py \
 	end_to_end/test_types.py repository/test_docs.py test_options.py
 
 quick: .venv/.test-ready

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusile.frontends.torch.recordable import obstacle, signature
-from fusile.nvfp4.ops import grouped_matmul
+from fusile.quantized.ops import grouped_matmul
 
 aten = torch.ops.aten
 GPU = torch.device("meta")

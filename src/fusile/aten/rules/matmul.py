@@ -54,20 +54,20 @@ def _baddbmm(s: Site, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tens
 def _mm(s: Site, a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] is ONE:
         return _outer_product(s, a, b)
-    weights = _streamed(s, s.node.args[0], b)
+    weights = streamed(s, s.node.args[0], b)
     return multiply(s.b, a, weights) if weights else _padded_product(s, None, a, b, {})
 
 
 @rule("addmm")
 def _addmm(s: Site, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
-    if weights := not scales and _streamed(s, s.node.args[1], b):
+    if weights := not scales and streamed(s, s.node.args[1], b):
         return s.b.apply("add", s.fit(multiply(s.b, a, weights), s.shape), s.fit(bias, s.shape))
     return _padded_product(s, bias, a, b, scales)
 
 
 @rule("_int_mm")
 def _int_mm(s: Site, a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype != b.dtype or not (weights := _streamed(s, s.node.args[0], b)):
+    if a.dtype != b.dtype or not (weights := streamed(s, s.node.args[0], b)):
         raise Unsupported(reason=LIBRARY_OP)
     return multiply(s.b, a, weights)
 
@@ -163,7 +163,7 @@ def _grouped_mm(
 ) -> Tensor:
     if offs is None or bias is not None or len(a.shape) != 2:
         raise Unsupported(reason=LIBRARY_OP)
-    if weights := len(b.shape) == 3 and _streamed(s, s.node.args[0], b):
+    if weights := len(b.shape) == 3 and streamed(s, s.node.args[0], b):
         groups = groups_of(s, offs, a.shape[0])
         return groups.zero_the_rest(groups.multiply(a, weights, s.sizes.example))
     length = grouped_length(a.shape, b.shape)
@@ -207,7 +207,7 @@ def groups_of(s: Site, ends: Tensor, rows: Expr) -> Groups:
     return groups
 
 
-def _streamed(s: Site, tokens: Any, b: Tensor) -> Tensor | None:
+def streamed(s: Site, tokens: Any, b: Tensor) -> Tensor | None:
     """The second matrix as [..., N, K], if a generated kernel is the faster. A guard keeps the `tokens` few."""
     *groups, k, n = range(len(b.shape))
     if b.strides[k] is not ONE or not beats_library(s.b, b, s.sizes.example):

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from fusile.compose.block_scales import NVFP4_BLOCK
-from fusile.nvfp4 import checks
-from fusile.nvfp4.experts import Experts, Llama4Moe
-from fusile.nvfp4.functions import fitting_scale
-from fusile.nvfp4.modules import Conv1D, Linear
+from fusile.quantized import checks
+from fusile.quantized.experts import Experts, Llama4Moe
+from fusile.quantized.functions import fitting_scale
+from fusile.quantized.modules import Conv1D, Linear
 from fusile.torch_api.modules import has_call_hooks, has_state_hooks, take_over
 
 ROUTERS = ("gate", "router", "shared_expert_gate")  # they are small, and a changed choice changes much

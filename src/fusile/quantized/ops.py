@@ -13,7 +13,7 @@ from fusile.compose.block_scales import E4M3, FLOATS, LARGEST_E4M3, MXFP8_BLOCK,
 from fusile.compose.scale_layout import TILE_COLUMNS, TILE_ROWS, address
 from fusile.ir import e2m1
 from fusile.ir.expr import const, symbol
-from fusile.nvfp4 import checks
+from fusile.quantized import checks
 from fusile.torch_api.launching import assert_on_device
 
 _PIECE = 1 << 25  # the elements that are processed at a time; each needs about 20 bytes of temporaries

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fusile.compose.block_scales import LARGEST_E4M3, NVFP4_BLOCK
 from fusile.ir import e2m1
-from fusile.nvfp4 import checks, ops
+from fusile.quantized import checks, ops
 
 
 def fitting_scale(largest: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fusile.compose.block_scales import E4M3, NVFP4_BLOCK
 from fusile.compose.skinny_matmul import MOST_TOKENS
-from fusile.nvfp4 import checks, ops, stored
-from fusile.nvfp4.functions import dequantize, fitting_scale, quantize
+from fusile.quantized import checks, ops, stored
+from fusile.quantized.functions import dequantize, fitting_scale, quantize
 from fusile.torch_api.read_only import ReadOnlyTensor, mark_read_only
 
 
@@ -23,7 +23,7 @@ class _DequantizedWeight(ReadOnlyTensor):
 
 def _prepare_for_saving() -> None:
     """Teach transformers' `save_pretrained` about these layers, since any of them may be put into its models."""
-    from fusile.nvfp4.pretrained import wrap_save_pretrained  # that module imports this one
+    from fusile.quantized.pretrained import wrap_save_pretrained  # that module imports this one
 
     wrap_save_pretrained()
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusile.nvfp4 import stored
-from fusile.nvfp4.modules import GroupedLinear
+from fusile.quantized import stored
+from fusile.quantized.modules import GroupedLinear
 from fusile.torch_api.modules import without_parameters
 
 

@@ -16,9 +16,9 @@ from typing import Any
 from torch import nn
 
 from fusile.compose.block_scales import NVFP4_BLOCK
-from fusile.nvfp4 import checks, stored
-from fusile.nvfp4.experts import Experts, Llama4Moe
-from fusile.nvfp4.modules import Conv1D, Linear, QuantizedLayer
+from fusile.quantized import checks, stored
+from fusile.quantized.experts import Experts, Llama4Moe
+from fusile.quantized.modules import Conv1D, Linear, QuantizedLayer
 
 _FORMAT = "nvfp4-pack-quantized"
 _WEIGHTS = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False, "group_size": NVFP4_BLOCK}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusile.compose.block_scales import E4M3
-from fusile.nvfp4.functions import dequantize, quantize
+from fusile.quantized.functions import dequantize, quantize
 
 State = dict[str, Tensor]
 
