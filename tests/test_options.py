@@ -32,10 +32,23 @@ def test_the_environment_fills_in_what_the_options_leave_out(environment):
 
 @pytest.mark.parametrize(
     ("mode", "autotune", "cuda_graphs"),
-    [("default", False, False), ("reduce-overhead", False, True), ("max-autotune", True, False)],
+    [
+        ("default", False, False),
+        ("reduce-overhead", False, True),
+        ("max-autotune", True, True),
+        ("max-autotune-no-cudagraphs", True, False),
+    ],
 )
-def test_modes(environment, mode, autotune, cuda_graphs):
-    assert Options.parse(mode=mode) == Options(autotune=autotune, cuda_graphs=cuda_graphs)
+def test_a_mode_is_short_for_options(environment, mode, autotune, cuda_graphs):
+    wanted = Options(autotune=autotune, cuda_graphs=cuda_graphs)
+    assert Options.parse(mode=mode) == Options.parse({"autotune": autotune, "cuda_graphs": cuda_graphs}) == wanted
+
+
+def test_a_mode_or_a_check_overrides_the_variable_for_cuda_graphs(environment):
+    environment.setenv("FUSILE_CUDA_GRAPHS", "1")
+    assert Options.parse().cuda_graphs
+    assert not Options.parse(mode="max-autotune-no-cudagraphs").cuda_graphs
+    assert not Options.parse({"check": True}).cuda_graphs
 
 
 def test_an_empty_variable_is_unset(environment):

@@ -9,11 +9,18 @@ from typing import Any
 
 from fusile.ir.device import Device
 
-FLAGS = ("autotune", "batch_invariant", "check", "strict")
+FLAGS = ("autotune", "batch_invariant", "check", "cuda_graphs", "strict")
 MATMULS = ("auto", "generated", "library")
 TARGETS = ("cuda", "emulator")
 STAGES = ("aten", "fusion", "segments", "host", "python", "schedule", "kernel", "cuda")
-MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+# A mode is short for some options, because `torch.compile` does not take a mode and options together.
+MODES: dict[str | None, dict[str, bool]] = {
+    None: {},
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"autotune": True, "cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {"autotune": True, "cuda_graphs": False},
+}
 
 
 @dataclass(frozen=True)
@@ -36,21 +43,19 @@ class Options:
     @staticmethod
     def parse(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         """Build the options from `torch.compile`'s arguments. The environment fills in what those leave out."""
-        given = dict(given or {})
+        given = {**MODES[_check("mode", mode, tuple(MODES))], **(given or {})}
         if unknown := [key for key in given if key not in (*FLAGS, "matmul", "target")]:
             valid = ", ".join(map(repr, FLAGS))
             raise ValueError(
                 f"unknown Fusile option {unknown[0]!r}; the valid options are {valid}, 'matmul' and 'target'"
             )
-        _check("mode", mode, MODES)
         target = _choice("target", given, TARGETS)
         flags: dict[str, Any] = {name: _flag(name, given) for name in FLAGS}
         flags["matmul"] = _choice("matmul", given, MATMULS)
-        flags["autotune"] |= "autotune" in (mode or "")
+        flags["cuda_graphs"] &= not flags["check"]  # A check reads each kernel's results on the host.
         stages = [stage.strip() for stage in os.environ.get("FUSILE_DUMP", "").split(",") if stage.strip()]
         dump = frozenset(_check("a stage in FUSILE_DUMP", stage, STAGES) for stage in stages)
-        replays = mode == "reduce-overhead" and not flags["check"]  # a check reads each kernel's results on the host
-        return Options(target, dump=dump, cuda_graphs=replays, **flags)
+        return Options(target, dump=dump, **flags)
 
     def show(self, stage: str, value: object) -> None:
         """Print the IR of a stage, if the user asked for it."""

@@ -123,6 +123,14 @@ def test_the_mode_by_name_agrees_with_eager():
         torch.testing.assert_close(fast(x), fn(x))
 
 
+@pytest.mark.parametrize("given", [{"mode": "max-autotune"}, {"options": {"autotune": True, "cuda_graphs": True}}])
+def test_tuned_kernels_are_replayed(spy, given):
+    fast = torch.compile(lambda x: x + 1, backend="fusile", **given)
+    for x in normal(3, 64):
+        assert torch.equal(fast(x), x + 1)
+    assert spy.counts == (1, 2)
+
+
 def test_results_outlive_later_calls_of_any_graph(spy):
     functions = [lambda x: (x.sin() @ x).cos(), lambda x: (x @ x.cos()).tanh() + 1]
     fast = [compiled(fn) for fn in functions]

@@ -1,4 +1,4 @@
-"""Implements `mode="reduce-overhead"`, which records a program's launches as a CUDA graph and replays them.
+"""Implements the option `cuda_graphs`, which records a program's launches as a CUDA graph and replays them.
 
 Results are copied out of a recording's memory, so they are ordinary tensors that no later call overwrites.
 """

@@ -1,4 +1,4 @@
-"""Implements `mode="max-autotune"`, which times a few plans and remembers the fastest in the disk cache."""
+"""Implements the option `autotune`, which times a few plans and remembers the fastest in the disk cache."""
 
 import statistics
 import sys
