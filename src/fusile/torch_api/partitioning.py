@@ -34,6 +34,19 @@ def save_beside(node: Node, model: Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
+def never_save(node: Node) -> None:
+    """Have the backward pass compute `node` again, whatever its policy is or becomes.
+
+    This is not a policy itself, because PyTorch saves whatever one checkpoint hands to a later one, such as a mask that
+    all layers share. `patches/saved_randoms.py` turns it into one once PyTorch has done that.
+    """
+    node.meta["fusile_never_saved"] = True
+
+
+def is_never_saved(node: Node) -> bool:
+    return "fusile_never_saved" in node.meta
+
+
 @contextmanager
 def recomputing(joint: Graph, nodes: Iterable[Node]) -> Iterator[None]:
     """Treat those of `nodes` that have no policy as one more checkpoint, and restore every node's policy afterwards."""

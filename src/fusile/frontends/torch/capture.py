@@ -11,6 +11,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from fusile.frontends.reproducer import reported
+from fusile.frontends.torch.attention.saving import save_no_scores
 from fusile.frontends.torch.decompose.decompositions import decompositions
 from fusile.frontends.torch.fallback import compile_or_run_through_aten
 from fusile.frontends.torch.large_results import partition_without_large_results
@@ -95,6 +96,7 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
         _rewrite(graph, options)
         eliminate_common_subexpressions(graph)
         preserve_ties(graph)
+        save_no_scores(graph)
 
     @reported(options)
     def compile_graph(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:

@@ -6,6 +6,7 @@ for an op with its own generator, and keeps the graph out of CUDA graphs.
 
 For a generated op such as dropout, the random result is only the seed. For a library's op it is the op's output.
 The same hook saves every other value that is marked to be saved, such as one whose exact bits a comparison needs.
+It also has the backward pass recompute every value that is marked never to be saved, such as attention's scores.
 """
 
 import operator
@@ -36,6 +37,8 @@ def _choose_saved_values(original: Any, joint: Graph, nodes: Any, *args: Any, **
     backward = set(nodes.required_bw_nodes) - {joint.output_node()}
     unrepeatable: set[Node] = set()
     for node in joint.nodes:
+        if partitioning.is_never_saved(node):
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         is_forward = node not in backward and (partitioning.is_forward(node) or nodes.is_required_fw(node))
         is_part = node.target is operator.getitem and node.args[0] in unrepeatable
         if is_forward and (is_part or _is_unrepeatable(node)):
