@@ -31,7 +31,7 @@ def lines_not_printed(page, output):
 def test_the_examples_run(page, capsys):
     layer, x = torch.nn.LayerNorm(8, device=DEVICE), normal(4, 8)
     for code in blocks(page, "python"):
-        exec(code.replace("cuda", DEVICE.type), names := {"torch": torch, "model": layer, "x": x})
+        exec(code.replace('"cuda"', repr(DEVICE.type)), names := {"torch": torch, "model": layer, "x": x})
         torch.testing.assert_close(names["model"](x), layer(x))
     assert lines_not_printed(page, capsys.readouterr().out) == []
 
