@@ -309,7 +309,7 @@ case("add transposed", lambda o, x: o.add(x, o.permute(x, [1, 0])), lambda x: x 
 case("squeeze", lambda o, x: o.squeeze(x, [0, -1]), lambda x: x[0, :, 0], Data((1, 5, 1)))
 case("squeeze expanded", lambda o, x: o.squeeze(o.expand(x, [5, 4]), [1], True), lambda x: x[:, 0], Data((5, 1)))
 case("stride_order", lambda o, x: o.stride_order(x, [1, 0, 2]), torch.clone, CUBE)
-case("triu", lambda o, x: o.triu(x, 1), lambda x: x.triu(1), CUBE, dtypes=REALS)
+case("triu", lambda o, x: o.triu(x, 1), lambda x: x.triu(1), CUBE)
 case("slice", lambda o, x: o.slice(x, [1, 2], [4, 99], [1, 1]), lambda x: x[1:4, 2:], X)
 case(
     "slice to nothing",
@@ -498,6 +498,14 @@ def update_and_return(api, fd, x, y):
 OWN = Fixed(lambda dtype, _, device: WHOLE.make(dtype, "contiguous", device))
 case("aliased", update, lambda x, y: [x + 2 * y, x.copy_(2 * y)][0], OWN, WHOLE, dtypes=NUMBERS, whole=True)
 case("aliased and returned", update_and_return, lambda x, y: x.copy_(y), OWN, WHOLE, dtypes=NUMBERS, whole=True)
+case("argsort of no axes", lambda o, x: o.argsort(x, 0), lambda x: x.argsort(0), Data(()), dtypes=NUMBERS)
+case(
+    "pad by a float",
+    lambda o, x: o.pad(x, [o.ceil(o.mul(x.size(0), 0.5)), 1]),
+    lambda x: F.pad(x, [3, 1]),
+    X,
+    dtypes=FLOATS,
+)
 case("repeated", lambda o, x: [x, *[o.abs(x)] * 2], lambda x: [x, x.abs(), x.abs()], X, dtypes=NUMBERS)
 
 

@@ -332,6 +332,15 @@ def test_other_calls_that_cannot_run():
         (lambda o, x: o.where(x, x, x), "the condition must be Bool"),
         (lambda o, x: o.squeeze(x, [0]), "axis 0, to be squeezed, has the sizes 4 and 1"),
         (lambda o, x: o.pad(x, [-9, 0]), "an axis would have the size -3"),
+        (lambda o, x: o.pad(o.cast(x, DataType.Int), [1, 0], 1.5), "cannot hold a value of DataType.Double"),
+        (lambda o, x: o.pad(x, [1, 0], 1j), "cannot hold a value of DataType.ComplexDouble"),
+        (lambda o, x: o.pad(x, [1.5, 0]), "must be an integer, not a DataType.Double"),
+        (lambda o, x: o.pad(x, [o.div(1.0, 0.0), 0]), "must be finite, not inf"),
+        (lambda o, x: o.slice(x, [0, 3], [4, 1]), "axis 1 ends at 1, which is before its start at 3"),
+        (lambda o, x: o.iota(3, 1, 0), "the step must not be zero"),
+        (lambda o, x: o.iota(3, float("inf"), 1.0, DataType.Float), "must be finite"),
+        (lambda o, x: o.iota(3, 1j, 1.0, DataType.Float), "cannot have complex numbers"),
+        (lambda o, x: o.iota(o.add(1.0, 2.0)), "the length must be an integer"),
         (lambda o, x: o.select(x, 6, 1), "axis 1 has the size 6, and no 6"),
         (lambda o, x: o.matmul(x, x), "the axis that is summed over has the sizes 6 and 4"),
         (lambda o, x: o.add(x, define(lambda o, y: o.neg(y), MATRIX).fusion.inputs()[0]), "another definition"),
@@ -357,3 +366,48 @@ def test_an_infinity_in_any_place_makes_the_squared_deviations_nan(axis):
     with FusionDefinition() as fd:
         fd.add_output(fd.ops.welford(fd.from_pytorch(x), [axis])[1])
     assert fd.execute([x])[0].isnan().all()
+
+
+def test_an_input_may_have_the_values_that_are_refused_as_constants():
+    fd = define(lambda o, x, n: (o.slice(x, [3, 0], [n, 2]), o.iota(2, 5, n)), MATRIX, DataType.Int)
+    empty, repeated = fd.execute([normal(4, 2), 0])
+    assert (empty.shape, repeated.tolist()) == ((0, 2), [5, 5])
+
+
+def test_a_size_may_be_computed_through_floats():
+    def grow(o, x, factor):
+        width = o.ceil(o.mul(x.size(1), factor))
+        return o.pad(x, [width, 0]), o.full([o.mul(x.size(0), 0.5)], 1, DataType.Int)
+
+    fd = define(grow, MATRIX, DataType.Double)
+    for rows, columns, factor, width in (5, 3, 2.5, 8), (7, 4, 2.5, 10), (7, 4, 0.3, 2), (9, 6, -0.4, -2):
+        padded, ones = fd.execute([x := normal(rows, columns), factor])
+        assert torch.equal(padded, torch.nn.functional.pad(x, [width, 0])) and len(ones) == rows // 2
+
+
+def test_a_scalar_on_the_cpu_is_returned_as_it_is():
+    fd = define(lambda o, x, s: (s, o.mul(x, s)), MATRIX, {"shape": [], "is_cpu": True})
+    # The draft is translated for another device than the CPU, even where kernels run in the emulator.
+    assert [t.device.type for t in fd.fusion._record.draft.fusion().outputs] == ["cpu", "meta"]
+    same, product = fd.execute([x := normal(2, 3), s := torch.tensor(2.0)])
+    assert same.is_cpu and same.data_ptr() == s.data_ptr() and torch.equal(product, x * 2)
+
+
+def test_validate_allows_for_flipped_roundings_and_no_more():
+    """The reference flips one bf16 sum, in a row whose two sums then cancel."""
+
+    def difference(o, x):
+        sums = o.cast(o.sum(x, [2]), DataType.BFloat16)
+        return o.cast(o.sub(o.select(sums, 0, 1), o.select(sums, 1, 1)), DataType.BFloat16)
+
+    fd, x = define(difference, {"shape": [-1, 2, -1]}), normal(200, 2, 8)
+    x[7] = 25 + x[7] / 100  # Both sums round to 200, where the floats are 1 apart.
+    (result,) = fd.validate([x])
+
+    def off(rows, by):
+        return [result.index_add(0, torch.tensor(rows, device=DEVICE), result.new_full([len(rows)], by))]
+
+    fd.validate([x], off([7], 1))
+    for wrong in off([7], 4), off([8], 1), [result * 1.03]:
+        with pytest.raises(AssertionError, match="output 0"):
+            fd.validate([x], wrong)

@@ -276,3 +276,26 @@ def test_groups_with_a_gap_fail_an_assertion():
 def test_refusals(write, message):
     with pytest.raises(DefinitionError, match=message):
         run(write, normal(4, 24), *quantized(4, 64))
+
+
+@pytest.mark.parametrize("grouped", ["terms", "columns"])
+def test_scaled_groups_of_terms_and_of_columns(grouped):
+    m, k, n, bounds = 6, 32, 32, [0, 16, 16, 24]
+    by_terms = grouped == "terms"
+    a = torch.randint(-4, 5, (m, k) if by_terms else (3, m, k)).float()
+    b = torch.randint(-4, 5, (k, n)).float()
+    b[-1, -1] = torch.nan  # It lies past the last group.
+    of_rows, of_columns = (2.0 ** torch.randint(-2, 3, s) for s in ((3, m, 1), (3, 1, n) if by_terms else (1, n)))
+    wanted = torch.zeros((3, m, n) if by_terms else (m, n))
+    for g in range(3):
+        run = slice(bounds[g], bounds[g + 1])
+        if by_terms:
+            wanted[g] = a[:, run] @ b[run] * of_rows[g] * of_columns[g]
+        else:
+            wanted[:, run] = a[g] @ b[:, run] * of_rows[g] * of_columns[:, run]
+    fp8 = (t.to(torch.float8_e4m3fn) for t in (a, b))
+    inputs = [t.to(DEVICE) for t in (*fp8, torch.tensor(bounds[1:]).int(), of_rows, of_columns)]
+    with FusionDefinition() as fd:
+        fd.add_output(fd.ops.grouped_mm(*map(fd.from_pytorch, inputs), dtype=DataType.Float)[0])
+    (result,) = fd.execute(inputs)
+    assert result.is_contiguous() and torch.equal(result.cpu(), wanted)

@@ -39,6 +39,14 @@ def _iota(
     scalars = ctx.scalar(0 if start is None else start), ctx.scalar(1 if step is None else step)
     if is_integral(wanted) and not all(is_integral(x.dtype) for x in scalars):
         raise DefinitionError(f"the start and the step of a range of {dtype} must be integers")
+    if wanted.is_complex or any(x.dtype.is_complex for x in scalars):
+        raise DefinitionError("a range cannot have complex numbers")
+    if not is_integral(ctx.scalar(length).dtype):
+        raise DefinitionError(f"the length must be an integer, not a {DATA_TYPES[ctx.scalar(length).dtype]}")
+    if not all(math.isfinite(ctx.literal(x) or 0) for x in scalars):
+        raise DefinitionError("the start and the step must be finite")
+    if ctx.literal(scalars[1]) == 0:
+        raise DefinitionError("the step must not be zero")
     first, stride = (ctx.operand(x, wide) for x in scalars)
     t = ctx.b.iota(_extents(ctx, [length]), lambda i: i)
     if [x.form for x in scalars] != [0, 1]:

@@ -177,6 +177,9 @@ def _topk(ctx: OpContext, arg: Value, k: object, dim: int = -1, largest: bool = 
 
 @op("argsort")
 def _argsort(ctx: OpContext, arg: Value, dim: int, descending: bool = False, stable: bool = False) -> Any:
+    if not arg.rank:  # As in PyTorch, a tensor with no axes is sorted like a vector of one element.
+        axis_of(dim, 1)
+        return Value.of(ctx.b.full((), 0, torch.int64))
     options: dict[str, Any] = {"dim": axis_of(dim, arg.rank), "descending": bool(descending), "stable": bool(stable)}
     order = ctx.call(torch.argsort, [arg], ctx.b.tensor(arg.shape, torch.int64), **options)
     ctx.label(*["".join(replaced(letters(arg.rank), options["dim"], "."))] * 2)

@@ -206,6 +206,42 @@ def _grouped(
     return Value.of(groups.zero_the_rest(result.t))
 
 
+def _by_terms_or_columns(
+    ctx: OpContext, mat1: Value, mat2: Value, offsets: Value, scale1: Value, scale2: Value
+) -> tuple[Tensor, list[Operand]]:
+    """Return the sums of a grouped matmul whose `mat2` is one matrix, and the scales that they still need.
+
+    If `mat1` is [M, K], the groups are runs of K, and the result is [G, M, N]. If it is [G, M, K], they are runs of N,
+    and the result is [M, N]. Both forms take FP8 with fp32 scales.
+    """
+    b, i = ctx.b, Integers(ctx.b)
+    for side, matrix, scale in (1, mat1, scale1), (2, mat2, scale2):
+        demand(f"mat{side}", matrix, (E4M3, torch.float8_e5m2))
+        demand(f"scale{side}", scale, (_F32,))
+    ctx.extents.match(mat1.shape[-1], mat2.shape[0], "the axis that is summed over")
+    left, right = b.cast(bits(ctx, mat1), _BF16), b.cast(b.permute(bits(ctx, mat2), [1, 0]), _BF16)
+    groups = Groups.of(b, ctx.whole(offsets), mat2.shape[0 if mat1.rank == 2 else 1])
+
+    if mat1.rank == 3:  # Its transpose is the usual form, in which the groups are runs of rows.
+        ctx.extents.match(mat1.shape[0], offsets.shape[0], "the axis of the groups")
+        of_rows, of_columns = _for_rows(ctx, "scale1", scale1, left, 1), _for_rows(ctx, "scale2", scale2, right, 0)
+        sums = groups.multiply(right, left, partial(example, ctx))
+        for factor in groups.spread(of_rows) if of_rows.shape else of_rows, _as_column(ctx, of_columns):
+            assert isinstance(factor, Tensor)
+            sums = b.apply("mul", sums, ctx.fit(factor, sums.shape))
+        return b.apply("copy", b.permute(groups.zero_the_rest(sums), [1, 0])), []
+
+    # Each group sees both operands with zeros outside its run, so that a NaN in one run stays out of the others.
+    term = b.iota((ONE, ONE, mat2.shape[0]), lambda _, __, k: k)
+    starts, ends = (b.unsqueeze(t, [1, 2]) for t in (groups.starts, groups.ends))
+    inside = i("bitwise_and", i("le", starts, term), i("lt", term, ends))
+    left = ctx.fit(left, (left.shape[0], mat2.shape[0]))
+    left, right = (b.apply("where", inside, b.unsqueeze(t, [0]), constant(0, _BF16)) for t in (left, right))
+    of_rows, of_columns = _for_rows(ctx, "scale1", scale1, left, 1), _for_rows(ctx, "scale2", scale2, right, 0)
+    scales = [b.unsqueeze(t, [axis]) if t.shape else t for t, axis in ((of_rows, 2), (of_columns, 1))]
+    return multiply(b, left, right), [*scales]
+
+
 @op("grouped_mm")
 def _grouped_mm(
     ctx: OpContext,
@@ -227,8 +263,13 @@ def _grouped_mm(
         return library.grouped_mm(ctx, mat1, mat2, offsets)
     if not (scale1 and scale2):
         raise DefinitionError("a scaled matmul needs both scales")
-    _check_pair(ctx, mat1, mat2, 3, output_block_scale_size or output_gamma)
     group_count(ctx, offsets=offsets)
+    if mat1.rank in (2, 3) and mat2.rank == 2:
+        if any((alpha, bias, beta, output_block_scale_size, output_gamma)):
+            raise DefinitionError("alpha, a bias and a quantized result need a `mat2` with a matrix for each group")
+        sums, scales = _by_terms_or_columns(ctx, mat1, mat2, offsets, scale1, scale2)
+        return _finish(ctx, sums, scales, None, None, dtype), None, None
+    _check_pair(ctx, mat1, mat2, 3, output_block_scale_size or output_gamma)
     b, i, groups = ctx.b, Integers(ctx.b), Groups.of(ctx.b, ctx.whole(offsets), mat1.shape[0])
     room = i("bitwise_and", i("add", i("sub", groups.ends, groups.starts), TILE_ROWS - 1), -TILE_ROWS)
     through = room if room.shape[0] is ONE else b.scan(SUM, [room], [0], room.shape)[0]

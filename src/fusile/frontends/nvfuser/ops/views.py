@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from fusile.aten.registry import RULES
-from fusile.aten.rules import views  # noqa: F401
+import torch
+
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DATA_TYPES
+from fusile.frontends.nvfuser.ops.promotion import is_integral
 from fusile.frontends.nvfuser.record.declared import slowest_first
-from fusile.frontends.nvfuser.translate.context import OpContext, Scalar, Value, axes_of, axis_of, op
-from fusile.ir.expr import ONE, ZERO, Expr, ceil_div, product
+from fusile.frontends.nvfuser.translate.context import OPS, OpContext, Scalar, Value, axes_of, axis_of, op
+from fusile.ir.expr import ONE, ZERO, Expr, ceil_div, less, product
 from fusile.ir.ops import Shape, dense_strides, replaced
 
 
@@ -114,6 +115,10 @@ def _slice(
         raise DefinitionError(f"it needs a start, an end and a stride for each of the tensor's {arg.rank} axes")
     if any(ctx.extents.is_less(step, 1) for step in steps):
         raise DefinitionError("each stride must be positive")
+    for axis in range(arg.rank):
+        first, last = ctx.literal(start_indices[axis]), ctx.literal(end_indices[axis])
+        if first is not None and last is not None and last < first and (last < 0) == (first < 0):
+            raise DefinitionError(f"the slice of axis {axis} ends at {last}, which is before its start at {first}")
 
     def clamped(at: Expr, n: Expr, least: Expr) -> Expr:
         return -ctx.extents.least(-least, -ctx.extents.least(at + n if ctx.extents.is_less(at, 0) else at, n))
@@ -139,7 +144,10 @@ def _pad(ctx: OpContext, arg: Value, pad_widths: Sequence[object], value: object
     widths += [ZERO] * (2 * arg.rank - len(widths))
     before, after = tuple(widths[::2][::-1]), widths[1::2][::-1]
     shape = tuple(ctx.extents.extent(a + n + b) for a, n, b in zip(before, arg.shape, after, strict=True))
-    filling = ctx.operand(ctx.scalar(0 if value is None else value), arg.dtype, arg.rank)
+    scalar = ctx.scalar(0 if value is None else value)
+    if not is_integral(scalar.dtype) and not torch.can_cast(scalar.dtype, arg.dtype):
+        raise DefinitionError(f"a tensor of {DATA_TYPES[arg.dtype]} cannot hold a value of {DATA_TYPES[scalar.dtype]}")
+    filling = ctx.operand(scalar, arg.dtype, arg.rank)
     return Value(ctx.b.embed(ctx.whole(arg), filling, shape, before, [1] * arg.rank), shape, unpadded=arg)
 
 
@@ -167,6 +175,7 @@ def _cat(ctx: OpContext, tensors: Sequence[Value], dim: int = 0, manual_padding:
 def _triu(ctx: OpContext, arg: Value, diagonal: int = 0) -> Value:
     if arg.rank < 2:
         raise DefinitionError(f"it takes a tensor of two or more axes, not of {arg.rank}")
-    return Value.of(
-        RULES["aten.triu.default"].write(ctx.site(arg.dtype, arg.shape), ctx.whole(arg), ctx.size(diagonal))
-    )
+    first = ctx.size(diagonal)
+    kept = ctx.b.iota(arg.shape[-2:], lambda row, column: less(first, column - row + 1), torch.bool)
+    result: Value = OPS["where"](ctx, Value.of(kept), Value.of(ctx.whole(arg)), Scalar.of(0, arg.dtype))
+    return result

@@ -60,8 +60,8 @@ class DeclaredTensor:
         is_cpu: bool,
         stride_order: Sequence[int],
     ) -> DeclaredTensor:
-        if not all(isinstance(n, int) and n >= -1 for n in shape):
-            raise DefinitionError(f"each size of a tensor must be -1 or more, but the shape is {list(shape)}")
+        if not all(isinstance(n, int) and -1 <= n < 2**63 for n in shape):
+            raise DefinitionError(f"each size must be a 64-bit integer of -1 or more, but the shape is {list(shape)}")
         if is_cpu and shape:
             raise DefinitionError(f"a tensor on the CPU must have no axes, but the shape is {list(shape)}")
         order = slowest_first(stride_order, len(shape))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
@@ -131,13 +132,26 @@ class OpContext:
         self.keyed |= self.scalar(x).sources
         return default if (value := self.scalar(x).value) is None else value
 
+    def literal(self, x: object) -> Any:
+        """Return the value of a scalar that is fixed in the definition itself, and otherwise None.
+
+        nvFuser refuses some constants, such as a step of zero, which it accepts as the values of inputs. So this has an
+        answer only while the definition is recorded, since a translation for one call makes constants of inputs too.
+        """
+        return self.scalar(x).value if self.extents.hints is None else None
+
     def size(self, x: object) -> Expr:
+        """Convert an argument to a size or a position. A floating-point scalar, as from `ceil`, is truncated."""
         scalar, value = self.scalar(x), self.on_host(x)
-        if scalar.dtype.is_floating_point or scalar.dtype.is_complex:
+        if isinstance(x, float) or scalar.dtype.is_complex:
             raise DefinitionError(f"a size or a position must be an integer, not a {DATA_TYPES[scalar.dtype]}")
         if isinstance(scalar.form, Expr):
             return scalar.form
-        return symbol(self.b.name("n")) if value is None else const(value)
+        if value is None:
+            return symbol(self.b.name("n"))
+        if not math.isfinite(value):
+            raise DefinitionError(f"a size or a position must be finite, not {value}")
+        return const(int(value))
 
     def sizes(self, given: object) -> list[Expr]:
         if not isinstance(given, list | tuple):

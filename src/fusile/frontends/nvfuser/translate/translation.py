@@ -48,6 +48,7 @@ class Translation:
         self.helpers: dict[Tensor, Tensor | None] = {}  # see HandSchedule
         self.symbols: dict[Var, Fact] = {}
         self._arguments: list[Tensor | Opaque | Var | None] = []
+        self._on_cpu: list[tuple[Value, Tensor]] = []  # Each input on the CPU follows the upload that ops read.
         self._outputs: list[tuple[Value, int | None]] = []
 
     def take(self, step: DefinitionStep) -> Any:
@@ -116,7 +117,9 @@ class Translation:
         self._arguments.append(t := Tensor(repr(name), shape, declared.dtype, strides, device))
         self.ctx.in_memory.add(t)
         if device != self.ctx.b.device:
-            return self._uploaded(upload, t, declared.dtype)
+            uploaded = self._uploaded(upload, t, declared.dtype)
+            self._on_cpu.append((uploaded, t))
+            return uploaded
         extents = tuple(ONE if step is ZERO and n is not ZERO else n for n, step in zip(shape, strides, strict=True))
         if extents != shape and ZERO not in shape:
             t = self.ctx.as_view(self.ctx.b.view(t, extents, lambda *at: at), even_by_hand=True)
@@ -217,6 +220,9 @@ class Translation:
         def returned(value: Value) -> Tensor:
             if value.stored:
                 return value.stored
+            for uploaded, original in self._on_cpu:
+                if value is uploaded:
+                    return original
             for target, new in zip(targets, written, strict=True):
                 if isinstance(target, Tensor) and value.dtype == target.dtype and value in (Value.of(target), new):
                     return target
