@@ -1,7 +1,9 @@
 """What the tests share. They run on the GPU if there is one, and in the emulator otherwise."""
 
 from dataclasses import replace
+from itertools import product
 
+import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -29,6 +31,29 @@ TARGET = Gpu(0) if ON_GPU else Emulator()
 ARITHMETIC_ULPS = 256
 PEER_FACTOR = 4
 PEER_RANGE = 4
+
+
+def checkerboard(one_in=2, **axes):
+    """Parametrizes a test with every combination of the axes, and marks all but one in `one_in` of them as slow.
+
+    The others lie on diagonals, so that each value is still tried. For `dtype=[a, b], size=[1, 2, 3]`, they are
+    (a, 1), (a, 3) and (b, 2). A value may be a `pytest.param`, for its id or its marks.
+    """
+    cases = []
+    for combination in product(*map(enumerate, axes.values())):
+        chosen = [_as_param(value) for _, value in combination]
+        marks = [mark for param in chosen for mark in param.marks]
+        if sum(position for position, _ in combination) % one_in:
+            marks.append(pytest.mark.slow)
+        name = "-".join(param.id for param in chosen)
+        cases.append(pytest.param(*(param.values[0] for param in chosen), id=name, marks=marks))
+    return pytest.mark.parametrize(list(axes), cases)
+
+
+def _as_param(value):
+    if isinstance(value, type(pytest.param())):
+        return value
+    return pytest.param(value, id=getattr(value, "__name__", str(value)))
 
 
 class Sketch(Builder):

@@ -22,7 +22,7 @@ DEFINITIONS = """each_resharding_takes_its_collective tensors_move_between_meshe
     expanded_shards_may_differ devices_share_a_sum_and_its_result marks_that_cannot_hold_are_refused
     an_aliased_output_bumps_the_version_counter the_manual_is_right random_definitions"""
 TRAINING = "training_under_ddp training_under_fsdp training_with_tensor_parallelism"
-RANKS = [pytest.param(1, marks=pytest.mark.slow), 2, 4]
+RANKS = [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(4, marks=pytest.mark.slow)]
 
 
 def environment(**more):
@@ -40,6 +40,11 @@ def torchrun(ranks, *arguments):
 @pytest.mark.parametrize("ranks", RANKS)
 def test_definitions_match_one_process(ranks):
     torchrun(ranks, JOBS, *DEFINITIONS.split())
+
+
+def test_meshes_that_need_four_ranks():
+    """Two ranks cannot form a mesh with two real axes, or a smaller mesh of several ranks."""
+    torchrun(4, JOBS, "a_mesh_has_two_axes", "tensors_move_between_meshes", "products_overlap_with_collectives")
 
 
 @pytest.mark.parametrize("ranks", RANKS)

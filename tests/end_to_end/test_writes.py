@@ -5,7 +5,17 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU, Compilation, check_against_eager, compile_traced, integers, many, normal
+from support import (
+    DEVICE,
+    ON_GPU,
+    Compilation,
+    check_against_eager,
+    checkerboard,
+    compile_traced,
+    integers,
+    many,
+    normal,
+)
 
 from fusile.errors import LaunchError
 from fusile.ir.device import TINY
@@ -143,8 +153,10 @@ def returned(cache, k, at):
     return cache.index_copy_(2, at, k)
 
 
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("fn", [by_index, by_index_copy, by_slice, returned])
+@checkerboard(
+    fn=[by_index, by_index_copy, by_slice, returned],
+    dynamic=[pytest.param(False, id="static"), pytest.param(True, id="dynamic")],
+)
 def test_a_cache_is_never_copied(fn, dynamic):
     cache = integers(2, 3, 40, 16, dtype=torch.bfloat16)
     compiled = check(
@@ -236,11 +248,9 @@ def trained(optimizer, shapes, compiled=None, **options):
     return parameters
 
 
-@pytest.mark.parametrize("foreach", [True, False])
-@pytest.mark.parametrize(
-    ("optimizer", "options"), [(torch.optim.AdamW, {}), (torch.optim.SGD, {"momentum": 0.9, "weight_decay": 0.1})]
-)
-def test_an_optimizer_is_a_few_kernels(optimizer, options, foreach):
+@checkerboard(optimizer=[torch.optim.AdamW, torch.optim.SGD], foreach=[True, False])
+def test_an_optimizer_is_a_few_kernels(optimizer, foreach):
+    options = {"momentum": 0.9, "weight_decay": 0.1} if optimizer is torch.optim.SGD else {}
     shapes = [(33, 7), (5,), (4, 3, 2), (1500,), (64, 64), (2,), (5,), (130,)]
     compiled = Compilation(lambda: None)
     got, want = (trained(optimizer, shapes, how, foreach=foreach, **options) for how in (compiled, None))

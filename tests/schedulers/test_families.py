@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, Compilation, check_against_eager, normal
+from support import DEVICE, Compilation, check_against_eager, checkerboard, normal
 
 from fusile.ir.device import TINY
 
@@ -43,20 +43,16 @@ def trained(*shapes, dtype=BF16):
 
 
 ROWS = [(37, 2), (19, 24), (9, 77), (5, 256), (7, 1000), (3, 2051), (3, 4104), (2, 9000)]
+NORMALIZATIONS = {
+    "add_rms_norm": (add_rms_norm, lambda m, n: [(m, n), (m, n), (n,)]),
+    "layer_norm": (layer_norm, lambda m, n: [(m, n), (n,), (n,)]),
+    "softmax": (lambda x: x.softmax(-1), lambda m, n: [(m, n)]),
+}
 
 
-@pytest.mark.parametrize(("rows", "width"), ROWS)
-@pytest.mark.parametrize("dtype", [BF16, torch.float32])
-@pytest.mark.parametrize(
-    ("fn", "shapes"),
-    [
-        (add_rms_norm, lambda m, n: [(m, n), (m, n), (n,)]),
-        (layer_norm, lambda m, n: [(m, n), (n,), (n,)]),
-        (lambda x: x.softmax(-1), lambda m, n: [(m, n)]),
-    ],
-    ids=["add_rms_norm", "layer_norm", "softmax"],
-)
-def test_normalizations(fn, shapes, dtype, rows, width):
+@checkerboard(name=NORMALIZATIONS, dtype=[BF16, torch.float32], shape=ROWS)
+def test_normalizations(name, dtype, shape):
+    (fn, shapes), (rows, width) = NORMALIZATIONS[name], shape
     compiled = Compilation(fn, TINY)
     args = trained(*shapes(rows, width), dtype=dtype)
     if width == 2:  # two values normalize to -1 and 1, with a gradient of mere noise, unless they are near epsilon
@@ -66,8 +62,10 @@ def test_normalizations(fn, shapes, dtype, rows, width):
     assert not compiled.calls
 
 
-@pytest.mark.parametrize("shape", [(3, 5, 7), (130, 6, 16), (2, 900, 3), (4, 33, 264)])
-@pytest.mark.parametrize("axes", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)])
+@checkerboard(
+    shape=[(3, 5, 7), (130, 6, 16), (2, 900, 3), (4, 33, 264)],
+    axes=[(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)],
+)
 def test_reductions_over_any_axes(shape, axes):
     def fn(x, y):
         return (x * y).sum(axes), x.amax(axes), *torch.var_mean(x, axes), x + y
@@ -119,8 +117,7 @@ PIECES = {
 }
 
 
-@pytest.mark.parametrize("device", [TINY, None], ids=["tiny", "real"])
-@pytest.mark.parametrize("name", PIECES)
+@checkerboard(name=PIECES, device=[pytest.param(TINY, id="tiny"), pytest.param(None, id="real")])
 def test_pieces_of_models(name, device):
     fn, make = PIECES[name]
     compiled = Compilation(fn, device)

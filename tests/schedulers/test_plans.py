@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from schedulers.pinning import choose_plans
 from schedulers.planted import lose_the_last_element
-from support import DEVICE, Compilation, check_against_eager, normal
+from support import DEVICE, Compilation, check_against_eager, checkerboard, normal
 
 from fusile.ir.device import A100, B200, H100, TINY
 from fusile.schedulers.row.plan import RowPlan
@@ -224,8 +224,7 @@ def test_a_variant_fails_if_it_loses_its_last_element(name, is_hit, expected, mo
     assert not unseen(expected, seen)
 
 
-@pytest.mark.parametrize("device", [A100, H100, B200], ids=lambda device: device.arch)
-@pytest.mark.parametrize("name", PROGRAMS)
+@checkerboard(3, name=PROGRAMS, device=[pytest.param(device, id=device.arch) for device in (A100, H100, B200)])
 def test_kernels_compile_with_nvrtc(name, device):
     fn, make, _ = PROGRAMS[name]
     if DEVICE.type == "cuda" and device.capability >= (9, 0) > torch.cuda.get_device_capability():

@@ -61,7 +61,7 @@ def test_reversing_many_dynamic_axes():
     assert not compiled.calls
 
 
-@pytest.mark.parametrize("width", [8, 7])
+@pytest.mark.parametrize("width", [pytest.param(8, marks=pytest.mark.slow), 7])
 def test_the_steps_of_an_unrolled_loop_share_their_kernels(width):
     def rnn(steps, weight, state):
         states = []

@@ -42,7 +42,7 @@ def test_fault_case(name):
     torch.testing.assert_close((got, args), (want, eager_args), equal_nan=True)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "qwen3"])
+@pytest.mark.parametrize("name", ["gpt2", pytest.param("llama", marks=pytest.mark.slow), "qwen3"])
 def test_tiny_model(name):
     def step(run):
         model.zero_grad()

@@ -16,6 +16,7 @@ from schedulers.matmul.harness import (
     needs_hopper,
     small,
 )
+from support import checkerboard
 
 from fusile.schedulers.matmul.plan import MatmulPlan
 
@@ -71,8 +72,7 @@ def operands(layout, m=M, n=N, k=K, dtype=torch.bfloat16, **placement):
     ]
 
 
-@pytest.mark.parametrize("device", BOTH_PATHS)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@checkerboard(layout=LAYOUTS, device=BOTH_PATHS)
 def test_every_variant_of_a_bare_matmul_is_exact(layout, device):
     plans = check_variants(torch.mm, lambda: operands(layout, gap=8), device)
     assert len(set(map(arrangement, plans))) >= 3
@@ -108,8 +108,7 @@ def test_every_way_to_stage_an_epilogue_is_exact():
     assert len({plan.store_slots for plan in plans}) >= 2
 
 
-@pytest.mark.parametrize("device", BOTH_PATHS)
-@pytest.mark.parametrize("axis", [0, 1])
+@checkerboard(axis=[0, 1], device=BOTH_PATHS)
 def test_partial_sums_leave_out_what_lies_past_the_edge(axis, device):
     """The epilogue also has a staged load, and no staged store whose fence it could share."""
 
