@@ -10,7 +10,8 @@ from typing import Any
 from fusile.ir.device import Device
 
 FLAGS = ("autotune", "batch_invariant", "check", "cuda_graphs", "strict")
-MATMULS = ("auto", "generated", "library")
+KERNEL_CHOICES = ("attention", "matmul")  # These options choose between a generated kernel and the library's.
+SOURCES = ("auto", "generated", "library")
 TARGETS = ("cuda", "emulator")
 STAGES = ("aten", "fusion", "segments", "host", "python", "schedule", "kernel", "cuda")
 # A mode is short for some options, because `torch.compile` does not take a mode and options together.
@@ -30,6 +31,7 @@ class Options:
     check: bool = False
     batch_invariant: bool = False
     matmul: str = "auto"
+    attention: str = "auto"
     dump: frozenset[str] = frozenset()
     autotune: bool = False
     cuda_graphs: bool = False
@@ -44,14 +46,12 @@ class Options:
     def parse(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
         """Build the options from `torch.compile`'s arguments. The environment fills in what those leave out."""
         given = {**MODES[_check("mode", mode, tuple(MODES))], **(given or {})}
-        if unknown := [key for key in given if key not in (*FLAGS, "matmul", "target")]:
-            valid = ", ".join(map(repr, FLAGS))
-            raise ValueError(
-                f"unknown Fusile option {unknown[0]!r}; the valid options are {valid}, 'matmul' and 'target'"
-            )
+        if unknown := [key for key in given if key not in (*FLAGS, *KERNEL_CHOICES, "target")]:
+            valid = ", ".join(map(repr, (*FLAGS, *KERNEL_CHOICES)))
+            raise ValueError(f"unknown Fusile option {unknown[0]!r}; the valid options are {valid} and 'target'")
         target = _choice("target", given, TARGETS)
         flags: dict[str, Any] = {name: _flag(name, given) for name in FLAGS}
-        flags["matmul"] = _choice("matmul", given, MATMULS)
+        flags |= {name: _choice(name, given, SOURCES) for name in KERNEL_CHOICES}
         flags["cuda_graphs"] &= not flags["check"]  # A check reads each kernel's results on the host.
         stages = [stage.strip() for stage in os.environ.get("FUSILE_DUMP", "").split(",") if stage.strip()]
         dump = frozenset(_check("a stage in FUSILE_DUMP", stage, STAGES) for stage in stages)

@@ -24,7 +24,7 @@ from fusile.host.passes import build_program
 from fusile.host.program import BoxedFunction, LaunchKernel, Program, walk
 from fusile.host.subprograms import inline_subprograms
 from fusile.ir.concurrent import Loop
-from fusile.ir.device import H100
+from fusile.ir.device import H100, Device
 from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Tensor
@@ -108,7 +108,7 @@ def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segm
     if options.strict:
         fusion.verify()
     generated = (op.out.device for op in fusion.ops if not isinstance(op, Call))
-    device = options.device or _target(next(generated, torch.device("cpu")), options).device
+    device = planned_device(next(generated, torch.device("cpu")), options)
     if not options.autotune or options.matmul != "auto":
         return cut(fusion, hints, device, options)
 
@@ -167,6 +167,11 @@ def _compile_kernels(
 
 def _context(segment: Segment, options: Options) -> Context:
     return Context(_target(segment.outputs[0].device, options), options, _pool(os.getpid()))
+
+
+def planned_device(device: torch.device, options: Options) -> Device:
+    """Return the description of the GPU for which kernels on tensors of this device are planned."""
+    return options.device or _target(device, options).device
 
 
 def _target(device: torch.device, options: Options) -> Target:

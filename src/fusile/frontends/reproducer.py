@@ -55,7 +55,7 @@ def save(script: Callable[[], str], inputs: object = None) -> str:
 def environment_text(options: Options) -> list[str]:
     """Return the lines of Python that set these options, and strict mode, through the environment."""
     flags = {f"FUSILE_{name.upper()}": str(int(name == "strict" or getattr(options, name))) for name in FLAGS}
-    choices = {"FUSILE_TARGET": options.target, "FUSILE_MATMUL": options.matmul}
+    choices = {"FUSILE_TARGET": options.target, "FUSILE_MATMUL": options.matmul, "FUSILE_ATTENTION": options.attention}
     return ["import os", f"os.environ.update({flags | choices})"]
 
 

@@ -36,6 +36,7 @@ from fusile.aten.rules import (  # noqa: F401
     writes,
 )
 from fusile.aten.sizes import Sizes
+from fusile.frontends.torch.attention.choice import reason_for_library_call
 from fusile.frontends.torch.origins import origin_of
 from fusile.frontends.torch.passes import randoms  # noqa: F401
 from fusile.frontends.torch.translate.runtime_values import UNKNOWN, layout, receive, wanted
@@ -158,7 +159,7 @@ class _Translator:
                 del self.b.ops[start:]
                 self.shared, self.uploads = {}, {}
         elif name not in RULES and reason != support.ON_THE_CPU:
-            reason = support.kind_of_call(node.target)
+            reason = reason_for_library_call(node, self.options) or support.kind_of_call(node.target)
         assert reason is not None
         return self._call(node.target, args, kwargs, wanted(node), reason)
 

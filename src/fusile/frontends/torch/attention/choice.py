@@ -1,0 +1,80 @@
+"""Decides whether an attention is generated or left to the library, and words the reason for leaving it."""
+
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fusile.aten import support
+from fusile.aten.graphs import traced
+from fusile.ir.dtypes import short_name
+from fusile.options import Options
+from fusile.pipeline import planned_device
+from fusile.torch_api import tracing
+
+MAX_HEAD_SIZE = 256
+HEAD_SIZE_STEP = 8  # A row of a head is loaded in pieces of 16 bytes.
+MIN_QUERIES = 16  # The tensor cores take this many rows at a time, and the kernels do not split the keys among blocks.
+
+
+class Form(Enum):
+    """A `Form` says how the user wrote an attention."""
+
+    PLAIN = auto()  # This is `scaled_dot_product_attention` with no mask, or with `is_causal`.
+    MASKED = auto()  # This is the same function with a tensor for a mask or a bias.
+    FLEX = auto()
+    WRITTEN_OUT = auto()
+
+
+def why_not_generated(q: Tensor, k: Tensor, v: Tensor, form: Form, options: Options) -> str | None:
+    """Return why the attention of these traced tensors is not generated, or None if it is.
+
+    The last two axes of each tensor are its length and its head size. A dynamic length counts as its example, since the
+    kernels are right for every length. They are built for one head size, so an answer of None makes that size static.
+    """
+    reason = _obstacle(q, k, v, options) or _preference(q, form, options)
+    if reason is None:
+        for x in (q, k, v):
+            int(x.shape[-1])  # This adds the guard.
+    return reason
+
+
+def reason_for_library_call(node: Node, options: Options) -> str | None:
+    """Return what `explain` says of a call of the library's attention or its gradient, and None for any other node."""
+    if not (tracing.aten_name(node.target) or "").startswith("aten._scaled_dot_product_"):
+        return None
+    given = tracing.named_arguments(node)
+    q, k, v = (traced(given[name]) for name in ("query", "key", "value"))
+    form = Form.PLAIN if given.get("attn_bias", given.get("attn_mask")) is None else Form.MASKED
+    reason = _obstacle(q, k, v, options) or _preference(q, form, options)
+    return reason and f"{support.LIBRARY_OP}: {reason}"
+
+
+def _obstacle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
+    """Return why no generated kernel can compute this attention."""
+    if problem := support.obstacle([q, k, v], options):
+        return problem
+    if not q.dtype == k.dtype == v.dtype:
+        return "the queries, the keys and the values differ in type"
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        return f"generated attention takes bf16 and fp16, and this is {short_name(q.dtype)}"
+    for size in (tracing.example_size(x.shape[-1]) for x in (q, v)):
+        if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
+            return f"the head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
+    if planned_device(q.device, options).capability < (8, 0):
+        return "generated attention needs the tensor cores of sm_80 or later"
+    return None
+
+
+def _preference(q: Tensor, form: Form, options: Options) -> str | None:
+    """Return why the library is preferred for an attention that could be generated."""
+    if options.attention != "auto":
+        return 'the option "attention" is "library"' if options.attention == "library" else None
+    if not planned_device(q.device, options).has_wgmma:
+        return 'generated attention has been timed only on Hopper, and needs the option "attention" elsewhere'
+    if tracing.example_size(q.shape[-2]) < MIN_QUERIES:
+        return f"there are fewer than {MIN_QUERIES} queries"
+    if form is Form.PLAIN:
+        return "the library is as fast where no tensor is the mask"
+    return None

@@ -1,0 +1,42 @@
+"""Which attention is generated, and what `explain` says of the rest."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, Compilation, normal
+
+from fusile.frontends.torch.attention.choice import Form, why_not_generated
+from fusile.ir.device import A100, H100
+from fusile.ir.ops import Call
+from fusile.options import Options
+
+
+@pytest.mark.parametrize(
+    ("option", "device", "form", "queries", "size", "dtype", "reason"),
+    [
+        ("auto", H100, Form.MASKED, 16, 64, torch.bfloat16, None),
+        ("auto", H100, Form.FLEX, 16, 80, torch.float16, None),
+        ("auto", H100, Form.MASKED, 15, 64, torch.bfloat16, "fewer than 16 queries"),
+        ("auto", A100, Form.MASKED, 16, 64, torch.bfloat16, "only on Hopper"),
+        ("generated", A100, Form.PLAIN, 1, 256, torch.bfloat16, None),
+        ("generated", H100, Form.MASKED, 16, 64, torch.float32, "bf16 and fp16"),
+        ("generated", H100, Form.MASKED, 16, 20, torch.bfloat16, "head size 20"),
+        ("generated", H100, Form.MASKED, 16, 264, torch.bfloat16, "head size 264"),
+        ("library", H100, Form.WRITTEN_OUT, 16, 64, torch.bfloat16, 'is "library"'),
+    ],
+)
+def test_the_choice(option, device, form, queries, size, dtype, reason):
+    options = replace(Options.parse({"attention": option}), device=device)
+    q = torch.empty(1, 2, queries, size, dtype=dtype, device=DEVICE)
+    found = why_not_generated(q, q, q, form, options)
+    assert found is None if reason is None else reason in found
+
+
+def test_the_calls_of_the_library_say_why_they_are_not_generated(monkeypatch):
+    monkeypatch.setenv("FUSILE_ATTENTION", "library")
+    compiled = Compilation(lambda q: F.scaled_dot_product_attention(q, q, q))
+    compiled(normal(1, 2, 16, 16, dtype=torch.bfloat16).requires_grad_())
+    reasons = [call.reason for call in compiled._nodes(Call) if "attention" in call.name]
+    assert reasons == ['library op: the option "attention" is "library"'] * 2
