@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusile.codegen.printer import print_kernel
+from fusile.frontends.torch import standalone
 from fusile.frontends.torch.backend import make_backend
 from fusile.frontends.torch.translate.graph import translate
 from fusile.host.program import Allocate, LaunchKernel
@@ -26,6 +27,10 @@ from fusile.targets.emulator.target import Emulator
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 TARGET = Gpu(0) if ON_GPU else Emulator()
+
+# Tests compare kernels with eager, so an uncompiled quantized layer must not run kernels too, as it would on a GPU.
+# The fixture `programs` of tests/quantized turns them back on.
+HAS_KERNELS, standalone.has_kernels = standalone.has_kernels, lambda _: False
 
 # The terms of `allowed_errors`.
 ARITHMETIC_ULPS = 256

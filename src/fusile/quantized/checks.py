@@ -1,4 +1,4 @@
-"""Checks the arguments of the NVFP4 ops. The same checks run in eager and during tracing."""
+"""Checks the arguments of the quantized layers and their ops. The same checks run in eager and during tracing."""
 
 import torch
 from torch import Tensor
@@ -51,9 +51,8 @@ def offsets(name: str, t: Tensor, like: Tensor, groups: int | None = None) -> No
     )
 
 
-def tokens(x: Tensor, values: Tensor) -> None:
+def tokens(x: Tensor, values: Tensor, width: int) -> None:
     typed("the input", x, FLOATS, values)
-    width = 2 * values.shape[-1]
     require(
         x.dim() and x.shape[-1] == width, f"the input must have {width} features, but has the shape {list(x.shape)}"
     )

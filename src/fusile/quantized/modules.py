@@ -1,22 +1,22 @@
-"""Defines linear layers whose weights are stored as NVFP4."""
+"""Defines linear layers whose weights stay quantized, in any of the formats of formats.py."""
 
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusile.compose.block_scales import E4M3, NVFP4_BLOCK
-from fusile.compose.skinny_matmul import MOST_TOKENS
+from fusile.compose.block_scales import E4M3, FLOATS, NVFP4_BLOCK
 from fusile.quantized import checks, ops, stored
-from fusile.quantized.functions import dequantize, fitting_scale, quantize
+from fusile.quantized.formats import GLOBAL_SCALE, ORDER, PACKED, SCALE, Weights
+from fusile.quantized.functions import fitting_scale, quantize
+from fusile.quantized.matmul import multiply
 from fusile.torch_api.read_only import ReadOnlyTensor, mark_read_only
 
 
 class _DequantizedWeight(ReadOnlyTensor):
     refusal = (
-        "the weight of an NVFP4 layer is a dequantized copy, so a write to it would be lost; "
+        "the weight of a quantized layer is a dequantized copy, so a write to it would be lost; "
         "make a new layer with from_weight, or work on weight.clone()"
     )
 
@@ -28,30 +28,52 @@ def _prepare_for_saving() -> None:
     wrap_save_pretrained()
 
 
+def _zeros(
+    shape: tuple[int, ...], bias: bool, device: torch.device | str | None, dtype: torch.dtype | None
+) -> tuple[Weights, nn.Parameter | None]:
+    """Return the NVFP4 weights and the bias of an empty layer."""
+    *rows, width = shape
+    checks.require(
+        min(shape) > 0 and width % NVFP4_BLOCK == 0,
+        f"NVFP4 weights need input features that are a multiple of {NVFP4_BLOCK}, and no size of 0: {list(shape)}",
+    )
+    tensors = {
+        PACKED: torch.zeros(*rows, width // 2, dtype=torch.uint8, device=device),
+        SCALE: torch.zeros(*rows, width // NVFP4_BLOCK, dtype=E4M3, device=device),
+        GLOBAL_SCALE: torch.ones(rows[:-1] or [1], dtype=torch.float32, device=device),
+    }
+    return Weights("nvfp4", tensors), nn.Parameter(torch.zeros(rows, dtype=dtype, device=device)) if bias else None
+
+
 class QuantizedLayer(nn.Module):
     """This base class holds the quantized weights, and keeps them from being changed by accident."""
 
     weight_packed: Tensor
     weight_scale: Tensor
     weight_global_scale: Tensor
+    stored_as: Any = None  # If `from_pretrained` made the layer, this says how its checkpoint stores it.
 
-    def __init__(
-        self, shape: tuple[int, ...], bias: bool, device: torch.device | str | None, dtype: torch.dtype | None
-    ) -> None:
-        super().__init__()
-        *rows, width = shape
-        checks.require(
-            min(shape) > 0 and width % NVFP4_BLOCK == 0,
-            f"NVFP4 weights need input features that are a multiple of {NVFP4_BLOCK}, and no size of 0: {list(shape)}",
-        )
-        self.out_features, self.in_features = shape[-2:]
-        self.register_buffer("weight_packed", torch.zeros(*rows, width // 2, dtype=torch.uint8, device=device))
-        self.register_buffer("weight_scale", torch.zeros(*rows, width // NVFP4_BLOCK, dtype=E4M3, device=device))
-        self.register_buffer("weight_global_scale", torch.ones(rows[:-1] or [1], dtype=torch.float32, device=device))
+    def __init__(self, weights: Weights, bias: nn.Parameter | None, dtype: torch.dtype | None) -> None:
+        nn.Module.__init__(self)  # The next base class may be `nn.Linear`, which would allocate a weight.
+        self.format, self.tensor_names = weights.format, tuple(weights.tensors)
+        self.out_features, self.in_features = weights.shape[-2:]
+        for name, tensor in weights.tensors.items():
+            self.register_buffer(name, tensor)
         self.weight_dtype = dtype or torch.get_default_dtype()  # the type of the dequantized weights
-        self.bias = nn.Parameter(torch.zeros(rows, dtype=dtype, device=device)) if bias else None
+        self.bias = bias  # type: ignore[assignment]
         self.register_load_state_dict_pre_hook(type(self)._before_loading)  # type: ignore[no-untyped-call]
         _prepare_for_saving()
+
+    @classmethod
+    def _holding(cls, weights: Weights, bias: nn.Parameter | None, dtype: torch.dtype) -> Self:
+        """Make a layer around weights of any format. The public constructors make NVFP4 ones."""
+        layer = cls.__new__(cls)
+        QuantizedLayer.__init__(layer, weights, bias, dtype)
+        return layer
+
+    @property
+    def packed(self) -> Weights:
+        return Weights(self.format, {name: getattr(self, name) for name in self.tensor_names})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -59,12 +81,12 @@ class QuantizedLayer(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            raise RuntimeError("the weight of an NVFP4 layer cannot be assigned; make a new layer with from_weight")
+            raise RuntimeError("the weight of a quantized layer cannot be assigned; make a new layer with from_weight")
         super().__setattr__(name, value)
 
     def _before_loading(self, state: stored.State, prefix: str, *_: object) -> None:
         stored.refuse_unquantized(state, f"{prefix}weight")
-        stored.restore_types(state, prefix)
+        stored.restore_types(state, prefix, {name: t.dtype for name, t in self.packed.tensors.items()})
 
     def _fill(self, weight: Tensor, bias: Tensor | None, global_scale: Tensor | float | None = None) -> Self:
         """Quantize `weight` into this layer. It takes one matrix at a time, to bound the temporary memory."""
@@ -85,19 +107,16 @@ class QuantizedLayer(nn.Module):
     def weight(self) -> Tensor:
         """Return the dequantized weights, as a new tensor that is read-only."""
         if torch.compiler.is_compiling():
-            return mark_read_only(self._dequantized(self.weight_dtype))
+            return mark_read_only(self.packed.dequantized(self.weight_dtype))
         with torch.inference_mode(False):  # tensors made in that mode lack the version counter that shows a write
-            return self._dequantized(self.weight_dtype).as_subclass(_DequantizedWeight)
-
-    def _dequantized(self, dtype: torch.dtype) -> Tensor:
-        return dequantize(self.weight_packed, self.weight_scale, self.weight_global_scale, dtype)
+            return self.packed.dequantized(self.weight_dtype).as_subclass(_DequantizedWeight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep `to(dtype)` and `type(dtype)` from converting the buffers, whose types the format fixes.
 
         They still move.
         """
-        kept = [getattr(self, name) for name in stored.TYPES]
+        kept = list(self.packed.tensors.values())
 
         def keeping_types(t: Tensor) -> Tensor:
             if any(t is buffer for buffer in kept) and (sample := fn(t.new_empty(0))).dtype != t.dtype:
@@ -109,26 +128,29 @@ class QuantizedLayer(nn.Module):
         return self
 
     def _as_input(self, x: Tensor) -> Tensor:
-        checks.tokens(x, self.weight_packed)
+        checks.tokens(x, self.weight_packed, self.in_features)
         kind = x.device.type
         return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
-    def _is_skinny(self, x: Tensor, groups: int) -> bool:
-        """Return whether there are few enough rows for the skinny matmul, which reads the packed weights directly."""
-        return x.itemsize == 2 and x.shape[0] <= MOST_TOKENS * groups
-
-    def _skinny_linear(self, x: Tensor, ends: Tensor | None) -> Tensor:
-        result: Tensor = ops.linear_nvfp4(
-            x, self.weight_packed, self.weight_scale, self.weight_global_scale, self.bias, ends
-        )
-        return result
+    def _multiply(self, x: Tensor, ends: Tensor | None) -> Tensor:
+        weights = self.packed
+        if ORDER in weights.tensors:
+            order = weights.tensors[ORDER]
+            x = x[:, order] if ends is None else x.gather(1, ops.for_each_row(order, ends, x.shape[0]))
+        if self.bias is not None:
+            checks.typed("the bias", self.bias, FLOATS, x)
+        return multiply(x, weights.operands, self.format, self.bias, ends)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, format={self.format}"
 
 
-class Linear(QuantizedLayer):
-    """This is `nn.Linear` with NVFP4 weights. They start as zeros, for `load_state_dict` to fill."""
+class Linear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
+    """This is `nn.Linear` with quantized weights. They start as NVFP4 zeros, for `load_state_dict` to fill.
+
+    It derives from `nn.Linear` because that is how libraries such as PEFT recognize a layer that they can adapt.
+    """
 
     def __init__(
         self,
@@ -138,7 +160,7 @@ class Linear(QuantizedLayer):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__((out_features, in_features), bias, device, dtype)
+        super().__init__(*_zeros((out_features, in_features), bias, device, dtype), dtype)
 
     @classmethod
     def from_weight(
@@ -151,13 +173,7 @@ class Linear(QuantizedLayer):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = self._as_input(x).reshape(-1, self.in_features)
-        if self._is_skinny(rows, 1):
-            result = self._skinny_linear(rows, None)
-        else:
-            result = F.linear(
-                rows, self._dequantized(rows.dtype), None if self.bias is None else self.bias.to(rows.dtype)
-            )
+        result = self._multiply(self._as_input(x).reshape(-1, self.in_features), None)
         return result.view(*x.shape[:-1], self.out_features)
 
 
@@ -181,8 +197,11 @@ class GroupedLinear(QuantizedLayer):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__((groups, out_features, in_features), bias, device, dtype)
-        self.groups = groups
+        super().__init__(*_zeros((groups, out_features, in_features), bias, device, dtype), dtype)
+
+    @property
+    def groups(self) -> int:
+        return self.weight_packed.shape[0]
 
     @classmethod
     def from_weight(cls, weight: Tensor, bias: Tensor | None = None) -> Self:
@@ -196,10 +215,8 @@ class GroupedLinear(QuantizedLayer):
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         """Group e is the rows of `x` from `ends[e - 1]` up to `ends[e]`. Rows past the last end give zeros."""
         checks.require(x.dim() == 2, f"the input must be a matrix of tokens, but has the shape {list(x.shape)}")
-        if self._is_skinny(x := self._as_input(x), self.groups):
-            return self._skinny_linear(x, ends)
-        result: Tensor = ops.grouped_matmul(x, self._dequantized(x.dtype).mT, ends)
-        return result if self.bias is None else result + ops.for_each_row(self.bias.to(x.dtype), ends, x.shape[0])
+        checks.offsets("the ends", ends, self.weight_packed, self.groups)
+        return self._multiply(self._as_input(x), ends)
 
     def extra_repr(self) -> str:
         return f"groups={self.groups}, {super().extra_repr()}"

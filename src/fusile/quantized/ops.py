@@ -65,9 +65,27 @@ def _empty_nvfp4(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(*rows, blocks * (NVFP4_BLOCK // 2), dtype=torch.uint8), x.new_empty(*rows, blocks, dtype=E4M3)
 
 
+def _decoded(packed: Tensor) -> Tensor:
+    return e2m1.decode(torch.stack((packed & 15, packed >> 4), -1).flatten(-2))
+
+
 def _scaled(packed: Tensor, steps: Tensor) -> Tensor:
-    codes = torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
-    return (_blocks(e2m1.decode(codes), NVFP4_BLOCK) * steps[..., None]).flatten(-2)
+    return (_blocks(_decoded(packed), NVFP4_BLOCK) * steps[..., None]).flatten(-2)
+
+
+@custom_op("fusile::unpack_e2m1", mutates_args=())
+def unpack_e2m1(packed: Tensor) -> Tensor:
+    """Unpack bytes [..., K / 2] to the values [..., K] of their FP4 codes, in bf16."""
+    result: Tensor = _empty_values(packed)
+    for values, codes in zip(result.view(-1).split(_PIECE), packed.reshape(-1).split(_PIECE // 2), strict=True):
+        values.copy_(_decoded(codes))
+    return result
+
+
+@unpack_e2m1.register_fake
+def _empty_values(packed: Tensor) -> Tensor:
+    checks.typed("the packed values", packed, (torch.uint8,), packed)
+    return packed.new_empty(*packed.shape[:-1], 2 * packed.shape[-1], dtype=torch.bfloat16)
 
 
 @custom_op("fusile::dequantize_nvfp4", mutates_args=())
@@ -192,6 +210,12 @@ def for_each_row(values: Tensor, ends: Tensor, rows: int) -> Tensor:
     return torch.cat((values, torch.zeros_like(values[:1])))[_groups(ends, rows)]
 
 
+def sum_of_each_group(values: Tensor, ends: Tensor) -> Tensor:
+    """Add up the rows of `values` [M, N] within each group, which gives [G, N] in fp32."""
+    sums = values.new_zeros(ends.shape[0] + 1, values.shape[1], dtype=torch.float32)
+    return sums.index_add(0, _groups(ends, values.shape[0]), values.float())[:-1]
+
+
 @custom_op("fusile::linear_nvfp4", mutates_args=())
 def linear_nvfp4(
     x: Tensor, packed: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None, ends: Tensor | None
@@ -214,7 +238,7 @@ def _empty_result(
     x: Tensor, packed: Tensor, scales: Tensor, global_scale: Tensor, bias: Tensor | None, ends: Tensor | None
 ) -> Tensor:
     checks.quantized(packed, scales, global_scale)
-    checks.tokens(x, packed)
+    checks.tokens(x, packed, 2 * packed.shape[-1])
     is_matrix = x.dim() == 2 and x.itemsize == 2 and packed.dim() == 2 + (ends is not None)
     checks.require(is_matrix, "it takes a matrix of 16-bit tokens, and one of weights or else one for each group")
     if ends is not None:
@@ -223,18 +247,3 @@ def _empty_result(
         checks.typed("the bias", bias, FLOATS, x)
         checks.require(bias.shape == packed.shape[:-1], f"the bias must have the shape {list(packed.shape[:-1])}")
     return x.new_empty(x.shape[0], packed.shape[-2])
-
-
-def _tokens_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """Compute the gradients. Only this pass dequantizes, so inference without `no_grad` loses no speed."""
-    *quantized, bias, ends = ctx.saved_tensors
-    weights = dequantize_nvfp4(*quantized, gradient.dtype)
-    if ends is None:
-        return gradient @ weights, None, None, None, None if bias is None else gradient.sum(0), None
-    if bias is not None:
-        sums = bias.new_zeros(len(bias) + 1, bias.shape[1], dtype=torch.float32)
-        bias = sums.index_add(0, _groups(ends, gradient.shape[0]), gradient.float())[:-1]
-    return grouped_matmul(gradient, weights, ends), None, None, None, bias, None
-
-
-linear_nvfp4.register_autograd(_tokens_gradient, setup_context=_save_matrices)

@@ -77,7 +77,7 @@ def _store(model: Any, state: stored.State, converters: list[Any]) -> dict[str, 
     unquantized = []
     groups = {"linear": _scheme("Linear", strategy="tensor_group", scale_dtype="torch.float8_e4m3fn")}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear):
+        if isinstance(module, nn.Linear) and not isinstance(module, Linear):
             unquantized.append(name)
         elif isinstance(module, Conv1D):
             stored.dequantize_matrices(state, name, f"{name}.weight", module.weight_dtype, is_transposed=True)

@@ -101,13 +101,13 @@ def refuse_unquantized(state: State, key: str) -> None:
     """Raise if the state holds unquantized weights, which `load_state_dict(strict=False)` would silently ignore."""
     if key in state:
         raise RuntimeError(
-            f"cannot load {key} into a layer with NVFP4 weights; load the checkpoint first, and then quantize"
+            f"cannot load {key} into a layer with quantized weights; load the checkpoint first, and then quantize"
         )
 
 
-def restore_types(state: State, prefix: str) -> None:
+def restore_types(state: State, prefix: str, types: dict[str, torch.dtype]) -> None:
     """Cast a layer's tensors back to their proper types. Raise if that would lose data."""
-    for field, dtype in TYPES.items():
+    for field, dtype in types.items():
         given = state.get(key := prefix + field)
         if given is None or given.dtype == dtype:
             continue
@@ -116,6 +116,6 @@ def restore_types(state: State, prefix: str) -> None:
         if not (is_wider and torch.equal(given.to(dtype).to(given.dtype), given)):
             raise RuntimeError(
                 f"{key} must be {dtype}, but the checkpoint has {given.dtype}, which does not convert exactly; "
-                "do not cast the tensors of NVFP4 layers when saving or loading them"
+                "do not cast the tensors of quantized layers when saving or loading them"
             )
         state[key] = given.to(dtype)

@@ -1,11 +1,12 @@
-"""Translates the ops of `fusile.nvfp4`."""
+"""Translates the ops of quantized/ops.py."""
 
 from collections.abc import Iterator
 
 import torch
 
-from fusile.aten.registry import Site, rule
-from fusile.aten.rules.matmul import groups_of
+from fusile.aten.registry import Site, Unsupported, rule
+from fusile.aten.rules.matmul import groups_of, streamed
+from fusile.aten.support import LIBRARY_OP
 from fusile.compose import block_scales, scale_layout
 from fusile.compose.skinny_matmul import multiply
 from fusile.ir.builder import constant
@@ -23,6 +24,11 @@ def _dequantize(s: Site, packed: Tensor, scales: Tensor, global_scale: Tensor, _
     return block_scales.dequantize_nvfp4(s.b, packed, scales, overall)
 
 
+@rule("fusile.unpack_e2m1.default")
+def _unpack(s: Site, packed: Tensor) -> Tensor:
+    return block_scales.unpack_e2m1(s.b, packed)
+
+
 @rule("fusile.quantize_mxfp8.default")
 def _quantize_mxfp8(s: Site, x: Tensor) -> Iterator[Tensor]:
     yield from block_scales.quantize_mxfp8(s.b, x)
@@ -31,6 +37,15 @@ def _quantize_mxfp8(s: Site, x: Tensor) -> Iterator[Tensor]:
 @rule("fusile.lay_out_scales.default", alias=True)
 def _lay_out(s: Site, scales: Tensor, starts: Tensor, padded_starts: Tensor) -> Tensor:
     return scale_layout.lay_out_groups(s.b, scales, starts, padded_starts, s.sizes.example(starts.shape[0]))
+
+
+@rule("fusile.grouped_matmul.default")
+def _grouped_matmul(s: Site, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    weights = streamed(s, s.node.args[0], matrices)
+    if weights is None:
+        raise Unsupported(reason=LIBRARY_OP)
+    groups = groups_of(s, ends, x.shape[0])
+    return groups.zero_the_rest(groups.multiply(x, weights, s.sizes.example))
 
 
 @rule("fusile.linear_nvfp4.default")

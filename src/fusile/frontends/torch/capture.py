@@ -17,6 +17,7 @@ from fusile.frontends.torch.fallback import compile_or_run_through_aten
 from fusile.frontends.torch.large_results import partition_without_large_results
 from fusile.frontends.torch.passes.class_sums import use_known_class_sums
 from fusile.frontends.torch.passes.cse import eliminate_common_subexpressions
+from fusile.frontends.torch.passes.expansions import expand_custom_ops
 from fusile.frontends.torch.passes.integer_guards import guard_integers
 from fusile.frontends.torch.passes.randoms import draw_seeds
 from fusile.frontends.torch.passes.reinplace import write_in_place
@@ -111,6 +112,7 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
                 eliminate_common_subexpressions(gm.graph)
         write_in_place(gm.graph, options)
         fill_constant_scalars(gm)
+        expand_custom_ops(gm.graph)
         return compiler(kind, gm)
 
     return fusile

@@ -19,7 +19,7 @@ from fusile.targets.cuda.nvrtc import Cubin, compile_cubin
 from fusile.torch_api.launching import current_device, current_stream
 
 _LIBRARY = "libcuda.so.1"
-_OLDEST = (8, 0)
+OLDEST_CAPABILITY = (8, 0)
 _REACHABLE = 0.91  # the reachable fraction of peak bandwidth: an H100 copies 3.05 of its 3.35 TB/s
 _FIRST_WITH_CONTEXT_EVENTS = 12050  # This is the driver's number for CUDA 12.5.
 _SLOWEST_MEMORY = 100_000  # bytes a microsecond, for a GPU that reports no memory clock
@@ -214,7 +214,7 @@ def _describe(index: int) -> Device:
         bytes_per_microsecond=max(int(peak * _REACHABLE), _SLOWEST_MEMORY),
         blocks_per_sm=attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
     )
-    if device.capability < _OLDEST:
+    if device.capability < OLDEST_CAPABILITY:
         raise ToolchainError(
             f"cuda:{index} is a {device.name} ({device.arch}), but Fusile needs sm_80 or newer, such as an "
             "A100 or an RTX 3060. Use another torch.compile backend on this GPU."
