@@ -1,5 +1,6 @@
 """The compiler's table of contents: this file calls every stage, in order.
 
+fuse_attention     makes flash kernels of the calls of attention          (rewrite/attention/)
 simplify           rewrites the whole fusion                              (rewrite/)
 cut                decides which ops share a kernel                       (segment/)
 build_program      surrounds the launches with allocations and calls      (host/)
@@ -30,6 +31,7 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Tensor
 from fusile.ir.segments import Segment, Segmented
 from fusile.options import Options
+from fusile.rewrite.attention.fuse import fuse_attention
 from fusile.rewrite.simplify import simplify
 from fusile.runtime.by_hand import HandRunner
 from fusile.runtime.check import Checked
@@ -103,7 +105,7 @@ def stored_tensors(fusion: Fusion, hints: Mapping[Var, int], options: Options) -
 
 def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segmented:
     """Simplify a fusion, and cut it into kernels and library calls."""
-    fusion = simplify(fusion, hints, options.batch_invariant)
+    fusion = simplify(fuse_attention(fusion, hints), hints, options.batch_invariant)
     options.show("fusion", fusion)
     if options.strict:
         fusion.verify()

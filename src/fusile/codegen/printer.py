@@ -94,7 +94,7 @@ def print_kernel(
     lines = [
         *(f"// {_comment(note)}" for note in notes),
         '#include "fusile.cuh"',
-        *(['#include "tiles.cuh"'] if tiles else []),
+        *([f'#include "{tiles.header}"'] if tiles else []),
         "",
         *head,
         f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(',

@@ -212,6 +212,8 @@ _TABLE = [
     _float("quick_div", "quick_div({0}, {1})", torch.div, 3, accuracy=Accuracy.QUICK, well_conditioned=True),
     # It is a term of a softmax's sum: exp(-|x|), but 1 for the NaN that is the difference of two equal infinities.
     _float("shrink", "MaxSum::shrink({0})", lambda x: (-x.abs()).exp().nan_to_num(1), 3, accuracy=Accuracy.QUICK),
+    # It is one instruction, which flushes subnormal results to zero.
+    _float("quick_exp2", "exp2_flushed({0})", torch.exp2, 2, accuracy=Accuracy.QUICK),
     _float("fma", "fma{f}({0}, {1}, {2})", lambda a, b, c: torch.addcmul(c, a, b), well_conditioned=True),
     _division("floor_div", "floor_div", torch.floor_divide, 30),
     _division("trunc_div", "trunc_div", partial(torch.div, rounding_mode="trunc"), 20),

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fusile.ir.expr import Expr, Var, symbol
 from fusile.ir.fusion import Fusion
@@ -74,6 +74,28 @@ class Segment:
     def __str__(self) -> str:
         body = str(self.fusion).replace("\n", "\n  ")
         return f"{list(self.outputs)} = segment{[*self.inputs, *self.sizes]}\n  {body}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class KernelCall(Call):
+    """A segment that was made before the cut. The segmenter orders it like a call, and merges nothing into it."""
+
+    segment: Segment
+
+    @staticmethod
+    def of(segment: Segment, run: Callable[..., Any]) -> KernelCall:
+        """`run` is the reference meaning. It takes the segment's inputs and sizes, and returns its outputs."""
+        return KernelCall(
+            segment=segment,
+            outputs=segment.outputs,
+            target=run,
+            args=(*segment.inputs, *segment.sizes),
+            kwargs={},
+            result=segment.outputs,
+            reason="",
+            aliases=False,
+            origin=segment.origins[0],
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,6 +73,7 @@ class TileResources:
     maps: Mapping[str, TensorMapLayout]
     shared_bytes: int
     is_hopper: bool  # It uses instructions that only sm_90a has.
+    header: str  # This has the device functions that it calls.
 
 
 @dataclass(frozen=True, eq=False)

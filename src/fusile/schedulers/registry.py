@@ -7,6 +7,7 @@ from typing import Any
 
 from fusile.ir.device import Device
 from fusile.schedulers.analysis import Analysis
+from fusile.schedulers.attention.scheduler import AttentionScheduler
 from fusile.schedulers.column.scheduler import ColumnScheduler
 from fusile.schedulers.elementwise import ElementwiseScheduler
 from fusile.schedulers.matmul.scheduler import MatmulScheduler
@@ -20,6 +21,7 @@ from fusile.space.outline import Outline
 
 # The first scheduler that takes a segment gets it, so the more particular ones come first.
 SCHEDULERS: tuple[Scheduler[Any], ...] = (
+    AttentionScheduler(),
     MatmulScheduler(),
     ScanScheduler(),
     TransposeScheduler(),

@@ -10,7 +10,7 @@ from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Call, Tensor
-from fusile.ir.segments import Segment, Segmented
+from fusile.ir.segments import KernelCall, Segment, Segmented
 from fusile.options import Options
 from fusile.schedulers.matmul.scheduler import why_library
 from fusile.segment.epilogues import Epilogues
@@ -65,6 +65,8 @@ def cut(
 def _step(group: Group, merger: Merger, stored: set[Tensor]) -> Segment | Call | None:
     """Return a group's step, or None if a multi-tensor launch has taken over its work or nothing needs its results."""
     work = group.work
+    if isinstance(work, KernelCall):
+        return work.segment
     if isinstance(work, Space):
         space = work.in_memory_order(merger.anchors.hints)
         if merger.is_invariant:

@@ -56,8 +56,27 @@ def dissolve(space: Space, stored: Collection[Tensor], any_length: bool = False)
         rebuilder.add(member)
     outputs = rebuilder.outputs
     fusion = Fusion(tuple(rebuilder.inputs.values()), tuple(rebuilder.builder.ops), tuple(outputs.values())).pruned()
+    fusion, sizes = with_size_arguments(fusion)
+    origins = dict.fromkeys(origin for member in space.members for origin in member.body.origins)
+    given = tuple(arguments.get(size, size) for size in sizes)
+    in_place = frozenset(rebuilder.in_place)
+    return Segment(
+        fusion,
+        tuple(rebuilder.inputs),
+        tuple(outputs),
+        given,
+        tuple(origins),
+        in_place,
+        pieces=rebuilder.pieces,
+        matmuls=space.matmuls,
+    )
 
-    # The size symbols are renamed n0, n1, ... in order of appearance, so that equal segments come out identical.
+
+def with_size_arguments(fusion: Fusion) -> tuple[Fusion, tuple[Var, ...]]:
+    """Make inputs of the size symbols that a segment's fusion uses, and return those symbols too.
+
+    Inside, they are renamed n0, n1, ... in order of appearance, so that equal segments come out identical.
+    """
     sizes: dict[Var, None] = {}
 
     def note(leaf: object) -> object:
@@ -72,19 +91,7 @@ def dissolve(space: Space, stored: Collection[Tensor], any_length: bool = False)
     if sizes:
         names: dict[Var, Expr] = {size: symbol(f"n{k}", size.lo) for k, size in enumerate(sizes)}
         fusion = replace(fusion, inputs=(*fusion.inputs, *sizes)).with_sizes(names)
-    origins = dict.fromkeys(origin for member in space.members for origin in member.body.origins)
-    given = tuple(arguments.get(size, size) for size in sizes)
-    in_place = frozenset(rebuilder.in_place)
-    return Segment(
-        fusion,
-        tuple(rebuilder.inputs),
-        tuple(outputs),
-        given,
-        tuple(origins),
-        in_place,
-        pieces=rebuilder.pieces,
-        matmuls=space.matmuls,
-    )
+    return fusion, tuple(sizes)
 
 
 def _expressions(member: Member) -> list[Expr]:

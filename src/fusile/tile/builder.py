@@ -173,6 +173,7 @@ class Tiles:
         inputs: Sequence[Buffer],
         outputs: Sequence[Buffer],
         sizes: tuple[Var, ...],
+        header: str = "tiles.cuh",
     ) -> Kernel:
         """Put the two roles together. The barriers are set up while the kernel before this one may still be running."""
         with self.collected() as setup:
@@ -187,7 +188,7 @@ class Tiles:
         roles = Roles(less(self.warpgroup, 1), tuple(producer), tuple(consumer))
         body: Block = (*self._setup, *setup, WaitForInputs(), *self._blocks[0], roles)
         resources = TileResources(
-            {name: layout for layout, name in self._maps.items()}, self._shared_bytes, self.is_hopper
+            {name: layout for layout, name in self._maps.items()}, self._shared_bytes, self.is_hopper, header
         )
         return Kernel(tuple(inputs), tuple(outputs), sizes, self._extents, TRUE, body, resources)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import enum
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from fusile.ir.device import VECTOR_BYTES
-from fusile.ir.expr import ONE, ZERO, Expr, Var, ceil_div, const, divides, less, maximum, minimum, new_axis
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, const, divides, less, maximum, minimum, new_axis
 from fusile.kernel_ir.nodes import Access, Address, Buffer, Intrinsic
 from fusile.tile.builder import WARPGROUP, Tiles
 from fusile.tile.views import Box, Dimension, Side, start_of, tma_box
@@ -169,3 +170,38 @@ class Share:
     count: int = 1
     position: Expr = ZERO
     mask: Expr = ONE
+
+
+@dataclass(frozen=True)
+class Load:
+    """One tile of `rows` rows, and its address in shared memory."""
+
+    operand: Operand
+    address: Expr
+    corner: Corner
+    rows: int
+    share: Share = Share()
+
+
+def arrivals_of(loaders: Collection[Loader]) -> int:
+    """Count the arrivals that `fill_slot` makes."""
+    return sum(1 if loader is Loader.TMA else WARPGROUP for loader in loaders)
+
+
+def fill_slot(t: Tiles, full: Expr, loads: Sequence[Load], loaders: set[Loader]) -> None:
+    """Start the loads of one slot of a ring. If TMA is the kernel's only loader, just one thread may call this."""
+    by_tma = [load for load in loads if load.operand.loader(t.is_hopper) is Loader.TMA]
+    for load in loads:
+        if load not in by_tma:
+            load.operand.load_by_threads(t, load.address, load.corner, load.rows, load.operand.loader(t.is_hopper))
+    if Loader.TMA in loaders:
+        with t.when(TRUE if loaders == {Loader.TMA} else less(t.thread, 1)):
+            t.call("mbarrier_expect", full, sum(load.operand.tile_bytes(load.rows) for load in by_tma))
+            for load in by_tma:
+                load.operand.load_by_tma(t, load.address, full, load.corner, load.rows, load.share)
+    if Loader.CP_ASYNC in loaders:
+        t.call("copy_async_arrive", full)
+    if Loader.ELEMENTS in loaders:
+        if t.is_hopper:
+            t.call("fence_async_proxy")
+        t.call("mbarrier_arrive", full)

@@ -25,9 +25,9 @@ class Ring:
     A producer may multicast into any block of its cluster, so each consumer warp releases a slot in all of them.
     """
 
-    def __init__(self, t: Tiles, stages: int, stage_bytes: int) -> None:
+    def __init__(self, t: Tiles, stages: int, stage_bytes: int, alignment: int = 1024) -> None:
         self.t, self.stages, self.stage_bytes = t, stages, stage_bytes
-        self._slots = t.shared(stages * stage_bytes)
+        self._slots = t.shared(stages * stage_bytes, alignment)
 
     def add_barriers(self, filling_arrivals: int, consuming_warps: int) -> None:
         """This is apart from the constructor so that all tiles can come first in memory, with no gaps to align them."""
@@ -47,6 +47,10 @@ class Ring:
 
     def wait_until_full(self, use: Expr) -> Slot:
         return self._wait(self._full, use, use // self.stages % 2)
+
+    def address(self, use: Expr) -> Expr:
+        """Return the slot of a use that has been waited for."""
+        return self._slots + use % self.stages * self.stage_bytes
 
     def release(self, use: Expr) -> None:
         """The calling warp must have finished reading the slot."""

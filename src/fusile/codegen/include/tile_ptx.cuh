@@ -26,6 +26,10 @@ FUSILE_DEVICE bool elect_one() {
 #endif
 }
 
+// Returns a word whose bit l is lane l's condition. All 32 lanes must call it.
+FUSILE_DEVICE unsigned ballot(bool condition) { return __ballot_sync(~0u, condition); }
+FUSILE_DEVICE int count_lanes(unsigned lanes) { return __popc(lanes); }
+
 FUSILE_DEVICE void warp_sync() { __syncwarp(); }
 
 // Barrier `id` of a block's 16 completes when `threads` threads, in whole warps, have synced or arrived on it.

@@ -40,6 +40,16 @@ template <bool IsMNMajor> FUSILE_DEVICE unsigned matrix_line(unsigned tile, int 
   return swizzled(tile + (row + line) * LINE_BYTES + k * 2);
 }
 
+// A warp adds the product of 16 rows and 16 columns, each of 16 terms, to eight sums of each thread.
+template <class T> FUSILE_DEVICE void multiply_fragments(float* sums, const unsigned* rows, const unsigned* columns) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float* c = sums + half * 4;
+    const unsigned* eight = columns + half * 2;
+    Pairs<T>::mma(c[0], c[1], c[2], c[3], rows, eight);
+  }
+}
+
 // A warp adds one K tile to its 16 rows of each of `Bands` bands of 64 rows, with mma.sync.
 template <class T, int N, int Bands, bool AIsMNMajor, bool BIsMNMajor>
 FUSILE_DEVICE void multiply_tiles(float* sums, unsigned a, unsigned b) {
@@ -54,11 +64,7 @@ FUSILE_DEVICE void multiply_tiles(float* sums, unsigned a, unsigned b) {
     for (int n = 0; n < N; n += 16) {
       load_matrices<BIsMNMajor>(columns, matrix_line<BIsMNMajor>(b, n + high, k + low));
 #pragma unroll
-      for (int part = 0; part < 2 * Bands; ++part) {
-        float* c = sums + part / 2 * (N / 2) + n / 2 + part % 2 * 4;
-        const unsigned *from_a = rows[part / 2], *from_b = columns + part % 2 * 2;
-        Pairs<T>::mma(c[0], c[1], c[2], c[3], from_a, from_b);
-      }
+      for (int band = 0; band < Bands; ++band) multiply_fragments<T>(sums + band * (N / 2) + n / 2, rows[band], columns);
     }
   }
 }

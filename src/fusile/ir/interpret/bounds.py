@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 
+from fusile.ir.attention import ByTile, Mix, Softmax
 from fusile.ir.combiners import ARG_MAX, ARG_MIN, MAX, MAX_SUM, PROD, SUM, WELFORD, Combiner
 from fusile.ir.functions import Accuracy
 from fusile.ir.fusion import Fusion
+from fusile.ir.interpret.attention import mix_bounds, softmax_bounds
 from fusile.ir.interpret.dots import dot, relative_error
 from fusile.ir.interpret.function_bounds import ULPS, apply
 from fusile.ir.interpret.interval import Bounds, any_of, comparable, hull
@@ -69,6 +71,13 @@ class _OpBounds:
                 return [self._scattered(op)]
             case Dot():
                 return [self._multiplied(op)]
+            case ByTile():
+                return [self._operand(op.general)]
+            case Softmax():
+                sinks = op.sinks and self._operand(op.sinks)
+                return softmax_bounds(op, self.known[op.scores], self._operand(op.factor).low, sinks)
+            case Mix():
+                return [mix_bounds(op, self.known[op.weights], self.sizes | {op.values: self.known[op.values].low})]
         raise TypeError(f"{op} has no bounds")
 
     def _run(self, op: Op, given: dict[Tensor, torch.Tensor]) -> torch.Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from fusile.ir.expr import ZERO, Var, coefficient
+from fusile.ir.expr import ZERO, Expr, Var, coefficient
 from fusile.ir.matmul import SCALE_BLOCK, Dot, Grouping
-from fusile.ir.ops import at_origin, coordinates
+from fusile.ir.ops import Shape, at_origin, coordinates
 
 BAD_ENDS = "the ends of the groups do not ascend, or leave their axis"
 
@@ -44,13 +44,16 @@ def dot(op: Dot, values: Mapping[Any, Any], convert: Callable[[torch.Tensor], to
     return result
 
 
-def relative_error(op: Dot, length: int) -> float:
-    """Bound the error of a kernel's sum, relative to the sum of the sizes of its terms.
+def sum_error(length: int) -> float:
+    """Bound the error of a sum on the tensor cores, relative to the sum of the sizes of its terms.
 
-    Tensor cores truncate at each instruction, so that part of the error grows with the length and not with its root.
+    They truncate at each instruction, so that part of the error grows with the length and not with its root.
     """
-    eps = torch.finfo(torch.float32).eps
-    error = eps * (8 + 4 * math.sqrt(length) + length / 8)
+    return torch.finfo(torch.float32).eps * (8 + 4 * math.sqrt(length) + length / 8)
+
+
+def relative_error(op: Dot, length: int) -> float:
+    error = sum_error(length)
     if op.operands[0].dtype.itemsize == 1:  # Their fp8 sums keep about 14 bits, until they are moved out.
         error += 2**-12 * (max(length / 32, 4) if op.accumulates_fast else 4)
     return error
@@ -58,15 +61,22 @@ def relative_error(op: Dot, length: int) -> float:
 
 def _operand(op: Dot, side: int, values: Mapping[Any, Any], shift: int = 0) -> torch.Tensor:
     """View one operand with the result's axes and then K. Each axis that the operand lacks has one element."""
-    flat: torch.Tensor = values[op.operands[side]]
-    offset, shape, strides = op.offsets[side], [], []
-    for i, n in zip(coordinates(op.domain), op.domain, strict=True):
-        step = coefficient(offset, i) if isinstance(i, Var) else ZERO
-        assert step is not None
-        shape.append(1 if step is ZERO else int(n.evaluate(values)))
-        strides.append(int(step.evaluate(values)))
-    start = flat.storage_offset() + at_origin(offset, op.domain).evaluate(values) + shift
-    return flat.as_strided([*shape, op.length.evaluate(values)], [*strides, op.steps[side].evaluate(values)], start)
+    length, step = (int(e.evaluate(values)) for e in (op.length, op.steps[side]))
+    return rows_at(values[op.operands[side]], op.offsets[side] + shift, op.domain, length, step, values)
+
+
+def rows_at(
+    flat: torch.Tensor, offset: Expr, domain: Shape, length: int, step: int, values: Mapping[Any, Any]
+) -> torch.Tensor:
+    """View `length` elements that lie `step` apart, from an `offset` on that is linear in the domain's coordinates."""
+    shape, strides = [], []
+    for i, n in zip(coordinates(domain), domain, strict=True):
+        stride = coefficient(offset, i) if isinstance(i, Var) else ZERO
+        assert stride is not None
+        shape.append(1 if stride is ZERO else int(n.evaluate(values)))
+        strides.append(int(stride.evaluate(values)))
+    start = flat.storage_offset() + at_origin(offset, domain).evaluate(values)
+    return flat.as_strided([*shape, length], [*strides, step], start)
 
 
 def _scales(op: Dot, side: int, values: Mapping[Any, Any]) -> torch.Tensor:

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from fusile.ir.attention import ByTile, Mix, Softmax
 from fusile.ir.combiners import Combiner
 from fusile.ir.concurrent import Chunk, Collective
 from fusile.ir.expr import ZERO, Expr, Var, coefficient
 from fusile.ir.fusion import Fusion
+from fusile.ir.interpret.attention import mix, softmax, values_of
 from fusile.ir.interpret.dots import dot
 from fusile.ir.matmul import Dot
 from fusile.ir.ops import (
@@ -122,6 +124,12 @@ def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
             return [function.reference(*(x.expand(extents) for x in converted))]
         case Dot():
             return [dot(op, values, torch.Tensor.float)]
+        case ByTile():
+            return [operand(op.general)]
+        case Softmax():
+            return softmax(op, values[op.scores] * operand(op.factor), op.sinks and operand(op.sinks))
+        case Mix():
+            return [mix(op, values[op.weights].to(op.values.dtype).float(), values_of(op, values))]
         case Iota():
             return [grid(op.value)]
         case IndexMap():

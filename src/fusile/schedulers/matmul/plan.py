@@ -20,10 +20,10 @@ from fusile.schedulers.matmul.finishing import Division, with_partials, with_spl
 from fusile.schedulers.matmul.problem import Pass, Problem, problem_of
 from fusile.schedulers.scheduler import Generated, Plan
 from fusile.tile.block_scales import ScaledTile
-from fusile.tile.builder import WARPGROUP, Tiles
+from fusile.tile.builder import Tiles
 from fusile.tile.epilogue import BAND_ROWS, Epilogue, Sums, Work
 from fusile.tile.fragments import BAND, Chunk
-from fusile.tile.operands import PANEL_BYTES, Corner, Loader, Operand, Share
+from fusile.tile.operands import PANEL_BYTES, Corner, Load, Loader, Share, arrivals_of, fill_slot
 from fusile.tile.region import Layouts
 from fusile.tile.ring import Ring, Slot, Turns
 from fusile.tile.views import Side
@@ -116,8 +116,7 @@ class _Kernel:
         self.ring = Ring(t, plan.stages, plan.stage_bytes(problem))
         work = plan.work(problem, self.division)
         self.epilogue = Epilogue(t, work, plan.bands, plan.columns, plan.load_depth, plan.store_slots, plan.hoists)
-        arrivals = sum(1 if loader is Loader.TMA else WARPGROUP for loader in self.loaders)
-        self.ring.add_barriers(arrivals, consuming_warps=4 if plan.ping_pong else 4 * plan.consumers)
+        self.ring.add_barriers(arrivals_of(self.loaders), consuming_warps=4 if plan.ping_pong else 4 * plan.consumers)
         self.turns = Turns(t) if plan.ping_pong else None
 
     @cached_property
@@ -183,26 +182,11 @@ class _Kernel:
             (b, Corner(batch, tile.column, k, tile.group, None, tile.k_end), plan.columns, share_of_b) for b in each.b
         ]
 
-        by_tma: list[tuple[Operand, Expr, Corner, int, Share]] = []
-        address = slot.address
+        loads, address = [], slot.address
         for operand, corner, rows, share in tiles:
-            if (loader := operand.loader(plan.is_hopper)) is Loader.TMA:
-                by_tma.append((operand, address, corner, rows, share))
-            else:
-                operand.load_by_threads(t, address, corner, rows, loader)
+            loads.append(Load(operand, address, corner, rows, share))
             address += operand.tile_bytes(rows)
-
-        if Loader.TMA in self.loaders:
-            with t.when(TRUE if self.loaders == {Loader.TMA} else less(t.thread, 1)):
-                t.call("mbarrier_expect", slot.full, sum(operand.tile_bytes(rows) for operand, _, _, rows, _ in by_tma))
-                for operand, address, corner, rows, share in by_tma:
-                    operand.load_by_tma(t, address, slot.full, corner, rows, share)
-        if Loader.CP_ASYNC in self.loaders:
-            t.call("copy_async_arrive", slot.full)
-        if Loader.ELEMENTS in self.loaders:
-            if plan.is_hopper:
-                t.call("fence_async_proxy")
-            t.call("mbarrier_arrive", slot.full)
+        fill_slot(t, slot.full, loads, self.loaders)
 
     # The consumers
 

@@ -6,6 +6,12 @@ FUSILE_DEVICE unsigned tile_memory() { return fusile_shared_address(shared_memor
 
 FUSILE_DEVICE int uniform(int value) { return fusile_first_lane(value); }
 FUSILE_DEVICE bool elect_one() { return fusile_elect(); }
+FUSILE_DEVICE unsigned ballot(bool condition) {
+  unsigned lanes = unsigned(condition) << threadIdx.x % 32;
+  for (int distance = 1; distance < 32; distance *= 2) lanes |= fusile_shuffle_xor(lanes, distance);
+  return lanes;
+}
+FUSILE_DEVICE int count_lanes(unsigned lanes) { return __builtin_popcount(lanes); }
 FUSILE_DEVICE void warp_sync() { __syncwarp(); }
 FUSILE_DEVICE void named_barrier_sync(int id, int threads) { fusile_named_barrier(id, threads, true); }
 FUSILE_DEVICE void named_barrier_arrive(int id, int threads) { fusile_named_barrier(id, threads, false); }

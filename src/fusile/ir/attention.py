@@ -1,0 +1,96 @@
+"""Attention, in its two forms.
+
+In a whole fusion it is calls of the ops of `compose/attention.py`, until `rewrite/attention` replaces them by a
+`KernelCall`. Inside that call's segment, the space has the five axes (batch, KV head, head of the group, query, key).
+One or two `Dot`s give scores, ordinary ops turn them into weights, and each `Mix` multiplies the weights by values. A
+forward pass has a `Softmax` on the way.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusile.ir.expr import TRUE, ZERO, Expr
+from fusile.ir.ops import Op, Operand, Shape, Tensor
+
+GROUP, QUERY, KEY = 2, 3, 4
+CELL = 64  # A mask that is data is summarized in squares of this many queries and keys.
+LARGEST_HEAD = 256
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ByTile(Op):
+    """It is `general`. In a *full* tile, where the mask changes nothing, a kernel computes `in_full_tiles` instead.
+
+    All such ops of a kernel switch together. For `where(mask, s, -inf)`, the second operand is just `s`.
+    """
+
+    general: Operand
+    in_full_tiles: Operand
+
+    @property
+    def arguments(self) -> tuple[Operand, ...]:
+        return self.general, self.in_full_tiles
+
+    def __str__(self) -> str:
+        return f"{self.general}, or in full tiles {self.in_full_tiles}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Softmax(Op):
+    """The softmax of `scores * factor` along the keys, for a positive scalar `factor`.
+
+    The outputs are the weights, and each row's peak and the logarithm of its total, as `attend` defines them. A kernel
+    learns the total only after the last key, so the weights may be used only as a factor of a `Mix`'s weights.
+    """
+
+    scores: Tensor
+    factor: Operand
+    sinks: Operand | None
+    zeroes_hidden_rows: bool
+
+    @property
+    def arguments(self) -> tuple[Operand, ...]:
+        return self.scores, self.factor, *([self.sinks] if self.sinks else [])
+
+    def __str__(self) -> str:
+        return f"softmax({self.scores} * {self.factor}{f', sinks {self.sinks}' if self.sinks else ''})"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mix(Op):
+    """`scale * sum(weights * values[offset + d])` for each d, with the weights rounded to the values' type.
+
+    The sum runs over the keys, for a result of [batch, KV head, head, query, d]. If it `is_transposed`, it runs over
+    the queries and the group's heads, for [batch, KV head, 1, key, d].
+
+    The other fields are promises that let a kernel skip work. The weights are zero wherever `band` is false. It is a
+    product of comparisons that are linear in the query and the key. If there are `classes`, they have one element for
+    each cell, at `class_offset`. The first is false if all the cell's weights are zero. The second is false if the cell
+    is full, apart from the band.
+    """
+
+    weights: Tensor
+    values: Tensor
+    offset: Expr
+    is_transposed: bool
+    scale: float = 1.0
+    band: Expr = TRUE
+    classes: tuple[Tensor, ...] = ()
+    class_offset: Expr = ZERO
+
+    @property
+    def domain(self) -> Shape:
+        return self.weights.shape
+
+    @property
+    def arguments(self) -> tuple[Operand, ...]:
+        return self.weights, self.values, *self.classes
+
+    def __str__(self) -> str:
+        text = (
+            f"mix({self.weights} * {self.values}[{self.offset} + d] over {'queries' if self.is_transposed else 'keys'})"
+        )
+        text += "" if self.scale == 1 else f" * {self.scale}"
+        text += "" if self.band is TRUE else f", band {self.band}"
+        return text + (f", classes {list(self.classes)}[{self.class_offset}]" if self.classes else "")

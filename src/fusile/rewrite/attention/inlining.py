@@ -1,0 +1,196 @@
+"""Finds the term for an element of a tensor, by following its producers back to `scores` and to tensors in memory."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from fusile.ir.attention import QUERY
+from fusile.ir.expr import TRUE, ZERO, Expr, Var, extent, new_axis, product
+from fusile.ir.functions import TypeRule
+from fusile.ir.fusion import Fusion
+from fusile.ir.ops import (
+    Call,
+    Constant,
+    Elementwise,
+    IndexMap,
+    Iota,
+    Op,
+    Operand,
+    Shape,
+    Tensor,
+    Write,
+    at_origin,
+    binding,
+    coordinates,
+)
+from fusile.rewrite.attention.terms import F32, Load, Position, Product, Term, Terms, Weight
+
+At = tuple[Expr, ...]
+
+MOST_TERMS = 400  # The work for one kernel is bounded by this many elements of ops,
+DEEPEST = 100  # and by a chain of this many.
+MANY_REPEATS = 4
+
+
+class Unfit(Exception):
+    """The calls cannot become a kernel. The message says why."""
+
+
+def step_of(op: Op | None) -> str:
+    """Return "scores", "attend", "weights" or "mix" for a call of that op, and otherwise the empty string."""
+    namespace, _, name = (
+        str(op.target).removesuffix(".default").partition(".") if isinstance(op, Call) else ("", "", "")
+    )
+    return name if namespace == "fusile" and name in ("scores", "attend", "weights", "mix") else ""
+
+
+class Program:
+    """What inlining must know of a whole fusion: its views, its writes, and which tensors are made from scores."""
+
+    def __init__(self, fusion: Fusion, hints: Mapping[Var, int]) -> None:
+        self.fusion, self.hints, self.terms = fusion, hints, Terms()
+        self.places = {op: k for k, op in enumerate(fusion.ops)}
+        self.views: dict[Tensor, tuple[Tensor, Expr]] = {}  # This gives each view's storage, and its offset there.
+        self.sources: dict[Tensor, frozenset[Op]] = {}  # These tensors are elementwise in these calls of `scores`.
+        self._writes: dict[Tensor | None, list[int]] = {None: []}  # A call that mutates might write to anything.
+        for place, op in enumerate(fusion.ops):
+            if isinstance(op, IndexMap) and op.alias:
+                base, start = self.in_memory(op.source)
+                self.views[op.out] = base, start + at_origin(op.source.offset(op.index), op.domain)
+            if op.has_effect:
+                target = self.in_memory(op.target)[0] if isinstance(op, Write) else None
+                self._writes.setdefault(target, []).append(place)
+            if step_of(op) == "scores":
+                self.sources[op.out] = frozenset([op])
+            elif (
+                isinstance(op, Elementwise) or step_of(op) == "weights" or (isinstance(op, IndexMap) and op.only_moves)
+            ):
+                if found := [self.sources[t] for t in op.inputs if t in self.sources]:
+                    self.sources[op.out] = frozenset().union(*found)
+
+    def in_memory(self, t: Tensor) -> tuple[Tensor, Expr]:
+        return self.views.get(t, (t, ZERO))
+
+    def writes_before(self, t: Tensor, place: int) -> int:
+        """Count the ops before `place` that may have changed the memory of `t`."""
+        return sum(bisect.bisect_left(self._writes.get(key, []), place) for key in (None, self.in_memory(t)[0]))
+
+    def elements(self, shape: Shape) -> int:
+        return int(product(shape).evaluate(self.hints))
+
+
+class Inliner:
+    """Builds terms over the five axes `extents`, for a kernel that runs in the place of the op number `place`."""
+
+    def __init__(self, program: Program, extents: Shape, place: int) -> None:
+        self.program, self.terms, self.extents, self.place = program, program.terms, extents, place
+        self._known: dict[tuple[Tensor, At], Term] = {}
+        self._depth = 0
+
+    def element(self, x: Operand, at: At) -> Term:
+        """Return the term for `x[at]`, where an axis of one element broadcasts."""
+        if isinstance(x, Constant):
+            return self.terms.literal(x.value, x.dtype)
+        at = tuple(ZERO if n.value == 1 else i for n, i in zip(x.shape, at, strict=True))
+        if (x, at) not in self._known:
+            self._depth += 1
+            is_within_budget = len(self._known) < MOST_TERMS and self._depth < DEEPEST
+            op = self.program.fusion.producers.get(x)
+            found = self._inlined(op, at) if op and is_within_budget and self._is_unchanged(op) else None
+            if found is None and x in self.program.sources:
+                raise Unfit("its scores pass through too many ops, a bit cast, an assertion or a write")
+            self._known[x, at] = found or self._load(x, at)
+            self._depth -= 1
+        return self._known[x, at]
+
+    def _is_unchanged(self, op: Op) -> bool:
+        """Return whether running the op in the kernel's place would give what its result holds there."""
+        program = self.program
+        then, now = program.places[op], self.place
+        return all(program.writes_before(t, then) == program.writes_before(t, now) for t in (*op.inputs, *op.outputs))
+
+    def _inlined(self, op: Op, at: At) -> Term | None:
+        terms = self.terms
+        match op:
+            case Call() if step_of(op) == "scores":
+                if at[2:] != coordinates(self.extents)[QUERY:] or op.out.shape[2:] != self.extents[QUERY:]:
+                    raise Unfit("its scores are moved along the queries or the keys")
+                return terms.make(Product, F32, (), op, at[:2])
+            case Call() if step_of(op) == "weights":
+                scores, *row = op.args
+                score = terms.apply("copy", self.element(scores, at))
+                return terms.make(Weight, F32, (score, *(self.element(t, at[:3]) for t in row)))
+            case Elementwise():
+                return self._applied(op, at)
+            case Iota(lookups=()):
+                return terms.position(op.value.substitute(binding(coordinates(op.domain), at)), op.out.dtype)
+            case IndexMap():
+                return self._indexed(op, at)
+        return None
+
+    def _applied(self, op: Elementwise, at: At) -> Term | None:
+        operands = [self.element(x, at) for x in op.operands]
+        if op.out in self.program.sources:
+            if op.function.rule is TypeRule.BITS or op.function.asserts:
+                return None
+            operands = [self._worth_repeating(x, at) for x in op.operands]
+        term = self.terms.apply(op.function.name, *operands, dtype=op.out.dtype)
+        # An assertion is a function call, beside which wgmma instructions run one by one. So an earlier kernel makes it.
+        return None if op.function.asserts and not isinstance(term, Position) else term
+
+    def _indexed(self, op: IndexMap, at: At) -> Term | None:
+        position = binding(coordinates(op.domain), at)
+        if op.mask.substitute(position) is not TRUE:
+            return None
+        lookups: dict[Var, Term] = {}
+        for var, t in op.lookups:
+            found = self.element(t, at)
+            position[var] = (
+                found.value if isinstance(found, Position) else new_axis(f"found{len(lookups)}", extent(var))
+            )
+            if not isinstance(found, Position):
+                lookups[new_axis(f"found{len(lookups)}", extent(var))] = found
+        inner = tuple(i.substitute(position) for i in op.index)
+        if lookups:
+            return None if op.source in self.program.sources else self._load(op.source, inner, lookups)
+        term = self.element(op.source, inner)
+        if op.alias and isinstance(term, Load) and term.tensor is self.program.in_memory(op.out)[0]:
+            return self._load(op.out, at)  # The view's own strides give the simplest offset.
+        return term
+
+    def _worth_repeating(self, x: Operand, at: At) -> Term:
+        """Return the term for an operand of a score's op. A bias that takes several large loads is computed beforehand.
+
+        Swin's bias, `table[index]`, is the same for each window, so one small kernel gathers it for all.
+        """
+        term, plane = self.element(x, at), set(coordinates(self.extents)[QUERY:])
+        large = [part for part in term.parts() if isinstance(part, Load) and plane <= part.vars]
+        if isinstance(x, Constant) or term.products or len(large) < 2 or not term.dtype.is_floating_point:
+            return term
+        t, at = x, tuple(ZERO if n.value == 1 else i for n, i in zip(x.shape, at, strict=True))
+        while isinstance(op := self.program.fusion.producers.get(t), IndexMap | Elementwise):
+            is_repeated = self.program.elements(t.shape) * MANY_REPEATS <= self.program.elements(self.extents)
+            if isinstance(op, IndexMap) and op.only_moves and self._is_unchanged(op):
+                t, at = op.source, op.source_position(at)
+            elif is_repeated:
+                return self.terms.apply("copy", self._load(t, at), dtype=term.dtype)
+            elif _widens(op) and self._is_unchanged(op):
+                t = op.inputs[0]
+            else:
+                break
+        return term
+
+    def _load(self, t: Tensor, at: Sequence[Expr], lookups: Mapping[Var, Term] = {}) -> Term:
+        base, start = self.program.in_memory(t)
+        writes = self.program.writes_before(t, self.place)
+        return self.terms.make(
+            Load, t.dtype, tuple(lookups.values()), base, writes, start + t.offset(at), tuple(lookups)
+        )
+
+
+def _widens(op: Op) -> bool:
+    is_copy = isinstance(op, Elementwise) and op.function.name == "copy" and op.out.dtype == torch.float32
+    return is_copy and [(t.shape, t.dtype.is_floating_point) for t in op.inputs] == [(op.domain, True)]

@@ -1,0 +1,137 @@
+"""The choices that shape an attention kernel, and the shared memory and the mbarriers that follow from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fusile.ir.attention import KEY, QUERY, Mix
+from fusile.ir.builder import Builder, constant
+from fusile.ir.expr import ZERO, Expr, const, minimum
+from fusile.ir.ops import coordinates
+from fusile.kernel_ir.nodes import Buffer
+from fusile.schedulers.attention.notes import Notes
+from fusile.schedulers.attention.problem import PANEL_WIDTH, Problem, Use, padded_width, panels, side_of
+from fusile.schedulers.attention.walk import Walk
+from fusile.tile.builder import WARPGROUP, Tiles
+from fusile.tile.epilogue import BAND_ROWS, Epilogue, Store, Sums, Work
+from fusile.tile.fragments import BAND, Axes, Chunk
+from fusile.tile.operands import LINE_BYTES, Corner, Load, Operand, arrivals_of, fill_slot
+from fusile.tile.region import Layouts
+from fusile.tile.ring import Ring
+
+REGISTERS_PER_SM = 65536
+
+
+@dataclass(frozen=True)
+class Tiling:
+    consumers: int  # Each of these warpgroups holds 64 rows.
+    columns: int
+    blocks: int  # The grid has at most this many.
+    overlaps: bool = (
+        True  # A tile's scores start together with the last tile's mixing, which then hides their function.
+    )
+    takes_turns: bool = (
+        True  # The consumers start their products in turn, so that one's function hides behind another's.
+    )
+    stages: int = 2  # This many tiles of columns are in flight,
+    held_stages: int = 2  # and this many tiles of rows.
+    store_columns: int = 64  # Results go out in chunks of at most this width,
+    store_slots: int = 2  # with this many in flight.
+    section: int = 16  # See `Walk`.
+    blocks_per_sm: int = 1
+    producer_registers: int = 40
+    is_hopper: bool = True  # Otherwise it uses cp.async and mma.sync.
+
+    @property
+    def rows(self) -> int:
+        return self.consumers * BAND_ROWS
+
+    @property
+    def consumer_registers(self) -> int:
+        warpgroups = 1 + self.consumers
+        at_start = REGISTERS_PER_SM // (warpgroups * WARPGROUP * self.blocks_per_sm) // 8 * 8
+        if not self.is_hopper or at_start > 248:
+            return min(at_start, 255)
+        return (at_start * warpgroups - self.producer_registers) // self.consumers // 8 * 8
+
+    @property
+    def moves_registers(self) -> bool:
+        return self.is_hopper and self.consumer_registers < 255
+
+
+class TileRing(Ring):
+    """A ring whose slots each hold one tile of `rows` rows of every one of `operands`."""
+
+    def __init__(self, t: Tiles, stages: int, operands: Sequence[Operand], rows: int) -> None:
+        self.rows, self.offsets, end = rows, dict[Operand, int](), 0
+        for operand in operands:
+            self.offsets[operand] = end
+            end += panels(operand) * rows * LINE_BYTES
+        super().__init__(t, stages, end)
+
+    def loads(self, address: Expr, batch: Expr, row: Expr) -> list[Load]:
+        return [
+            Load(
+                x,
+                address + offset + panel * self.rows * LINE_BYTES,
+                Corner(batch, row, const(panel * PANEL_WIDTH)),
+                self.rows,
+            )
+            for x, offset in self.offsets.items()
+            for panel in range(panels(x))
+        ]
+
+
+class Result:
+    """Scales, rounds and stores the sums of one `Mix`."""
+
+    def __init__(self, t: Tiles, problem: Problem, mix: Mix, tiling: Tiling) -> None:
+        self.t, self.width, out = t, padded_width(problem.values(mix)), mix.out
+        self.axes = Axes(*(side_of(out.shape, axes) for axes in (range(QUERY), [QUERY], [KEY])))
+        b = Builder(out.device, prefix=f"{out.name}_")
+        self.sums = b.tensor(out.shape, mix.weights.dtype)
+        scale = [] if mix.scale == 1 else [constant(mix.scale, self.sums.dtype)]
+        rounded = b.apply("mul" if scale else "copy", self.sums, *scale, dtype=out.dtype)
+        store = Store(rounded, problem.buffers[out], out.offset(coordinates(out.shape)))
+        chunk = next(n for n in (64, 32, 16) if n <= tiling.store_columns and self.width % n == 0)
+        work = Work(tuple(b.ops), (store,), (), {}, Layouts(self.axes, chunk), tiling.is_hopper, ragged_rows=False)
+        self.epilogue = Epilogue(t, work, 1, self.width, 1, tiling.store_slots, hoists=False)
+
+    def store(self, sums: Buffer, batch: Expr, row: Expr) -> None:
+        """`row` is the first of the block's rows."""
+        t = self.t
+        origin = Chunk(self.axes, batch, row + first_row(t), ZERO, t.lane)
+        self.epilogue.run(origin, {self.sums: Sums(sums, 0, sums.size)}, ZERO, ZERO, ZERO)
+
+
+def first_row(t: Tiles) -> Expr:
+    """Return where a consumer warp's rows start in the block's tile."""
+    return (t.warpgroup - 1) * BAND_ROWS + t.warp * BAND
+
+
+class Layout:
+    """What the producer and the consumers share."""
+
+    def __init__(self, problem: Problem, tiling: Tiling) -> None:
+        self.problem, self.tiling = problem, tiling
+        self.walk = Walk(problem, tiling.rows, tiling.columns, tiling.section)
+        self.t = t = Tiles(tiling.consumers, minimum(self.walk.places, const(tiling.blocks)), 1, tiling.is_hopper)
+        t.reserve(x.name for x in problem.buffers)
+
+        self.held = TileRing(t, tiling.held_stages, problem.held, tiling.rows)
+        self.streams: dict[Use, TileRing] = {}
+        for use, operands in problem.streamed.items():
+            stays_longer = tiling.overlaps and use is Use.SCORES | Use.MIXING
+            self.streams[use] = TileRing(t, tiling.stages + stays_longer, operands, tiling.columns)
+        self.results = [Result(t, problem, mix, tiling) for mix in problem.mixes]
+        self.notes = Notes(t, self.walk)
+
+        rings = self.held, *self.streams.values()
+        self.loaders = {x.loader(tiling.is_hopper) for ring in rings for x in ring.offsets}
+        for ring in rings:
+            ring.add_barriers(arrivals_of(self.loaders), consuming_warps=4 * tiling.consumers)
+
+    def fill(self, ring: TileRing, use: Expr, batch: Expr, row: Expr) -> None:
+        slot = ring.wait_until_empty(use)
+        fill_slot(self.t, slot.full, ring.loads(slot.address, batch, row), self.loaders)

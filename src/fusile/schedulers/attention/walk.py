@@ -1,0 +1,184 @@
+"""Which tiles of rows a block takes, and which tiles of columns each of them must meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fusile.ir.attention import CELL
+from fusile.ir.device import WARP
+from fusile.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    Negative,
+    ceil_div,
+    coefficient,
+    conjuncts,
+    const,
+    less,
+    maximum,
+    minimum,
+    product,
+    total,
+)
+from fusile.kernel_ir.nodes import Access, Buffer, Index, Intrinsic
+from fusile.schedulers.attention.problem import Problem
+from fusile.tile.builder import Tiles
+
+
+@dataclass(frozen=True)
+class Item:
+    """One tile of rows, which is number `number` among its block's."""
+
+    number: Expr
+    batch: Expr
+    row: Expr
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One of the `count` tiles of columns that an item meets. It is *partial* if the mask must be applied in it."""
+
+    tile: Expr
+    head: Expr
+    is_partial: Expr
+    count: Expr
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The items are in sections of `section` batches, whose keys and values fit in the L2 cache together.
+
+    Within a section, those that a causal mask makes the longest come first. The blocks take them in rounds, every other
+    one backwards, so that a block which had a long item next gets a short one.
+    """
+
+    problem: Problem
+    rows: int
+    columns: int
+    section: int
+
+    @property
+    def down(self) -> Expr:
+        return ceil_div(self.problem.axes.rows.extent, self.rows)
+
+    @property
+    def across(self) -> Expr:
+        return ceil_div(self.problem.axes.columns.extent, self.columns)
+
+    @property
+    def places(self) -> Expr:
+        return self.problem.batches * self.down
+
+    @contextmanager
+    def items(self, t: Tiles) -> Iterator[Item]:
+        def place_in(round_: Expr) -> Expr:
+            return round_ * t.clusters + t.block + round_ % 2 * (t.clusters - 1 - t.block * 2)
+
+        batches, whole = self.problem.batches, self.places // t.clusters
+        rounds = t.let("rounds", whole + less(place_in(whole), self.places), self.places + 1)
+        with t.loop("item", rounds) as number:
+            place, size = t.let("place", place_in(number), self.places), min(self.section, batches.hi)
+            section, within = place // (self.down * size), place % (self.down * size)
+            count = const(size)
+            if batches % size is not ZERO:  # The last section is shorter.
+                count = t.let("last_batch", minimum(batches - section * size, count) - 1, size) + 1
+            rank = t.let("rank", within // count, self.down)
+            tile = rank if self.problem.is_transposed else self.down - 1 - rank
+            yield Item(number, t.let("batch", section * size + within % count, batches), tile * self.rows)
+
+    def visit(self, t: Tiles, item: Item, body: Callable[[Visit], None]) -> None:
+        """Write the loop over an item's tiles of columns, which a whole warp runs. There is always at least one.
+
+        It goes from the last to the first, so that blocks which share a causal head read the same tiles at one time.
+        """
+        first, last = self._bounds(t, item)
+        heads = self.problem.heads
+        steps = t.let("last_step", (last - first + 1) * heads - 1, self.across * heads) + 1
+
+        def at(step: Expr) -> tuple[Expr, Expr]:
+            return t.let("tile", last - step // heads, self.across), step % heads
+
+        if not self.problem.mixes[0].classes:
+            with t.loop("step", steps) as step:
+                tile, head = at(step)
+                body(Visit(tile, head, self._leaves_band(item, tile), steps))
+            return
+
+        # Each lane reads the classes of one step. A first pass counts the steps that are needed.
+        needed, special = (t.registers(name, torch.uint32, 1) for name in ("needed", "special"))
+        found = t.counter("found")
+
+        def classify(first_step: Expr, lanes: Buffer, which: int, is_forced: Expr = FALSE) -> None:
+            step = first_step + t.lane
+            tile, head = at(minimum(step, steps - 1))
+            is_set = less(0, self._any_cell(t, item, tile, head, which) + (is_forced & less(step, 1)))
+            t.call("mark_lanes", lanes, Index(is_set & less(step, steps), torch.bool))
+
+        with t.loop("first_step", steps, step=const(WARP)) as first_step:
+            classify(first_step, needed, 0)
+            found.set(found.read("earlier") + t.let("more", Intrinsic("count_lanes", (needed,)), WARP + 1))
+        count = found.read("count")
+        with t.loop("first_step", steps, step=const(WARP)) as first_step:
+            classify(first_step, needed, 0, is_forced=less(count, 1))
+            classify(first_step, special, 1)
+            with t.loop("visit", t.let("visits", Intrinsic("count_lanes", (needed,)), WARP + 1)):
+                lane = t.let("lane", Intrinsic("take_first_lane", (needed,)), WARP)
+                tile, head = at(first_step + lane)
+                is_special = t.let("is_special", Intrinsic("has_lane", (special, lane)), 2)
+                body(Visit(tile, head, is_special + self._leaves_band(item, tile), maximum(count, ONE)))
+
+    def _sides(self, item: Item) -> Iterator[tuple[Expr, int, int]]:
+        """Yield each comparison of the band as `start + down * row + across * column < 0`, from the item's first row."""
+        axes = self.problem.axes
+        (row,), (column,) = axes.rows.axes, axes.columns.axes
+        origin = axes.batch.at(item.batch * self.problem.heads) | {row: item.row, column: ZERO}
+        for comparison in conjuncts(self.problem.mixes[0].band):
+            assert isinstance(comparison, Negative)
+            down, across = (coefficient(comparison.operands[0], axis) for axis in (row, column))
+            assert down is not None and across is not None
+            yield comparison.operands[0].substitute(origin), down.hi, across.hi
+
+    def _bounds(self, t: Tiles, item: Item) -> tuple[Expr, Expr]:
+        """Return the first and the last tile in which some row of the item lies inside the band."""
+        first, last = ZERO, self.across - 1
+        for start, down, across in self._sides(item):
+            least = start + min(down * (self.rows - 1), 0)
+            if across > 0:
+                last = minimum(last, (-least - 1) // (across * self.columns))
+            elif across < 0:
+                first = maximum(first, (least // -across + 1) // self.columns)
+        last = t.let("last_tile", maximum(last, ZERO), self.across)
+        return t.let("first_tile", minimum(first, last), self.across), last
+
+    def _leaves_band(self, item: Item, tile: Expr) -> Expr:
+        most = (
+            start + max(down * (self.rows - 1), 0) + across * tile * self.columns + max(across * (self.columns - 1), 0)
+            for start, down, across in self._sides(item)
+        )
+        return TRUE - product(less(side, 0) for side in most)
+
+    def _any_cell(self, t: Tiles, item: Item, tile: Expr, head: Expr, which: int) -> Expr:
+        """Count the cells of one of the two `classes` that are set, among those that the tile touches."""
+        problem, mix = self.problem, self.problem.mixes[0]
+        axes, buffer = problem.axes, problem.buffers[mix.classes[which]]
+        loads: dict[Expr, Expr] = {}
+        for row in _cells(item.row, self.rows):
+            for column in _cells(tile * self.columns, self.columns):
+                position = (
+                    axes.batch.at(item.batch * problem.heads + head) | axes.rows.at(row) | axes.columns.at(column)
+                )
+                exists = less(row, axes.rows.extent) & less(column, axes.columns.extent)
+                loads.setdefault(mix.class_offset.substitute(position), exists)
+        return total(t.let("cell", Access(buffer, offset, exists), 2) for offset, exists in loads.items())
+
+
+def _cells(start: Expr, length: int) -> list[Expr]:
+    """Return a position in each cell that a run touches."""
+    return [start + k for k in (*range(0, length, CELL), *([length - 1] if length % CELL else []))]
