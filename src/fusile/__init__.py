@@ -24,9 +24,12 @@ if TYPE_CHECKING:
     from fusile import nvfp4
     from fusile.frontends.nvfuser.api.public import *  # noqa: F403
 
-_NVFUSER_NAMES = """CacheOp DataType Fusion FusionDefinition FusionExecutorCache IdMappingMode IterDomain LRUCache
-    LoadStoreOpType LruFusionCache MemoryType Merge ParallelType Split TensorView Val compute_tensor_descriptor
-    execute_with_dtensors idm multidevice pytorch_utils"""
+_NVFUSER_NAMES = """BroadcastOp CacheOp CompileParams DataType Expr Fusion FusionDefinition FusionExecutorCache
+    FusionGuard FusionProfile HeuristicParams IdMappingMode IterDomain KernelExecutor KernelProfile LRUCache
+    LaunchParams LoadStoreOpType LruFusionCache MatmulParams MemoryType Merge ParallelType PointwiseParams
+    PythonProfiler ReductionParams ReshapeOp SchedulerType Split SqueezeOp Statement TensorDomain TensorView Val
+    compute_tensor_descriptor define_scalar define_tensor execute_with_dtensors get_fusion_profile get_val_tolerances
+    idm multidevice multidevice pytorch_utils reset_profiler translate_fusion validate_with_auto_inferred_outputs"""
 
 __all__ = [
     "CompileError",

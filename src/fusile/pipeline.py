@@ -103,6 +103,15 @@ def stored_tensors(fusion: Fusion, hints: Mapping[Var, int], options: Options) -
     return [t for step in segmented.steps for t in step.outputs]
 
 
+def uncompiled_runners(
+    fusion: Fusion, hints: Mapping[Var, int], options: Options
+) -> tuple[Segmented, dict[Segment, SegmentRunner]]:
+    """Cut a fusion, and give each segment a runner that can be asked for its plans. Nothing is compiled."""
+    segmented = _segment(fusion, hints, replace(options, autotune=False, dump=frozenset()))
+    segments = [step for step in segmented.steps if isinstance(step, Segment)]
+    return segmented, {s: SegmentRunner(s.fusion, s.origins, _context(s, options), s.count) for s in segments}
+
+
 def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segmented:
     """Simplify a fusion, and cut it into kernels and library calls."""
     fusion = simplify(fuse_attention(fusion, hints), hints, options.batch_invariant)

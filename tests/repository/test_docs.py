@@ -14,7 +14,7 @@ from fusile.runtime.runner import SegmentRunner
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # The docs name these files and identifiers of CUDA, PyTorch and nvFuser, which the code does not.
-FOREIGN = {"cuda.h", "memcheck", "racecheck", "GroupedBlas", "KernelExecutor", "MultiDeviceExecutor"}
+FOREIGN = {"cuda.h", "memcheck", "racecheck", "GroupedBlas", "MultiDeviceExecutor"}
 
 
 def blocks(page, language):
@@ -44,11 +44,14 @@ def test_the_first_example_of_nvfp4():
     assert isinstance(model[0], names["nvfp4"].Linear)
 
 
-def test_the_first_example_of_a_definition():
-    exec(blocks("docs/nvfuser.md", "python")[0].replace("cuda", DEVICE.type), names := {"torch": torch})
+def test_the_examples_of_a_definition():
+    first, _, pinning = (code.replace("cuda", DEVICE.type) for code in blocks("docs/nvfuser.md", "python"))
+    exec(first, names := {"torch": torch})
     torch.manual_seed(0)
     x = torch.randn(8, 1024, device=DEVICE).bfloat16()
     torch.testing.assert_close(names["squares"], x.float().square().sum(1))
+    exec(pinning, names)
+    torch.testing.assert_close(names["squares"], names["rows"][0].float().square().sum(1))
 
 
 @pytest.mark.parametrize("page", ["docs/architecture.md", "docs/matmuls.md"])

@@ -1,6 +1,5 @@
 """Runs a kernel that the user scheduled by hand. If it cannot be compiled, there is no fallback."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,7 +12,7 @@ from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import Declare, statements
 from fusile.lower.passes import lower
 from fusile.runtime.specialization import Sizes
-from fusile.runtime.variant import Context, Launcher, parameters
+from fusile.runtime.variant import Context, InUse, Launcher, alignments_of, parameters
 from fusile.schedule.stage import CLUSTER, GRID, THREADS, Memory, Parallel, ScheduleState
 from fusile.target import Launch, Source
 
@@ -31,13 +30,19 @@ class HandRunner:
         context.options.show("schedule", state)
         self._launchers: dict[Sizes, Launcher] = {}
         self._launches: dict[Sizes, Launch] = {}
-        self._launcher((VECTOR_BYTES,) * len(parameters(state.fusion)))
+        self._aligned = (VECTOR_BYTES,) * len(parameters(state.fusion))
+        self._launcher(self._aligned)
 
     def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> None:
-        alignments = tuple([math.gcd(t.data_ptr(), VECTOR_BYTES) for t in tensors])
+        alignments = alignments_of(tensors)
         if alignments not in self._launches:
             self._launches[alignments] = self._launcher(alignments).launch(())
         self._launches[alignments](*tensors)
+
+    def in_use(self, sizes: Sizes, alignments: Sizes = ()) -> InUse:
+        launcher = self._launcher(alignments or self._aligned)
+        launcher.compile(()).result()
+        return launcher.in_use((), lambda: self.state)
 
     def subprogram(self, sizes: Sequence[Expr]) -> None:
         """Return None, since all of a hand schedule's kernels are launches of the host program itself."""
@@ -48,14 +53,14 @@ class HandRunner:
     def _launcher(self, alignments: Sizes) -> Launcher:
         if alignments not in self._launchers:
             kernel = lower(self.state, dict(zip(parameters(self.state.fusion), alignments, strict=True)))
-            if problem := next(_excesses(kernel, self.state, self.context.device), None):
+            if problem := next(excesses(kernel, self.state, self.context.device), None):
                 raise ScheduleError(problem)
             self._launchers[alignments] = Launcher(kernel, "scheduled by hand", self.origins, self.context)
             self._launchers[alignments].compile(())
         return self._launchers[alignments]
 
 
-def _excesses(kernel: Kernel, state: ScheduleState, device: Device) -> Iterator[str]:
+def excesses(kernel: Kernel, state: ScheduleState, device: Device) -> Iterator[str]:
     """Yield a message for each hardware limit that the kernel exceeds, naming the axes that are responsible."""
 
     def longest(*kinds: Parallel) -> str:

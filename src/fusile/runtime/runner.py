@@ -31,7 +31,7 @@ from fusile.ir.ops import Origin, Write
 from fusile.runtime.reuse import Reuse
 from fusile.runtime.specialization import Sizes, Specialization, Specializer
 from fusile.runtime.tuning import fastest, shortlist
-from fusile.runtime.variant import REMEMBERED_SIZES, Context, Variant, kernel_name
+from fusile.runtime.variant import REMEMBERED_SIZES, Context, InUse, Variant, alignments_of, kernel_name
 from fusile.schedulers.scheduler import Plan
 from fusile.target import Launch, Source
 
@@ -56,12 +56,13 @@ class SegmentRunner:
         self._variants: dict[tuple[Plan, Sizes, Sizes], Variant] = {}
         self._finishers: dict[Variant, SegmentRunner] = {}
         self._launches: dict[object, Launch] = {}
+        self._serving: dict[object, Variant] = {}  # the variant of each launch
         self._pending: dict[object, Callable[[], Launch]] = {}
         self._lock = threading.RLock()
 
     def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> None:
         if math.gcd(VECTOR_BYTES, *map(_DATA_PTR, tensors)) < VECTOR_BYTES:
-            alignments = tuple(math.gcd(t.data_ptr(), VECTOR_BYTES) for t in tensors)
+            alignments = alignments_of(tensors)
             launch = self._launches.get((sizes, alignments)) or self.prepare(sizes, alignments)()
         else:
             launch = self._launches.get(sizes) or self.prepare(sizes)()
@@ -77,6 +78,7 @@ class SegmentRunner:
         def start() -> Callable[[], Launch]:
             specialization, variant = reuse.choose(sizes)
             if variant:
+                self._serving[key] = variant
                 return partial(self.bind, specialization, variant)
             return partial(self._settle, specialization, next(self.candidates(specialization)), reuse, key)
 
@@ -86,6 +88,7 @@ class SegmentRunner:
             launch = finish and self._guarded(finish)
             if len(self._launches) >= REMEMBERED_SIZES:
                 self._launches.clear()
+                self._serving = {key: self._serving[key]} if key in self._serving else {}
             self._launches[key] = launch = launch or partial(self._run_reference, sizes)
             self._pending.pop(key, None)
             return launch
@@ -101,6 +104,16 @@ class SegmentRunner:
             if variant.finish:
                 found += self._finishers[variant].describe()
         return found
+
+    def in_use(self, sizes: Sizes, alignments: Sizes = ()) -> InUse | None:
+        """Compile for these sizes if necessary, and describe their kernel. There is none if ATen has taken over."""
+        odd = alignments if min(alignments, default=VECTOR_BYTES) < VECTOR_BYTES else None
+        if (key := (sizes, odd) if odd else sizes) not in self._launches:
+            self.prepare(sizes, odd)()
+        if (variant := self._serving.get(key)) is None:
+            return None
+        at = self.specializer.at(sizes, odd, variant.factors)
+        return variant.in_use(at.sizes, lambda: variant.plan.generate(at.analysis, False).schedule)
 
     def subprogram(self, sizes: Sequence[Expr]) -> Subprogram | None:
         """If the plan in use has a finishing kernel, return the host program that a launch at `sizes` stands for."""
@@ -152,7 +165,7 @@ class SegmentRunner:
                 break
             if other := next(self.candidates(specialization, pressure), None):
                 spills[other] = other.compile(specialization.sizes).result().spill_bytes
-        best = min(spills, key=spills.__getitem__)
+        best = self._serving[key] = min(spills, key=spills.__getitem__)
         # A kernel that writes in place cannot be timed, since each run would change the data of the next.
         if self.context.options.autotune and not self.fusion.overwritten:
             self.untuned = best
@@ -177,7 +190,8 @@ class SegmentRunner:
                 return {variant.plan: self.bind(specialization, variant) for variant in variants}
 
             plan = fastest(specialization.analysis, plans, launches, tensors, self.context.target)
-            return self._adopt(specialization, self.variant(specialization, plan) or default, reuse)
+            self._serving[key] = self.variant(specialization, plan) or default
+            return self._adopt(specialization, self._serving[key], reuse)
 
         capturing = tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
         if not capturing and (tuned := self._guarded(choose)):

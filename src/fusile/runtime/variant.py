@@ -6,6 +6,7 @@ It is lowered once, compiled for each index width, and bound to sizes.
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
@@ -19,7 +20,7 @@ from fusile.codegen.printer import print_kernel
 from fusile.errors import CompileError
 from fusile.host.program import BoxedFunction, Program
 from fusile.host.subprograms import build_subprogram
-from fusile.ir.device import Device
+from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.identity import Identity
@@ -119,23 +120,48 @@ class Launcher:
     def _dependent(self) -> bool:
         return self.context.device.has_dependent_launch and self.context.target.device.has_dependent_launch
 
+    def geometry(self, sizes: Sizes) -> Geometry:
+        kernel = self.kernel
+        read = Environment(self._values(sizes)[0]).read
+        _, height, depth = read(kernel.grid)
+        grid = self._starts(sizes)[-1], height, depth
+        return Geometry(grid, read(kernel.block), kernel.shared_bytes, (kernel.cluster, 1, 1), self._dependent)
+
+    def _starts(self, sizes: Sizes) -> list[int]:
+        """Return the first block of each run, and then the end. Runs follow one another along the grid's x axis."""
+        blocks = (int(self.kernel.grid[0].evaluate(run)) for run in self._values(sizes))
+        return list(itertools.accumulate(blocks, initial=0))
+
     def launch(self, sizes: Sizes) -> Launch:
         """Wait for the compiler, and return a function that launches the kernel at these sizes."""
-        kernel, values = self.kernel, self._values(sizes)
-        read = Environment(values[0]).read
-        # The runs of a multi-tensor launch follow one another along the grid's x axis.
-        *starts, blocks = itertools.accumulate((int(kernel.grid[0].evaluate(run)) for run in values), initial=0)
-        shared, cluster = kernel.shared_bytes, (kernel.cluster, 1, 1)
-        _, height, depth = read(kernel.grid)
-        geometry = Geometry((blocks, height, depth), read(kernel.block), shared, cluster, self._dependent)
-        layouts = kernel.tiles.maps.values() if kernel.tiles else ()
+        read = Environment(self._values(sizes)[0]).read
+        layouts = self.kernel.tiles.maps.values() if self.kernel.tiles else ()
         maps = [self._tensor_map(layout, read) for layout in layouts]
-        return self.compile(sizes).result().bind(geometry, (*sizes, *starts) if self.count > 1 else sizes, maps)
+        arguments = (*sizes, *self._starts(sizes)[:-1]) if self.count > 1 else sizes
+        return self.compile(sizes).result().bind(self.geometry(sizes), arguments, maps)
+
+    def in_use(self, sizes: Sizes, schedule: Callable[[], object]) -> InUse:
+        self.compile(sizes)
+        return InUse(self, self.built[self._is_wide(sizes)][0], self.geometry(sizes), schedule)
 
     def _tensor_map(self, layout: TensorMapLayout, read: Callable[[Any], Any]) -> TensorMap:
         pointer = (*self.kernel.inputs, *self.kernel.outputs).index(layout.buffer)
         start, shape, strides = read((layout.start, layout.shape, layout.strides))
         return TensorMap(pointer, start, layout.buffer.dtype, shape, strides, layout.box, layout.swizzle)
+
+
+@dataclass(frozen=True)
+class InUse:
+    """Describes the kernel that a runner launches at some sizes. `schedule` returns what it was lowered from."""
+
+    launcher: Launcher
+    source: Source
+    geometry: Geometry
+    schedule: Callable[[], object]
+
+
+def alignments_of(tensors: Sequence[torch.Tensor]) -> Sizes:
+    return tuple([math.gcd(t.data_ptr(), VECTOR_BYTES) for t in tensors])
 
 
 class Variant(Launcher):

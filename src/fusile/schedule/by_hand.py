@@ -1,6 +1,6 @@
 """A user's schedule of a whole program, and its division into kernels."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -66,6 +66,17 @@ class HandSchedule(Schedule):
     def computed(self, stages: Iterable[Stage] | None = None) -> list[Stage]:
         """Return the stages that are not stand-ins."""
         return [stage for stage in (self if stages is None else stages) if stage not in self.stand_ins]
+
+    def between(self, firsts: Sequence[Stage], last: Stage) -> list[Stage]:
+        """Return the stages on the paths from any of `firsts` to `last`, without those themselves."""
+        after, before = set(firsts), {last}
+        for stage in self:
+            if not after.isdisjoint(self.producers(stage)):
+                after.add(stage)
+        for stage in reversed(list(self)):
+            if stage in before and stage not in firsts:
+                before.update(self.producers(stage))
+        return [stage for stage in self if stage in after and stage in before and stage not in (*firsts, last)]
 
     def inline_only(self, limits: Mapping[Stage, int], *, most: bool) -> None:
         """Inline only these stages, up to their limits: as deeply as is legal, or with `most` as deeply

@@ -68,3 +68,9 @@ def allocator(device: torch.device) -> Allocator:
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
     """Enqueue a device-side assertion, for which the host does not wait."""
     torch._assert_async(condition, message)
+
+
+def keep_gpu_busy(device: torch.device) -> None:
+    """Give the current stream about 0.2 ms of work that touches no memory."""
+    with torch.cuda.device(device):
+        torch.cuda._sleep(400_000)  # type: ignore[no-untyped-call]

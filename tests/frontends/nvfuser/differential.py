@@ -10,11 +10,13 @@ import queue
 import re
 import sys
 import threading
+import traceback
 import warnings
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
+from cases import api_cases
 from cases.definition_cases import CASES, variants
 
 import fusile
@@ -33,13 +35,23 @@ DIFFERENCES = {
 }
 
 
+USES = api_cases.CASES  # These go beyond single ops, and have one variant each.
+
+
+def variants_of(name):
+    return [("api", "any")] if name in USES else variants(CASES[name])
+
+
 def title(variant):
     return f"{str(variant[0]).removeprefix('torch.')}/{variant[1]}"
 
 
-def results(api, case, variant):
-    """The outputs, and then the inputs, which may have been overwritten."""
-    dtype, layout, static = variant
+def results(api, name, variant):
+    """For an op, these are the outputs, and then the inputs, which may have been overwritten."""
+    if name in USES:
+        torch.manual_seed(0)
+        return plain(USES[name](api, "cuda"))
+    case, (dtype, layout, static) = CASES[name], variant
     arguments = case.arguments(dtype, layout, "cuda")
     fd = case.definition(api, arguments, static)
     outputs = fd.execute(arguments)
@@ -47,10 +59,19 @@ def results(api, case, variant):
     return [t.cpu() for t in (*outputs, *arguments) if isinstance(t, torch.Tensor)]
 
 
-def assert_same(case, ours, theirs):
+def plain(result):
+    if isinstance(result, torch.Tensor):
+        return result.dtype, result.device.type, result.tolist()
+    return list(map(plain, result)) if isinstance(result, tuple | list) else result
+
+
+def assert_same(name, ours, theirs):
+    if name in USES:
+        assert ours == theirs, f"Fusile gives {ours}, and nvFuser {theirs}"
+        return
     kinds = [[(t.dtype, list(t.shape)) for t in tensors] for tensors in (ours, theirs)]
     assert kinds[0] == kinds[1], f"Fusile gives {kinds[0]}, and nvFuser {kinds[1]}"
-    if case.eager is None:  # random numbers, of which there are 4096
+    if CASES[name].eager is None:  # random numbers, of which there are 4096
         ours, theirs = ([torch.stack(torch.std_mean(t[0].float()))] for t in (ours, theirs))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0.1)
     else:
@@ -62,15 +83,17 @@ def compare(name, number):
 
     assert nvfuser_direct.FusionDefinition is not fusile.FusionDefinition
     warnings.simplefilter("ignore")
-    case = CASES[name]
-    variant = variants(case)[number]
+    variant = variants_of(name)[number]
     try:
-        theirs = results(nvfuser_direct, case, variant)
+        theirs = results(nvfuser_direct, name, variant)
     except Exception as error:
         torch.zeros(1, device="cuda").item()  # raises if the GPU is of no more use to this process
-        return REFUSED, " ".join(str(error).partition("Exception raised")[0].split())[-160:]
+        note = " ".join(repr(error).partition("Exception raised")[0].split())[-160:]
+        if name in USES:  # Each was written for nvFuser, so a failure there needs a look.
+            return DIFFERENT, f"nvFuser fails at {traceback.extract_tb(error.__traceback__)[-1].line}: {note}"
+        return REFUSED, note
     try:
-        assert_same(case, results(fusile, case, variant), theirs)
+        assert_same(name, results(fusile, name, variant), theirs)
     except Exception as error:
         is_listed = any(re.fullmatch(pattern, f"{name}: {title(variant)}") for pattern in DIFFERENCES)
         return DELIBERATE if is_listed and isinstance(error, AssertionError) else DIFFERENT, " ".join(
@@ -83,7 +106,7 @@ def sweep(names, jobs):
     """Each thread feeds a process of its own. One that dies is charged to nvFuser only if Fusile alone survives."""
     tasks, outcomes = queue.SimpleQueue(), {}
     for name in names:
-        for number in range(len(variants(CASES[name]))):
+        for number in range(len(variants_of(name))):
             tasks.put((name, number))
 
     def new_process():
@@ -111,8 +134,8 @@ def sweep(names, jobs):
 
 
 def alone(name, number):
-    results(fusile, CASES[name], variants(CASES[name])[number])
-    return REFUSED, "it crashes"
+    results(fusile, name, variants_of(name)[number])
+    return DIFFERENT if name in USES else REFUSED, "nvFuser crashes"
 
 
 def ops_of(name):
@@ -125,27 +148,30 @@ def report(outcomes, verbose):
     notes = defaultdict(list)
     for (name, number), (outcome, note) in outcomes.items():
         if outcome == DIFFERENT or (verbose and outcome != EQUAL):
-            notes[outcome, name].append((title(variants(CASES[name])[number]), note))
+            notes[outcome, name].append((title(variants_of(name)[number]), note))
     for (outcome, name), found in sorted(notes.items()):
         print(f"{outcome}: {name}: {' '.join(variant for variant, _ in found)}: {found[0][1]}")
     counts = Counter(outcome for outcome, _ in outcomes.values())
     for outcome, count in counts.most_common():
         print(f"{count:5} {outcome}")
-    compared = {op for name in {name for (name, _), (o, _) in outcomes.items() if o != REFUSED} for op in ops_of(name)}
+    names = {name for (name, _), (outcome, _) in outcomes.items() if outcome != REFUSED and name in CASES}
+    compared = {op for name in names for op in ops_of(name)}
     print(f"{len(compared):5} ops compared; not:", *sorted(set(dir(fusile.FusionDefinition().ops)) - compared))
     return DIFFERENT not in counts
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", help="cases of tests/cases/definition_cases.py; by default all")
+    parser.add_argument("names", nargs="*", help="cases of definition_cases.py and api_cases.py; by default all")
+    parser.add_argument("--api", action="store_true", help="run only the cases of api_cases.py")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--verbose", action="store_true", help="also name what nvFuser does not run")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("nvFuser needs a GPU.")
     os.environ["FUSILE_STRICT"] = "1"
-    sys.exit(not report(sweep(arguments.names or CASES, arguments.jobs), arguments.verbose))
+    names = arguments.names or [*USES, *([] if arguments.api else CASES)]
+    sys.exit(not report(sweep(names, arguments.jobs), arguments.verbose))
 
 
 if __name__ == "__main__":

@@ -122,6 +122,8 @@ from nvfuser_direct import DataType, FusionDefinition, execute_with_dtensors, mu
 from nvfuser_direct.pytorch_utils import torch_dtype_to_nvfuser_dtype
 assert FusionDefinition is fusile.FusionDefinition and importlib.util.find_spec("nvfuser_direct")
 assert nvfuser_direct.version() == "0.2.36" and "0.2.4" < nvfuser_direct.version() < "0.10.0"
+from nvfuser_direct.nvfuser_direct_version import Version
+assert Version("0.0.0") < nvfuser_direct.version() < Version("1.0.0") and nvfuser_direct.schedule.can_schedule
 with FusionDefinition() as fd:
     fd._selected_device = None
     assert ops.exp(fd.define_tensor([2], dtype=torch_dtype_to_nvfuser_dtype(torch.half))).dtype() is DataType.Float

@@ -64,6 +64,21 @@ class LoadStoreOpType(enum.Enum):
     tma = enum.auto()
 
 
+class SchedulerType(enum.Enum):
+    none = enum.auto()
+    no_op = enum.auto()
+    pointwise = enum.auto()
+    matmul = enum.auto()
+    reduction = enum.auto()
+    inner_persistent = enum.auto()
+    inner_outer_persistent = enum.auto()
+    outer_persistent = enum.auto()
+    transpose = enum.auto()
+    expr_eval = enum.auto()
+    resize = enum.auto()
+    scan = enum.auto()
+
+
 class IdMappingMode(enum.Enum):
     exact = enum.auto()
     almost_exact = enum.auto()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fusile.errors import ScheduleError
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
 from fusile.schedule.stage import BLOCK_X, BLOCK_Y, CLUSTER, THREAD_X, THREAD_Y
@@ -53,6 +54,8 @@ class RowPlan(SchedulePlan):
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Give each row to some threads, which hold it or loop over it. To reduce columns too, they walk many rows."""
         row, walked, others = roles(fusion)
+        if self.parts > 1 and not self.looped and not walked:
+            raise ScheduleError("only a looped plan can divide a row into parts")
         early = frozenset() if self.looped else self._early_loads(fusion, row)
         if not self.looped and not self.online:
             fusion = in_two_passes(fusion, row)

@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Self, cast
 
 import torch
 
 from fusile.distributed.mesh import DeviceMesh
 from fusile.errors import DefinitionError
-from fusile.frontends.nvfuser.api.fusion import Fusion
+from fusile.frontends.nvfuser.api.fusion import Fusion, FusionGuard
 from fusile.frontends.nvfuser.api.handles import TensorView, Val
+from fusile.frontends.nvfuser.api.kernel_executor import KernelExecutor
 from fusile.frontends.nvfuser.api.namespaces import Ops, Sched
 from fusile.frontends.nvfuser.enums import DataType, torch_dtype, torch_dtype_to_nvfuser_dtype
 from fusile.frontends.nvfuser.execute.caches import FusionExecutorCache, LRUCache
 from fusile.frontends.nvfuser.execute.executor import DeviceLike, Executor, flattened
-from fusile.frontends.nvfuser.execute.sharded import executor_for
+from fusile.frontends.nvfuser.execute.heuristics import HeuristicParams
 from fusile.frontends.nvfuser.execute.validation import validated
 from fusile.frontends.nvfuser.record.declared import DeclaredScalar, DeclaredTensor, compute_tensor_descriptor
 from fusile.frontends.nvfuser.record.recorder import Recorder
 from fusile.frontends.nvfuser.record.script import function_text, input_text, script_text
 from fusile.frontends.nvfuser.record.steps import DefinitionStep, Kind, needed
 from fusile.frontends.nvfuser.translate.context import OpContext, Scalar
-from fusile.options import Options
 
 _SHARED = LRUCache(1024)
 
@@ -31,43 +32,53 @@ class FusionDefinition:
     """Define a fusion inside `with FusionDefinition() as fd`, then run it with `execute` or `manual_execute`."""
 
     fec: FusionExecutorCache  # set by the first `execute`
+    ke: KernelExecutor  # set by the first `manual_execute`
 
     def __init__(self) -> None:
         self.ops, self.sched = Ops(self._open), Sched(self._open)
         self._fusion: Fusion | None = None
-        self._by_hand: Executor | None = None
+        self._fusion_guard: FusionGuard | None = None
         # For each set of DTensor placements, this holds an executor and the PyTorch mesh for each of its own meshes.
         self._by_placements: dict[object, tuple[Executor, dict[DeviceMesh, Any]]] = {}
         self._last_inputs: list[str] | None = None
 
     def __enter__(self) -> Self:
         self._fusion = Fusion()
-        self._fusion._record.changed = self._forget
-        self._forget()
+        self._fusion._record.changed = partial(self._forget, self._fusion)
+        self._fusion_guard = FusionGuard(self._fusion)
+        self._forget(self._fusion)
         return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        self._fusion_guard = None
 
     def __repr__(self) -> str:
         """Print the math. The schedule is included if `execute` uses it, for allocation domains, streams or meshes."""
-        if not (record := self._fusion and self._open()):
+        if self._defined is None:
             return function_text(())
+        record = self._open()
         return function_text(self._shown() if record.orders or record.is_placed else record.definition().math)
 
     @property
+    def _defined(self) -> Fusion | None:
+        """Return the fusion. A cache that sets `fec` may delete `_fusion`, as nvFuser's does."""
+        return vars(self).get("_fusion") or (self.fec.fusion() if "fec" in vars(self) else None)
+
+    @property
     def fusion(self) -> Fusion:
-        if self._fusion is None:
+        if (fusion := self._defined) is None:
             raise DefinitionError("nothing is defined yet; write `with FusionDefinition() as fd: ...`")
-        return self._fusion
+        return fusion
 
     def _open(self) -> Recorder:
         return self.fusion._record
 
-    def _forget(self) -> None:
+    def _forget(self, fusion: Fusion) -> None:
         """Drop the executors, because the definition has changed."""
+        vars(self).setdefault("_fusion", fusion)
         vars(self).pop("fec", None)
-        self._by_hand, self._by_placements = None, {}
+        vars(self).pop("ke", None)
+        self._by_placements = {}
 
     # Defining
 
@@ -138,8 +149,15 @@ class FusionDefinition:
         """Mark a tensor as an output. With `alias_input`, it is written over that input, and is not returned."""
         if stride_order:
             output = self.ops.stride_order(output, stride_order)
-        self._open().add_output(output, alias_input)
-        self.fusion._outputs.append(output)
+        self.fusion.add_output(output, alias_input)
+
+    def validate_definition(self) -> tuple[bool, str | None]:
+        """Return whether the definition is ready to run, and if not, why."""
+        try:
+            self.fusion._complete()
+        except DefinitionError as error:
+            return False, str(error)
+        return True, None
 
     # Running
 
@@ -157,9 +175,15 @@ class FusionDefinition:
             self._last_inputs = list(map(input_text, inputs := flattened(inputs)))
         return self._automatic().run(inputs, device)
 
-    def manual_execute(self, inputs: Iterable[Any]) -> list[torch.Tensor]:
-        """Run the fusion with the schedule that was written by hand."""
-        return self._manual().run(inputs)
+    def manual_execute(
+        self, inputs: Iterable[Any], heuristic_params: HeuristicParams | None = None
+    ) -> list[torch.Tensor]:
+        """Run the fusion by its hand schedule, or by the plan that `schedule` pinned. Parameters pin their own plan."""
+        if heuristic_params is None:
+            return self._kernel_executor().run(inputs)
+        if not self.fusion._pinned or self.fusion._pinned[0].plan != heuristic_params.plan:
+            self.sched.schedule(self.fusion, heuristic_params.scheduler_type, heuristic_params)
+        return self._kernel_executor().run(inputs, heuristic_params.lparams, heuristic_params.cparams)
 
     def validate(
         self,
@@ -184,9 +208,15 @@ class FusionDefinition:
         self.fec = _SHARED.cache_compile(self.fusion)
         return self.fec._executor
 
+    def _kernel_executor(self) -> KernelExecutor:
+        if "ke" not in vars(self):
+            self.ke = KernelExecutor()
+        if not self.ke.is_compiled():
+            self.ke.compile(self.fusion)
+        return self.ke
+
     def _manual(self) -> Executor:
-        self._by_hand = self._by_hand or executor_for(self.fusion._complete(), Options.parse(), by_hand=True)
-        return self._by_hand
+        return self._kernel_executor()._executor
 
     # Reproducers
 

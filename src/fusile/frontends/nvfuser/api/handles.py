@@ -12,15 +12,20 @@ from typing import Any
 from fusile.distributed.mesh import DeviceMesh
 from fusile.frontends.nvfuser.enums import DATA_TYPES, CacheOp, DataType, LoadStoreOpType, MemoryType, ParallelType
 from fusile.frontends.nvfuser.record.declared import DeclaredTensor
+from fusile.frontends.nvfuser.record.graph import Edge, Graph
 from fusile.frontends.nvfuser.record.recorder import Recorder
-from fusile.frontends.nvfuser.record.steps import Kind, Name
+from fusile.frontends.nvfuser.record.steps import DefinitionStep, Kind, Name
 from fusile.frontends.nvfuser.schedule import steps
 from fusile.frontends.nvfuser.translate.context import OPS, Scalar, Value
 from fusile.schedule import domain
 from fusile.schedule.stage import Stage
 
 
-class Val(Name):
+class Statement:
+    """A `Statement` is a node of the graph: a value, or an `Expr` that computes values from others."""
+
+
+class Val(Name, Statement):
     """A `Val` is a scalar. It is also the base class of tensors and axes."""
 
     def __init__(self, record: Recorder, name: str, value: Any) -> None:
@@ -31,6 +36,15 @@ class Val(Name):
 
     def is_symbolic(self) -> bool:
         return not isinstance(self._first, Scalar) or self._first.value is None
+
+    def definition(self) -> Expr | None:
+        """Return the op that computes this value. An input, a constant and a size have none."""
+        edge = _graph(self._record).definitions.get(self)
+        return _expr(edge) if edge else None
+
+    def uses(self) -> list[Expr]:
+        """Return the ops that read this value, and that an output depends on."""
+        return list(map(_expr, _graph(self._record).uses(self)))
 
     def _query(self, function: Callable[..., Any], *args: Any) -> Any:
         return self._record.take(Kind.QUERY, "{}." + function.__name__, function, self, *args)
@@ -49,31 +63,77 @@ def wrap(record: Recorder, name: str, value: Any) -> Val:
 
 
 @dataclass(frozen=True)
-class Expr:
-    """An `Expr` is a transform of axes: a split or a merge."""
+class Expr(Statement):
+    """An `Expr` is an op, or a transform of axes. Its inputs are the handles among its arguments, in their order."""
 
-    inputs: Sequence[IterDomain]
-    outputs: Sequence[IterDomain]
+    op: str
+    inputs: tuple[Val, ...]
+    outputs: tuple[Val, ...]
 
-    def input(self, index: int) -> IterDomain:
+    def __str__(self) -> str:
+        return f"{', '.join(map(repr, self.outputs))} = {self.op}({', '.join(map(repr, self.inputs))})"
+
+    def input(self, index: int) -> Any:
         return self.inputs[index]
 
-    def output(self, index: int) -> IterDomain:
+    def output(self, index: int) -> Any:
         return self.outputs[index]
-
-    def outer(self) -> IterDomain:
-        return max(self.inputs, self.outputs, key=len)[0]
-
-    def inner(self) -> IterDomain:
-        return max(self.inputs, self.outputs, key=len)[1]
 
 
 class Split(Expr):
-    pass
+    def outer(self) -> Any:
+        return self.outputs[0]
+
+    def inner(self) -> Any:
+        return self.outputs[1]
 
 
 class Merge(Expr):
+    def outer(self) -> Any:
+        return self.inputs[0]
+
+    def inner(self) -> Any:
+        return self.inputs[1]
+
+
+class BroadcastOp(Expr):
     pass
+
+
+class SqueezeOp(Expr):
+    pass
+
+
+class ReshapeOp(Expr):
+    pass
+
+
+_CLASSES = {"broadcast": BroadcastOp, "squeeze": SqueezeOp, "reshape": ReshapeOp}
+
+
+def _expr(edge: Edge) -> Expr:
+    inputs, outputs = (tuple(x for x in names if isinstance(x, Val)) for names in (edge.inputs, edge.outputs))
+    return _CLASSES.get(edge.op, Expr)(edge.op, inputs, outputs)
+
+
+def _graph(record: Recorder) -> Graph:
+    def pieces(step: DefinitionStep) -> list[tuple[str, Name]]:
+        if step.origin.op != "reshape" or not (ops := [op for op, _ in step.results._first.pieces]):
+            return []
+        return list(zip(ops, [*step.results._pieces(), step.results], strict=True))
+
+    record.graph = record.graph or Graph(list(record.steps), pieces)
+    return record.graph
+
+
+@dataclass(frozen=True)
+class TensorDomain(Statement):
+    """The axes of a tensor, which print as its loops."""
+
+    _of: TensorView
+
+    def __str__(self) -> str:
+        return self._of._stage.describe_loops().partition(" ")[2]
 
 
 class IterDomain(Val):
@@ -107,14 +167,19 @@ class IterDomain(Val):
 
     def _transforms(self, made_it: bool) -> list[Expr]:
         found = self._query(steps._relatives, made_it)
-        return [(Split if len(inputs) == 1 else Merge)(inputs, outputs) for inputs, outputs in found]
+        return [
+            Split("split", (*inputs,), (*outputs,)) if len(inputs) == 1 else Merge("merge", (*inputs,), (*outputs,))
+            for inputs, outputs in found
+        ]
 
-    def _relatives(self, made_it: bool) -> list[list[Sequence[IterDomain]]]:
+    def _relatives(self, made_it: bool) -> list[list[Sequence[Val]]]:
         """Return the transforms as plain lists. A reproducer script calls this, so that it can unpack their axes."""
         return [[t.inputs, t.outputs] for t in self._transforms(made_it)]
 
 
 class TensorView(Val):
+    _inside: Sequence[TensorView] | None = None
+
     @property
     def _stage(self) -> Stage:
         session = self._record.session
@@ -139,7 +204,16 @@ class TensorView(Val):
     def shape(self) -> list[Val]:
         return [self.size(dim) for dim in range(self.ndim)]
 
+    def _pieces(self) -> list[TensorView]:
+        """Return the tensors inside the reshape that makes this one. A reproducer script calls this too."""
+        if self._inside is None:
+            self._inside = self._query(steps._pieces)
+        return list(self._inside)
+
     # Its domains
+
+    def domain(self) -> TensorDomain:
+        return TensorDomain(self)
 
     def axis(self, index: int) -> IterDomain:
         axis: IterDomain = self._query(steps.axis, index)

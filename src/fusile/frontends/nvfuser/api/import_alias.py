@@ -50,7 +50,10 @@ def install() -> None:
         raise FusileError(f"{NAME} has been imported already; call install_as_nvfuser() before anything imports it")
     module = ModuleType(NAME, "Fusile, under nvFuser's name.")
     members = {name: getattr(public, name) for name in public.__all__}
-    vars(module).update(members, ops=Ops(), schedule=Sched(), version=lambda: VERSION, __version__=VERSION)
+    versions = ModuleType(f"{NAME}.nvfuser_direct_version")
+    vars(versions).update(Version=Version, NvfuserVersion=Version, __version__=VERSION)
+    members.update(ops=Ops(), schedule=Sched(), nvfuser_direct_version=versions)
+    vars(module).update(members, version=lambda: VERSION, __version__=VERSION)
     module.__spec__, module.__path__ = ModuleSpec(NAME, None, is_package=True), []
     sys.modules[NAME] = module
     sys.modules.update({f"{NAME}.{name}": x for name, x in members.items() if isinstance(x, ModuleType)})

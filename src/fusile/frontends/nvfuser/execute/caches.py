@@ -12,7 +12,7 @@ from fusile.distributed.mesh import Sharding
 from fusile.distributed.world import Communicator
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.api.fusion import Fusion, cuda_source
-from fusile.frontends.nvfuser.execute.executor import DeviceLike, flattened
+from fusile.frontends.nvfuser.execute.executor import DeviceLike, DispatchEntry, flattened
 from fusile.frontends.nvfuser.execute.sharded import executor_for
 from fusile.options import Options
 
@@ -20,8 +20,10 @@ from fusile.options import Options
 class FusionExecutorCache:
     """Schedules a fusion automatically, and keeps its kernels."""
 
-    def __init__(self, fusion: Fusion) -> None:
-        self._fusion, self._executor = fusion, executor_for(fusion._complete(), Options.parse())
+    def __init__(self, fusion: Fusion, fusion_id: int = 0, auto_schedule: bool = True) -> None:
+        self._fusion, options = fusion, Options.parse()
+        self._executor = executor_for(fusion._complete(), options) if auto_schedule else fusion._scheduled(options)
+        self._executor.fusion_id = fusion_id
 
     def execute(
         self,
@@ -48,6 +50,21 @@ class FusionExecutorCache:
     def get_cuda_kernel(self, inputs: Iterable[Any], intrinsic_code: bool = False, device: DeviceLike = None) -> str:
         return cuda_source(self._executor, inputs, device)
 
+    def get_scheduled_ir(
+        self, inputs: Iterable[Any], tensor_transforms: bool = False, device: DeviceLike = None
+    ) -> str:
+        """Return the plan and the loops of each kernel for these inputs. The loops' names show their transforms."""
+        return _scheduled_ir(self._executor.entry(inputs, device))
+
+    def get_most_recent_scheduled_ir(self, tensor_transforms: bool = False) -> str:
+        if self._executor.latest is None:
+            raise DefinitionError("there is no scheduled IR until the definition has run")
+        return _scheduled_ir(self._executor.latest)
+
+
+def _scheduled_ir(entry: DispatchEntry) -> str:
+    return "".join(f"// {kernel.launcher.title}\n{kernel.schedule()}\n" for kernel in entry.kernels)
+
 
 class LRUCache:
     def __init__(self, max_fusions: int) -> None:
@@ -62,7 +79,9 @@ class LRUCache:
             self._lookups += 1
             if key in self._entries:
                 self._hits += 1
-            found = self._entries[key] = self._entries.get(key) or FusionExecutorCache(fusion)
+            else:
+                self._entries[key] = FusionExecutorCache(fusion, fusion_id=self._lookups - self._hits - 1)
+            found = self._entries[key]
             self._entries.move_to_end(key)
             if len(self._entries) > self._most:
                 self._entries.popitem(last=False)

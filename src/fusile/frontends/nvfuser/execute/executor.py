@@ -7,15 +7,17 @@ shapes and strides, and only then translates the definition. Translations that p
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 
 from fusile.distributed.mesh import Sharding
 from fusile.errors import DefinitionError, ScheduleError
+from fusile.frontends.nvfuser.execute.profiler import ACTIVE, PythonProfiler
 from fusile.frontends.nvfuser.record.declared import DeclaredScalar, DeclaredTensor
 from fusile.frontends.nvfuser.record.script import input_text, script_text
 from fusile.frontends.nvfuser.record.steps import Definition, Kind, Place, needed
@@ -26,12 +28,13 @@ from fusile.frontends.nvfuser.translate.fallback import leave_to_aten
 from fusile.frontends.nvfuser.translate.translation import Fact, Given, Translation, translate
 from fusile.frontends.reproducer import environment_text, reported, save
 from fusile.gc_pause import gc_paused
-from fusile.host.program import BoxedFunction
-from fusile.ir.expr import ZERO
+from fusile.host.program import BoxedFunction, LaunchKernel, walk
+from fusile.ir.expr import ZERO, Var
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import is_disjoint
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion, compile_schedule
+from fusile.runtime.variant import InUse
 from fusile.torch_api.launching import same_kinds
 
 DeviceLike = torch.device | int | str | None
@@ -58,6 +61,16 @@ class DispatchEntry:
     run: BoxedFunction
     device: DeviceLike  # the caller's `device` argument
     fits: Callable[..., bool]  # a quick test of other inputs, which may say no to some that do fit
+    hints: Mapping[Var, int]  # the values of the size symbols for these inputs
+
+    @cached_property
+    def kernels(self) -> list[InUse]:
+        """Return the kernel of each segment in the order in which they run, as it is for aligned pointers."""
+        compiled = self.prepared.compiled
+        hints = {**compiled.hints, **self.hints}
+        segments = [node.segment for node in walk(compiled.program.nodes) if isinstance(node, LaunchKernel)]
+        found = (compiled.runners[s].in_use(tuple(size.evaluate(hints) for size in s.sizes)) for s in segments)
+        return [kernel for kernel in found if kernel]
 
 
 def flattened(inputs: Iterable[Any]) -> list[Any]:
@@ -77,6 +90,7 @@ class Executor:
 
     def __init__(self, definition: Definition, options: Options, by_hand: bool = False) -> None:
         self.definition, self.by_hand = definition, by_hand
+        self.fusion_id = 0  # This names the definition in a profile.
         self._given: list[str] = []  # the latest new inputs, as a reproducer makes them
         steps, given, method = definition.steps, self._given, "manual_execute" if by_hand else "execute"
         script = partial(script_text, steps, given, method, environment_text(options))
@@ -102,10 +116,21 @@ class Executor:
 
     def run(self, inputs: Iterable[Any], device: DeviceLike = None) -> list[torch.Tensor]:
         arguments = self._listed(inputs)
+        if profiler := ACTIVE.get():
+            return self._profile(profiler, arguments, device)
         entry = self.latest
         if not (entry and entry.device == device and len(arguments) == len(self._keys) and entry.fits(*arguments)):
             entry = self.latest = self.find(arguments, device) or self._enter(arguments, device)
         return entry.run(arguments)
+
+    def _profile(self, profiler: PythonProfiler, inputs: list[Any], device: DeviceLike) -> list[torch.Tensor]:
+        began, is_known = time.perf_counter(), self.find(inputs, device) is not None
+        entry = self.latest = self.entry(inputs, device)
+        _ = entry.kernels  # A new size may need a kernel, whose compilation must not count as its run.
+        compile_time_ms = 0 if is_known else (time.perf_counter() - began) * 1e3
+        compiled = entry.prepared.compiled
+        timed = replace(compiled, run=profiler.timed(compiled, self.fusion_id, compile_time_ms))
+        return self._wrapped(replace(entry.prepared, compiled=timed), inputs)(inputs)
 
     def compare_ranks(self, inputs: Sequence[Any], device: DeviceLike) -> None:
         """Raise if other processes are about to run on inputs that do not fit these.
@@ -132,19 +157,28 @@ class Executor:
         place = self._admit(inputs, device)
         with self._lock, gc_paused():
             self._given[:] = map(input_text, inputs)
-            run = self._runner(prepared := self._compile(inputs, place))
-            if prepared.aliased:
-                run = _counting_writes(run, prepared.aliased)
-            tracked = any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs)
+            translation = self._translate(inputs, place)
+            prepared = self._compile(translation, inputs, place)
             fits = same_kinds(inputs) if self._placed and self._listed is list else lambda *_: False
-            entry = DispatchEntry(prepared, _detaching(run) if tracked else run, device, fits)
+            hints = translation.ctx.extents.hints or {}
+            entry = DispatchEntry(prepared, self._wrapped(prepared, inputs), device, fits, hints)
             if len(self._entries) >= REMEMBERED_INPUTS:
                 self._entries.clear()
             self._entries[self._key(inputs, device)] = entry
         return entry
 
-    def _compile(self, inputs: Sequence[Any], device: torch.device) -> Prepared:
-        """Translate the definition for these inputs, and compile that translation unless an equal one was compiled."""
+    def _wrapped(self, prepared: Prepared, inputs: Sequence[Any]) -> BoxedFunction:
+        """Return the function that runs a compiled translation, with what autograd needs for inputs like these."""
+        run = self._runner(prepared)
+        if prepared.aliased:
+            run = _counting_writes(run, prepared.aliased)
+        return _detaching(run) if any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs) else run
+
+    def translated(self, inputs: Sequence[Any]) -> Fusion:
+        """Check the inputs, and return the fusion that would be compiled for them."""
+        return leave_to_aten(self._translate(inputs, self._admit(inputs, None)).fusion())
+
+    def _translate(self, inputs: Sequence[Any], device: torch.device) -> Translation:
         definition, extents = self.definition, Extents({})
         given = Given(self._whole(inputs), self._varies, definition.keyed)
 
@@ -158,6 +192,10 @@ class Executor:
         for number in translation.aliased:
             if not is_disjoint(inputs[number].shape, inputs[number].stride()):
                 raise DefinitionError(f"{self._title(number)} is aliased, but some of its elements share their memory")
+        return translation
+
+    def _compile(self, translation: Translation, inputs: Sequence[Any], device: torch.device) -> Prepared:
+        """Compile a translation, unless an equal one has been compiled."""
         translated = translation.fusion()
         if (key := (self._identity(translated, inputs), device)) not in self._compiled:
             with reported(self.options):

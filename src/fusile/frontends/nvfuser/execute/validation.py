@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusile.compose.block_scales import CODES
-from fusile.frontends.nvfuser.execute.executor import DeviceLike, Executor, Prepared
+from fusile.frontends.nvfuser.execute.executor import DeviceLike, Executor
 from fusile.frontends.nvfuser.execute.flips import with_flips
 from fusile.host.tensors import copied
 from fusile.ir.concurrent import Loop
@@ -30,7 +30,8 @@ def validated(
     Without `references`, the inputs that the definition overwrites are compared too.
     """
     executor.compare_ranks(inputs, device)
-    reference = Reference(executor.entry(inputs, device).prepared, inputs)
+    prepared = executor.entry(inputs, device).prepared
+    reference = Reference(prepared.fusion, [*inputs, *prepared.positions], is_shard=bool(prepared.shardings))
     written = reference.written if references is None else []
     references = reference.results if references is None else references
     outputs = executor.run(inputs, device)
@@ -41,14 +42,13 @@ def validated(
 class Reference:
     """Evaluates a definition in the reference interpreter, from its inputs and random state as they were at first."""
 
-    def __init__(self, prepared: Prepared, inputs: Sequence[Any]) -> None:
-        self._fusion = fusion = prepared.fusion
+    def __init__(self, fusion: Fusion, arguments: Sequence[Any], is_shard: bool = False) -> None:
+        self._fusion, self._is_shard = fusion, is_shard
         self.written = [k for k, t in enumerate(fusion.inputs) if any(_overwrites(op, t) for op in fusion.ops)]
-        self._arguments = self._spared([*inputs, *prepared.positions])
-        self._is_shard = bool(prepared.shardings)
+        self._arguments = self._spared(arguments)
         self._gpus = list({t.device.index for t in fusion.consumers if t.device.type == "cuda"})
         self._states = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
-        self.tolerance = _tolerance(fusion, self._arguments)
+        self._tolerance = _tolerance(fusion, self._arguments)
 
     @cached_property
     def results(self) -> list[torch.Tensor]:
@@ -66,18 +66,25 @@ class Reference:
             )
         for number, (title, got) in enumerate(results.items()):
             got, wanted = _comparable(got), _comparable(references[number])
-            rtol = atol = 0.0
+            atol = rtol = 0.0
             if got.is_floating_point() or got.is_complex():
                 got, wanted = _wide(got), _wide(wanted.to(got.device))
-                # An element that is small through cancellation has the absolute error of a typical element.
-                sizes = wanted[wanted.isfinite() & (wanted != 0)].abs()
-                rtol, atol = self.tolerance, self.tolerance * (sizes.median().item() if len(sizes) else 0)
+                atol, rtol = self.tolerances(wanted)
                 if got.shape == wanted.shape:
                     excess = (got - wanted).abs() - atol - rtol * wanted.abs()
                     got = wanted.where(self._is_flipped(number, excess), got)
             torch.testing.assert_close(
                 got, wanted, rtol=rtol, atol=atol, equal_nan=True, check_dtype=False, msg=f"{title}: {{}}".format
             )
+
+    def tolerances(self, wanted: torch.Tensor) -> tuple[float, float]:
+        """Return the absolute and the relative tolerance of a result."""
+        if wanted.dtype in CODES or not (wanted.is_floating_point() or wanted.is_complex()):
+            return 0, 0
+        # An element that is small through cancellation has the absolute error of a typical element.
+        sizes = _wide(wanted).abs()
+        sizes = sizes[sizes.isfinite() & (sizes != 0)]
+        return self._tolerance * (sizes.median().item() if len(sizes) else 0), self._tolerance
 
     def _is_flipped(self, number: int, excess: torch.Tensor) -> torch.Tensor:
         """Return which elements of a result exceed the tolerance by no more than flipped roundings can move them."""

@@ -9,7 +9,7 @@ import torch
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DATA_TYPES, DataType, torch_dtype
 from fusile.frontends.nvfuser.ops.promotion import is_integral
-from fusile.frontends.nvfuser.translate.context import OpContext, Value, op
+from fusile.frontends.nvfuser.translate.context import DRAWS_A_SEED, OpContext, Value, op
 from fusile.ir.builder import constant
 from fusile.ir.dtypes import arithmetic_type
 from fusile.ir.ops import Operand, Shape, Tensor
@@ -95,7 +95,7 @@ def _program_seed(ctx: OpContext) -> Tensor:
     if ctx.seed is None:
         origin, ctx.b.origin = ctx.b.origin, replace(ctx.b.origin, op="aten.randint")
         bounds = *SEED_BOUNDS, ()
-        ctx.seed = ctx.call(torch.randint, bounds, ctx.b.tensor((), torch.int64), "draws a seed", device=ctx.b.device).t
+        ctx.seed = ctx.call(torch.randint, bounds, ctx.b.tensor((), torch.int64), DRAWS_A_SEED, device=ctx.b.device).t
         ctx.b.origin = origin
     return ctx.seed
 

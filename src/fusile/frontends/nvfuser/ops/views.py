@@ -1,6 +1,8 @@
 """Defines the ops that only move elements, such as reshape and pad, and the ops that return sizes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 import torch
 
@@ -83,8 +85,7 @@ def _stride_order(ctx: OpContext, arg: Value, stride_order: Sequence[int]) -> Va
     return Value(ctx.b.lay_out(ctx.b.apply("copy", arg.t), strides), arg.shape)
 
 
-@op("reshape")
-def _reshape(ctx: OpContext, arg: Value, new_shape: Sequence[object]) -> Value:
+def _reshaped(ctx: OpContext, arg: Value, new_shape: Sequence[object]) -> Shape:
     sizes, count = ctx.sizes(new_shape), product(arg.shape)
     free = [k for k, n in enumerate(sizes) if ctx.extents.value(n) == -1]
     shape = tuple(ONE if k in free else ctx.extents.extent(n) for k, n in enumerate(sizes))
@@ -95,9 +96,43 @@ def _reshape(ctx: OpContext, arg: Value, new_shape: Sequence[object]) -> Value:
     if ctx.extents.value(count - product(shape)):
         old, new = (", ".join(map(ctx.extents.show, part)) for part in (arg.shape, sizes))
         raise DefinitionError(f"the shapes [{old}] and [{new}] differ in their number of elements")
-    if ZERO in shape:
+    return shape
+
+
+@op("reshape")
+def _reshape(ctx: OpContext, arg: Value, new_shape: Sequence[object]) -> Value:
+    if ZERO in (shape := _reshaped(ctx, arg, new_shape)):
         return Value.of(ctx.b.full(shape, 0, arg.dtype))
     return Value.of(ctx.as_view(ctx.b.reshape(ctx.whole(arg), shape)))
+
+
+def static_reshape(ctx: OpContext, arg: Value, new_shape: Sequence[object]) -> Value:
+    """Reshape between shapes that the definition fixes. A user who walks or schedules the graph sees up to three ops.
+
+    As in nvFuser, [1, 2, 3] becomes [3, 2, 1] by a squeeze to [2, 3], a reshape to [3, 2], and a broadcast.
+    """
+    shape = _reshaped(ctx, arg, new_shape)
+    dropped, added = _unmatched_ones(arg.shape, shape), _unmatched_ones(shape, arg.shape)
+    is_visible = ctx.by_hand or ctx.extents.hints is None
+    if not is_visible or ZERO in shape or not (dropped or added):
+        return _reshape(ctx, arg, new_shape)
+    x, pieces = Value.of(ctx.whole(arg)), []
+    if dropped:
+        x = _squeeze(ctx, x, dropped)
+        pieces.append(("squeeze", x.t))
+    if x.shape != (core := tuple(n for k, n in enumerate(shape) if k not in added)):
+        x = _reshape(ctx, x, [n.value for n in core])
+        pieces.append(("reshape", x.t))
+    if added:
+        x = _broadcast(ctx, x, [k in added for k in range(len(shape))])
+        pieces.append(("broadcast", x.t))
+    return replace(x, pieces=tuple(pieces))
+
+
+def _unmatched_ones(shape: Shape, other: Shape) -> list[int]:
+    """Return the axes of one element, apart from those with which both shapes begin."""
+    common = len(list(takewhile(lambda pair: pair == (ONE, ONE), zip(shape, other, strict=False))))
+    return [k for k, n in enumerate(shape) if n is ONE and k >= common]
 
 
 @op("slice")

@@ -20,6 +20,7 @@ from fusile.distributed.mesh import DeviceMesh
 from fusile.errors import DefinitionError
 from fusile.frontends.nvfuser.enums import DataType
 from fusile.frontends.nvfuser.record.declared import Declared
+from fusile.frontends.nvfuser.record.graph import Graph
 from fusile.frontends.nvfuser.record.steps import Definition, DefinitionStep, Kind, Name, Place
 from fusile.frontends.nvfuser.schedule.placement import Placement, placement_of
 from fusile.frontends.nvfuser.schedule.steps import ScheduleSession, stage_of
@@ -51,6 +52,7 @@ class Recorder:
         self.orders: dict[Name, tuple[int, ...] | None] = {}
         self.meshes: dict[Name, DeviceMesh] = {}
         self.draft = Translation(OpContext(_NOWHERE, Extents()), self.inputs, {})
+        self.graph: Graph | None = None  # It is built when a user first walks it, and dropped by the next change.
         self.changed: Callable[[], None] = lambda: None
         self._wrap, self._numbers = wrap, {prefix: itertools.count() for prefix in ("tv", "c", "axis")}
         self._session: ScheduleSession | None = None
@@ -101,6 +103,7 @@ class Recorder:
             values.update(step.pairs(result))
         self.steps.append(step)
         if step.kind is not Kind.QUERY:
+            self.graph = None
             self.changed()
         return names
 
@@ -109,7 +112,7 @@ class Recorder:
             if value not in self._axes:
                 self._axes[value] = self._wrap(self, f"axis{next(self._numbers['axis'])}", value)
             return self._axes[value]
-        if value is None or kind is Kind.SCHEDULE:
+        if value is None or kind in (Kind.SCHEDULE, Kind.QUERY):
             return value and self._wrap(self, value.t.name, value)
         prefix = "tv" if isinstance(value, Value) else "c"
         return self._wrap(self, f"{prefix}{next(self._numbers[prefix])}", value)

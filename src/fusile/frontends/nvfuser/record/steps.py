@@ -61,15 +61,15 @@ def needed(steps: Sequence[DefinitionStep]) -> list[DefinitionStep]:
     wanted: set[Name] = set()
     kept = []
     for step in reversed(steps):
-        results = set(_names(step.results))
+        results = set(names_in(step.results))
         if step.kind not in (Kind.MATH, Kind.QUERY) or not wanted.isdisjoint(results):
             wanted -= results
-            wanted.update(_names((step.args, dict(step.kwargs))))
+            wanted.update(names_in((step.args, dict(step.kwargs))))
             kept.append(step)
     return kept[::-1]
 
 
-def _names(tree: Any) -> Iterable[Name]:
+def names_in(tree: Any) -> Iterable[Name]:
     return (leaf for leaf in leaves(tree) if isinstance(leaf, Name))
 
 

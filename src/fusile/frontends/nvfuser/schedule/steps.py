@@ -6,6 +6,7 @@ Each function takes the schedule, and then the user's arguments.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fusile.distributed.mesh import DeviceMesh
@@ -142,6 +143,13 @@ def _relatives(s: HandSchedule, of: IterDomain, made_it: bool) -> list[list[list
     return [[list(t.inputs), list(t.outputs)] for t in transforms if of in (t.outputs if made_it else t.inputs)]
 
 
+def _pieces(s: HandSchedule, tv: Value) -> list[Value]:
+    """Return the tensors inside a static reshape. Now that the user can name them, they stop being helpers."""
+    inside = [t for _, t in tv.pieces[:-1]]
+    s.helpers = {t: leader for t, leader in s.helpers.items() if t not in inside}
+    return list(map(Value.of, inside))
+
+
 # The loops of one tensor
 
 
@@ -261,6 +269,19 @@ def strided_order(stage: Stage) -> tuple[int, ...] | None:
 
 def transform_like(s: HandSchedule, reference: Value, selected: Sequence[Value]) -> None:
     s.transform_like(stage_of(s, reference), _selected(s, selected))
+
+
+def bounded_transform_backward(
+    s: HandSchedule, reference: Value, pos: int, to: Sequence[Value], propagate_parallel_type: bool
+) -> None:
+    """Give the first `pos` loops of the reference to the tensors between it and `to`, which stay as they are."""
+    stage, bounds = stage_of(s, reference), [s[tv.t] if isinstance(tv, Value) else stage_of(s, tv) for tv in to]
+    if not bounds:
+        raise ScheduleError(f"propagating backward from {stage} needs at least one tensor to stop at")
+    between, depth = s.between(bounds, stage), _place(stage, pos, len(stage.loop) + 1)
+    s.transform_like(replace(stage, loop=stage.loop[:depth]), between)
+    if propagate_parallel_type:
+        s.parallelize_like(stage, s.computed(between), depth, set(Parallel) - {stages.VECTOR})
 
 
 def parallelize_like(

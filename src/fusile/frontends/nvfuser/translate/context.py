@@ -23,6 +23,7 @@ from fusile.ir.ops import Call, Constant, Operand, Shape, Tensor, map_leaves
 
 Number = bool | int | float | complex
 OPS: dict[str, Callable[..., Any]] = {}  # each takes an OpContext, and then the user's arguments
+DRAWS_A_SEED, MAKES_A_VIEW = "draws a seed", "only makes a view"  # These are the reasons for two kinds of calls.
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -51,6 +52,7 @@ class Value:
     unpadded: Value | None = None  # the operand of the pad that made this value
     stored: Tensor | None = None  # what the caller receives, if the tensor is stored in a swizzled layout
     is_plain_scales: bool = False  # block scales that this definition computed, which ops see unswizzled
+    pieces: tuple[tuple[str, Tensor], ...] = ()  # the name and the result of each op that a static reshape is made of
 
     @staticmethod
     def of(t: Tensor, principal: Tensor | None = None) -> Value:
@@ -197,9 +199,7 @@ class OpContext:
     def retyped(self, t: Tensor, dtype: torch.dtype) -> Tensor:
         """Return a view of the same bytes as another type."""
         if t not in self._retyped:
-            view = self.call(
-                torch.Tensor.view, (t, dtype), replace(t, name=self.b.name(), dtype=dtype), "only makes a view"
-            )
+            view = self.call(torch.Tensor.view, (t, dtype), replace(t, name=self.b.name(), dtype=dtype), MAKES_A_VIEW)
             self.b.ops[-1] = replace(self.b.ops[-1], aliases=True, origin=replace(self.b.origin, op="aten.view"))  # type: ignore[call-arg]
             self._retyped |= {t: view.t, view.t: t}
         return self._retyped[t]
