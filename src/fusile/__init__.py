@@ -29,7 +29,7 @@ _NVFUSER_NAMES = """BroadcastOp CacheOp CompileParams DataType Expr Fusion Fusio
     LaunchParams LoadStoreOpType LruFusionCache MatmulParams MemoryType Merge ParallelType PointwiseParams
     PythonProfiler ReductionParams ReshapeOp SchedulerType Split SqueezeOp Statement TensorDomain TensorView Val
     compute_tensor_descriptor define_scalar define_tensor execute_with_dtensors get_fusion_profile get_val_tolerances
-    idm multidevice multidevice pytorch_utils reset_profiler translate_fusion validate_with_auto_inferred_outputs"""
+    idm multidevice pytorch_utils reset_profiler translate_fusion validate_with_auto_inferred_outputs"""
 
 __all__ = [
     "CompileError",
