@@ -28,9 +28,12 @@ template <class T, int N, int Width, int ARows> FUSILE_DEVICE void score_tiles(f
   }
 }
 
-// A warp adds to `sums` the rows of `values`, each times its column of the weights, with mma.sync.
-template <int Width, class T, int Size> FUSILE_DEVICE void mix_tiles(float* sums, Packed<T, Size>& weights, unsigned values) {
+// A warp sums the rows of `values`, each times its column of the weights, with mma.sync.
+template <int Width, class T, int Size>
+FUSILE_DEVICE void mix_tiles(float* sums, Packed<T, Size>& weights, unsigned values, bool accumulates) {
   const int low = lane_number() / 8 % 2 * 8, high = lane_number() / 16 * 8;
+#pragma unroll
+  for (int i = 0; i < Width / 2; ++i) sums[i] = accumulates ? sums[i] : 0;
 #pragma unroll
   for (int k = 0; k < 2 * Size; k += 16)
 #pragma unroll
@@ -53,11 +56,11 @@ template <class T, int N, int Width, int ARows> FUSILE_DEVICE void start_score_t
 }
 
 template <int Width, class T, int Size>
-FUSILE_DEVICE void start_mix_tiles(float* sums, Packed<T, Size>& weights, unsigned values) {
+FUSILE_DEVICE void start_mix_tiles(float* sums, Packed<T, Size>& weights, unsigned values, bool accumulates) {
   const uint64 columns = matrix_descriptor(values, 2 * Size * LINE_BYTES, 8 * LINE_BYTES, LINE_BYTES);
 #pragma unroll
   for (int k = 0; k < 2 * Size; k += 16)
-    wgmma<T, T, Width, false, true>(sums, weights.words + k / 4, columns + k * LINE_BYTES / 16, true);
+    wgmma<T, T, Width, false, true>(sums, weights.words + k / 4, columns + k * LINE_BYTES / 16, accumulates || k > 0);
 }
 
 #endif

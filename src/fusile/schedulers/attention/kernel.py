@@ -17,11 +17,11 @@ import torch
 from fusile.ir.attention import Softmax
 from fusile.ir.builder import constant
 from fusile.ir.dtypes import C_NAMES
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, index, less, maximum
-from fusile.ir.functions import COPY
+from fusile.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index, less, maximum
+from fusile.ir.functions import COPY, WHERE
 from fusile.ir.ops import Tensor, coordinates
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Access, Apply, Assign, Buffer, If, Index, Scalar, loop
+from fusile.kernel_ir.nodes import Access, Apply, Assign, Buffer, Index, Scalar, loop
 from fusile.lower.pairs import in_pairs
 from fusile.schedule.stage import UNROLL
 from fusile.schedulers.attention.function import TileFunction
@@ -97,7 +97,7 @@ class _Consumer:
 
     def run(self) -> None:
         t, layout = self.t, self.layout
-        emptied, earlier_batch, earlier_row = map(t.counter, ("emptied", "earlier_batch", "earlier_row"))
+        emptied, adds, earlier_batch, earlier_row = map(t.counter, ("emptied", "adds", "earlier_batch", "earlier_row"))
 
         def store_earlier_item() -> None:
             batch = earlier_batch.read("batch", self.problem.batches)
@@ -114,37 +114,38 @@ class _Consumer:
             rows = self._start_item(item, note)
             held = layout.held.wait_until_full(item.number).address
             with t.loop("j", count) as j:
-                self._take_tile(item, held, rows, first + j, is_last=less(count - 2, j))
                 if self.tiling.overlaps:
-                    with t.collected() as at_start:
-                        with t.when(less(0, item.number)):
-                            store_earlier_item()
-                        self._zero_sums()
-                    with t.collected() as later:
-                        self._shrink_sums()
-                    t.emit([If(less(j, 1), tuple(at_start), tuple(later))])
+                    self._take_tile(item, held, rows, first + j, less(count - 2, j), adds.read("adds", 2))
+                    adds.set(less(0, j))
+                    self._scale_sums(by_inverse=less(j, 1))
+                    with t.when(less(j, 1) & less(0, item.number)):
+                        store_earlier_item()
+                else:
+                    self._take_tile(item, held, rows, first + j, less(count - 2, j), less(0, j))
             self._finish_softmax(item)
             if self.tiling.overlaps:
                 earlier_batch.set(item.batch)
                 earlier_row.set(item.row // self.tiling.rows)
             else:
+                self._scale_sums(by_inverse=TRUE)
                 self._store(item.batch, item.row)
-                self._zero_sums()
         if self.tiling.overlaps:
-            self._start_mixing(emptied.read("uses") - 1)
+            self._start_mixing(emptied.read("uses") - 1, adds.read("adds", 2))
             self._wait_for(self.sums, pending=0)
+            self._scale_sums(by_inverse=TRUE)
             store_earlier_item()
         for result in layout.results:
             result.epilogue.staging.finish()
 
-    def _take_tile(self, item: Item, held: Expr, rows: dict[Tensor, Held], use: Expr, is_last: Expr) -> None:
+    def _take_tile(self, item: Item, held: Expr, rows: dict[Tensor, Held], use: Expr, is_last: Expr, adds: Expr) -> None:
+        """The mixing that this starts `adds` to the sums, or else overwrites them."""
         t, layout, problem, overlaps = self.t, self.layout, self.problem, self.tiling.overlaps
         scores = [t.registers(dot.out.name, torch.float32, self.size) for dot in problem.dots]
         tiles = self._tiles(Use.SCORES, use)
         with self._turn():
             self._start_scores(scores, held, tiles)
             if overlaps:  # A block's first iteration mixes its own tile by weights of zero, and drops the result.
-                self._start_mixing(maximum(use - 1, ZERO))
+                self._start_mixing(maximum(use - 1, ZERO), adds)
 
         note = layout.notes.ring.wait_until_full(use).address
         function = self._function(item, layout.notes.visit(note), note, rows)
@@ -170,8 +171,8 @@ class _Consumer:
             rounded = Apply(COPY, (Access(function.held[mix.weights].buffer, v),), weights.dtype)
             t.emit(in_pairs(loop(v, [Assign(Access(weights, v), rounded)], UNROLL)))
         if not overlaps:
-            self._shrink_sums()
-            self._start_mixing(use)
+            self._scale_sums(by_inverse=FALSE)
+            self._start_mixing(use, adds)
             self._wait_for(self.sums, pending=0)
             self._release(Use.MIXING, use)
 
@@ -204,13 +205,13 @@ class _Consumer:
             with self._group() as prefix:
                 t.call(f"{prefix}score_tiles{form}", buffer, ours, tiles[columns])
 
-    def _start_mixing(self, use: Expr) -> None:
+    def _start_mixing(self, use: Expr, adds: Expr) -> None:
         t, tiles = self.t, self._tiles(Use.MIXING, use)
         for sums in self.sums if self.tiling.is_hopper else ():
             t.call(f"pin_registers<{sums.size}>", sums)
         with self._group() as prefix:
             for mix, sums, weights in zip(self.problem.mixes, self.sums, self.weights, strict=True):
-                t.call(f"{prefix}mix_tiles<{sums.size * 2}>", sums, weights, tiles[self.problem.values(mix)])
+                t.call(f"{prefix}mix_tiles<{sums.size * 2}>", sums, weights, tiles[self.problem.values(mix)], adds)
 
     @contextmanager
     def _group(self) -> Iterator[str]:
@@ -290,17 +291,15 @@ class _Consumer:
 
     # The sums
 
-    def _shrink_sums(self) -> None:
-        for sums in self.sums if self.problem.softmax else ():
-            self.t.call(f"scale_rows<{sums.size}>", sums, self.shrink)
-
-    def _zero_sums(self) -> None:
-        for sums in self.sums:
-            v = index("v", sums.size)
-            self.t.emit(loop(v, [Assign(Access(sums, v), constant(0, sums.dtype))], UNROLL))
+    def _scale_sums(self, by_inverse: Expr) -> None:
+        """Follow a new peak, or normalize an item's finished sums. A select is used, since a branch would copy them."""
+        if self.problem.softmax is None:
+            return
+        factors, half = self.t.registers("factors", torch.float32, 2), index("h", 2)
+        choice = Index(by_inverse, torch.bool), Access(self.inverse, half), Access(self.shrink, half)
+        self.t.emit(loop(half, [Assign(Access(factors, half), Apply(WHERE, choice, torch.float32))], UNROLL))
+        self.t.call(f"scale_rows<{self.sums[0].size}>", self.sums[0], factors)
 
     def _store(self, batch: Expr, row: Expr) -> None:
         for result, sums in zip(self.layout.results, self.sums, strict=True):
-            if self.problem.softmax:
-                self.t.call(f"scale_rows<{sums.size}>", sums, self.inverse)
             result.store(sums, batch, row)
