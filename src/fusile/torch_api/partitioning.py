@@ -28,6 +28,11 @@ def treat_like(node: Node, model: Node) -> None:
     _copy(node, model, _PLACE + _POLICY)
 
 
+def put_beside(node: Node, model: Node) -> None:
+    """Put `node` in the same pass as `model`, and leave it to the partitioner whether to save it."""
+    _copy(node, model, _PLACE)
+
+
 def save_beside(node: Node, model: Node) -> None:
     """Put `node` in the same pass as `model`, and forbid its recomputation."""
     _copy(node, model, _PLACE)

@@ -11,7 +11,9 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from fusile.frontends.reproducer import reported
+from fusile.frontends.torch.attention.copies import remove_copies
 from fusile.frontends.torch.attention.saving import save_no_scores
+from fusile.frontends.torch.attention.written.rewriting import rewrite_written_attention
 from fusile.frontends.torch.decompose.decompositions import decompositions
 from fusile.frontends.torch.fallback import compile_or_run_through_aten
 from fusile.frontends.torch.large_results import partition_without_large_results
@@ -129,3 +131,5 @@ def _rewrite(graph: Graph, options: Options) -> None:
     drop_unused_positions(graph, options)
     drop_empty_parts(graph)
     graph.eliminate_dead_code()
+    rewrite_written_attention(graph, options)
+    remove_copies(graph)

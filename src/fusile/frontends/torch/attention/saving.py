@@ -19,7 +19,7 @@ from fusile.torch_api import partitioning, tracing
 # Besides elementwise ops and views, these compute each element from its position and a few elements of their operands.
 _CHEAP = aten_ops(
     """arange tril triu index _unsafe_index index_select gather embedding constant_pad_nd cat repeat flip
-    slice_scatter copy _unsafe_view lift_fresh_copy full full_like new_full scalar_tensor"""
+    slice_scatter _unsafe_view lift_fresh_copy full full_like new_full scalar_tensor"""
 )
 
 Lengths = tuple[int, int]  # These are the numbers of queries and of keys.

@@ -1,0 +1,230 @@
+"""Removes the copies around attention's ops, whose kernels read and write tensors with any strides.
+
+- A repeated KV head is read where it lies, and `mix` sums its gradient over the group.
+- An operand is read from the source of a copy, if that source's rows are contiguous and aligned.
+- A result that is only permuted and copied is written in the order of that copy.
+"""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import permutations
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fusile.aten.aliases import view_base, views_of
+from fusile.aten.graphs import calls_of, traced
+from fusile.aten.support import mutates
+from fusile.compose.attention import ATTEND, MIX, SCORES
+from fusile.frontends.torch.attention.editing import Editor, inverse
+from fusile.frontends.torch.attention.nodes import is_cast, is_elementwise, summed_axes
+from fusile.frontends.torch.attention.positions import Digit, Positions, exact_quotient, moves_elements, product
+from fusile.torch_api import tracing
+from fusile.torch_api.size_nodes import SizeNodes
+
+aten = torch.ops.aten
+
+_ORDERS = [[*order, 3] for order in permutations(range(3))]
+_ALIGNMENT = 16  # TMA and `cp.async` need rows that start at multiples of this many bytes.
+_LONGEST_CHAIN = 32  # Following no more views than this keeps the pass linear in the size of the graph.
+
+
+def remove_copies(graph: Graph) -> None:
+    if not any(calls_of(graph, SCORES)):
+        return
+    sizes = SizeNodes(graph)
+    for node in list(calls_of(graph, MIX)):
+        _sum_groups_in_mix(sizes, node)
+    graph.eliminate_dead_code()
+    for node in list(calls_of(graph, ATTEND, MIX)):
+        _write_in_consumers_order(sizes, node)
+    sources: dict[tuple[Node, bool], Node] = {}
+    for node, number, is_grouped in list(_operands(graph)):
+        key = (node.args[number], is_grouped)
+        if key not in sources:
+            sources[key] = _source(sizes, *key)
+        node.update_arg(number, sources[key])
+    graph.eliminate_dead_code()
+
+
+# Operands
+
+
+def _operands(graph: Graph) -> Iterator[tuple[Any, int, bool]]:
+    """Yield each op, the number of its argument that is a matrix, and whether that one may have fewer heads."""
+    for node in calls_of(graph, SCORES):
+        yield node, 0, False
+    for node in calls_of(graph, SCORES, ATTEND, MIX):
+        yield node, 1, node.target is not MIX or node.args[2] is None
+
+
+def _source(sizes: SizeNodes, operand: Node, is_grouped: bool) -> Node:
+    """Return a tensor that an op can read in place of `operand`, and that is made with as few copies as possible."""
+    editor = Editor(sizes, operand.next, operand)
+    if is_grouped:
+        operand = _unrepeated(editor, _views_before(sizes, operand, through_casts=True)) or operand
+    chain = _views_before(sizes, operand, through_casts=False)
+    for start in range(len(chain) - 1):
+        # A view reaches the same memory as its base, so only the start of the chain and each copy are worth trying.
+        is_new_memory = start == 0 or chain[start].target is aten.clone.default
+        is_copied = any(node.target is aten.clone.default for node in chain[start + 1 :])
+        if is_new_memory and is_copied and _can_be_read_in_place(chain[start:]):
+            positions = _followed(Positions.row_major(traced(chain[start]).shape), chain[start + 1 :])
+            if positions is not None and positions.slowest_first() is not None:
+                return editor.arrange(chain[start], positions, traced(operand).shape)
+    return operand
+
+
+def positions_in_source(sizes: SizeNodes, node: Node) -> Positions | None:
+    """Return where the elements of `node` are in the memory of the tensor that it views or copies."""
+    source, *chain = _views_before(sizes, node, through_casts=True)
+    return _followed(Positions.in_memory(traced(source)), chain)
+
+
+def _views_before(sizes: SizeNodes, node: Any, through_casts: bool) -> list[Node]:
+    """Return a source, followed by the views and copies that lead from it to `node`."""
+    chain = [node]
+    while len(chain) < _LONGEST_CHAIN and (moves_elements(node) or (through_casts and is_cast(node))):
+        source = node.args[0]
+        is_overwritten = any(mutates(user.target) for user in view_base(source).users)
+        if is_overwritten or not all(map(sizes.can_write, (*traced(node).shape, *traced(source).shape))):
+            break
+        chain.insert(0, node := source)
+    return chain
+
+
+def _unrepeated(editor: Editor, chain: list[Node]) -> Node | None:
+    """If the chain repeats each head, return its end with each head once. Autocast casts heads after their repeat."""
+    positions = _followed(Positions.row_major(traced(chain[0]).shape), chain[1:])
+    if positions is None or not positions.axes[1] or not tracing.known_equal(positions.axes[1][-1].step, 0):
+        return None
+    positions = positions.with_axis(1, positions.axes[1][:-1])
+    if positions.slowest_first() is None:
+        return None
+    result = editor.arrange(chain[0], positions, positions.shape)
+    for cast in filter(is_cast, chain[1:]):
+        result = editor.cast(result, traced(cast).dtype)
+    return result
+
+
+def _can_be_read_in_place(chain: list[Node]) -> bool:
+    """Return whether the end of a chain could be a view of its start, with contiguous and aligned rows."""
+    source = traced(chain[0])
+    positions = _followed(Positions.in_memory(source), chain[1:])
+    if positions is None or not positions.is_strided or not positions.axes[3]:
+        return False
+    *outer, last = positions.digits
+    offsets = [tracing.example_size(n) for n in (source.storage_offset(), *(digit.step for digit in outer))]
+    is_aligned = all(n is not None and n * source.itemsize % _ALIGNMENT == 0 for n in offsets)
+    return is_aligned and tracing.known_equal(last.step, 1) and 0 not in offsets[1:]
+
+
+def _followed(start: Positions, chain: Iterable[Node]) -> Positions | None:
+    positions: Positions | None = start
+    for node in chain:
+        if positions is not None and not is_cast(node):
+            positions = positions.after(node)
+    return positions
+
+
+# Results
+
+
+def _sum_groups_in_mix(sizes: SizeNodes, mix: Any) -> None:
+    """If the gradient of each head goes only into a sum over its group, have `mix` compute that sum."""
+    chain = _views_after(sizes, mix, through_casts=True)
+    total, *others = [mix, *chain][-1].users or [None]
+    if mix.args[2] is None or total is None or others or (axes := summed_axes(total)) is None:
+        return
+    batch, heads, keys, width = traced(mix).shape
+    repeats = product(traced(total.args[0]).shape[axis] for axis in axes)
+    groups = exact_quotient(heads, repeats)
+    if groups is None or tracing.known_equal(repeats, 1) or not sizes.can_write(groups):
+        return
+    # Pretend that the result is the sum, repeated for each head. The sum must then run over just those repeats.
+    repeated = Positions.row_major([batch, groups, 1, keys, width]).expanded([batch, groups, repeats, keys, width])
+    start = repeated.reshaped(traced(mix).shape)
+    positions = start and _followed(start, chain)
+    if positions is None or not all(_is_repeat(digit) for axis in axes for digit in positions.axes[axis]):
+        return
+    rest = Positions(tuple(digits for axis, digits in enumerate(positions.axes) if axis not in axes))
+    if rest.slowest_first() is not None:
+        editor = Editor(sizes, total)
+        grouped = editor.call(MIX, mix.args[0], mix.args[1], groups, mix.args[3])
+        editor.replace(total, editor.cast(editor.arrange(grouped, rest, traced(total).shape), traced(total).dtype))
+
+
+def _is_repeat(digit: Digit) -> bool:
+    return tracing.known_equal(digit.step, 0)
+
+
+def _write_in_consumers_order(sizes: SizeNodes, op: Any) -> None:
+    """Choose the `order` of an `attend` or a `mix` so that a later copy of its result becomes a view."""
+    results = [op] if op.target is MIX else [user for user in op.users if user.args[1] == 0]
+    views = [user for result in results for user in result.users if moves_elements(user)]
+    if len(results) != 1 or len(views) != 1 or not all(map(sizes.can_write, traced(views[0]).shape)):
+        return
+    (result,), chain = results, [*views, *_views_after(sizes, views[0], through_casts=False)]
+    others = _elementwise_users(user for user in result.users if user is not views[0])
+    if others is None:
+        return
+    for length in range(len(chain), 0, -1):
+        copy = chain[length - 1]
+        # The backward pass reads attention's result, so the caller must not get memory that it could then overwrite.
+        if copy.target is not aten.clone.default or (others and is_returned(copy)):
+            continue
+        positions = _followed(Positions.row_major(traced(result).shape), chain[:length])
+        order = _order_that_fits(traced(result).shape, chain[:length])
+        if order is not None and positions is not None and positions.slowest_first() is not None:
+            op.update_arg(len(op.args) - 1, order)
+            for node in (op, *(user for user in op.users if user.target is operator.getitem), *others):
+                node.meta["val"] = tracing.traced_again(node)
+                node.meta.pop("tensor_meta", None)
+            editor = Editor(sizes, copy)
+            editor.replace(copy, editor.arrange(result, positions, traced(copy).shape))
+            return
+
+
+def _order_that_fits(shape: Sequence[int], chain: list[Node]) -> list[int] | None:
+    wanted = Positions.in_memory(traced(chain[-1]))
+    for order in _ORDERS:
+        start = Positions.row_major([shape[axis] for axis in order]).permuted(inverse(order))
+        positions = _followed(start, chain)
+        if positions is not None and positions.same_as(wanted):
+            return order
+    return None
+
+
+def _views_after(sizes: SizeNodes, node: Node, through_casts: bool) -> list[Node]:
+    """Return the views and copies that follow `node`, for as long as each is the only user of the one before."""
+    chain: list[Node] = []
+    while len(node.users) == 1 and len(chain) < _LONGEST_CHAIN:
+        (node,) = node.users
+        is_transparent = moves_elements(node) or (through_casts and is_cast(node))
+        if not is_transparent or not all(map(sizes.can_write, traced(node).shape)):
+            break
+        chain.append(node)
+    return chain
+
+
+def _elementwise_users(users: Iterable[Node]) -> list[Node] | None:
+    """Return the nodes whose strides follow those of a result, or None if something could rely on their strides.
+
+    They are the elementwise ops on the way to a sum, as in the backward pass's `(dO.float() * out.float()).sum(-1)`.
+    """
+    found: set[Node] = set()
+    pending = list(users)
+    while pending:
+        node = pending.pop()
+        if node in found or summed_axes(node) is not None:
+            continue
+        if not is_elementwise(node) or len(found) == _LONGEST_CHAIN:
+            return None
+        found.add(node)
+        pending += node.users
+    return sorted(found)
+
+
+def is_returned(node: Node) -> bool:
+    return any(user.op == "output" for view in views_of(node) for user in view.users)
