@@ -11,6 +11,7 @@ from support import DEVICE, Compilation, check_against_eager, compile_traced, no
 
 from fusile.torch_api.patches import resampling
 from fusile.torch_api.patches.mechanism import applied
+from fusile.torch_api.patches.python_kernels import python_kernels
 
 MODES = [("nearest", None), ("nearest-exact", None), *((m, a) for m in ("bilinear", "bicubic") for a in (False, True))]
 SIZES = [
@@ -24,7 +25,7 @@ SIZES = [
 
 
 def whole_resampling():
-    return applied(*resampling.whole_resampling(lambda: True))
+    return applied(*python_kernels(resampling.whole_resampling(), lambda: True))
 
 
 def resampler(mode, align_corners, **size):

@@ -12,6 +12,7 @@ import torch
 
 from fusile.gc_pause import gc_paused
 from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
+from fusile.torch_api.patches.attention import AttentionCalls
 from fusile.torch_api.patches.autograd_function import changed_autograd_function
 from fusile.torch_api.patches.backward_autocast import BackwardAutocast
 from fusile.torch_api.patches.double_backward import refuse_double_backward
@@ -20,6 +21,7 @@ from fusile.torch_api.patches.input_copies import copies_with_gaps
 from fusile.torch_api.patches.mechanism import Patch, applied, setting
 from fusile.torch_api.patches.missing_tangents import pass_missing_tangents
 from fusile.torch_api.patches.nested_compiles import only_the_outermost_compile
+from fusile.torch_api.patches.python_kernels import python_kernels
 from fusile.torch_api.patches.resampling import resamples, whole_resampling
 from fusile.torch_api.patches.saved_randoms import saved_randoms
 from fusile.torch_api.tracing import example_of, is_dense, is_lazy, may_alias
@@ -38,6 +40,7 @@ def aot_compile(
     lazy_backward: bool,
     changes: Changes,
     accepts_missing_tangents: Callable[[torch.fx.Graph], bool],
+    attention: AttentionCalls,
 ) -> Callable[..., Any]:
     """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode.
 
@@ -45,6 +48,7 @@ def aot_compile(
     `choose_partition` is given the joint graph and the partitioner, which it may run more than once.
     The inputs that the function changes are noted in `changes`. If `accepts_missing_tangents` holds for the backward
     graph, it is called with a `MissingTangent` for each unused output, where it would otherwise get zeros.
+    `attention` is given each call of PyTorch's attention.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -118,7 +122,14 @@ def aot_compile(
 
     def trace_with_patches() -> Callable[..., Any]:
         patches = _patches(
-            gm, changes, lazy_backward, backward_autocast, gradient_writes, change_function, lambda: has_gradients
+            gm,
+            changes,
+            attention,
+            lazy_backward,
+            backward_autocast,
+            gradient_writes,
+            change_function,
+            lambda: has_gradients,
         )
         # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
         with applied(*patches) as scope, gc_paused():
@@ -139,6 +150,7 @@ def outside_fake_mode() -> AbstractContextManager[Any]:
 def _patches(
     gm: torch.fx.GraphModule,
     changes: Changes,
+    attention: AttentionCalls,
     lazy_backward: bool,
     backward_autocast: BackwardAutocast,
     gradient_writes: GradientWrites,
@@ -156,7 +168,8 @@ def _patches(
         backward_autocast.patch(has_backward),
         gradient_writes.patch(has_backward),
         *saved_randoms(has_backward),
-        *whole_resampling(partial(resamples, gm)),
+        *python_kernels({**whole_resampling(), **attention.kernels()}, partial(resamples, gm)),
+        *attention.patches(),
         # AOTAutogradCache's key ignores the backend. It skips plain functions like ours unless it is forced.
         setting(config, "force_autograd_cache", False),
         setting(config, "force_non_lazy_backward_lowering", not lazy_backward),

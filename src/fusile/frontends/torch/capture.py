@@ -11,8 +11,11 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from fusile.frontends.reproducer import reported
+from fusile.frontends.torch.attention.constant_masks import ConstantMasks
 from fusile.frontends.torch.attention.copies import remove_copies
+from fusile.frontends.torch.attention.flex import write_flex
 from fusile.frontends.torch.attention.saving import save_no_scores
+from fusile.frontends.torch.attention.sdpa import write_sdpa
 from fusile.frontends.torch.attention.written.rewriting import rewrite_written_attention
 from fusile.frontends.torch.decompose.decompositions import decompositions
 from fusile.frontends.torch.fallback import compile_or_run_through_aten
@@ -42,6 +45,7 @@ from fusile.host.program import BoxedFunction
 from fusile.options import Options
 from fusile.torch_api.aot import aot_compile
 from fusile.torch_api.patches.aliased_inputs import restore_size_symbols
+from fusile.torch_api.patches.attention import AttentionCalls
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -70,6 +74,7 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
             lazy_backward,
             assumptions.changes,
             has_large_tangents,
+            AttentionCalls(partial(write_sdpa, options, ConstantMasks()), partial(write_flex, options)),
         )
         with reported(options):
             return assumptions.guarded(run, gm, example_inputs)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusile.torch_api.patches.mechanism import Attribute, Patch
+from fusile.torch_api.patches.python_kernels import KernelTables
 
 # Each op's name, with its mode and the number of axes that it resamples.
 RESAMPLINGS = {
@@ -27,8 +27,8 @@ def resamples(gm: torch.fx.GraphModule) -> bool:
     return any(name == "interpolate" or name.startswith("upsample") for name in names)
 
 
-def whole_resampling(is_needed: Callable[[], bool]) -> list[Patch]:
-    """Give these ops tables of Python kernels without the decomposition, and dispatch caches of their own."""
+def whole_resampling() -> KernelTables:
+    """Return tables of Python kernels for these ops that lack the decomposition."""
     import torch._decomp.decompositions  # registers what is set aside here
 
     keys = torch._C.DispatchKey
@@ -42,15 +42,7 @@ def whole_resampling(is_needed: Callable[[], bool]) -> list[Patch]:
     early = keys.Autograd, keys.CompositeImplicitAutograd
     for op, kernels in changes.items():
         kernels.update({key: kernel for key, kernel in op.py_kernels.items() if key not in early})
-
-    # The tables go by identity, because hashing an op runs Python code, and every dispatch looks here.
-    tables = {id(op): kernels for op, kernels in changes.items()}
-    caches: dict[int, dict[Any, Any]] = {id(op): {} for op in changes}
-    overload = torch._ops.OpOverload
-    return [
-        Attribute(overload, "py_kernels", lambda op, usual: tables.get(id(op), usual), is_needed),
-        Attribute(overload, "_dispatch_cache", lambda op, usual: caches.get(id(op), usual), is_needed),
-    ]
+    return changes
 
 
 def _with_sizes(op: Any, x: torch.Tensor, size: list[int] | None, *others: Any) -> Any:

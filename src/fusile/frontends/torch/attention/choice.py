@@ -42,13 +42,21 @@ def why_not_generated(q: Tensor, k: Tensor, v: Tensor, form: Form, options: Opti
 
 def reason_for_library_call(node: Node, options: Options) -> str | None:
     """Return what `explain` says of a call of the library's attention or its gradient, and None for any other node."""
-    if not (tracing.aten_name(node.target) or "").startswith("aten._scaled_dot_product_"):
+    if is_flex(node):
+        operands, form = node.args[:3], Form.FLEX
+    elif (tracing.aten_name(node.target) or "").startswith("aten._scaled_dot_product_"):
+        given = tracing.named_arguments(node)
+        operands = tuple(given[name] for name in ("query", "key", "value"))
+        form = Form.PLAIN if given.get("attn_bias", given.get("attn_mask")) is None else Form.MASKED
+    else:
         return None
-    given = tracing.named_arguments(node)
-    q, k, v = (traced(given[name]) for name in ("query", "key", "value"))
-    form = Form.PLAIN if given.get("attn_bias", given.get("attn_mask")) is None else Form.MASKED
+    q, k, v = map(traced, operands)
     reason = _obstacle(q, k, v, options) or _preference(q, form, options)
     return reason and f"{support.LIBRARY_OP}: {reason}"
+
+
+def is_flex(node: Node) -> bool:
+    return tracing.is_higher_order(node.target) and node.target.__name__.startswith("flex_attention")  # type: ignore[union-attr]
 
 
 def _obstacle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:

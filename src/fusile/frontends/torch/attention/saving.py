@@ -59,7 +59,7 @@ def _cheap_side_operands(graph: Graph, virtual: dict[Node, Lengths]) -> Iterator
         if node not in ancestors:
             continue
         operands = [x for x in node.all_input_nodes if is_tensor(x) and x.op != "get_attr" and x not in from_positions]
-        if not operands:
+        if not operands or _is_words(node):
             from_positions.add(node)
             yield node
         elif _spans(node, ancestors[node]):
@@ -89,8 +89,12 @@ def _is_cheap(node: Node) -> bool:
     if tracing.aten_name(node.target) is None or not is_tensor(node):
         return False
     is_listed = is_one_of(node, _CHEAP)
-    is_words = tracing.aten_name(node.target) == "fusile.random_words.default"
-    return is_listed or is_words or is_elementwise(node) or is_view(node) or fill_value(node) is not None
+    return is_listed or _is_words(node) or is_elementwise(node) or is_view(node) or fill_value(node) is not None
+
+
+def _is_words(node: Node) -> bool:
+    """Return whether these are random words, which depend only on their positions and a saved seed."""
+    return tracing.aten_name(node.target) in ("fusile.random_words.default", "fusile.spread_words.default")
 
 
 def _spans(node: Node, lengths: Lengths) -> bool:

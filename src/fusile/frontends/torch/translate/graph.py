@@ -36,7 +36,7 @@ from fusile.aten.rules import (  # noqa: F401
     writes,
 )
 from fusile.aten.sizes import Sizes
-from fusile.frontends.torch.attention.choice import reason_for_library_call
+from fusile.frontends.torch.attention.choice import is_flex, reason_for_library_call
 from fusile.frontends.torch.origins import origin_of
 from fusile.frontends.torch.passes import randoms  # noqa: F401
 from fusile.frontends.torch.translate.runtime_values import UNKNOWN, layout, receive, wanted
@@ -161,6 +161,9 @@ class _Translator:
         elif name not in RULES and reason != support.ON_THE_CPU:
             reason = reason_for_library_call(node, self.options) or support.kind_of_call(node.target)
         assert reason is not None
+        if is_flex(node):
+            why = reason.removeprefix(f"{support.LIBRARY_OP}: ")
+            _warn_once(f"Fusile leaves flex_attention to PyTorch, which stores all the scores and is slow: {why}")
         return self._call(node.target, args, kwargs, wanted(node), reason)
 
     # Generated ops
