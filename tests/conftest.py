@@ -11,6 +11,8 @@ from fusile.runtime import variant
 os.environ["FUSILE_STRICT"] = "1"
 if not torch.cuda.is_available():
     os.environ["FUSILE_TARGET"] = "emulator"
+# Tests plant faults that no cache key knows of, so only the graph cache's own tests switch it on.
+os.environ["FUSILE_CACHE_GRAPHS"] = "0"
 torch.set_num_threads(1)
 
 # Tracing makes many objects that live until the test ends, and frequent collections would only walk them again.

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -295,11 +295,12 @@ from fusile import cache
 
 rank = int(sys.argv[1])
 random.seed(rank)
+TORN_KINDS = cache.KINDS
 
 def die_in_a_write(writes_before, replace=os.replace):
     def tear(partial, path):
         nonlocal writes_before
-        if (writes_before := writes_before - 1) < 0:
+        if path.parent.name in TORN_KINDS and (writes_before := writes_before - 1) < 0:
             os.truncate(partial, os.path.getsize(partial) // 2)
             os.kill(os.getpid(), signal.SIGKILL)
         replace(partial, path)
@@ -342,6 +343,34 @@ for function in [*shared, lambda x: x.sin() + rank, lambda x: x.cos() * rank]:  
 sys.stdin.read()
 """
 
+GRAPHS = """
+import torch
+from fusile.frontends.torch import capture
+
+TORN_KINDS = ["graph"]
+traces, trace = [], capture.aot_compile
+capture.aot_compile = lambda *arguments: traces.append(1) or trace(*arguments)
+
+def check(function):
+    torch.compiler.reset()
+    results = torch.compile(function, backend="fusile", dynamic=False)(x), function(x)
+    torch.testing.assert_close(*((y, *torch.autograd.grad(y, x, x.detach())) for y in results))
+    step()
+
+torch.set_num_threads(1)
+shared = [lambda x: x.softmax(1), lambda x: torch.nn.functional.layer_norm(x, [48])]
+random.shuffle(shared)
+x = torch.randn(12, 48).to("cuda" if torch.cuda.is_available() else "cpu").requires_grad_()
+own = lambda x: x * (rank + 2)  # No other process writes its entry.
+ready()
+for function in [*shared, own, *shared]:
+    check(function)
+traces.clear()
+check(own)
+assert not traces
+sys.stdin.read()
+"""
+
 
 @pytest.mark.parametrize("mib", [2048, 2])
 def test_processes_share_a_cold_cache_while_some_are_killed(root, monkeypatch, mib):
@@ -358,6 +387,37 @@ def test_processes_compile_into_a_cold_cache_while_some_are_killed(root, tmp_pat
     assert len(list(root.rglob("*.partial"))) >= 4
 
 
+@pytest.mark.slow
+def test_processes_share_whole_graphs_while_some_are_killed(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("FUSILE_CACHE_GRAPHS", "1")
+    assert share_a_cache(GRAPHS) == [["right"] * 6] * 8
+    assert len(list(root.glob("graph/*.partial"))) >= 4
+
+
+@pytest.mark.parametrize(
+    ("above", "folder", "file", "is_loaded"),
+    [
+        (0o755, 0o755, 0o644, True),
+        (0o1777, 0o755, 0o644, True),  # It is like /tmp.
+        (0o700, 0o775, 0o664, True),  # Nobody else gets as far as the folder.
+        (0o777, 0o755, 0o644, False),
+        (0o755, 0o775, 0o644, False),
+        (0o755, 0o755, 0o646, False),
+    ],
+)
+def test_shipped_files_are_read_only_where_no_other_user_can_write(above, folder, file, is_loaded):
+    with tempfile.TemporaryDirectory(dir="/tmp") as top:  # pytest's own folders keep every other user out
+        path = Path(top, "artifacts", "file")
+        path.parent.mkdir()
+        path.write_bytes(cache.sealed("name", b"content"))
+        for place, mode in (Path(top), above), (path.parent, folder), (path, file):
+            place.chmod(mode)
+        with nullcontext() if is_loaded else pytest.warns(UserWarning, match="another user can write"):
+            assert cache.unsealed_files(path.parent, "name") == ([b"content"] if is_loaded else [])
+            assert cache.unsealed_files(path.parent, "other name") == []
+
+
 def test_short_processes_do_not_defeat_the_bound(root, monkeypatch):
     monkeypatch.setenv("FUSILE_CACHE_MB", "1")
     script = "import sys; from fusile.cache import cached_bytes; cached_bytes('plan', sys.argv, lambda: bytes(300_000))"
@@ -367,28 +427,55 @@ def test_short_processes_do_not_defeat_the_bound(root, monkeypatch):
 
 
 TRAINING_STEP = """
-import torch
+import os, pathlib, sys, torch
+
+artifacts = pathlib.Path(sys.argv[1])
+if artifacts.exists():  # This comes before Fusile is imported.
+    assert torch.compiler.load_cache_artifacts(artifacts.read_bytes())
+
+from fusile.frontends.torch import capture
 from fusile.targets.cuda import nvrtc
 from fusile.targets.emulator.build import Compiler
 
-builds = []
+kernels, traces = [], []
 
-def counted(build):
-    return lambda *arguments: builds.append(1) or build(*arguments)
+def counted(calls, function, is_counted=lambda *arguments: True):
+    return lambda *arguments: calls.append(is_counted(*arguments)) or function(*arguments)
 
-nvrtc._make_entry, Compiler.build = counted(nvrtc._make_entry), counted(Compiler.build)
+nvrtc._make_entry = counted(kernels, nvrtc._make_entry, lambda source, options: "fusile_" in source.name)
+Compiler.build = counted(kernels, Compiler.build, lambda compiler, text, *others: "FUSILE_ENTRY" in text)
+capture.aot_compile = counted(traces, capture.aot_compile)
 torch.manual_seed(0)
 with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
     model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.LayerNorm(32), torch.nn.GELU())
     torch.compile(model, backend="fusile")(torch.randn(6, 8)).sum().backward()
-print(len(builds), model[0].weight.grad.norm().item())
+print(sum(kernels), sum(traces), model[0].weight.grad.cpu().numpy().tobytes().hex())
+if os.environ.get("SHIP"):
+    artifacts.write_bytes(torch.compiler.save_cache_artifacts()[0])
 """
 
 
-def test_a_second_process_compiles_nothing():
-    def run(hash_seed):
-        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
-        return subprocess.check_output([sys.executable, "-c", TRAINING_STEP], env=environment, text=True).split()
+def training_step(tmp_path, **environment):
+    """Runs a new process, and returns how many kernels it built, how many graphs it traced, and a gradient's bits."""
+    command = [sys.executable, "-c", TRAINING_STEP, str(tmp_path / "artifacts")]
+    usual = {"FUSILE_CACHE_GRAPHS": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "pytorch")}
+    kernels, traces, bits = subprocess.check_output(command, env=os.environ | usual | environment, text=True).split()
+    return int(kernels), int(traces), bits
 
-    (builds, gradient), again = run("1"), run("2")
-    assert int(builds) >= 2 and again == ["0", gradient]
+
+def test_a_second_process_traces_and_compiles_nothing(tmp_path):
+    kernels, traces, bits = training_step(tmp_path, PYTHONHASHSEED="1")
+    assert kernels >= 2 and traces == 1
+    assert training_step(tmp_path, PYTHONHASHSEED="2") == (0, 0, bits)
+
+
+@pytest.mark.slow
+def test_a_process_that_traces_again_still_finds_the_kernels(tmp_path):
+    _, _, bits = training_step(tmp_path, PYTHONHASHSEED="1")
+    assert training_step(tmp_path, PYTHONHASHSEED="2", FUSILE_CACHE_GRAPHS="0") == (0, 1, bits)
+
+
+@pytest.mark.slow
+def test_cache_artifacts_serve_a_process_with_an_empty_cache(tmp_path):
+    _, _, bits = training_step(tmp_path, SHIP="1")
+    assert training_step(tmp_path, FUSILE_CACHE_DIR=str(tmp_path / "empty")) == (0, 0, bits)

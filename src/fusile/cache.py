@@ -7,6 +7,7 @@ import shutil
 import stat
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from fusile.errors import ToolchainError
 from fusile.ir.expr import ceil_div
 from fusile.version import VERSION
 
-Kind = Literal["cubin", "emulator", "plan"]
+Kind = Literal["cubin", "emulator", "plan", "graph"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 MIB = 1 << 20
@@ -28,6 +29,7 @@ _TRIMS = 128  # The cache is trimmed about this many times while as many bytes a
 # or 1e-7.
 _KEPT = 7 / 8
 _ABANDONED_SECONDS = 3600
+_CHECKSUM_BYTES = 64
 _SCRATCH_BYTES = 8 * MIB  # far more than one build writes
 
 # The directory may hold other things. Only files with such a name, in a kind's folder, are ever deleted.
@@ -67,9 +69,27 @@ def bound() -> int:
     return int(given) * MIB
 
 
+def keeps_graphs() -> bool:
+    """Return whether whole compiled graphs are cached, and not only kernels, according to the current environment."""
+    given = os.environ.get("FUSILE_CACHE_GRAPHS") or "1"
+    if given not in ("0", "1"):
+        raise ToolchainError(f"FUSILE_CACHE_GRAPHS is {given!r}; set it to 0 or 1, or unset it for 1.")
+    return given == "1"
+
+
 def cached_bytes(kind: Kind, key: Sequence[str], make: Callable[[], bytes]) -> bytes:
     """Return the bytes stored under `key`, or call `make` and store them. `key` must cover all that they depend on."""
     return _fetch(kind, key, make)[0]
+
+
+def load(kind: Kind, key: Sequence[str]) -> bytes | None:
+    """Return the bytes stored under `key`, or None if the cache has no sound entry for it."""
+    return _load(directory() / kind / _name(key))
+
+
+def store(kind: Kind, key: Sequence[str], content: bytes) -> None:
+    """Store `content` under `key`, in place of any earlier entry. Nothing happens if the cache cannot be written."""
+    _store(directory() / kind / _name(key), content, bound())
 
 
 def cached_file(kind: Kind, key: Sequence[str], make: Callable[[], bytes], use: Callable[[Path], _T]) -> _T:
@@ -86,6 +106,28 @@ def cached_file(kind: Kind, key: Sequence[str], make: Callable[[], bytes], use: 
         copy = Path(folder, _name(key))
         copy.write_bytes(content)
         return use(copy)
+
+
+def sealed(name: str, content: bytes) -> bytes:
+    """Put a checksum in front of an entry that will travel outside the cache. `unsealed_files` checks it."""
+    return _checksum(Path(name), content) + content
+
+
+def unsealed_files(folder: Path, name: str) -> list[bytes]:
+    """Return the content of each file in `folder` that was sealed under `name`, and that only this user can write.
+
+    The folder is another program's, and may lie in /tmp, so all folders above it are checked too.
+    """
+    found = []
+    with suppress(OSError):
+        for path in [file.resolve() for file in folder.iterdir()]:
+            if not _is_out_of_reach(path):
+                warnings.warn(f"Fusile ignores {folder}, because another user can write there.", stacklevel=1)
+                continue
+            content = path.read_bytes()
+            if content == sealed(name, content[_CHECKSUM_BYTES:]):
+                found.append(content[_CHECKSUM_BYTES:])
+    return found
 
 
 def scratch() -> tempfile.TemporaryDirectory[str]:
@@ -154,6 +196,21 @@ def _check_private(folder: Path) -> None:
     status = folder.stat()
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
         raise PermissionError(f"another user can write to {folder}")
+
+
+def _is_out_of_reach(path: Path) -> bool:
+    """Return whether no other user can have written this file, or have put it or a folder above it in its place."""
+    for step in *reversed(path.parents), path:
+        status = step.lstat()
+        if status.st_uid not in (0, os.geteuid()):
+            return False
+        # In a sticky folder such as /tmp, others can add files of their own, but cannot replace ours.
+        is_sticky = step != path and status.st_mode & stat.S_ISVTX
+        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_sticky:
+            return False
+        if step != path and not status.st_mode & (stat.S_IXGRP | stat.S_IXOTH):  # Nobody else can enter it.
+            return True
+    return True
 
 
 def _prepare(folder: Path) -> None:

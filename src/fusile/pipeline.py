@@ -11,11 +11,9 @@ _link              turns the host program into a Python function          (runti
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 
@@ -95,6 +93,13 @@ def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
     program = build_program(segmented, checked=True)
     runners = {s: HandRunner(state, s.origins, _context(s, options)) for s, state in states.items()}
     return _link(program, runners, {}, options)
+
+
+def relink(
+    program: Program, runners: Mapping[Segment, SegmentRunner | HandRunner], hints: Mapping[Var, int], options: Options
+) -> Compiled:
+    """Make the parts of a `Compiled` callable again after they were unpickled. They were verified when compiled."""
+    return _link(program, runners, hints, replace(options, strict=False))
 
 
 def stored_tensors(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> list[Tensor]:
@@ -177,7 +182,7 @@ def _compile_kernels(
 
 
 def _context(segment: Segment, options: Options) -> Context:
-    return Context(_target(segment.outputs[0].device, options), options, _pool(os.getpid()))
+    return Context(_target(segment.outputs[0].device, options), options)
 
 
 def planned_device(device: torch.device, options: Options) -> Device:
@@ -187,9 +192,3 @@ def planned_device(device: torch.device, options: Options) -> Device:
 
 def _target(device: torch.device, options: Options) -> Target:
     return Gpu(device.index) if device.type == "cuda" else Emulator(options.device or H100)
-
-
-@cache
-def _pool(process: int) -> Executor:
-    """Return the threads that run NVRTC. Each process has its own pool, because threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), "fusile")

@@ -41,10 +41,11 @@ def test_the_cache_is_shown_by_kind_without_torch(root, monkeypatch):
         cached_bytes(kind, [str(size)], lambda size=size: bytes(size))
     result = without("torch", "cache")
     assert result.returncode == 0 and str(root) in result.stdout and "1,500 MiB" in result.stdout
-    assert [line.split() for line in result.stdout.splitlines()[-4:]] == [
+    assert [line.split() for line in result.stdout.splitlines()[-5:]] == [
         ["cubin", "2", "20,480"],
         ["emulator", "0", "0"],
         ["plan", "1", "8,192"],
+        ["graph", "0", "0"],
         ["total", "3", "28,672"],
     ]
 

@@ -73,6 +73,10 @@ class Expr:
     def __repr__(self) -> str:
         return self.text
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An unpickled expression is interned like any other."""
+        return _polynomial, (self.terms,)
+
     @property
     def is_size(self) -> bool:
         """Return whether the value depends on no index, and so is known before a launch."""
@@ -105,6 +109,9 @@ class Atom(Expr):
 
     operands: tuple[Expr, ...]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _atom, (type(self), *self.operands)
+
     def rebuild(self, *operands: Expr) -> Expr:
         raise NotImplementedError
 
@@ -120,6 +127,9 @@ class Var(Atom):
     """An index, which lies in [0, extent), or a size symbol, which has no extent."""
 
     extent: Expr | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _variable, (self.text, (self.lo, self.hi), self.extent)
 
     def compute(self, values: Mapping[Var, Any]) -> Any:
         return values[self]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from fusile.errors import ScheduleError
 from fusile.ir.combiners import Combiner
 from fusile.ir.expr import TRUE, Expr, Var, index, less
-from fusile.ir.functions import Function, TypeRule
+from fusile.ir.functions import COPY, Function, TypeRule
 from fusile.ir.ops import Scan
 from fusile.kernel_ir.kernel import ThreadBlock
 from fusile.kernel_ir.nodes import Access, Accumulate, Apply, Assign, Block, Buffer, Declare, Scalar, Statement, loop
@@ -114,4 +114,4 @@ def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, a
 
 def _swap(distance: int) -> Function:
     """Return the function that reads from the lane whose number is ours xor `distance`. The whole warp must call it."""
-    return Function("from_lane", TypeRule.MOVE, f"from_lane({{0}}, {distance})", lambda x: x)
+    return Function("from_lane", TypeRule.MOVE, f"from_lane({{0}}, {distance})", COPY.reference)

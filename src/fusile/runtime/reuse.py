@@ -31,7 +31,7 @@ class Reuse:
     kept: dict[Variant, Sizes] = field(default_factory=dict)
     # This becomes true once the general kernel has been compiled.
     is_complete: bool = False
-    _settled: dict[object, Variant] = field(default_factory=dict)
+    _settled: dict[object, Variant] = field(default_factory=dict, init=False)
 
     def choose(self, sizes: Sizes) -> tuple[Specialization, Variant | None]:
         """Return an existing variant with its specialization, or the specialization to compile for and None."""

@@ -8,6 +8,8 @@ A call whose sizes were seen before costs one dictionary lookup. New sizes take 
 4. The winner is bound to the sizes, which gives a `Launch`.
 
 If compilation fails outside strict mode, the segment runs through the reference interpreter, with a warning.
+
+A runner can be pickled. The copy has the same kernels, and takes none of these steps for the sizes that were seen.
 """
 
 from __future__ import annotations
@@ -16,8 +18,9 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -55,10 +58,27 @@ class SegmentRunner:
         self._reuse: dict[Sizes | None, Reuse] = {}  # by alignments
         self._variants: dict[tuple[Plan, Sizes, Sizes], Variant] = {}
         self._finishers: dict[Variant, SegmentRunner] = {}
+        self._choices: dict[object, tuple[Variant, Sizes]] = {}  # the kernel of each launch, and its size arguments
         self._launches: dict[object, Launch] = {}
-        self._serving: dict[object, Variant] = {}  # the variant of each launch
         self._pending: dict[object, Callable[[], Launch]] = {}
         self._lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Wait for the kernels that are compiling, and return a copy of the state that other threads cannot change."""
+        with self._lock:
+            for wait in list(self._pending.values()):
+                wait()
+            if self.failure is not None:
+                raise CompileError(self.failure)
+            state = {name: dict(x) if isinstance(x, dict) else x for name, x in vars(self).items()}
+            state["_reuse"] = {key: replace(reuse, kept=dict(reuse.kept)) for key, reuse in self._reuse.items()}
+            if self.untuned is None:  # The variants that spilled, or that lost in tuning, are of no more use.
+                state["_variants"] = {key: v for key, v in self._variants.items() if v in self.chosen}
+                state["_finishers"] = {v: runner for v, runner in self._finishers.items() if v in self.chosen}
+        return state | {"_launches": {}, "_pending": {}, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> None:
         if math.gcd(VECTOR_BYTES, *map(_DATA_PTR, tensors)) < VECTOR_BYTES:
@@ -76,10 +96,11 @@ class SegmentRunner:
         reuse = self._reuse.setdefault(alignments, Reuse(self.specializer, alignments, self.context.device))
 
         def start() -> Callable[[], Launch]:
+            if (choice := self._choices.get(key)) and choice[0] in self.chosen:  # Any other still awaits its tuning.
+                return partial(self._bound, *choice)
             specialization, variant = reuse.choose(sizes)
             if variant:
-                self._serving[key] = variant
-                return partial(self.bind, specialization, variant)
+                return partial(self._choose, key, specialization, variant)
             return partial(self._settle, specialization, next(self.candidates(specialization)), reuse, key)
 
         finish = self._guarded(start)
@@ -88,7 +109,7 @@ class SegmentRunner:
             launch = finish and self._guarded(finish)
             if len(self._launches) >= REMEMBERED_SIZES:
                 self._launches.clear()
-                self._serving = {key: self._serving[key]} if key in self._serving else {}
+                self._choices = {key: self._choices[key]} if key in self._choices else {}
             self._launches[key] = launch = launch or partial(self._run_reference, sizes)
             self._pending.pop(key, None)
             return launch
@@ -110,8 +131,9 @@ class SegmentRunner:
         odd = alignments if min(alignments, default=VECTOR_BYTES) < VECTOR_BYTES else None
         if (key := (sizes, odd) if odd else sizes) not in self._launches:
             self.prepare(sizes, odd)()
-        if (variant := self._serving.get(key)) is None:
+        if key not in self._choices:
             return None
+        variant, _ = self._choices[key]
         at = self.specializer.at(sizes, odd, variant.factors)
         return variant.in_use(at.sizes, lambda: variant.plan.generate(at.analysis, False).schedule)
 
@@ -153,9 +175,17 @@ class SegmentRunner:
         return variant
 
     def bind(self, specialization: Specialization, variant: Variant) -> Launch:
+        return self._bound(variant, specialization.sizes)
+
+    def _bound(self, variant: Variant, arguments: Sizes) -> Launch:
         if finisher := self._finishers.get(variant):
-            finisher.prepare(specialization.sizes)()
-        return variant.bind(specialization.sizes, finisher)
+            finisher.prepare(arguments)()
+        return variant.bind(arguments, finisher)
+
+    def _choose(self, key: object, specialization: Specialization, variant: Variant) -> Launch:
+        launch = self.bind(specialization, variant)
+        self._choices[key] = variant, specialization.sizes
+        return launch
 
     def _settle(self, specialization: Specialization, variant: Variant, reuse: Reuse, key: object) -> Launch:
         """Return the launch of the first variant that does not spill, or else of the one that spills least."""
@@ -165,17 +195,17 @@ class SegmentRunner:
                 break
             if other := next(self.candidates(specialization, pressure), None):
                 spills[other] = other.compile(specialization.sizes).result().spill_bytes
-        best = self._serving[key] = min(spills, key=spills.__getitem__)
+        best = min(spills, key=spills.__getitem__)
         # A kernel that writes in place cannot be timed, since each run would change the data of the next.
         if self.context.options.autotune and not self.fusion.overwritten:
-            self.untuned = best
+            self.untuned, self._choices[key] = best, (best, specialization.sizes)
             return partial(self._tune, specialization, best, reuse, key)
-        return self._adopt(specialization, best, reuse)
+        return self._adopt(specialization, best, reuse, key)
 
-    def _adopt(self, specialization: Specialization, variant: Variant, reuse: Reuse) -> Launch:
+    def _adopt(self, specialization: Specialization, variant: Variant, reuse: Reuse, key: object) -> Launch:
         self.chosen[variant], self.untuned = None, None
         reuse.keep(specialization, variant)
-        return self.bind(specialization, variant)
+        return self._choose(key, specialization, variant)
 
     def _tune(
         self, specialization: Specialization, default: Variant, reuse: Reuse, key: object, *tensors: torch.Tensor
@@ -190,8 +220,7 @@ class SegmentRunner:
                 return {variant.plan: self.bind(specialization, variant) for variant in variants}
 
             plan = fastest(specialization.analysis, plans, launches, tensors, self.context.target)
-            self._serving[key] = self.variant(specialization, plan) or default
-            return self._adopt(specialization, self._serving[key], reuse)
+            return self._adopt(specialization, self.variant(specialization, plan) or default, reuse, key)
 
         capturing = tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()
         if not capturing and (tuned := self._guarded(choose)):

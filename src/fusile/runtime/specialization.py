@@ -8,7 +8,7 @@ the kernel serves every multiple of 8.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.ir.expr import Expr, Var, ceil_div, symbol
@@ -52,6 +52,9 @@ class Specializer:
         self.fusion, self.count, self.is_finish, self.is_invariant = fusion, count, is_finish, is_invariant
         self._useful: dict[tuple[Sizes, Sizes], Sizes] = {}
         self._specialized: dict[Sizes, Fusion] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Specializer, (self.fusion, self.count, self.is_finish, self.is_invariant)
 
     def each_run(self, sizes: Sizes, tensors: Sequence[_T]) -> Iterator[tuple[Sequence[int], Sequence[_T]]]:
         """Yield the sizes and the tensors of each of the `count` runs."""

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -46,12 +47,21 @@ class Context:
 
     target: Target
     options: Options
-    pool: Executor  # the threads that run the CUDA compiler
 
     @property
     def device(self) -> Device:
         """Return the device to plan for, which the options may override."""
         return self.options.device or self.target.device
+
+    @property
+    def pool(self) -> Executor:
+        return _pool(os.getpid())
+
+
+@cache
+def _pool(process: int) -> Executor:
+    """Return the threads that run NVRTC. Each process has its own pool, because threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count(), "fusile")
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,25 @@ class Launcher:
         self.blocks_per_sm = blocks_per_sm  # the occupancy that the plan relies on
         context.options.show("kernel", kernel)
         self.built: dict[bool, tuple[Source, Future[Binary]]] = {}  # by whether indices have 64 bits
-        self._is_wide = lru_cache(1)(lambda sizes: any(map(kernel.needs_wide_indices, self._values(sizes))))
+        self._latest_width: tuple[Sizes, bool] | None = None  # the last question to `_is_wide`, and its answer
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A launcher is pickled with its machine code, so this waits for the compiler."""
+        built = {wide: (source, future.result()) for wide, (source, future) in list(self.built.items())}
+        return vars(self) | {"built": built}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, built={})
+        for wide, (source, binary) in state["built"].items():
+            future: Future[Binary] = Future()
+            future.set_result(binary)
+            self.built[wide] = source, future
+
+    def _is_wide(self, sizes: Sizes) -> bool:
+        latest = self._latest_width
+        if latest is None or latest[0] != sizes:
+            latest = self._latest_width = sizes, any(map(self.kernel.needs_wide_indices, self._values(sizes)))
+        return latest[1]
 
     def _values(self, sizes: Sizes) -> list[dict[Var, int]]:
         """Return the values of the kernel's size symbols, for each run."""
@@ -178,6 +206,9 @@ class Variant(Launcher):
         self.plan, self.factors, self.finish = plan, specialization.factors, generated.finish
         self.subprogram = _subprogram(analysis.fusion, generated, origins)
         self._run_subprogram: BoxedFunction | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_run_subprogram": None}
 
     @property
     def fits(self) -> bool:

@@ -6,25 +6,25 @@ It takes seconds to import, so it loads on first use.
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusile.gc_pause import gc_paused
 from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
 from fusile.torch_api.patches.attention import AttentionCalls
-from fusile.torch_api.patches.autograd_function import changed_autograd_function
 from fusile.torch_api.patches.backward_autocast import BackwardAutocast
-from fusile.torch_api.patches.double_backward import refuse_double_backward
 from fusile.torch_api.patches.gradient_writes import GradientWrites
 from fusile.torch_api.patches.input_copies import copies_with_gaps
 from fusile.torch_api.patches.mechanism import Patch, applied, setting
-from fusile.torch_api.patches.missing_tangents import pass_missing_tangents
 from fusile.torch_api.patches.nested_compiles import only_the_outermost_compile
 from fusile.torch_api.patches.python_kernels import python_kernels
 from fusile.torch_api.patches.resampling import resamples, whole_resampling
 from fusile.torch_api.patches.saved_randoms import saved_randoms
-from fusile.torch_api.tracing import example_of, is_dense, is_lazy, may_alias
+from fusile.torch_api.tracing import example_of, is_dense, may_alias
+
+if TYPE_CHECKING:
+    from fusile.torch_api.saving.wrappers import Wrappers
 
 Halves = tuple[torch.fx.GraphModule, torch.fx.GraphModule]  # These are the forward graph and the backward graph.
 
@@ -37,12 +37,13 @@ def aot_compile(
     prepare_joint: Callable[[torch.fx.Graph], None],
     choose_partition: Callable[[torch.fx.Graph, Callable[[], Halves]], Halves],
     fix_partition: Callable[[torch.fx.Graph, torch.fx.Graph, int], None],
-    lazy_backward: bool,
     changes: Changes,
     accepts_missing_tangents: Callable[[torch.fx.Graph], bool],
     attention: AttentionCalls,
-) -> Callable[..., Any]:
+) -> tuple[Callable[..., Any], "Wrappers"]:
     """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode.
+
+    Return the function to call, and a record from which that function can be made again without tracing.
 
     `prepare_joint` edits the joint graph before it is partitioned, and `fix_partition` edits the two graphs after.
     `choose_partition` is given the joint graph and the partitioner, which it may run more than once.
@@ -53,47 +54,36 @@ def aot_compile(
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+    from fusile.torch_api.saving.wrappers import WrappedGraph, Wrappers
+
     user_results = 0  # these come first among a forward graph's results; the rest are saved for the backward
-    has_gradients = tangents_may_be_missing = False
+    has_gradients = False
     backward_autocast, gradient_writes = BackwardAutocast(), GradientWrites()
     is_plain, count = _is_plain_call(example_inputs), len(example_inputs)  # the closures must not keep those alive
-    # This receives the compiled inference graph if it can be called without AOTAutograd's wrappers.
-    bare: list[Callable[[list[Any]], list[Any]]] = []
+    wrappers = Wrappers(is_under_autocast=torch._C._is_any_autocast_enabled())
 
     def compiler_of(kind: str) -> Callable[..., Any]:
         def compile_graph(graph: torch.fx.GraphModule, _: Any) -> Callable[[list[Any]], list[Any]]:
             with outside_fake_mode(), gc_paused():
                 run = compiler(kind, graph)
-            if kind == "backward":
-                run = _without_autocast(run)
             _donate_nothing()
-
             results: Any = graph.graph.output_node().args[0]
             seen = results[: {"forward": user_results, "backward": 0}.get(kind)]
             exposed = [i for i, node in enumerate(seen) if isinstance(node, torch.fx.Node) and may_alias(node.target)]
             inputs = graph.graph.find_nodes(op="placeholder") if kind == "backward" else ()
             gradients = [i for i, node in enumerate(inputs) if node.name.startswith("tangents")]
-
-            def boxed(arguments: list[Any]) -> list[Any]:
-                for i in gradients:  # nothing guards on these
-                    if is_lazy(arguments[i]):
-                        arguments[i] = torch.empty_like(arguments[i]).copy_(arguments[i])
-                results = run(arguments)
-                # Autograd refuses writes to a view made in here, where eager's result may be no view at all.
-                for i in exposed:
-                    if isinstance(results[i], torch.Tensor) and results[i]._is_view():
-                        results[i] = results[i].detach()
-                return results
-
-            if kind == "inference" and is_plain and _needs_no_wrapper(graph, count):
-                bare.append(boxed if exposed else run)
-            boxed._boxed_call = True  # type: ignore[attr-defined]
-            return boxed
+            wrapped = WrappedGraph(run, kind == "backward", exposed, gradients)
+            if kind == "backward":
+                wrappers.backward = wrapped
+            else:
+                wrappers.forward = wrapped
+                wrappers.are_needless = kind == "inference" and is_plain and _needs_no_wrapper(graph, count)
+            return wrapped
 
         return compile_graph
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        nonlocal user_results, has_gradients, tangents_may_be_missing
+        nonlocal user_results, has_gradients
         user_results = kwargs["num_fwd_outputs"]
         results: Any = joint.graph.output_node().args[0]
         has_gradients = any(gradient is not None for gradient in results[user_results:])
@@ -103,13 +93,8 @@ def aot_compile(
         min_cut = partial(min_cut_rematerialization_partition, joint, *args, **kwargs)
         forward, backward = choose_partition(joint.graph, min_cut)
         fix_partition(forward.graph, backward.graph, user_results)
-        tangents_may_be_missing = accepts_missing_tangents(backward.graph)
+        wrappers.tangents_may_be_missing = accepts_missing_tangents(backward.graph)
         return forward, backward
-
-    def change_function(function: Any) -> None:
-        if tangents_may_be_missing:
-            pass_missing_tangents(function)
-        refuse_double_backward(function)
 
     trace = aot_autograd(
         fw_compiler=compiler_of("forward"),
@@ -121,24 +106,15 @@ def aot_compile(
     )
 
     def trace_with_patches() -> Callable[..., Any]:
-        patches = _patches(
-            gm,
-            changes,
-            attention,
-            lazy_backward,
-            backward_autocast,
-            gradient_writes,
-            change_function,
-            lambda: has_gradients,
-        )
+        patches = _patches(gm, changes, attention, backward_autocast, gradient_writes, lambda: has_gradients)
         # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
-        with applied(*patches) as scope, gc_paused():
+        with applied(*patches, *wrappers.recording()) as scope, gc_paused():
             traced: Callable[..., Any] = trace(gm, example_inputs)
         scope.require_use()
         return traced
 
     wrapped = backward_autocast.trace(trace_with_patches)
-    return _unboxed(bare[0]) if bare else wrapped
+    return wrappers.rebuilt() if wrappers.are_needless else wrapped, wrappers
 
 
 def outside_fake_mode() -> AbstractContextManager[Any]:
@@ -151,10 +127,8 @@ def _patches(
     gm: torch.fx.GraphModule,
     changes: Changes,
     attention: AttentionCalls,
-    lazy_backward: bool,
     backward_autocast: BackwardAutocast,
     gradient_writes: GradientWrites,
-    change_function: Callable[[Any], None],
     has_backward: Callable[[], bool],
 ) -> list[Patch]:
     """List all that is changed in PyTorch while it traces `gm`. `has_backward` can be asked only afterwards."""
@@ -164,7 +138,6 @@ def _patches(
         only_the_outermost_compile(),
         inputs_apart(changes),
         copies_with_gaps(has_backward),
-        changed_autograd_function(change_function),
         backward_autocast.patch(has_backward),
         gradient_writes.patch(has_backward),
         *saved_randoms(has_backward),
@@ -172,7 +145,8 @@ def _patches(
         *attention.patches(),
         # AOTAutogradCache's key ignores the backend. It skips plain functions like ours unless it is forced.
         setting(config, "force_autograd_cache", False),
-        setting(config, "force_non_lazy_backward_lowering", not lazy_backward),
+        # The compiler is handed the backward graph at once, and decides for itself when to compile it.
+        setting(config, "force_non_lazy_backward_lowering", True),
         setting(config, "cse", False, has_backward),  # `prepare_joint` sees to that
     ]
     # Without this, the gradient of a transposed result is copied to make it contiguous. With it, PyTorch 2.11
@@ -182,27 +156,11 @@ def _patches(
     return patches
 
 
-def _without_autocast(run: Callable[[list[Any]], list[Any]]) -> Callable[[list[Any]], list[Any]]:
-    """Wrap a backward graph to run with autocast off, so that it keeps its traced types wherever it is called."""
-
-    def call(arguments: list[Any]) -> list[Any]:
-        if not torch._C._is_any_autocast_enabled():
-            return run(arguments)
-        with torch._C._DisableAutocast():
-            return run(arguments)
-
-    return call
-
-
 def _donate_nothing() -> None:
     """Tell AOTAutograd that no kernel overwrites a saved tensor. Otherwise it may refuse `retain_graph`."""
     context = torch._guards.TracingContext.try_get()
     if context and context.fw_metadata and (donated := context.fw_metadata.bw_donated_idxs):
         donated.clear()
-
-
-def _unboxed(run: Callable[[list[Any]], list[Any]]) -> Callable[..., Any]:
-    return lambda *arguments: run([*arguments])
 
 
 def _is_plain_call(inputs: list[Any]) -> bool:

@@ -10,7 +10,7 @@ from support import TARGET, normal
 
 import fusile
 from fusile import pipeline
-from fusile.frontends.torch import backend, capture
+from fusile.frontends.torch import backend, capture, compiled_graphs
 from fusile.kernel_ir.kernel import Kernel
 
 LENIENT = {"strict": False}
@@ -78,7 +78,7 @@ def fusile_warnings(caught):
         (backend, "rewrite_dynamo_graph"),
         (capture, "eliminate_common_subexpressions"),
         (capture, "save_old_values"),
-        (backend, "translate"),
+        (compiled_graphs, "translate"),
         (pipeline, "cut"),
     ],
 )

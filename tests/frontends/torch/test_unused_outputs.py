@@ -8,7 +8,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import fusile
 from fusile.errors import FusileError
-from fusile.frontends.torch import backend, unused_outputs
+from fusile.frontends.torch import compiled_graphs, unused_outputs
 from fusile.host.program import LaunchKernel
 from fusile.ir.ops import Call
 
@@ -19,13 +19,13 @@ CLASSES = 64
 def graphs(monkeypatch):
     """Makes tangents of 1 KB count as large, and collects every graph that is compiled."""
     monkeypatch.setattr(unused_outputs, "LARGE_BYTES", 1024)
-    compiled, compile_fusion = [], backend.compile_fusion
+    compiled, compile_fusion = [], compiled_graphs.compile_fusion
 
     def collecting(*args, **kwargs):
         compiled.append(compile_fusion(*args, **kwargs))
         return compiled[-1]
 
-    monkeypatch.setattr(backend, "compile_fusion", collecting)
+    monkeypatch.setattr(compiled_graphs, "compile_fusion", collecting)
     return compiled
 
 

@@ -5,6 +5,7 @@ floats becomes a `Matmul`. Its operands are padded first if their rows are misal
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -124,14 +125,16 @@ def _scaled_mm_v2(
     is_known = len(scale_a) == len(scale_b) == 1 and len(recipes) == 2 and set(recipes) <= BLOCK_RECIPES.keys()
     if not is_known or any((*swizzle_a, *swizzle_b)) or contraction_dim or not _has_plain_types(s, scales, bias):
         raise Unsupported(reason=LIBRARY_OP)
-
-    def library(x: torch.Tensor, y: torch.Tensor, of_x: torch.Tensor, of_y: torch.Tensor, added: Any) -> Any:
-        """A `Matmul` passes its tensors first, and none of them in a list."""
-        described = [of_x], recipe_a, swizzle_a, [of_y], recipe_b, swizzle_b
-        return aten._scaled_mm_v2.default(x, y, *described, added, out_dtype, [], use_fast_accum)
-
+    library = partial(_library_scaled_mm, (recipe_a, swizzle_a), (recipe_b, swizzle_b), out_dtype, use_fast_accum)
     blocks = _covering(s, a, scales, tuple(BLOCK_RECIPES[recipe] for recipe in recipes))
     return _matmul(s, target=library, blocks=blocks, a=a, b=b, scale_a=scales[0], scale_b=scales[1], bias=bias)
+
+
+def _library_scaled_mm(form_a: Any, form_b: Any, out_dtype: Any, use_fast_accum: bool, *tensors: Any) -> Any:
+    """Call `_scaled_mm_v2` for a `Matmul`, which passes its tensors in no list. A form is a recipe and a swizzle."""
+    a, b, scale_a, scale_b, bias = tensors
+    described = [scale_a], *form_a, [scale_b], *form_b
+    return aten._scaled_mm_v2.default(a, b, *described, bias, out_dtype, [], use_fast_accum)
 
 
 def _has_plain_types(s: Site, scales: Sequence[Tensor], bias: Tensor | None) -> bool:

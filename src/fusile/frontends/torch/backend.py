@@ -10,19 +10,20 @@ import torch
 
 from fusile.frontends.reproducer import GraphReproducer, reported
 from fusile.frontends.torch.capture import Backend, capture
+from fusile.frontends.torch.compiled_graphs import GraphCompiler
 from fusile.frontends.torch.fallback import compile_or_run_in_eager
-from fusile.frontends.torch.large_results import chunk_large_results
 from fusile.frontends.torch.origins import origin_of
-from fusile.frontends.torch.recordable import with_replays
-from fusile.frontends.torch.translate.graph import translate
+from fusile.frontends.torch.saving.ahead_of_time import AheadOfTime
+from fusile.frontends.torch.saving.function import SavedFunction
+from fusile.frontends.torch.saving.graph_cache import CacheSlot
 from fusile.frontends.torch.workarounds.dynamo_rewrites import rewrite_dynamo_graph
 from fusile.frontends.torch.workarounds.eager_strides import checked_strides
 from fusile.frontends.torch.workarounds.unsupported_patterns import find_unsupported_patterns, refuse_racing_updates
-from fusile.host.program import BoxedFunction
 from fusile.options import Options
-from fusile.pipeline import Compiled, compile_fusion
+from fusile.pipeline import Compiled
 from fusile.torch_api.patches.gradient_writes import UntraceableGradientWriteError
 from fusile.torch_api.patches.mechanism import warn_of_untested_pytorch
+from fusile.torch_api.saving.shipping import is_ahead_of_time
 from fusile.torch_api.tracing import skip_frame
 
 
@@ -41,42 +42,45 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], None] | No
     """Return a backend with these options.
 
     `observe` is shown each graph that is compiled, with its kind: "forward", "backward" or "inference". With an
-    observer, a backward graph is compiled together with its forward graph, and not on its first use.
+    observer, a backward graph is compiled together with its forward graph, and nothing is taken from the graph cache.
     """
 
-    def compile_graph(options: Options, static: set[str], kind: str, graph: torch.fx.GraphModule) -> BoxedFunction:
-        """Compile one ATen graph: translate it to a fusion, run the pipeline, and add CUDA graphs if asked to."""
-        options.show("aten", graph.graph)
-        fusion, hints = translate(graph, options)
-        fusion = chunk_large_results(kind, graph.graph, fusion, hints, options)
-        lazy = observe is None and not options.strict
-        compiled = compile_fusion(fusion, hints, options, lazy=lazy, may_take_inputs=kind == "backward")
-        if observe is not None:
-            observe(kind, compiled)
-        return with_replays(kind, graph.graph, compiled, static) if options.cuda_graphs else compiled.run
-
-    def compile_function(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        """Compile Dynamo's whole graph, unless it has a pattern that must run in eager."""
-        reproducer = GraphReproducer.of(gm, options)
-        ours = replace(options, reproduce=cache(reproducer.write))
+    def compile_function(
+        gm: torch.fx.GraphModule, example_inputs: list[Any], keep: Callable[[SavedFunction], None], ours: Options
+    ) -> Callable[..., Any]:
+        """Compile Dynamo's whole graph, unless it has a pattern that must run in eager. `keep` gets the saved form."""
         with reported(ours):
             rewrite_dynamo_graph(gm)
             fault = next(find_unsupported_patterns(gm, example_inputs), None)
         if fault:
             _leave_to_eager(*fault)
-        trace = capture(partial(compile_graph, ours, set()), ours, lazy_backward=observe is None)
+        compiler = GraphCompiler(ours, observe)
+        trace = capture(compiler, ours, lazy_backward=observe is None and not is_ahead_of_time())
         with checked_strides(gm, example_inputs, _leave_to_eager):
             try:
-                run = trace(gm, example_inputs)
+                captured = trace(gm, example_inputs)
             except UntraceableGradientWriteError:
                 last = gm.graph.output_node().all_input_nodes[0]
                 _leave_to_eager(last, "has a backward formula which writes to its incoming gradient")
-        return reproducer.watches(run) if options.check else run
+        keep(SavedFunction(captured.wrappers, captured.guard, compiler))
+        return captured.run
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         warn_of_untested_pytorch()
         refuse_racing_updates(gm)
-        return compile_or_run_in_eager(partial(compile_function, gm, example_inputs), gm, options)
+        reproducer = GraphReproducer.of(gm, options)
+        ours = replace(options, reproduce=cache(reproducer.write))
+        slot = None if observe or is_ahead_of_time() else CacheSlot.find(gm, example_inputs, ours)
+        if slot and (loaded := slot.load(gm)):
+            return loaded
+
+        compiled: list[SavedFunction] = []  # This stays empty if the function falls back to eager.
+        run = compile_or_run_in_eager(partial(compile_function, gm, example_inputs, compiled.append, ours), gm, options)
+        if slot and compiled:
+            slot.keep(compiled[0])
+        if options.check and compiled:
+            run = reproducer.watches(run)
+        return AheadOfTime.of(run, compiled[0] if compiled else None, gm) if is_ahead_of_time() else run
 
     return fusile
 

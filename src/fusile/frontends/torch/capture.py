@@ -5,9 +5,11 @@ traces one *joint* graph with both passes, which its min-cut partitioner then sp
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from torch import SymInt
 from torch.fx import Graph, GraphModule
 
 from fusile.frontends.reproducer import reported
@@ -39,7 +41,7 @@ from fusile.frontends.torch.passes.window_saving import save_less_for_windows
 from fusile.frontends.torch.unused_outputs import BackwardVersions, has_large_tangents
 from fusile.frontends.torch.workarounds.changed_inputs import return_views_of_inputs, save_old_values
 from fusile.frontends.torch.workarounds.hidden_randomness import find_repeatable_ops, save_unrepeatable_ops
-from fusile.frontends.torch.workarounds.input_guards import InputAssumptions
+from fusile.frontends.torch.workarounds.input_guards import InputAssumptions, InputGuard
 from fusile.frontends.torch.workarounds.regions import inline_regions
 from fusile.host.program import BoxedFunction
 from fusile.options import Options
@@ -47,13 +49,29 @@ from fusile.torch_api.aot import aot_compile
 from fusile.torch_api.patches.aliased_inputs import restore_size_symbols
 from fusile.torch_api.patches.attention import AttentionCalls
 
+if TYPE_CHECKING:
+    from fusile.torch_api.saving.wrappers import Wrappers
+
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+Compiler = Callable[[str, GraphModule], BoxedFunction]
 
 
-def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Options, lazy_backward: bool) -> Backend:
+@dataclass(frozen=True)
+class Captured:
+    """A `Captured` is a compiled function, with the two records from which `run` can be made again."""
+
+    run: Callable[..., Any]
+    wrappers: "Wrappers"
+    guard: InputGuard | None
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run(*inputs)
+
+
+def capture(compiler: Compiler, options: Options, lazy_backward: bool) -> Callable[[GraphModule, list[Any]], Captured]:
     """Return a backend that hands each ATen graph, with its kind, to `compiler`."""
 
-    def fusile(gm: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    def fusile(gm: GraphModule, example_inputs: list[Any]) -> Captured:
         table = decompositions(options)
         fix_partition = reported(options)(save_old_values)
         assumptions = InputAssumptions()
@@ -63,7 +81,7 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
             repeatable = find_repeatable_ops(gm, example_inputs)
         compile_one = partial(compile_kind, assumptions)
         prepare = partial(prepare_joint, assumptions, repeatable)
-        run = aot_compile(
+        run, wrappers = aot_compile(
             gm,
             example_inputs,
             compile_one,
@@ -71,28 +89,26 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
             prepare,
             reported(options)(partial(partition_without_large_results, options)),
             fix_partition,
-            lazy_backward,
             assumptions.changes,
             has_large_tangents,
             AttentionCalls(partial(write_sdpa, options, ConstantMasks()), partial(write_flex, options)),
         )
         with reported(options):
-            return assumptions.guarded(run, gm, example_inputs)
+            guard = assumptions.guard(gm, example_inputs)
+        return Captured(guard.wrap(run, gm) if guard else run, wrappers, guard)
 
     def compile_kind(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
-        """Compile a graph now, unless it is a backward graph that should wait to see which tangents it is given."""
+        """Compile a graph now, unless it is a backward graph, which waits for its first call if it can."""
+        if kind == "inference":
+            prepare_inference(assumptions, gm.graph)
         if kind != "backward":
-            return compile_graph(assumptions, kind, gm)
-        if not has_large_tangents(gm.graph):
-            return compile_backward(assumptions, gm)
-        versions = BackwardVersions(gm, partial(compile_backward, assumptions))
-        if not lazy_backward:
+            return _compile_graph(compiler, options, kind, gm)
+        versions = BackwardVersions(gm, partial(_compile_backward, compiler, options))
+        # A graph with dynamic sizes gets better kernels while guards can still be added.
+        is_dynamic = any(isinstance(x.meta.get("val"), SymInt) for x in gm.graph.find_nodes(op="placeholder"))
+        if not lazy_backward or (is_dynamic and not has_large_tangents(gm.graph)):
             versions.version()
         return versions
-
-    def compile_backward(assumptions: InputAssumptions, gm: GraphModule) -> BoxedFunction:
-        """Compile a backward graph. It needs its own fallback, as this may run after the backend has returned."""
-        return compile_or_run_through_aten(partial(compile_graph, assumptions, "backward", gm), gm, options)
 
     @reported(options)
     def prepare_joint(assumptions: InputAssumptions, repeatable: set[str], graph: Graph) -> None:
@@ -107,22 +123,28 @@ def capture(compiler: Callable[[str, GraphModule], BoxedFunction], options: Opti
         save_no_scores(graph)
 
     @reported(options)
-    def compile_graph(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
-        """Run the remaining passes and compile.
+    def prepare_inference(assumptions: InputAssumptions, graph: Graph) -> None:
+        """An inference graph had no joint graph, so it gets those rewrites here."""
+        assumptions.note(graph)
+        _rewrite(graph, options)
+        if compares_computed_values(graph):
+            eliminate_common_subexpressions(graph)
 
-        An inference graph had no joint graph, so it gets those rewrites here.
-        """
-        if kind == "inference":
-            assumptions.note(gm.graph)
-            _rewrite(gm.graph, options)
-            if compares_computed_values(gm.graph):
-                eliminate_common_subexpressions(gm.graph)
+    return fusile
+
+
+def _compile_backward(compiler: Compiler, options: Options, gm: GraphModule) -> BoxedFunction:
+    """Compile a backward graph. It needs its own fallback, as this may run after the backend has returned."""
+    return compile_or_run_through_aten(partial(_compile_graph, compiler, options, "backward", gm), gm, options)
+
+
+def _compile_graph(compiler: Compiler, options: Options, kind: str, gm: GraphModule) -> BoxedFunction:
+    """Run the remaining passes and compile."""
+    with reported(options):
         write_in_place(gm.graph, options)
         fill_constant_scalars(gm)
         expand_custom_ops(gm.graph)
         return compiler(kind, gm)
-
-    return fusile
 
 
 def _rewrite(graph: Graph, options: Options) -> None:

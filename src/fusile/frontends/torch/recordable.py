@@ -1,5 +1,6 @@
 """Decides whether an ATen graph can be replayed as a CUDA graph, and how a replay must treat each input."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,27 +28,44 @@ _GROUPED_MM, _OUR_GROUPED_MM = "aten._grouped_mm.default", "fusile.grouped_matmu
 _GROUPED_KERNEL_MAJORS = (9, 10)  # the compute capabilities for which PyTorch has a grouped matmul kernel
 
 
-def with_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) -> BoxedFunction:
-    """Return `compiled.run`, wrapped to replay CUDA graphs if that is safe.
+@dataclass(frozen=True)
+class Replays:
+    """`Replays` says how one compiled graph is replayed, or else why it cannot be."""
+
+    device: torch.device
+    obstacle: str | None = None
+    launches: int = 0
+    signature: Signature = field(default_factory=Signature)
+
+    def wrap(self, run: BoxedFunction) -> BoxedFunction:
+        """Return `run`, wrapped to replay CUDA graphs if that is safe."""
+        if self.obstacle:
+            warn_unrecorded(self.obstacle)
+            return run
+        recorder = recorder_for(self.device)
+        return run if recorder is None else Replayer(run, self.launches, self.signature, recorder)
+
+
+def plan_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) -> Replays:
+    """Decide how to replay the program that was compiled from `graph`.
 
     `static` names the values whose addresses seldom change, such as parameters. A forward graph adds to it, so that its
     backward graph knows which saved tensors those are.
     """
     devices = {t.device for node in graph.nodes for t in tensors_of(node)}
     device = min(devices, key=lambda d: (d.type != "cuda", d.type == "cpu"), default=torch.device("cpu"))
-    if (recorder := recorder_for(device)) is None:
-        return compiled.run
+    if recorder_for(device) is None:
+        return Replays(device)
     calls = [node.target for node in compiled.program.nodes if isinstance(node, Call)]
     if reason := obstacle(graph, device, set(calls)):
-        warn_unrecorded(reason)
-        return compiled.run
+        return Replays(device, reason)
     if kind != "backward":
         inputs = graph.find_nodes(op="placeholder")
         fixed = {inputs[i] for i in recording.static_inputs()}
         static.update(node.name for node, bases in aliased_inputs(graph).items() if bases and bases <= fixed)
     launches = sum(isinstance(node, LaunchKernel) for node in compiled.whole_program.nodes)
     launches += sum(tracing.aten_name(target) is not None or tracing.is_higher_order(target) for target in calls)
-    return Replayer(compiled.run, launches, signature(graph, device, static), recorder)
+    return Replays(device, None, launches, signature(graph, device, static))
 
 
 def signature(graph: Graph, device: torch.device, static: set[str]) -> Signature:

@@ -1,11 +1,10 @@
-"""Compiles a backward graph for the tangents that it is actually given.
+"""Compiles a backward graph on its first call, for the tangents that it is actually given.
 
 A language model returns its loss and its logits, and training differentiates only the loss. The backward graph still
-takes a tangent for the logits, and autograd would fill a gigabyte with zeros for it. Here the graph is compiled on its
-first call, when it is known which large tangents are missing, and their zeros are folded away.
+takes a tangent for the logits, and autograd would fill a gigabyte with zeros for it. At the first call it is known
+which large tangents are missing, and their zeros are folded away.
 """
 
-import copy
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -21,6 +20,7 @@ from fusile.gc_pause import gc_paused
 from fusile.host.program import BoxedFunction
 from fusile.torch_api import partitioning, tracing
 from fusile.torch_api.patches.missing_tangents import MissingTangent
+from fusile.torch_api.saving.pickling import StoredGraph
 
 LARGE_BYTES = 1 << 20  # Fewer zeros than this cost about as much as a launch, and are not worth a compilation.
 MOST_VERSIONS = 4  # After these, further sets of missing tangents get real zeros, and share the unchanged graph.
@@ -46,28 +46,38 @@ class _Tangent:
 
 
 def has_large_tangents(backward: Graph) -> bool:
-    """Return whether this backward graph should be run by a `BackwardVersions`."""
+    """Return whether this backward graph should be told which of its tangents are missing."""
     return any(tangent.is_large for tangent in _tangents(backward).values())
 
 
 class BackwardVersions:
-    """Call it like the compiled backward graph. Any tangent may be a `MissingTangent`."""
+    """Call it like the compiled backward graph. If the graph has large tangents, any may be a `MissingTangent`.
+
+    It can be pickled. The copy has the versions that were compiled so far, and can compile others.
+    """
 
     def __init__(self, gm: GraphModule, compile_graph: Callable[[GraphModule], BoxedFunction]) -> None:
-        self._gm, self._compile_graph = gm, compile_graph
-        self._tangents = _tangents(gm.graph)
+        self.graph, self._compile_graph = StoredGraph(gm), compile_graph
+        self.most_versions = MOST_VERSIONS
+        self._tangents = _tangents(gm.graph) if has_large_tangents(gm.graph) else {}
         self._versions: dict[frozenset[int], BoxedFunction] = {}  # The key has the positions of the folded tangents.
         self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_versions": dict(self._versions), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         missing = [k for k in self._tangents if isinstance(arguments[k], MissingTangent)]
         folded = frozenset(k for k in missing if self._tangents[k].is_large)
-        if folded not in self._versions and len(self._versions) >= MOST_VERSIONS:
+        if folded not in self._versions and len(self._versions) >= self.most_versions:
             folded = frozenset()
         for k in missing:
             make = self._tangents[k].without_data if k in folded else self._tangents[k].zeros
             arguments[k] = make(arguments[k].shape)
-        return self.version(folded)(arguments)
+        return (self._versions.get(folded) or self.version(folded))(arguments)
 
     def version(self, folded: frozenset[int] = frozenset()) -> BoxedFunction:
         """Return the compiled graph in which the arguments at the positions `folded` are known to be zeros."""
@@ -78,7 +88,9 @@ class BackwardVersions:
             return self._versions[folded]
 
     def _folded_graph(self, folded: frozenset[int]) -> GraphModule:
-        gm = copy.deepcopy(self._gm)
+        gm = self.graph.copy()
+        if not folded:
+            return gm
         inputs = gm.graph.find_nodes(op="placeholder")
         drop_added_zeros(gm.graph, [inputs[k] for k in folded])
         first = next(node for node in gm.graph.nodes if node.op != "placeholder")

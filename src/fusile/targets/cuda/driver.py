@@ -28,6 +28,8 @@ _SHARED_WITHOUT_OPT_IN = 48 * 1024
 _SHARED_LIMIT = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 
 EMPTY_KERNEL = Source("empty", 'extern "C" __global__ void empty() {}', inputs=0, outputs=0)
+# A saved function brings that kernel's cubin along, for its architecture, so that loading it needs no compiler.
+supplied_empty_kernels: dict[str, Cubin] = {}
 
 
 @dataclass(frozen=True)
@@ -224,13 +226,17 @@ def _describe(index: int) -> Device:
     return device
 
 
+def empty_kernel(device: Device) -> Cubin:
+    return supplied_empty_kernels.get(device.arch) or compile_cubin(EMPTY_KERNEL, device)
+
+
 def _largest_cluster(index: int, device: Device) -> int:
     """Return the cluster size that every kernel can have: 8 on a whole H100, but maybe fewer on a MIG slice.
 
     The driver answers only for a given kernel and launch. So it is asked about an empty kernel whose block takes all
     the shared memory of an SM. Each such block needs an SM to itself, and no kernel's block needs more.
     """
-    function = _load(index, EMPTY_KERNEL.name, compile_cubin(EMPTY_KERNEL, device).image)
+    function = _load(index, EMPTY_KERNEL.name, empty_kernel(device).image)
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = max(_CLUSTER_SIZES), 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = MAX_BLOCK_THREADS, 1, 1

@@ -73,12 +73,23 @@ class Runtime:
     library: ctypes.CDLL
 
 
+@dataclass(frozen=True)
+class Library:
+    """A `Library` is the file that was built from one kernel. It works only with the runtime that it was linked to."""
+
+    runtime_digest: str
+    content: bytes = field(repr=False)
+
+
 def load_runtime() -> Runtime:
     with _lock:
         return _load_runtime(_find_compiler(os.environ.get("CXX", "")))
 
 
-def load_kernel(runtime: Runtime, source: Source, device: Device) -> ctypes.CDLL:
+def load_kernel(
+    runtime: Runtime, source: Source, device: Device, earlier: Library | None = None
+) -> tuple[Library, ctypes.CDLL]:
+    """Load a kernel. It is built unless the cache has it, or `earlier` was built from it for the same runtime."""
     major, minor = device.capability
     dialect = _CLANG_FLAGS if "clang version" in runtime.compiler.identity else _GCC_FLAGS
     flags = [*_KERNEL_FLAGS, *dialect, f"-D__CUDA_ARCH__={major}{minor}0"]
@@ -86,7 +97,13 @@ def load_kernel(runtime: Runtime, source: Source, device: Device) -> ctypes.CDLL
         flags.append("-D__CUDA_ARCH_FEAT_SM90_ALL")
     text = f"{source.text}\n{_entry(source)}\n"
     key = [runtime.digest, *flags, text]
-    return _load(key, lambda: runtime.compiler.build(text, flags, runtime.content), _open)
+
+    def build() -> bytes:
+        if earlier is not None and earlier.runtime_digest == runtime.digest:
+            return earlier.content
+        return runtime.compiler.build(text, flags, runtime.content)
+
+    return _load(key, build, lambda path: (Library(runtime.digest, path.read_bytes()), _open(path)))
 
 
 def parameter_bytes(source: Source) -> list[int]:

@@ -5,6 +5,7 @@ import functools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from fusile.ir.device import H100, Device
 from fusile.ir.interpret.reference import flattened
 from fusile.ir.ops import span
 from fusile.target import Binary, Geometry, Launch, Source, TensorMap
-from fusile.targets.emulator.build import Runtime, load_kernel, load_runtime
+from fusile.targets.emulator.build import Library, Runtime, load_kernel, load_runtime
 from fusile.targets.emulator.limits import broken_limits
 
 _ERRORS = {1: LaunchError, 2: SanitizerError}  # by Status in state.h
@@ -31,10 +32,10 @@ class Emulator:
     device: Device = H100
     seed: int = 0
 
-    def compile(self, source: Source) -> Binary:
+    def compile(self, source: Source, earlier: Library | None = None) -> Binary:
         source.check_device(self.device)
         runtime = load_runtime()
-        return _EmulatedKernel(self, source, runtime, load_kernel(runtime, source, self.device))
+        return _EmulatedKernel(self, source, runtime, *load_kernel(runtime, source, self.device, earlier))
 
 
 class _Launch(ctypes.Structure):
@@ -67,8 +68,12 @@ class _EmulatedKernel:
     emulator: Emulator
     source: Source
     runtime: Runtime
+    file: Library
     library: ctypes.CDLL
     spill_bytes: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.emulator.compile, (self.source, self.file)
 
     def bind(self, geometry: Geometry, sizes: Sequence[int], maps: Sequence[TensorMap] = ()) -> Launch:
         source, device = self.source, self.emulator.device

@@ -63,6 +63,7 @@ from fusile.torch_api import distributed, tracing
 
 aten = torch.ops.aten
 
+INTERNAL_ERROR = "internal error"  # The reason of a call begins so if the op's rule failed.
 # These only read the values of their second argument, so its layout is never seen.
 _WRITES = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagonal_scatter.default, aten.copy_.default)
 # PyTorch traces this op, which is in the gradient of index_fill, as if all its operand's values were equal.
@@ -73,10 +74,19 @@ def translate(gm: GraphModule, options: Options) -> tuple[Fusion, dict[Var, int]
     """Return the fusion that computes `gm`, and an example value for each of its size symbols."""
     translator = _Translator(gm, options)
     fusion = translator.run()
-    reasons = {op.reason for op in fusion.ops if isinstance(op, Call)}
-    if support.ON_THE_CPU in reasons and not any(t.device.type == "cuda" for t in fusion.consumers):
-        _warn_once(f"Fusile runs this graph as ATen calls, at eager speed, because it is {support.ON_THE_CPU}")
+    if stays_on_the_cpu(fusion):
+        warn_of_the_cpu()
     return fusion, translator.sizes.hints
+
+
+def stays_on_the_cpu(fusion: Fusion) -> bool:
+    """Return whether nothing is generated for the fusion because none of its tensors is on a GPU."""
+    reasons = {op.reason for op in fusion.ops if isinstance(op, Call)}
+    return support.ON_THE_CPU in reasons and not any(t.device.type == "cuda" for t in fusion.consumers)
+
+
+def warn_of_the_cpu() -> None:
+    _warn_once(f"Fusile runs this graph as ATen calls, at eager speed, because it is {support.ON_THE_CPU}")
 
 
 @functools.cache
@@ -117,7 +127,7 @@ class _Translator:
         found = operator.attrgetter(str(node.target))(self.gm)
         if not isinstance(found, torch.Tensor):
             return found
-        return self._call(lambda: found, (), {}, found, "constant")
+        return self._call(functools.partial(_constant, found), (), {}, found, "constant")
 
     def _operation(self, node: Node) -> Any:
         """Translate one op: as arithmetic on sizes, by its rule, or else as a call with the reason why."""
@@ -152,7 +162,7 @@ class _Translator:
             except Exception as error:
                 if self.options.strict:
                     raise
-                reason = f"internal error: {error!r}"
+                reason = f"{INTERNAL_ERROR}: {error!r}"
                 script = self.options.reproduce()
                 _warn_once(f"Fusile could not translate {name}, and runs it through ATen: {error!r}\n{script}")
             if len(self.b.ops) > start:
@@ -273,6 +283,10 @@ class _Translator:
         if call.aliases:
             self.exposed.update(map(self.b.storage, (*call.inputs, *call.outputs)))
         return value
+
+
+def _constant(t: torch.Tensor) -> torch.Tensor:
+    return t
 
 
 def _as_collective(call: Call, work: Opaque) -> Collective:

@@ -13,6 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fusile.aten.graphs import calls_of, storages_of, traced
+from fusile.errors import FusileError
 from fusile.frontends.torch.origins import origin_of
 from fusile.host.overlap import overlapping, sharing_storage
 from fusile.ir.ops import leaves
@@ -57,48 +58,77 @@ class InputAssumptions:
             if (is_renewed or is_viewed) and isinstance(offset := traced(x).storage_offset(), int):
                 self.offsets[key] = offset
 
-    def guarded(self, run: Callable[..., Any], gm: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        """Wrap `run` so that a call which breaks the assumptions runs in eager. Most functions need no wrapper."""
-        held = dict((*gm.named_parameters(), *gm.named_buffers()))  # tensors at static addresses are not arguments
-        values: dict[InputKey, Any] = dict((*held.items(), *enumerate(leaves(examples))))
+    def guard(self, gm: GraphModule, examples: Sequence[Any]) -> "InputGuard | None":
+        """Return the test of these assumptions. Most functions need none."""
+        values: dict[InputKey, Any] = dict((*_held(gm).items(), *enumerate(leaves(examples))))
         numbers = {key: k for k, (key, x) in enumerate(values.items()) if _has_memory(x)}
-        written = [k for key, k in numbers.items() if key in self.changes.inputs]
-        read = [k for key, k in numbers.items() if key not in self.changes.inputs]
-        late = [k for key, k in numbers.items() if key in self.changes.late]
-        others = [k for key, k in numbers.items() if key not in self.changes.late]
-        strided = [k for key, k in numbers.items() if key in self.strided and key not in self.changes.inputs]
-        offsets = [(k, self.offsets[key]) for key, k in numbers.items() if key in self.offsets]
-        has_lists = any(isinstance(x, list) for x in examples)  # under compiled autograd
-        has_subclasses = any(tracing.parts_of(values[key])[0] is not values[key] for key in numbers)
+        guard = InputGuard(
+            written=[k for key, k in numbers.items() if key in self.changes.inputs],
+            read=[k for key, k in numbers.items() if key not in self.changes.inputs],
+            late=[k for key, k in numbers.items() if key in self.changes.late],
+            not_late=[k for key, k in numbers.items() if key not in self.changes.late],
+            strided=[k for key, k in numbers.items() if key in self.strided and key not in self.changes.inputs],
+            offsets=[(k, self.offsets[key]) for key, k in numbers.items() if key in self.offsets],
+            has_lists=any(isinstance(x, list) for x in examples),
+            has_subclasses=any(tracing.parts_of(values[key])[0] is not values[key] for key in numbers),
+        )
+        is_needed = guard.offsets or (guard.written and (len(numbers) > 1 or guard.has_subclasses))
+        return guard if is_needed else None
 
-        def obstacle(inputs: Sequence[Any]) -> str | None:
-            given = [*held.values(), *(leaves(inputs) if has_lists else inputs)]
 
-            def tensors(chosen: list[int]) -> list[torch.Tensor]:
-                if has_subclasses:
-                    return [part for k in chosen for part in tracing.parts_of(given[k])]
-                return [given[k] for k in chosen]
+@dataclass(frozen=True)
+class InputGuard:
+    """An `InputGuard` tests the inputs of a call. It numbers the tensors that the graph holds before the arguments."""
 
-            changed = tensors(written)
-            if overlapping(changed, tensors(read)):
-                return "changes an input which overlaps another"
-            if strided and max(sharing_storage(changed, tensors(strided)), default=-1) >= len(changed):
-                return "changes a part of a tensor, and applies `as_strided` to another part"
-            # Views share one version counter, so a late write would spoil the other part, if that was saved.
-            if late and sharing_storage(tensors(late), tensors(others)):
-                return "changes a part of a tensor, needs its gradient, and takes another part"
-            if any(given[k].storage_offset() != offset for k, offset in offsets):
-                return "has an input at another offset in its storage than the traced one, on which the graph depends"
-            return None
+    written: list[int]
+    read: list[int]
+    late: list[int]
+    not_late: list[int]
+    strided: list[int]
+    offsets: list[tuple[int, int]]
+    has_lists: bool  # Under compiled autograd, an argument may be a list of tensors.
+    has_subclasses: bool
+
+    def wrap(self, run: Callable[..., Any], gm: GraphModule | None) -> Callable[..., Any]:
+        """Wrap `run` so that a call which breaks the assumptions runs Dynamo's graph in eager.
+
+        A function that was loaded from a file has no such graph, and so it refuses that call.
+        """
+        held = [] if gm is None else list(_held(gm).values())
 
         def call(*inputs: Any) -> Any:
-            if (what := obstacle(inputs)) is None:
+            if (what := self._obstacle([*held, *(leaves(inputs) if self.has_lists else inputs)])) is None:
                 return run(*inputs)
+            if gm is None:
+                raise FusileError(f"A function that was compiled ahead of time cannot run a call that {what}.")
             line = next(filter(None, (origin_of(node).line for node in gm.graph.nodes)), "")
             warnings.warn(f"Fusile does not compile a call that {what}. It runs in eager.\n  {line}", stacklevel=1)
             return run_untraced(gm, inputs)
 
-        return call if offsets or (written and (len(numbers) > 1 or has_subclasses)) else run
+        return call
+
+    def _obstacle(self, given: Sequence[Any]) -> str | None:
+        def tensors(chosen: list[int]) -> list[torch.Tensor]:
+            if self.has_subclasses:
+                return [part for k in chosen for part in tracing.parts_of(given[k])]
+            return [given[k] for k in chosen]
+
+        changed = tensors(self.written)
+        if overlapping(changed, tensors(self.read)):
+            return "changes an input which overlaps another"
+        if self.strided and max(sharing_storage(changed, tensors(self.strided)), default=-1) >= len(changed):
+            return "changes a part of a tensor, and applies `as_strided` to another part"
+        # Views share one version counter, so a late write would spoil the other part, if that was saved.
+        if self.late and sharing_storage(tensors(self.late), tensors(self.not_late)):
+            return "changes a part of a tensor, needs its gradient, and takes another part"
+        if any(given[k].storage_offset() != offset for k, offset in self.offsets):
+            return "has an input at another offset in its storage than the traced one, on which the graph depends"
+        return None
+
+
+def _held(gm: GraphModule) -> dict[str, torch.Tensor]:
+    """Return the tensors at static addresses, which are not among the arguments."""
+    return dict((*gm.named_parameters(), *gm.named_buffers()))
 
 
 def _has_memory(x: object) -> bool:

@@ -1,0 +1,80 @@
+"""Compiles ATen graphs. The compiler and its results can be pickled, and then work in another process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fusile.errors import CompileError
+from fusile.frontends.torch.large_results import chunk_large_results
+from fusile.frontends.torch.recordable import Replays, plan_replays
+from fusile.frontends.torch.translate.graph import INTERNAL_ERROR, stays_on_the_cpu, translate, warn_of_the_cpu
+from fusile.host.program import walk
+from fusile.ir.ops import Call
+from fusile.options import Options
+from fusile.pipeline import Compiled, compile_fusion, relink
+
+
+@dataclass(eq=False)
+class GraphCompiler:
+    """Compiles the ATen graphs of one function. `observe` is shown each of them, with its kind."""
+
+    options: Options
+    observe: Callable[[str, Compiled], None] | None = None
+    static: set[str] = field(default_factory=set)  # the values whose addresses seldom change
+    # This is called when a graph has run for the first time, since its kernels are then compiled and tuned.
+    after_first_run: Callable[[], None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphCompiler, (self.options, None, self.static)
+
+    def __call__(self, kind: str, graph: GraphModule) -> "CompiledGraph":
+        """Translate a graph to a fusion, run the pipeline, and add CUDA graphs if asked to."""
+        options = self.options
+        options.show("aten", graph.graph)
+        fusion, hints = translate(graph, options)
+        fusion = chunk_large_results(kind, graph.graph, fusion, hints, options)
+        lazy = self.observe is None and not options.strict
+        compiled = compile_fusion(fusion, hints, options, lazy=lazy, may_take_inputs=kind == "backward")
+        if self.observe is not None:
+            self.observe(kind, compiled)
+        replays = plan_replays(kind, graph.graph, compiled, self.static) if options.cuda_graphs else None
+        return CompiledGraph(self, compiled, replays, stays_on_the_cpu(fusion))
+
+
+class CompiledGraph:
+    """Call it with a list of arguments, which it empties."""
+
+    def __init__(
+        self, compiler: GraphCompiler, compiled: Compiled, replays: Replays | None, is_on_the_cpu: bool
+    ) -> None:
+        self._compiler, self._compiled, self._replays, self._is_on_the_cpu = compiler, compiled, replays, is_on_the_cpu
+        self._run = replays.wrap(compiled.run) if replays else compiled.run
+        self._has_run = False
+
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        if self._has_run:
+            return self._run(arguments)
+        results = self._run(arguments)
+        self._has_run = True
+        if self._compiler.after_first_run is not None:
+            self._compiler.after_first_run()
+        return results
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        compiled = self._compiled
+        for node in walk(compiled.program.nodes):
+            if isinstance(node, Call) and node.reason.startswith(INTERNAL_ERROR):
+                raise CompileError(f"{node.name} met an {node.reason}")
+        parts = compiled.program, compiled.runners, compiled.hints
+        return self._compiler, parts, self._replays, self._is_on_the_cpu, self._has_run
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        compiler, (program, runners, hints), replays, is_on_the_cpu, has_run = state
+        CompiledGraph.__init__(
+            self, compiler, relink(program, runners, hints, compiler.options), replays, is_on_the_cpu
+        )
+        self._has_run = has_run
+        if is_on_the_cpu:
+            warn_of_the_cpu()

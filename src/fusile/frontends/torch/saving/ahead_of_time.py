@@ -1,0 +1,103 @@
+"""Lets `torch.compile(...).aot_compile` save a function with its kernels in a file, and load it again.
+
+PyTorch saves the function's bytecode and its guards, and leaves the compiled graph to the backend. Fusile's part begins
+with a stamp of plain values, which any version can read, so that a file for another version or GPU is refused clearly.
+"""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import asdict, astuple
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fusile.errors import FusileError, ToolchainError
+from fusile.frontends.torch.saving import pickling
+from fusile.frontends.torch.saving.function import SavedFunction
+from fusile.ir.device import Device
+from fusile.targets.cuda import driver
+from fusile.targets.cuda.nvrtc import Cubin
+from fusile.torch_api.saving import fingerprints
+from fusile.torch_api.saving.shipping import SerializableCallable
+from fusile.version import VERSION
+
+
+class AheadOfTime(SerializableCallable):
+    """An `AheadOfTime` is a compiled function that PyTorch can serialize. Saved files name this class."""
+
+    def __init__(
+        self, run: Callable[..., Any], function: SavedFunction | None, gpus: list[int], obstacle: str | None = None
+    ) -> None:
+        self._run, self._function, self._gpus, self._obstacle = run, function, gpus, obstacle
+
+    @staticmethod
+    def of(run: Callable[..., Any], function: SavedFunction | None, gm: GraphModule) -> "AheadOfTime":
+        """Wrap what the backend made of Dynamo's graph. `function` is None if that runs in eager."""
+        gpus = sorted(device.index for device in fingerprints.devices_of(gm) if device.type == "cuda")
+        obstacle = None
+        if function is None:
+            obstacle = "it could not be compiled, and runs in eager"
+        elif function.compiler.options.check:
+            obstacle = "it was compiled with the option `check`"
+        elif held := fingerprints.held_tensors(gm):
+            obstacle = f"it refers to the tensor {next(iter(held))} by its address. Pass that as an argument"
+        return AheadOfTime(run, function, gpus, obstacle)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._run(*inputs)
+
+    @classmethod
+    def serialize_compile_artifacts(cls, fn: "AheadOfTime") -> bytes:
+        if fn._obstacle:
+            raise FusileError(f"Fusile cannot save this function, because {fn._obstacle}.")
+        try:
+            content = pickling.dumps(fn._function)
+        except (FusileError, pickle.PicklingError, TypeError, AttributeError) as error:
+            raise FusileError(f"Fusile cannot save this function: {error}.") from error
+        devices = {index: driver.Gpu(index).device for index in fn._gpus}
+        gpus = {index: (asdict(device), astuple(driver.empty_kernel(device))) for index, device in devices.items()}
+        return pickle.dumps((_versions(), gpus, content))
+
+    @classmethod
+    def deserialize_compile_artifacts(cls, data: bytes) -> "AheadOfTime":
+        versions, gpus, content = pickle.loads(data)
+        if versions != _versions():
+            raise _refusal(versions, _versions())
+        for index, (description, empty_kernel) in gpus.items():
+            _check_gpu(index, Device(**description), Cubin(*empty_kernel))
+        try:
+            function: SavedFunction = pickling.loads(content)
+        except ToolchainError:
+            raise
+        except FusileError as error:
+            raise FusileError(f"Fusile cannot load this function: {error}.") from None
+        if function.backward:
+            function.backward.most_versions = 0  # The version that takes every tangent was saved, and serves all calls.
+        return AheadOfTime(function.rebuilt(None), function, list(gpus))
+
+
+def _versions() -> str:
+    return f"Fusile {VERSION} (source {pickling.SOURCE_DIGEST[:12]}) and PyTorch {torch.__version__}"
+
+
+def _check_gpu(index: int, saved: Device, empty_kernel: Cubin) -> None:
+    driver.supplied_empty_kernels[saved.arch] = empty_kernel
+    wanted = f"cuda:{index} as {_describe(saved)}"
+    try:
+        device = driver.Gpu(index).device
+    except ToolchainError as error:
+        raise _refusal(wanted, "no such GPU") from error
+    if device != saved:
+        raise _refusal(wanted, _describe(device))
+
+
+def _describe(device: Device) -> str:
+    return f"{device.name} ({device.arch}, {device.sms} SMs, {device.bytes_per_microsecond // 1000} GB/s)"
+
+
+def _refusal(saved: str, here: str) -> FusileError:
+    return FusileError(
+        f"This function was compiled for {saved}, but this process has {here}. Compile and save it again with "
+        "`aot_compile`, on a machine like this one."
+    )
