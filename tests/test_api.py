@@ -22,7 +22,8 @@ def python(*arguments):
 
 def test_the_public_names():
     errors = [
-        f"{kind}Error" for kind in ("Compile", "Definition", "Fusile", "Launch", "Mismatch", "Schedule", "Toolchain")
+        f"{kind}Error"
+        for kind in ("Checkpoint", "Compile", "Definition", "Fusile", "Launch", "Mismatch", "Schedule", "Toolchain")
     ]
     fields = {
         "Explanation": ["graphs"],
@@ -32,7 +33,7 @@ def test_the_public_names():
         "LibraryCall": ["op", "reason", "lines", "count"],
     }
     assert sorted(fusile.__all__) == sorted(
-        ["__version__", "explain", "install_as_nvfuser", "nvfp4", *errors, *fields, *public.__all__]
+        ["__version__", "explain", "from_pretrained", "install_as_nvfuser", "nvfp4", *errors, *fields, *public.__all__]
     )
     assert all(getattr(fusile, name) is getattr(public, name) for name in public.__all__)
     docs = "".join(page.read_text() for page in Path(__file__).parents[1].glob("docs/*.md"))

@@ -1,14 +1,16 @@
 """Fusile, a fusion compiler for PyTorch on NVIDIA GPUs.
 
-`torch.compile(model, backend="fusile")` needs no import. This module has `explain`, the errors, `nvfp4` and
-nvFuser's API, and loads no part of PyTorch until one of them needs it.
+`torch.compile(model, backend="fusile")` needs no import. This module has `explain`, `from_pretrained`, the errors,
+`nvfp4` and nvFuser's API, and loads no part of PyTorch until one of them needs it.
 """
 
 import importlib
+import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from fusile.errors import (
+    CheckpointError,
     CompileError,
     DefinitionError,
     FusileError,
@@ -32,6 +34,7 @@ _NVFUSER_NAMES = """BroadcastOp CacheOp CompileParams DataType Expr Fusion Fusio
     idm multidevice pytorch_utils reset_profiler translate_fusion validate_with_auto_inferred_outputs"""
 
 __all__ = [
+    "CheckpointError",
     "CompileError",
     "DefinitionError",
     "Explanation",
@@ -46,6 +49,7 @@ __all__ = [
     "ToolchainError",
     "__version__",
     "explain",
+    "from_pretrained",
     "install_as_nvfuser",
     "nvfp4",
 ]
@@ -69,6 +73,17 @@ def install_as_nvfuser() -> None:
     from fusile.frontends.nvfuser.api.import_alias import install
 
     install()
+
+
+def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> Any:
+    """Load a quantized checkpoint as a model of transformers, whose weights stay packed.
+
+    It takes transformers' arguments `dtype`, `device_map` and `attn_implementation`, those for downloading, and
+    attributes of the model's configuration. A checkpoint that cannot be read whole raises `CheckpointError`.
+    """
+    from fusile.quantized.checkpoints import loading
+
+    return loading.from_pretrained(name_or_folder, **kwargs)
 
 
 def explain(

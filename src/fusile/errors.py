@@ -13,6 +13,10 @@ class DefinitionError(FusileError):
     """A `FusionDefinition` is not valid, or its inputs contradict it."""
 
 
+class CheckpointError(FusileError):
+    """A checkpoint is damaged or incomplete, or is quantized in a way that Fusile does not read."""
+
+
 class CompileError(FusileError):
     """A part of a program could not be turned into a kernel."""
 

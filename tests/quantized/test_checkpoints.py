@@ -12,6 +12,7 @@ import transformers
 from cases import block_formats as formats
 from support import DEVICE, normal
 
+import fusile
 from fusile import nvfp4
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -68,6 +69,22 @@ def test_a_saved_model_loads_to_the_same_bits(family, tmp_path):
     loaded = nvfp4.quantize_model(language_model(family, tie_word_embeddings=False))
     loaded.load_state_dict(read(tmp_path)[0])
     assert_same_bits(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("family", "skip"),
+    [*((family, ()) for family in FAMILIES), ("mixtral", "*.experts"), ("llama4_text", "*.experts")],
+)
+def test_from_pretrained_loads_a_saved_model_to_the_same_bits(family, skip, tmp_path):
+    model = language_model(family)
+    for weight in (p.data for p in model.parameters() if p.dim() > 1):
+        weight[..., :16, :16] *= 1e-5  # These blocks get scales that are subnormal or zero.
+    loaded = nvfp4.quantize_model(model, skip)
+    for folder in tmp_path / "first", tmp_path / "second":
+        loaded.save_pretrained(folder)
+        loaded = fusile.from_pretrained(folder, device_map=DEVICE)
+        assert_same_bits(loaded.state_dict(), model.state_dict())
+    assert_same_bits(read(tmp_path / "second")[0], read(tmp_path / "first")[0])
 
 
 @pytest.mark.skipif(not HAS_READER, reason="compressed-tensors is not installed")

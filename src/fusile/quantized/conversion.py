@@ -1,8 +1,7 @@
 """Finds the layers of a model that can have NVFP4 weights, and replaces them."""
 
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from types import MethodType
 from typing import Any, TypeVar
@@ -12,61 +11,16 @@ from torch import Tensor, nn
 
 from fusile.compose.block_scales import NVFP4_BLOCK
 from fusile.quantized import checks
-from fusile.quantized.experts import Experts, Llama4Moe
 from fusile.quantized.functions import fitting_scale
-from fusile.quantized.modules import Conv1D, Linear
-from fusile.torch_api.modules import has_call_hooks, has_state_hooks, take_over
+from fusile.quantized.kinds import CONV1D, LINEAR, Kind, kind_of, put_in_place, tied
+from fusile.torch_api.modules import has_call_hooks, has_state_hooks
 
 ROUTERS = ("gate", "router", "shared_expert_gate")  # they are small, and a changed choice changes much
-_EXPERTS_WEIGHTS = ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
 # Inference engines run each of these sets of sibling layers as one matmul, which has one global scale.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("q_a_proj", "kv_a_proj_with_mqa"), ("gate_proj", "up_proj"), ("w1", "w3"))
 _LORA = re.compile(r"lora(_?(a|b|down|up))?", re.IGNORECASE)
 
 _M = TypeVar("_M", bound=nn.Module)
-
-
-@dataclass(frozen=True)
-class _Kind:
-    """A `_Kind` describes how to convert one class of module."""
-
-    widths: Callable[[Any], list[int]]  # the input features of each of its matmuls
-    convert: Callable[[Any, Tensor | None], nn.Module]  # also given the global scale, if it shares one with others
-    absorbs: tuple[str, ...] = ()  # the children whose work the replacement does itself
-
-
-def _with_bias(layer: Linear, original: Any) -> Linear:
-    """Give `layer` the original's own bias parameter, which an optimizer may already hold."""
-    layer.bias = original.bias
-    return layer
-
-
-_LINEAR = _Kind(lambda m: [m.in_features], lambda m, scale: _with_bias(Linear.from_weight(m.weight, None, scale), m))
-_CONV1D = _Kind(lambda m: [m.weight.shape[0]], lambda m, _: _with_bias(Conv1D.from_weight(m.weight.T), m))
-_EXPERTS = _Kind(Experts.widths, lambda m, _: Experts(m))
-_LLAMA4 = _Kind(Llama4Moe.widths, lambda m, _: Llama4Moe(m), absorbs=("experts",))
-
-
-def _owns_only(module: nn.Module, names: set[str]) -> bool:
-    """Return whether the module holds no tensor but these parameters and their biases.
-
-    Under `weight_norm` or pruning, for example, a layer holds other tensors, from which a hook computes its weight.
-    """
-    own = {name.removesuffix("_bias") for name, _ in module.named_parameters()} - {"bias"}
-    return own == names and not list(module.buffers())
-
-
-def _kind(module: nn.Module) -> _Kind | None:
-    """Return how to convert the module, or None. A subclass of a linear layer may compute anything, and gets None."""
-    name = type(module).__name__ if type(module).__module__.startswith("transformers.") else None
-    if type(module) is nn.Linear or name == "Conv1D":
-        return (_CONV1D if name else _LINEAR) if _owns_only(module, {"weight"}) else None
-    if name == "Llama4TextMoe":
-        return _LLAMA4 if _owns_only(module.get_submodule("experts"), _EXPERTS_WEIGHTS[0]) else None
-    if hasattr(module, "is_transposed") and hasattr(module, "_apply_gate"):
-        is_plain = any(_owns_only(module, names) for names in _EXPERTS_WEIGHTS)
-        return _EXPERTS if is_plain and not getattr(module, "has_post_expert_norm", False) else None
-    return None
 
 
 def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
@@ -80,36 +34,41 @@ def quantize_model(model: _M, skip: str | Iterable[str] = ()) -> _M:
     modules = dict(model.named_modules(remove_duplicate=False))
     for pattern in patterns:
         checks.require(any(fnmatchcase(name, pattern) for name in modules), f"no module's name matches {pattern!r}")
-    checks.require(not _kind(model), "a layer cannot replace itself; use Linear.from_weight, or pass what holds it")
+    checks.require(not kind_of(model), "a layer cannot replace itself; use Linear.from_weight, or pass what holds it")
 
     left = _left_alone(model, modules, patterns)
-    found = {name: kind for name, module in modules.items() if module not in left and (kind := _kind(module))}
+    found = {name: kind for name, module in modules.items() if module not in left and (kind := kind_of(module))}
 
     for name, kind in found.items():
         advice = f"; leave it out with skip=[{name!r}]"
         if obstacle := _obstacle(modules[name], kind):
             raise ValueError(f"the layer {name!r} has {obstacle}, which quantizing it would lose{advice}")
-        for width in kind.widths(modules[name]):
+        for width in (weight.shape[-1] for weight in kind.weights(modules[name]).values()):
             checks.require(
                 width % NVFP4_BLOCK == 0,
                 f"the layer {name!r} has {width} input features, no multiple of {NVFP4_BLOCK}{advice}",
             )
     # Nothing changes until all is converted, so that a failure leaves the model whole.
     converted: dict[nn.Module, nn.Module] = {}
-    scales = _shared_scales({name: modules[name] for name, kind in found.items() if kind is _LINEAR})
+    scales = _shared_scales({name: modules[name] for name, kind in found.items() if kind is LINEAR})
     for name, kind in found.items():
         if (module := modules[name]) not in converted:
             try:
-                converted[module] = kind.convert(module, scales.get(name))
+                converted[module] = _converted(module, kind, scales.get(name))
             except ValueError as error:
                 raise ValueError(f"cannot quantize {name}: {error}") from None
     for name in found:
-        take_over(converted[modules[name]].train(modules[name].training), modules[name])
-        model.set_submodule(name, converted[modules[name]])
+        put_in_place(model, name, modules[name], converted[modules[name]])
     return model
 
 
-def _obstacle(module: nn.Module, kind: _Kind) -> str | None:
+def _converted(module: nn.Module, kind: Kind, shared_scale: Tensor | None) -> nn.Module:
+    options: dict[str, Any] = {} if shared_scale is None else {"global_scale": shared_scale}
+    layers = {name: kind.layer.from_weight(weight, **options) for name, weight in kind.weights(module).items()}
+    return kind.assemble(module, layers)
+
+
+def _obstacle(module: nn.Module, kind: Kind) -> str | None:
     """Name what the user attached to the module that its replacement could not keep, if there is anything."""
     absorbed = [module.get_submodule(child) for child in kind.absorbs]
     if any(has_call_hooks(child) for child in absorbed):
@@ -138,15 +97,6 @@ def _shared_scales(layers: dict[str, Any]) -> dict[str, Tensor]:
     return scales
 
 
-def _tied(modules: Iterable[nn.Module]) -> set[nn.Module]:
-    """Return the modules that share a parameter or its memory. Meta parameters are compared by identity."""
-    owners: dict[int, set[nn.Module]] = {}
-    for module in modules:
-        for parameter in module.parameters(recurse=False):
-            owners.setdefault(parameter.data_ptr() or id(parameter), set()).add(module)
-    return {module for group in owners.values() if len(group) > 1 for module in group}
-
-
 def _adapters(modules: dict[str, nn.Module], left: set[nn.Module]) -> set[nn.Module]:
     """Return the layers that are trained on top of others, and would stop learning if they were quantized.
 
@@ -164,12 +114,12 @@ def _adapters(modules: dict[str, nn.Module], left: set[nn.Module]) -> set[nn.Mod
 
 
 def _is_linear(module: Any, trainable: bool) -> bool:
-    return _kind(module) in (_LINEAR, _CONV1D) and module.weight.requires_grad == trainable
+    return kind_of(module) in (LINEAR, CONV1D) and module.weight.requires_grad == trainable
 
 
 def _left_alone(model: nn.Module, modules: dict[str, nn.Module], patterns: list[str]) -> set[nn.Module]:
     """Return the modules that stay unquantized: tied ones, the head, skipped ones, routers and adapters."""
-    left = _tied(modules.values())
+    left = tied(modules.values())
     if callable(head := getattr(model, "get_output_embeddings", None)):
         left.add(head())
     for name, module in modules.items():

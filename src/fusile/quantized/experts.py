@@ -1,12 +1,12 @@
 """These modules replace a Hugging Face model's experts. Each token passes only through those it is routed to."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusile.quantized import stored
-from fusile.quantized.modules import GroupedLinear
+from fusile.quantized import ops, stored
 from fusile.torch_api.modules import without_parameters
 
 
@@ -30,15 +30,29 @@ def _join_experts(experts: nn.Module, state: stored.State, prefix: str, *_: obje
                 stored.refuse_unquantized(state, f"{prefix}0.{parts[0]}.weight")
 
 
+class SideBySide(nn.Module):
+    """Stands for one grouped layer whose parts, such as gate and up, are quantized too differently to be one matrix."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        super().__init__()
+        self.parts, self.groups = nn.ModuleList(parts), parts[0].groups
+        self.bias: nn.Parameter | None = None
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        result = torch.cat([part(x, ends) for part in self.parts], 1)
+        return result if self.bias is None else result + ops.for_each_row(self.bias.to(result.dtype), ends, x.shape[0])
+
+
 class Experts(nn.Module):
     """Replaces the experts module of most models, which takes the tokens, their chosen experts and the weights."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, layers: Mapping[str, Any]) -> None:
+        """`layers` has a grouped layer for each of the original's weights. They get the original's biases."""
         super().__init__()
         self.first = "gate_up_proj" if original.has_gate else "up_proj"
-        for name in self.first, "down_proj":
-            weight, bias = getattr(original, name), getattr(original, f"{name}_bias") if original.has_bias else None
-            self.add_module(name, GroupedLinear.from_weight(weight.mT if original.is_transposed else weight, bias))
+        for name, layer in layers.items():
+            layer.bias = getattr(original, f"{name}_bias") if original.has_bias else None
+            self.add_module(name, layer)
         # The model's own class knows its activation. A copy without the weights is kept for that.
         self.activation = without_parameters(original)
         self.is_transposed: bool = original.is_transposed
@@ -48,16 +62,11 @@ class Experts(nn.Module):
         """Convert each form in which `save_pretrained` writes experts to that of the `state_dict`."""
         layers = prefix + self.first, prefix + "down_proj"
         for layer in layers:
-            stored.quantize_matrices(state, f"{layer}.", layer, self.is_transposed)
+            stored.restore_packed(state, f"{layer}.", layer)
             stored.rename(state, f"{layer}_bias", f"{layer}.bias")
         _join_experts(self, state, prefix)
         for layer in layers:
             stored.unfold_global_scale(state, layer)
-
-    @staticmethod
-    def widths(original: Any) -> list[int]:
-        weights = original.gate_up_proj if original.has_gate else original.up_proj, original.down_proj
-        return [weight.shape[1 if original.is_transposed else 2] for weight in weights]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         first, down, source = getattr(self, self.first), self.get_submodule("down_proj"), self.activation
@@ -71,16 +80,12 @@ class Experts(nn.Module):
 class Llama4Moe(nn.Module):
     """Replaces Llama 4's whole MoE block, which scales a token before its expert and runs every expert on it."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, layers: Mapping[str, Any]) -> None:
         super().__init__()
         self.top_k, self.router, self.shared_expert = original.top_k, original.router, original.shared_expert
-        self.act_fn, weights = original.experts.act_fn, original.experts.named_parameters()
-        self.experts = nn.ModuleDict({name: GroupedLinear.from_weight(weight.mT) for name, weight in weights})
+        self.act_fn = original.experts.act_fn
+        self.experts = nn.ModuleDict({name.removeprefix("experts."): layer for name, layer in layers.items()})
         self.experts.register_load_state_dict_pre_hook(_join_experts)  # type: ignore[no-untyped-call]
-
-    @staticmethod
-    def widths(original: Any) -> list[int]:
-        return [weight.shape[1] for weight in original.experts.parameters()]
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         tokens = hidden_states.flatten(0, -2)

@@ -24,7 +24,7 @@ ORDER = "weight_order"  # If a layer has this, its column j belongs to the input
 
 def _in_blocks(values: Tensor, scales: Tensor) -> Tensor:
     """View [..., K] as [..., blocks, K / blocks]."""
-    return values.unflatten(-1, (scales.shape[-1], -1))
+    return torch.unflatten(values, -1, (scales.shape[-1], -1))
 
 
 def _scaled(dtype: torch.dtype, blocks: Tensor, scales: Tensor) -> Tensor:
@@ -38,13 +38,13 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return packed
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return ((packed[..., None] >> shifts) & (2**bits - 1)).flatten(-2)
+    return torch.flatten((packed[..., None] >> shifts) & (2**bits - 1), -2)
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Undo `unpack`."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-    return (codes.unflatten(-1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
+    return (torch.unflatten(codes, -1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
 
 
 def _nvfp4(dtype: torch.dtype, packed: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:

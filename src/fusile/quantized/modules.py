@@ -23,7 +23,7 @@ class _DequantizedWeight(ReadOnlyTensor):
 
 def _prepare_for_saving() -> None:
     """Teach transformers' `save_pretrained` about these layers, since any of them may be put into its models."""
-    from fusile.quantized.pretrained import wrap_save_pretrained  # that module imports this one
+    from fusile.quantized.checkpoints.saving import wrap_save_pretrained  # that module imports this one
 
     wrap_save_pretrained()
 
@@ -60,7 +60,7 @@ class QuantizedLayer(nn.Module):
         for name, tensor in weights.tensors.items():
             self.register_buffer(name, tensor)
         self.weight_dtype = dtype or torch.get_default_dtype()  # the type of the dequantized weights
-        self.bias = bias  # type: ignore[assignment]
+        self.bias = bias
         self.register_load_state_dict_pre_hook(type(self)._before_loading)  # type: ignore[no-untyped-call]
         _prepare_for_saving()
 
@@ -146,7 +146,7 @@ class QuantizedLayer(nn.Module):
         return f"{sizes}, bias={self.bias is not None}, format={self.format}"
 
 
-class Linear(QuantizedLayer, nn.Linear):  # type: ignore[misc]
+class Linear(QuantizedLayer, nn.Linear):  # type: ignore[misc, override]
     """This is `nn.Linear` with quantized weights. They start as NVFP4 zeros, for `load_state_dict` to fill.
 
     It derives from `nn.Linear` because that is how libraries such as PEFT recognize a layer that they can adapt.
@@ -181,7 +181,7 @@ class Conv1D(Linear):
     """Takes the place of GPT-2's `Conv1D`, a linear layer whose weights transformers stores transposed."""
 
     def _before_loading(self, state: stored.State, prefix: str, *_: object) -> None:
-        stored.quantize_matrices(state, prefix, f"{prefix}weight", is_transposed=True)
+        stored.restore_packed(state, prefix, f"{prefix}weight")
         super()._before_loading(state, prefix)
 
 

@@ -77,7 +77,9 @@ def _scaled(packed: Tensor, steps: Tensor) -> Tensor:
 def unpack_e2m1(packed: Tensor) -> Tensor:
     """Unpack bytes [..., K / 2] to the values [..., K] of their FP4 codes, in bf16."""
     result: Tensor = _empty_values(packed)
-    for values, codes in zip(result.view(-1).split(_PIECE), packed.reshape(-1).split(_PIECE // 2), strict=True):
+    for values, codes in zip(
+        torch.split(result.view(-1), _PIECE), torch.split(packed.flatten(), _PIECE // 2), strict=True
+    ):
         values.copy_(_decoded(codes))
     return result
 

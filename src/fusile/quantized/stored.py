@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusile.compose.block_scales import E4M3
-from fusile.quantized.functions import dequantize, quantize
+from fusile.quantized.functions import dequantize
 
 State = dict[str, Tensor]
 
@@ -21,13 +21,18 @@ EXPERT_NAMES = (
 )
 
 
-def _original_scale(weight: str) -> str:
-    """Return the key for the global scale of a weight whose stored values include it. Only Fusile reads this key.
+def private_key(weight: str, field: str) -> str:
+    """Return the key of one of a layer's own tensors, in a checkpoint that has the weight in another form.
 
-    It does not start with the weight's own name, because transformers would then take it for a part of the weight.
+    Only Fusile reads this key. It does not start with the weight's own name, because transformers would then take it
+    for a part of the weight.
     """
     holder, dot, name = weight.rpartition(".")
-    return f"{holder}{dot}nvfp4_scale_of_{name}"
+    return f"{holder}{dot}nvfp4_{field.removeprefix('weight_')}_of_{name}"
+
+
+def is_private(key: str) -> bool:
+    return key.rpartition(".")[2].startswith("nvfp4_")
 
 
 def rename(state: State, old: str, new: str) -> None:
@@ -66,35 +71,39 @@ def join_experts(state: State, layer: str, parts: tuple[str, ...], groups: int) 
 
 def fold_global_scale(state: State, layer: str) -> None:
     """Divide the block scales of a grouped layer by their global scales, in fp32, and leave global scales of 1."""
-    overall = state[_original_scale(layer)] = state[f"{layer}.weight_global_scale"].cpu()
+    overall = state[private_key(layer, "weight_global_scale")] = state[f"{layer}.weight_global_scale"].cpu()
     state[f"{layer}.weight_scale"] = state[f"{layer}.weight_scale"].cpu().float() / overall[:, None, None]
     state[f"{layer}.weight_global_scale"] = torch.ones_like(overall)
 
 
+def unfolded(scales: Tensor, global_scale: Tensor) -> Tensor:
+    """Undo the division of `fold_global_scale`. Rounding to e4m3 removes its error, so the same bits return."""
+    return (scales * global_scale).to(E4M3)
+
+
 def unfold_global_scale(state: State, layer: str) -> None:
-    """Undo `fold_global_scale`. Rounding to e4m3 removes the error of the division, so the same bits return."""
-    if _original_scale(layer) in state and f"{layer}.weight_scale" in state:
-        overall = state[f"{layer}.weight_global_scale"] = state.pop(_original_scale(layer))
-        state[f"{layer}.weight_scale"] = (state[f"{layer}.weight_scale"] * overall[:, None, None]).to(E4M3)
+    """Undo `fold_global_scale`."""
+    if (key := private_key(layer, "weight_global_scale")) in state and f"{layer}.weight_scale" in state:
+        overall = state[f"{layer}.weight_global_scale"] = state.pop(key)
+        state[f"{layer}.weight_scale"] = unfolded(state[f"{layer}.weight_scale"], overall[:, None, None])
 
 
 def dequantize_matrices(state: State, layer: str, key: str, dtype: torch.dtype, is_transposed: bool) -> None:
-    """Store the layer's weights under `key` as plain numbers. They go to the CPU, as the GPU may have no room."""
-    packed, scales, overall = (state.pop(f"{layer}.{field}") for field in TYPES)
+    """Store the layer's weights under `key` as plain numbers. They go to the CPU, as the GPU may have no room.
+
+    The packed tensors are kept too, since quantizing again would change the blocks whose scales are subnormal or zero.
+    """
+    packed, scales, overall = tensors = [state.pop(f"{layer}.{field}") for field in TYPES]
     weight = dequantize(packed, scales, overall, dtype)
     state[key] = (weight.mT if is_transposed else weight).contiguous().cpu()
-    state[_original_scale(key)] = overall
+    state.update({private_key(key, field): t for field, t in zip(TYPES, tensors, strict=True)})
 
 
-def quantize_matrices(state: State, prefix: str, key: str, is_transposed: bool) -> None:
-    """Undo `dequantize_matrices`. With the same global scale, the numbers round to their original codes.
-
-    `prefix` starts the names of the layer's tensors.
-    """
-    if _original_scale(key) in state and key in state:
-        weight = state.pop(key)
-        tensors = quantize(weight.mT if is_transposed else weight, state.pop(_original_scale(key)))
-        state.update({f"{prefix}{field}": t for field, t in zip(TYPES, tensors, strict=True)})
+def restore_packed(state: State, prefix: str, key: str) -> None:
+    """Undo `dequantize_matrices`. `prefix` starts the names of the layer's tensors."""
+    if key in state and all(private_key(key, field) in state for field in TYPES):
+        del state[key]
+        state.update({f"{prefix}{field}": state.pop(private_key(key, field)) for field in TYPES})
 
 
 def refuse_unquantized(state: State, key: str) -> None:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 def without_autocast() -> AbstractContextManager[Any]:
     """Turn autocast off for all devices. This takes much less host time than `torch.autocast`."""
-    return torch._C._DisableAutocast()  # type: ignore[no-any-return]
+    return torch._C._DisableAutocast()
 
 
 def is_transformed() -> bool:
@@ -56,7 +56,7 @@ class DynamicRows:
         first, *others = arguments
         self._sizes, source, count = ShapeEnv(), ConstantSource("rows"), first.shape[0]
         symbol = self._sizes.create_symbol(count, source, DimDynamic.DYNAMIC)
-        self._rows = self._sizes.create_symintnode(symbol, hint=count, source=source)
+        self._rows: Any = self._sizes.create_symintnode(symbol, hint=count, source=source)
 
         def empty(like: Tensor, shape: Sequence[Any]) -> Tensor:
             return torch.empty(shape, dtype=like.dtype, device=like.device)

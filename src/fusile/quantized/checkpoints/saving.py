@@ -1,8 +1,11 @@
-"""Makes the `save_pretrained` of transformers write a model with NVFP4 layers as a compressed-tensors checkpoint.
+"""Makes the `save_pretrained` of transformers write a model with quantized layers as a checkpoint that says so.
 
-Left to itself, it would save our buffers under a configuration that says nothing of them, and `from_pretrained` would
-start those layers at random. transformers has no hook for saving, and a model cannot know that a part of it was
-quantized. So the method is wrapped once, on the base class, and models without NVFP4 layers pass through unchanged.
+A model that `from_pretrained` loaded is written as its maker wrote it. One that Fusile quantized is written in the
+format of compressed-tensors.
+
+Left to itself, transformers would save our buffers under a configuration that says nothing of them, and would start
+those layers at random when it loads them. It has no hook for saving, and a model cannot know that a part of it was
+quantized. So the method is wrapped once, on the base class, and models without quantized layers pass through unchanged.
 """
 
 import functools
@@ -11,17 +14,28 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from fusile.compose.block_scales import NVFP4_BLOCK
 from fusile.quantized import checks, stored
-from fusile.quantized.experts import Experts, Llama4Moe
-from fusile.quantized.modules import Conv1D, Linear, QuantizedLayer
+from fusile.quantized.checkpoints.layers import stored_tensors
+from fusile.quantized.experts import Experts, Llama4Moe, SideBySide
+from fusile.quantized.formats import Weights
+from fusile.quantized.modules import Conv1D, GroupedLinear, Linear, QuantizedLayer
 
 _FORMAT = "nvfp4-pack-quantized"
 _WEIGHTS = {"num_bits": 4, "type": "float", "symmetric": True, "dynamic": False, "group_size": NVFP4_BLOCK}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that `from_pretrained` loaded keeps this, as `fusile_source`, to be saved in the same form."""
+
+    config: dict[str, Any]  # This is the checkpoint's `quantization_config`.
+    calibration: stored.State  # These are its scales for activations, which other engines use.
 
 
 def wrap_save_pretrained() -> None:
@@ -41,14 +55,14 @@ def _wrap(base: Any) -> None:
             return original(model, *args, **kwargs)
         checks.require(
             getattr(model, "hf_quantizer", None) is None,
-            "a model with both NVFP4 layers and another library's quantization cannot be saved by save_pretrained; "
+            "a model with both Fusile's layers and another library's quantization cannot be saved by save_pretrained; "
             "save its state_dict instead",
         )
         call = inspect.signature(original).bind(model, *args, **kwargs)
         call.apply_defaults()
         state = dict(call.arguments["state_dict"] or model.state_dict())
         converters = _converters(model)
-        config = _store(model, state, converters)
+        config = _store_as_loaded(model, state) if _is_as_loaded(model) else _store(model, state, converters)
         call.arguments["state_dict"] = state
         # Renaming tensors for the original format is harmless, but splitting or permuting packed data is not, and the
         # reader of compressed checkpoints drops unquantized tensors that it has to merge. It also reads its own names.
@@ -72,8 +86,36 @@ def _is_restructured(state: stored.State, converters: list[Any]) -> bool:
     return any(rule.rename_source_key(key)[1] for rule in reversed_rules for key in state)
 
 
+def _is_as_loaded(model: nn.Module) -> bool:
+    layers = (module for module in model.modules() if isinstance(module, QuantizedLayer))
+    return hasattr(model, "fusile_source") and all(layer.stored_as for layer in layers)
+
+
+def _store_as_loaded(model: Any, state: stored.State) -> dict[str, Any]:
+    """Rewrite `state` to the layouts of the checkpoint that the model came from, and return its configuration."""
+    source: Source = model.fusile_source
+    for name, module in model.named_modules():
+        if type(module).__name__ == "Llama4TextExperts" and source.config.get("quant_method") == "compressed-tensors":
+            _split_unquantized_experts(state, name)
+        if isinstance(module, GroupedLinear | SideBySide):
+            stored.rename(state, f"{name}.bias", f"{name}_bias")
+        if isinstance(module, QuantizedLayer):
+            weights = Weights(module.format, {field: state.pop(f"{name}.{field}") for field in module.tensor_names})
+            # The layers inside a `SideBySide` all belong to the parameter that it stands for.
+            key = f"{name}.weight" if isinstance(module, Linear) else re.sub(r"\.parts\.\d+$", "", name)
+            state.update(stored_tensors(key, weights, module.stored_as))
+    state.update(source.calibration)
+    return source.config
+
+
 def _store(model: Any, state: stored.State, converters: list[Any]) -> dict[str, Any]:
     """Rewrite `state` to the forms that transformers reads correctly, and return its `quantization_config`."""
+    for name, module in model.named_modules():
+        if isinstance(module, SideBySide) or (isinstance(module, QuantizedLayer) and module.format != "nvfp4"):
+            raise ValueError(
+                f"save_pretrained cannot write {name}, which keeps the quantization of its checkpoint, "
+                "apart from its model or beside layers that were quantized later; save the state_dict instead"
+            )
     unquantized = []
     groups = {"linear": _scheme("Linear", strategy="tensor_group", scale_dtype="torch.float8_e4m3fn")}
     for name, module in model.named_modules(remove_duplicate=False):
