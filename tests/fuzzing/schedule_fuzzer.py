@@ -1,5 +1,7 @@
 """Random hand schedules of random definitions. Each must give eager's very numbers, or be refused by name.
 
+Every other try moves its inputs and outputs with TMA.
+
 PYTHONPATH=tests python -m fuzzing.schedule_fuzzer --tries 5000
 """
 
@@ -17,9 +19,10 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU
+from support import DEVICE, ON_GPU, TARGET
 
-from fusile import DataType, FusionDefinition, MemoryType, ParallelType, ScheduleError
+from fusile import DataType, FusionDefinition, LoadStoreOpType, MemoryType, ParallelType, ScheduleError, Split
+from fusile.frontends.nvfuser.api.fusion import cuda_source
 
 THREADS = [ParallelType.block_x, ParallelType.block_y, ParallelType.block_z]
 BLOCKS = [ParallelType.grid_x, ParallelType.grid_y, ParallelType.cluster_x]
@@ -39,18 +42,23 @@ class Pair:
 
 
 class Program:
-    def __init__(self, rng, fd):
+    def __init__(self, rng, fd, tma):
         self.rng, self.fd, self.o = rng, fd, fd.ops
         self.inputs, self.tensors, self.outputs = [], [], []
-        self.static = rng.random() < 0.6
-        x = self.new([rng.choice([2, 3, 4, 5, 6, 8, 12]) for _ in range(rng.randint(1, 3))])
+        self.static, self.gaps = rng.random() < 0.6, 0.02 if tma else 0.2
+        shape = [rng.choice([2, 3, 4, 5, 6, 8, 12]) for _ in range(rng.randint(1, 3))]
+        if tma:  # Its rows are mostly multiples of 16 bytes, and often longer than a box.
+            shape = [*shape[:2], rng.choice([16, 32, 36, 48, 64, 100, 128, 164, 30])][rng.random() < 0.3 :]
+        x = self.new(shape)
         moves = [self.combine] * 4 + [self.normalize, self.reshape] * 2
         moves += [self.reduce, self.permute, self.round_trip, self.rejoin, self.resize, self.scan]
-        for _ in range(rng.randint(1, 4)):
+        if tma and rng.random() < 0.6:  # These keep the axes, so that one tiling suits every tensor.
+            moves = [lambda x: self.binary(x, self.new(x.shape)), self.combine, self.normalize]
+        for _ in range(rng.randint(0, 2) if tma else rng.randint(1, 4)):
             x = rng.choice(moves)(x) if x.shape else x
             if rng.random() < 0.15:
                 self.outputs.append(x)
-        self.outputs.append(self.keep(self.o.neg(x.tv), -x.value) if rng.random() < 0.6 else x)
+        self.outputs.append(self.keep(self.o.neg(x.tv), -x.value) if rng.random() < 0.6 or tma else x)
         for output in self.outputs:
             fd.add_output(output.tv)
 
@@ -64,7 +72,7 @@ class Program:
 
     def new(self, shape):
         value = torch.randint(-4, 5, [*shape, 2]).float().to(DEVICE)[..., 1]
-        return self.given(value if self.rng.random() < 0.2 else value.contiguous())
+        return self.given(value if self.rng.random() < self.gaps else value.contiguous())
 
     def some_axes(self, x):
         return sorted(self.rng.sample(range(len(x.shape)), self.rng.randint(1, max(len(x.shape) - 1, 1))))
@@ -241,18 +249,114 @@ class Scheduler:
         self.fd.fusion.register_exact_mapping(first, self.rng.choice([a for a in axes if a.extent() == first.extent()]))
 
 
+class TmaScheduler(Scheduler):
+    """Cuts a tensor into tiles, whose loops are threads for the arithmetic and boxes for the copies."""
+
+    def __init__(self, rng, fd, tensors):
+        self.rng, self.fd, self.tensors = rng, fd, tensors
+        wild = rng.random() < 0.15
+        reference = rng.choice([tv for tv in tensors if tv.ndim == max(t.ndim for t in tensors)])
+        inputs, self.copies, self.tiles = fd.fusion.inputs(), [], []
+        for tv in dict.fromkeys([*inputs, *fd.fusion.outputs()]):
+            fits = tv.ndim == reference.ndim and tv.dtype() is DataType.Float
+            self.maybe((0.85 if tv in inputs else 0.5) if fits else 0.1, self.stage, tv, tv in inputs)
+        for tv in self.tiles:
+            self.maybe(0.2, lambda tv=tv: tensors.append(tv.cache_after() if tv in self.copies else tv.cache_before()))
+        self.maybe(0.98, self.tile, reference)
+        self.maybe(0.99, fd.sched.transform_like, reference, self.selection(wild))
+        self.maybe(1, self.spread, reference)
+        self.maybe(0.99, fd.sched.parallelize_like, reference, -1, self.selection(wild))
+        for tv in self.copies:
+            self.maybe(0.1, self.issue_from_threads, tv)
+        for tv in tensors:
+            self.maybe(0.1 * wild, self.transform, tv)
+            self.maybe(0.1, self.batch, tv)
+        for tv in self.copies:
+            self.maybe(0.98, self.box, tv, wild)
+            self.maybe(0.15 * wild, self.parallelize, tv)
+        for tv in self.tiles:
+            self.maybe(0.6, self.swizzle, tv)
+            self.maybe(0.15 * wild, self.allocate, tv)
+        depth = rng.randint(0, len(reference.get_loop_domain()))
+        self.maybe(0.3, fd.sched.inline_at, reference, depth, True, self.selection(wild))
+        self.maybe(0.9, fd.sched.inline_most, self.selection(wild))
+        for tv in self.copies:
+            stages, inlined = rng.randint(2, 4), str(tv.domain()).partition("|")[0]
+            has_serial = "} " in inlined  # A bound loop prints a colon after its extent.
+            chance = 0.7 if has_serial and tv in self.tiles else 0.01
+            self.maybe(chance, tv.circular_buffer, stages, rng.randint(-1, stages - 1))
+
+    def stage(self, tv, loads):
+        tile = (tv.cache_after if loads else tv.cache_before)(LoadStoreOpType.tma)
+        self.maybe(0.99, tile.set_memory_type, MemoryType.shared)
+        self.tensors.append(tile)
+        self.tiles.append(tile)
+        self.copies.append(tile if loads else tv)
+
+    def tile(self, tv):
+        """Leave the loops over tiles first, and the loops inside a tile last."""
+        rng = self.rng
+        while len(tv.get_loop_domain()) > 1 and rng.random() < 0.25:
+            tv.merge(-2, -1)
+        rank = len(tv.get_loop_domain())
+        cut = [k for k in range(rank) if k == rank - 1 or rng.random() < 0.5]
+        for k in reversed(cut):
+            tv.split(k, rng.choice([32] * 6 + [16, 8, 64, 12] if k == rank - 1 else [2, 4, 8, 8, 3]))
+        tv.reorder({k + n + 1: rank + n for n, k in enumerate(cut)})
+        if rank > 1 and rng.random() < 0.4:
+            tv.merge(0, 1)
+        if rank and rng.random() < 0.3:
+            tv.outer_split(0, rng.choice([2, 3]))
+
+    def is_inside(self, axis):
+        """Return whether a split by `tile` made the axis as a side of a tile."""
+        split = axis.definition()
+        return isinstance(split, Split) and split.inner() is axis and isinstance(axis.extent(), int)
+
+    def spread(self, tv):
+        loops, outer = tv.get_loop_domain(), [*BLOCKS[:2], ParallelType.block_z, None, None, None, None, None]
+        threads, inner = 1, THREADS[:2]
+        for axis in reversed(loops[:8]):
+            if inner and self.is_inside(axis) and threads * axis.extent() <= 128 and self.rng.random() < 0.85:
+                threads *= axis.extent()
+                axis.parallelize(inner.pop(0))
+            elif not self.is_inside(axis) and (kind := outer.pop(self.rng.randrange(len(outer)))):
+                axis.parallelize(kind)
+
+    def issue_from_threads(self, tv):
+        if loops := [axis for axis in tv.get_loop_domain()[:-1] if not self.is_inside(axis)]:
+            loops[-1].parallelize(ParallelType.block_z)
+
+    def box(self, tv, wild):
+        loops = tv.get_loop_domain()
+        for axis in reversed(loops):
+            if self.rng.random() < (0.98 if self.is_inside(axis) or axis is loops[-1] else 0.2 * wild):
+                axis.parallelize(ParallelType.tma)
+            elif not wild:
+                break
+
+    def swizzle(self, tv):
+        """Lay out rows of 128 bytes as TMA's swizzle does. The new loops are bound like those that they come from."""
+        *_, rows, columns = [None, None, *tv.get_loop_domain()]
+        if rows and (rows.extent(), columns.extent()) == (8, 32) and tv not in self.fd.fusion.outputs():
+            columns.parallelize(ParallelType.serial)
+            tv.split(-1, 4).swizzle(-3, -2)
+            for axis in tv.get_loop_domain()[-2:] if tv in self.copies else ():
+                axis.parallelize(ParallelType.tma)
+
+
 def check_refusal(error):
     assert NAMES_A_TENSOR.search(str(error)), f"a refusal names no tensor: {error}"
 
 
-def attempt(seed):
-    """ "right" or "refused". Anything else raises, with a script that shows it."""
+def attempt(seed, tma=False):
+    """Return "right", "right with TMA" or "refused". Anything else raises, with a script that shows it."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     with FusionDefinition() as fd:
-        program = Program(rng, fd)
+        program = Program(rng, fd, tma)
     try:
-        Scheduler(rng, fd, [pair.tv for pair in program.tensors])
+        (TmaScheduler if tma else Scheduler)(rng, fd, [pair.tv for pair in program.tensors])
         try:
             results = fd.manual_execute(program.inputs)
         except ScheduleError as error:
@@ -262,12 +366,12 @@ def attempt(seed):
     except Exception as error:
         error.add_note(f"seed {seed}:\n{fd.repro_script_for(program.inputs)}")
         raise
-    return "right"
+    return "right with TMA" if tma and "TensorMap" in cuda_source(fd._manual(), program.inputs, None) else "right"
 
 
 def _outcome(seed):
     try:
-        return attempt(seed)
+        return attempt(seed, tma=seed % 2 == 1 and TARGET.device.capability >= (9, 0))
     except Exception:
         traceback.print_exc()
         return f"FAILED with seed {seed}"
@@ -285,7 +389,7 @@ def main():
         outcomes = Counter(pool.map(_outcome, range(arguments.seed, arguments.seed + arguments.tries), chunksize=10))
     for outcome, count in outcomes.most_common():
         print(f"{count:5} {outcome}")
-    sys.exit(not outcomes.keys() <= {"right", "refused"})
+    sys.exit(not outcomes.keys() <= {"right", "right with TMA", "refused"})
 
 
 if __name__ == "__main__":

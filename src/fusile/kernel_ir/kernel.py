@@ -119,7 +119,7 @@ class Kernel:
         offsets, end = {}, 0
         for s in statements(self.body):
             if isinstance(s, Declare) and s.buffer.memory is Memory.SHARED:
-                offsets[s.buffer] = end
+                offsets[s.buffer] = end = ceil_div(end, s.buffer.alignment) * s.buffer.alignment
                 end += _padded_bytes(s.buffer)
         return offsets
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import Access, Barrier, Block, Buffer, Declare, For, Statement, read, statements, written
+from fusile.lower.tma.copies import BoxWait
 from fusile.schedule.stage import CONCURRENT, Memory
 
 
@@ -48,6 +49,8 @@ def _insert(block: Block, pending: Uses) -> tuple[Block, Uses]:
         uses = _uses(s)
         if isinstance(s, Barrier):
             pending = Uses()
+        elif isinstance(s, BoxWait):
+            pending = replace(pending, writes=pending.writes - {s.buffer})
         elif pending.races_with(uses):
             result.append(Barrier())
             pending = Uses()

@@ -19,6 +19,7 @@ from fusile.lower.prefetch import prefetch
 from fusile.lower.registers import keep_packed, unroll_register_loops
 from fusile.lower.sink import sink_scalars
 from fusile.lower.statements import Emitter
+from fusile.lower.tma.instructions import delay_waits, issue_boxes, with_maps
 from fusile.lower.unswitch import unswitch
 from fusile.lower.vectorize import vectorize
 from fusile.schedule.domain import Pad, history
@@ -33,7 +34,10 @@ def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, 
     """
     kernel = build_loops(state, alignments or {})
     kernel = sink_scalars(kernel)
+    has_boxes = any(stage.is_tma for stage in state)
+    kernel = delay_waits(kernel) if has_boxes else kernel
     kernel = insert_barriers(kernel)  # This precedes the all-reduces, which bring their own barriers.
+    kernel, maps = issue_boxes(kernel) if has_boxes else (kernel, {})
     kernel = reduce_across_threads(kernel)
     kernel = vectorize(kernel)
     kernel = prefetch(kernel, {stage.op.out.name for stage in state if stage.prefetch})
@@ -44,7 +48,7 @@ def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, 
     kernel = unswitch(kernel)  # This is last, since `rewrite` would not enter the branches that it makes.
     if verify:
         kernel.verify()
-    return kernel
+    return with_maps(kernel, maps) if has_boxes else kernel
 
 
 def build_loops(state: ScheduleState, alignments: Mapping[Tensor, int]) -> Kernel:

@@ -31,8 +31,9 @@ from fusile.lower.loops import Nest, variables
 from fusile.lower.nesting import Item
 from fusile.lower.scans import scan
 from fusile.lower.storage import ChipStorage, accumulator, write_global
+from fusile.lower.tma import copies
 from fusile.schedule.id_model.model import IdModel
-from fusile.schedule.stage import CONCURRENT, FRAGMENT, UNROLL, VECTOR, Memory, Parallel, Stage
+from fusile.schedule.stage import CONCURRENT, FRAGMENT, TMA, UNROLL, VECTOR, Memory, Parallel, Stage
 
 
 class Emitter:
@@ -52,6 +53,11 @@ class Emitter:
     def emit(self, nest: Nest) -> Iterator[Item]:
         """Yield the items of one stage. Its producers must have been emitted already."""
         stage, op = nest.stage, nest.stage.op
+        if stage.is_tma or any(x.parallel is TMA for x in nest.loops):
+            items = self._box_copy(nest)
+            self.results[stage] = items[-1]
+            yield from items
+            return
         needs = [self.results[producer] for producer in self.model.state.producers(stage)]
         declarations = []
         if stage.memory is Memory.GLOBAL:
@@ -71,6 +77,19 @@ class Emitter:
             items = [Item(nest.loops, (Assign(targets[0], self._element(nest).value(op)),), (*needs, *declarations))]
         self.results[stage] = items[-1]
         yield from (*declarations, *items)
+
+    def _box_copy(self, nest: Nest) -> list[Item]:
+        stage, state = nest.stage, self.model.state
+        copies.check_loops(nest)
+        (t,) = stage.op.inputs
+        copies.check_memories(stage, Memory.GLOBAL if t in self.parameters else state[t].memory)
+        source = self._element(nest).operand(t)
+        assert isinstance(source, Access)
+        if stage.memory is Memory.SHARED:
+            self.storage[stage] = ChipStorage(nest, self.model, self.places)
+            return copies.load(nest, self.storage[stage], t, source)
+        target = write_global(nest, self.parameters[stage.op.out], self.places)
+        return copies.store(nest, target, source, self.results[state[t]], state[t].position)
 
     def _reduction(
         self, nest: Nest, op: Reduce, targets: list[Access], needs: list[Item], declarations: list[Item]

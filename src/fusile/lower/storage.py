@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from fusile.errors import ScheduleError
 from fusile.ir.builder import constant
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, index, less, product, within
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, const, index, less, product, total, within
 from fusile.ir.ops import Reduce, Scan, Tensor, binding, flat
 from fusile.kernel_ir.nodes import Access, Assign, Block, Buffer, Declare
 from fusile.kernel_ir.nodes import loop as repeat
 from fusile.lower.indexer import Indexer
 from fusile.lower.loops import Loop, Nest
+from fusile.lower.tma.boxes import BOX_ALIGNMENT, SWIZZLE_ALIGNMENT
 from fusile.schedule.domain import IterDomain, history
 from fusile.schedule.id_model.model import IdModel
 from fusile.schedule.stage import BLOCKS, CONCURRENT, THREADS, UNROLL, Memory, Parallel
@@ -41,16 +43,27 @@ def accumulator(op: Reduce | Scan, name: str, inner: Sequence[Loop]) -> tuple[tu
     return state, (*map(Declare, buffers), *fill)
 
 
-def _first(places: Sequence[Expr], unless: frozenset[Var]) -> Expr:
+def first_of(places: Sequence[Expr], unless: frozenset[Var]) -> Expr:
     """Return the condition that picks the first of the threads or iterations that would all write the same element."""
     return product(less(var, 1) for var in places if var not in unless)
 
 
-def layout_offset(allocation: Sequence[IterDomain], given: Sequence[tuple[IterDomain, Expr]]) -> Expr:
+def layout_offset(
+    allocation: Sequence[IterDomain],
+    given: Sequence[tuple[IterDomain, Expr]],
+    swizzles: Mapping[IterDomain, IterDomain] | None = None,
+) -> Expr:
     """Return the offset in an allocation domain. An axis whose index `given` does not determine only adds padding."""
     indexer = Indexer(given, lambda axis: axis, [t for t in history(axis for axis, _ in given) if t.reshapes])
-    at = map(indexer.get, allocation)
-    return dense_offset(allocation, [ZERO if i is None else i for i in at])
+    at = {axis: ZERO if (i := indexer.get(axis)) is None else i for axis in allocation}
+    for y, x in (swizzles or {}).items():
+        at[y] = _xor(at[x], at[y], y.extent.hi)
+    return dense_offset(allocation, [at[axis] for axis in allocation])
+
+
+def _xor(a: Expr, b: Expr, extent: int) -> Expr:
+    """Return the XOR of two indices below a power of two. Each of its bits is the sum of theirs, modulo two."""
+    return total((a // 2**bit + b // 2**bit) % 2 * 2**bit for bit in range(extent.bit_length() - 1))
 
 
 def write_global(nest: Nest, buffer: Buffer, places: dict[Parallel, Expr]) -> Access:
@@ -61,7 +74,7 @@ def write_global(nest: Nest, buffer: Buffer, places: dict[Parallel, Expr]) -> Ac
     else:
         offset = layout_offset(stage.allocation, list(zip(stage.logical, nest.element, strict=True)))
     repeats = [*places.values(), *(loop.var for loop in nest.loops if loop not in nest.reducing)]
-    return Access(buffer, offset, nest.element_predicate & _first(repeats, nest.element_vars))
+    return Access(buffer, offset, nest.element_predicate & first_of(repeats, nest.element_vars))
 
 
 class ChipStorage:
@@ -74,9 +87,25 @@ class ChipStorage:
     def __init__(self, nest: Nest, model: IdModel, places: dict[Parallel, Expr]) -> None:
         self.nest, self.stage, self.model, self.places = nest, nest.stage, model, places
         self.shared = self.stage.memory is Memory.SHARED
+        self._swizzles = self.stage.swizzles if self.shared else {}
         self.slots = [loop for depth, loop in enumerate(nest.loops) if self._is_stored(depth, loop)]
         axes = self._allocation or [loop.axis for loop in self.slots]
         self.buffers = {t: chip_buffer(t, t.name, self.stage.memory, axes) for t in self.stage.op.outputs}
+        if self.shared and any(stage.is_tma for stage in (self.stage, *model.state.consumers(self.stage))):
+            alignment = SWIZZLE_ALIGNMENT if self._swizzles else BOX_ALIGNMENT
+            self.buffers = {
+                t: replace(b, size=b.size * self._stages, alignment=alignment) for t, b in self.buffers.items()
+            }
+
+    @property
+    def _stages(self) -> int:
+        return self.stage.circular[0] if self.stage.circular else 1
+
+    @cached_property
+    def iteration(self) -> Expr:
+        """Return how often the stage has run before in this block. It selects the stage of a circular buffer."""
+        serial = [x.var for x in self.nest.loops[: self.stage.position] if x.parallel not in CONCURRENT]
+        return flat(serial, [const(var.hi + 1) for var in serial])
 
     def _is_stored(self, depth: int, loop: Loop) -> bool:
         """Return whether the loop's iterations need slots of their own."""
@@ -86,12 +115,19 @@ class ChipStorage:
 
     @cached_property
     def _allocation(self) -> list[IterDomain] | None:
-        if self.stage.allocation is None:
+        if self.stage.allocation is None and not self._swizzles:
             return None
         loops = dict(zip(self.stage.loop, self.nest.loops, strict=True))
         if not all(self.model.almost_exact.same(axis, loop.axis) for axis, loop in loops.items()):
             raise ScheduleError(f"{self.stage} has an allocation domain, and is inlined into a larger loop")
-        return [axis for axis in self.stage.allocation if axis not in loops or loops[axis] in self.slots]
+        allocation = self.stage.loop if self.stage.allocation is None else self.stage.allocation
+        stored = [axis for axis in allocation if axis not in loops or loops[axis] in self.slots]
+        if missing := [axis for pair in self._swizzles.items() for axis in pair if axis not in stored]:
+            raise ScheduleError(
+                f"{missing[0]} of {self.stage} is swizzled, so it must be in the allocation domain, "
+                "and be neither inlined nor bound to blocks"
+            )
+        return stored
 
     def _access(self, t: Tensor, at: Sequence[Expr], predicate: Expr) -> Access:
         """Return the access to the slot that is written when the loops in `slots` have the indices `at`."""
@@ -100,13 +136,15 @@ class ChipStorage:
         else:
             moved = dict(zip(self.slots, at, strict=True))
             loops = zip(self.stage.loop, self.nest.loops, strict=True)
-            offset = layout_offset(self._allocation, [(axis, moved.get(x, x.var)) for axis, x in loops])
+            offset = layout_offset(self._allocation, [(axis, moved.get(x, x.var)) for axis, x in loops], self._swizzles)
         buffer = self.buffers[t]
+        if self.stage.circular:
+            offset += self.iteration % self._stages * (buffer.size // self._stages)
         inside = within(offset, ONE * buffer.size) is TRUE
         return Access(buffer, offset, TRUE if inside and not self.shared else predicate)
 
     def write(self, t: Tensor) -> Access:
-        first = _first([self.places[p] for p in THREADS] if self.shared else [], self.nest.element_vars)
+        first = first_of([self.places[p] for p in THREADS] if self.shared else [], self.nest.element_vars)
         return self._access(t, [loop.var for loop in self.slots], self.nest.element_predicate & first)
 
     def read(self, t: Tensor, element: Sequence[Expr], reader: Nest, predicate: Expr) -> Access:

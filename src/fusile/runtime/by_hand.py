@@ -81,6 +81,8 @@ def excesses(kernel: Kernel, state: ScheduleState, device: Device) -> Iterator[s
         for kind, amount, limit in zip(kinds, amounts, limits, strict=True):
             if amount > limit:
                 yield f"{longest(kind)} needs {amount} of {kind.value}, where the limit is {limit}"
+    if device.capability < (9, 0) and (copy := next((stage for stage in state if stage.is_tma), None)):
+        yield f"{copy} is a TMA copy, which needs sm_90 or newer, but the {device.name} is {device.arch}"
     if kernel.threads > MAX_BLOCK_THREADS:
         yield f"{longest(*THREADS)} need {kernel.threads} threads in a block, where the limit is {MAX_BLOCK_THREADS}"
 

@@ -14,7 +14,7 @@ is inlined only into the loop over rows. It becomes a persistent buffer that hol
 from collections.abc import Mapping
 
 from fusile.schedule.id_model.model import IdModel
-from fusile.schedule.stage import FRAGMENT, SERIAL, THREADS, UNROLL, VECTOR, ScheduleState, Stage
+from fusile.schedule.stage import FRAGMENT, SERIAL, THREADS, TMA, UNROLL, VECTOR, ScheduleState, Stage
 
 
 class MaxPosCalculator:
@@ -66,7 +66,7 @@ class MaxPosCalculator:
         return max((k + 1 for k, pair in enumerate(shared) if self.model.lines_up(*pair)), default=0)
 
     def _matching_prefix(self, stage: Stage) -> int:
-        """Count the outer loops that line up with every consumer's, up to the first reduction, vector or fragment.
+        """Count the outer loops that line up with every consumer's, up to a reduction, vector, fragment or box.
 
         A scan also stops just inside its thread-bound loop, because its results are final only after the threads have
         exchanged their totals.
@@ -80,7 +80,7 @@ class MaxPosCalculator:
                 if stage.parallel(outer) in THREADS and stage.scans(outer):
                     return position
             bindings = {stage.parallel(ours), *(c.parallel(c.loop[position]) for c in consumers)} - {SERIAL}
-            if len(bindings) > 1 or bindings & {VECTOR, FRAGMENT}:
+            if len(bindings) > 1 or bindings & {VECTOR, FRAGMENT, TMA}:
                 return position
             if not all(self.model.lines_up(ours, c.loop[position]) for c in consumers):
                 return position

@@ -14,7 +14,7 @@ from fusile.schedule.domain import IterDomain
 from fusile.schedule.id_model.model import IdModel
 from fusile.schedule.inlining import MaxPosCalculator
 from fusile.schedule.propagation import Twins, bind_like, cross, crossings, replay, replay_with_places
-from fusile.schedule.stage import FRAGMENT, Memory, Parallel, ScheduleState, Stage
+from fusile.schedule.stage import FRAGMENT, TMA, Memory, Parallel, ScheduleState, Stage
 
 
 class Schedule(ScheduleState):
@@ -213,12 +213,13 @@ class Schedule(ScheduleState):
         kinds: Collection[Parallel] = tuple(Parallel),
     ) -> None:
         """Copy the bindings of the reference's first `depth` loops to the loops that line up with them,
-        if of `kinds`.
+        if of `kinds`. Only a TMA copy takes a binding to TMA.
         """
         model = IdModel(self)
         wanted = [axis for axis in reference.loop[:depth] if reference.parallel(axis) in {*kinds} - {FRAGMENT}]
         for stage in stages:
-            found = {axis: next((b for b in wanted if model.correspond(axis, b)), None) for axis in stage.loop}
+            offered = [axis for axis in wanted if stage.is_tma or reference.parallel(axis) is not TMA]
+            found = {axis: next((b for b in offered if model.correspond(axis, b)), None) for axis in stage.loop}
             stage.bind({axis: reference.parallel(match) for axis, match in found.items() if match})
 
     def loop_like(self, stage: Stage, reference: Stage) -> None:
@@ -256,8 +257,8 @@ class Schedule(ScheduleState):
             if not 0 <= position <= deepest[stage]:
                 raise ScheduleError(
                     f"{stage} cannot be inlined at {position}, only up to {max(deepest[stage], 0)}: its loops are "
-                    f"{list(stage.loop)}, and the next one is reduced, a vector, needed after a reduction over it, "
-                    "or unlike a consumer's"
+                    f"{list(stage.loop)}, and the next one is reduced, a vector, a box, needed after a reduction "
+                    "over it, or unlike a consumer's"
                 )
 
     def deepest(self, limits: Mapping[Stage, int]) -> dict[Stage, int]:

@@ -40,15 +40,15 @@ class Parallel(enum.Enum):
     BLOCK_Z = "blockIdx.z"
     CLUSTER = "cluster.x"  # It runs over the blocks of one cluster. BLOCK_X then counts clusters.
     FRAGMENT = "fragment"  # All its iterations are one tensor core or dp4a instruction.
+    TMA = "tma"  # The iterations of all such loops are the box of one TMA instruction.
     STREAM = "stream"
     MESH_Z = "mesh_z"
     MESH_Y = "mesh_y"
     MESH_X = "mesh_x"
 
 
-SERIAL, UNROLL, VECTOR, THREAD_X, THREAD_Y, THREAD_Z, BLOCK_X, BLOCK_Y, BLOCK_Z, CLUSTER, FRAGMENT, STREAM, *MESH = (
-    Parallel
-)
+SERIAL, UNROLL, VECTOR, THREAD_X, THREAD_Y, THREAD_Z, BLOCK_X, BLOCK_Y, BLOCK_Z, CLUSTER, *_OTHERS = Parallel
+FRAGMENT, TMA, STREAM, *MESH = _OTHERS
 THREADS = (THREAD_X, THREAD_Y, THREAD_Z)
 GRID = (BLOCK_X, BLOCK_Y, BLOCK_Z)
 BLOCKS = (*GRID, CLUSTER)
@@ -83,6 +83,11 @@ class Stage:
     prefetch: bool = False  # The load is issued one iteration ahead, in the serial loop that it is inlined into.
     # This is set for a tensorized sum, whose operands are then those of the matmul.
     instruction: Instruction | None = None
+    is_tma: bool = False  # The op is a copy between global and shared memory, which TMA does.
+    # A TMA load may fill a circular buffer. These are its number of stages, and how many iterations it runs ahead.
+    circular: tuple[int, int] | None = None
+    # In shared memory, the index of each key is stored XORed with that of its value.
+    swizzles: dict[IterDomain, IterDomain] = field(default_factory=dict)
     max_producer_position: int = 0  # This many outer loops are shared with some producer.
     # For a reshape, these are the operand's axes, from which the root is made.
     source: tuple[IterDomain, ...] | None = None
@@ -146,6 +151,18 @@ class Stage:
             raise ScheduleError(f"cannot shift {axis} of {self} by {offset}: it must be small, and not depend on it")
         return self.apply(Shift(offset, variables, tuple(roots[v] for v in variables)), axis)[0]
 
+    def swizzle(self, x: IterDomain, y: IterDomain) -> None:
+        """Store the element (x, y) in the place of (x, x ^ y), which spreads a column over the banks.
+
+        The loops stay as they are, since the order of their iterations does not matter.
+        """
+        size = x.extent.value
+        if x is y or size is None or y.extent is not x.extent or size & (size - 1):
+            raise ScheduleError(f"cannot swizzle {x} and {y} of {self}: it takes two axes of one constant power of two")
+        if not {x, y}.isdisjoint([*self.swizzles, *self.swizzles.values(), *self.reduced]):
+            raise ScheduleError(f"cannot swizzle {x} and {y} of {self}: one is reduced, or is swizzled already")
+        self.swizzles[y] = x
+
     def apply(self, rule: TransformRule, *axes: IterDomain, reshaped: Sequence[Expr] = ()) -> tuple[IterDomain, ...]:
         """Transform loops, and put the results in the place of the first. The same call again gives the same axes."""
         for axis in axes:
@@ -182,7 +199,7 @@ class Stage:
             rivals = [other for other in merged if merged[other] is how and other is not axis]
             if how in MESH:  # One axis of a mesh may shard both a sum's terms and its result, as in a reduce-scatter.
                 rivals = [other for other in rivals if (other in self.reduced) == (axis in self.reduced)]
-            if how not in (UNROLL, FRAGMENT) and rivals:
+            if how not in (UNROLL, FRAGMENT, TMA) and rivals:
                 raise ScheduleError(f"two axes of {self} would be bound to {how.value}")
         self.bindings = merged
 

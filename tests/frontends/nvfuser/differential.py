@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from cases import api_cases
+from cases import api_cases, tma_cases
 from cases.definition_cases import CASES, variants
 
 import fusile
@@ -35,7 +35,7 @@ DIFFERENCES = {
 }
 
 
-USES = api_cases.CASES  # These go beyond single ops, and have one variant each.
+USES = api_cases.CASES | tma_cases.CASES  # These go beyond single ops, and have one variant each.
 
 
 def variants_of(name):
@@ -162,8 +162,8 @@ def report(outcomes, verbose):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", help="cases of definition_cases.py and api_cases.py; by default all")
-    parser.add_argument("--api", action="store_true", help="run only the cases of api_cases.py")
+    parser.add_argument("names", nargs="*", help="cases of the files in tests/cases; by default all")
+    parser.add_argument("--api", action="store_true", help="run only the cases of api_cases.py and tma_cases.py")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--verbose", action="store_true", help="also name what nvFuser does not run")
     arguments = parser.parse_args()

@@ -11,7 +11,6 @@ from fusile import (
     DataType,
     FusionDefinition,
     IdMappingMode,
-    LoadStoreOpType,
     MemoryType,
     Merge,
     ParallelType,
@@ -231,8 +230,6 @@ def test_turns_past_an_axis_of_one_element_hold_nothing():
         (lambda fd, x, e, s: [bind(t, block_x=1, block_y=0) for t in (e, s)], "i0{40} of tv1 need 2000 threads"),
         (lambda fd, x, e, s: bind(s.split(1, 128), block_z=2), "i1i{128} of tv2 needs 128 of threadIdx.z"),
         (lambda fd, x, e, s: e.split(1, 200), "for the axes [i0{40}, i1o{1}, i1i{200}] of tv1: inline it"),
-        (lambda fd, x, e, s: bind(e, tma=1), "i1{size0_1} of tv1: Fusile does not support ParallelType.tma (TMA"),
-        (lambda fd, x, e, s: x.cache_after(LoadStoreOpType.tma), "tv0: Fusile does not support LoadStoreOpType.tma"),
         (lambda fd, x, e, s: e.set_memory_type(MemoryType.tensor), "(Blackwell's tensor memory)"),
     ],
 )

@@ -257,6 +257,16 @@ class TensorView(Val):
         self._schedule(steps.reorder, dict(old2new if isinstance(old2new, Mapping) else enumerate(old2new)))
         return self
 
+    def swizzle(self, x: int, y: int) -> TensorView:
+        """In shared memory, store the index of axis `y` XORed with that of axis `x`."""
+        self._schedule(steps.swizzle, x, y)
+        return self
+
+    def circular_buffer(self, number_of_stages: int, prefetch_distance: int = -1) -> TensorView:
+        """Give a TMA load several buffers, and start it this many iterations ahead of its consumers."""
+        self._schedule(steps.circular_buffer, number_of_stages, prefetch_distance)
+        return self
+
     def rfactor(self, axes: Sequence[int]) -> TensorView:
         partial: TensorView = self._schedule(steps.rfactor, axes)
         return partial

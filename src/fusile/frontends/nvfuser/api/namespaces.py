@@ -92,6 +92,19 @@ class Sched(_Namespace):
     ) -> None:
         self._schedule(steps.inline_at, reference_tv, pos, best_effort, list(selected_tensors))
 
+    def warp_specialize(
+        self,
+        tv: TensorView,
+        number_of_stages: int,
+        prefetch_distance: int,
+        parallel_type: ParallelType,
+        num_registers: tuple[int, int] | None = None,
+    ) -> None:
+        """Make a TMA load a circular buffer. The threads that compute also issue it, so no warps are added."""
+        if parallel_type not in (ParallelType.block_x, ParallelType.block_y, ParallelType.block_z):
+            raise ScheduleError(f"the loads of {tv!r} take a dimension of the block, not {parallel_type}")
+        tv.circular_buffer(number_of_stages, prefetch_distance)
+
     # The automatic schedulers
 
     def can_schedule(self, fusion: Fusion, scheduler_type: SchedulerType, inputs: Iterable[Any]) -> tuple[bool, str]:

@@ -39,6 +39,7 @@ _PARALLEL = {
     ParallelType.grid_x: stages.BLOCK_X,
     ParallelType.grid_y: stages.BLOCK_Y,
     ParallelType.grid_z: stages.BLOCK_Z,
+    ParallelType.tma: stages.TMA,
     ParallelType.stream: Parallel.STREAM,
     ParallelType.mesh_x: Parallel.MESH_X,
     ParallelType.mesh_y: Parallel.MESH_Y,
@@ -46,9 +47,8 @@ _PARALLEL = {
 }
 _MEMORY = {MemoryType.local: Memory.REGISTER, MemoryType.shared: Memory.SHARED, MemoryType.global_: Memory.GLOBAL}
 _REFUSED = {
-    ParallelType.tma: "TMA, the tensor memory accelerator",
     ParallelType.mma: "as a binding; use tensorize",
-    LoadStoreOpType.tma: "TMA, the tensor memory accelerator",
+    LoadStoreOpType.load_matrix: "as a copy; tensorize loads its own operands",
     MemoryType.tensor: "Blackwell's tensor memory",
 }
 
@@ -64,7 +64,9 @@ class ScheduleSession:
         result = step.take(self.schedule, self.values)
         if step.results is not None:
             if len(list(leaves(result))) != len(list(leaves(step.results))):
-                raise ScheduleError("the tensor has other axes than it had with symbolic sizes")
+                asked = self.values[step.args[0]]
+                stage = owner_of(asked) if isinstance(asked, IterDomain) else stage_of(self.schedule, asked)
+                raise ScheduleError(f"{stage} has other axes than it had with symbolic sizes")
             self.values.update(step.pairs(result))
         return result
 
@@ -208,7 +210,7 @@ def tensorize(s: HandSchedule, tv: Value, position: int) -> None:
 
 
 def _check_copy(s: HandSchedule, tv: Value, op_type: LoadStoreOpType) -> None:
-    if op_type not in (LoadStoreOpType.set, LoadStoreOpType.cp_async):
+    if op_type not in (LoadStoreOpType.set, LoadStoreOpType.cp_async, LoadStoreOpType.tma):
         raise _refusal(op_type, f"cannot cache {stage_of(s, tv)}")
 
 
@@ -216,6 +218,7 @@ def cache_after(s: HandSchedule, tv: Value, op_type: LoadStoreOpType) -> Value:
     """Add a copy that the tensor's consumers read instead. It starts with the tensor's splits and merges."""
     _check_copy(s, tv, op_type)
     copy = s.cache_after(tv.t)
+    copy.is_tma = op_type is LoadStoreOpType.tma
     replay(s[tv.t], copy, dict(zip(s[tv.t].logical, copy.root, strict=True)))
     return Value(copy.op.out, tv.shape)
 
@@ -225,6 +228,7 @@ def cache_before(s: HandSchedule, tv: Value, op_type: LoadStoreOpType) -> Value:
     _computed(s, tv, "value to cache before it")
     t = tv.principal or tv.t
     s.cache_before(t)
+    s[t].is_tma = op_type is LoadStoreOpType.tma
     return Value(s[t].op.inputs[0], tv.shape)
 
 
@@ -234,6 +238,22 @@ def set_memory_type(s: HandSchedule, tv: Value, memory_type: MemoryType) -> None
     if stage_of(s, tv) not in s.stand_ins or memory_type is not MemoryType.global_:
         _computed(s, tv, "other memory than global")
         s[tv.t].memory = _MEMORY[memory_type]
+
+
+def swizzle(s: HandSchedule, tv: Value, x: int, y: int) -> None:
+    _computed(s, tv, "shared memory to swizzle").swizzle(axis(s, tv, x), axis(s, tv, y))
+
+
+def circular_buffer(s: HandSchedule, tv: Value, number_of_stages: int, prefetch_distance: int) -> None:
+    """A negative distance counts back from the number of stages."""
+    stage = stage_of(s, tv)
+    if not stage.is_tma:
+        raise ScheduleError(f"{stage} is no TMA load, so it cannot be a circular buffer")
+    if type(number_of_stages) is not int or number_of_stages < 2:
+        raise ScheduleError(f"a circular buffer needs two or more stages, but {stage} would have {number_of_stages}")
+    if type(prefetch_distance) is not int or not -number_of_stages <= prefetch_distance < number_of_stages:
+        raise ScheduleError(f"{stage} has {number_of_stages} stages, so it cannot run {prefetch_distance} ahead")
+    stage.circular = number_of_stages, prefetch_distance % number_of_stages
 
 
 def set_allocation_domain(s: HandSchedule, tv: Value, domain: Sequence[IterDomain], _: bool) -> None:
