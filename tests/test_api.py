@@ -41,7 +41,7 @@ def test_the_public_names():
     assert all(issubclass(getattr(fusile, name), fusile.FusileError) for name in errors)
     assert {name: [f.name for f in dataclasses.fields(getattr(fusile, name))] for name in fields} == fields
     methods = {(name, x) for name in fields for x in dir(getattr(fusile, name)) if not x.startswith("_")}
-    assert methods == {("Explanation", "save_html")}
+    assert methods == {("Explanation", "details"), ("Explanation", "save_html")}
 
 
 def test_the_public_names_of_nvfp4():

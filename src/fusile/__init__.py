@@ -92,8 +92,9 @@ def explain(
     """Compile a function, a module or a `FusionDefinition`, run it once, and tell what Fusile made of it.
 
     `options` are those of `torch.compile(..., backend="fusile", options=...)`. Sizes are static unless they are
-    marked dynamic. A backward graph is compiled but not run, so no gradient changes.
+    marked dynamic. On a GPU each graph is also timed, in extra runs whose effects are undone. No gradient changes.
     """
-    from fusile.tools.explanation.record import record, summarize
+    from fusile.tools.explanation.describe import describe
+    from fusile.tools.explanation.record import record
 
-    return summarize(record(fn, args, kwargs, options))
+    return describe(record(fn, args, kwargs, options))

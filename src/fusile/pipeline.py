@@ -52,6 +52,7 @@ class Compiled:
     runners: Mapping[Segment, SegmentRunner | HandRunner]  # Segments of equal structure share one runner.
     run: BoxedFunction
     hints: Mapping[Var, int]  # Each size symbol had this value in the first call.
+    tangents: int = 0  # For an observer of a backward graph, this says how many of the last inputs are tangents.
 
     @property
     def whole_program(self) -> Program:

@@ -9,7 +9,8 @@ import fusile
 from fusile.runtime import matmul_tuning, runner, tuning
 from fusile.runtime.matmul_tuning import MatmulTuner
 from fusile.schedulers.matmul import scheduler
-from fusile.tools.explanation.record import summarize
+from fusile.tools.explanation.describe import describe
+from fusile.tools.explanation.record import Recorded, Recording
 
 pytestmark = needs_hopper
 
@@ -37,7 +38,8 @@ def tuned(fn, *args, dynamic=False, matmul="auto"):
     torch.compiler.reset()
     compiled = Generated(fn, dynamic=dynamic, mode="max-autotune", matmul=matmul)
     assert_exact(compiled, fn, *args)
-    return compiled.library_matmuls, str(summarize([("inference", graph) for graph in compiled.graphs]))
+    recording = Recording([Recorded("inference", graph) for graph in compiled.graphs])
+    return compiled.library_matmuls, describe(recording).details()
 
 
 def layer(x, w):

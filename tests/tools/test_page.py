@@ -10,6 +10,7 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
+from cases.simulated_gpu import simulate
 from schedulers.matmul.harness import NATIVE, Generated, choosing, ends, needs_hopper, small
 from support import DEVICE, ON_GPU, TARGET, compile_traced, normal
 from torch.nn import functional as F
@@ -17,15 +18,17 @@ from torch.nn import functional as F
 import fusile
 from fusile.runtime.by_hand import HandRunner
 from fusile.runtime.runner import SegmentRunner
-from fusile.runtime.scratch import scratch_for_matmul
 from fusile.targets.cuda import nvrtc
-from fusile.tools.explanation import measure, workload
+from fusile.tools.explanation import registers
+from fusile.tools.explanation.describe import describe
 from fusile.tools.explanation.flow import Edge, Step
 from fusile.tools.explanation.layout import Fold, lay_out
-from fusile.tools.explanation.record import summarize
+from fusile.tools.explanation.record import Recorded, Recording
+from fusile.tools.explanation.rehearsal import Rehearsal
+from fusile.tools.explanation.summary import summary_of
 
 HOSTILE = """</pre></title></style><script>alert("1")</script><img src=x onerror='y'>&amp;"""
-MEASURED = r"\d+% of the memory limit"
+MEASURED = r"\d+% of the limit of (bytes|FLOPs)"
 
 
 class Page(HTMLParser):
@@ -64,8 +67,8 @@ def show(tmp_path):
 
 @pytest.fixture
 def timed(monkeypatch):
-    """The emulator is timed like a GPU, and its sanitizer checks the scratch tensors."""
-    monkeypatch.setattr(measure, "TIMED_DEVICES", ("cuda", "cpu"))
+    """Each step takes a nanosecond, so that the rates of small tensors are large enough to read."""
+    simulate(monkeypatch, gpu=lambda step: 0.001, host=0).MARK = 0
 
 
 def raising(error):
@@ -80,8 +83,13 @@ def block(x, w):
     return (y @ w).tanh() + y
 
 
+def described(graphs, args):
+    """Explain graphs that were compiled by other means than `explain`."""
+    return describe(Recording([Recorded("inference", g, outcome=Rehearsal(g).time(args)) for g in graphs]))
+
+
 def traced(fn, *args, **options):
-    return summarize([("inference", compile_traced(fn, *args, **options))])
+    return described([compile_traced(fn, *args, **options)], args)
 
 
 def sine():
@@ -96,11 +104,11 @@ def test_the_page_shows_everything(show):
         for text in (*segment.ops, *segment.lines, *segment.outputs, kernel.name, kernel.plan, kernel.source.strip()):
             assert text in card
         assert re.search(r"\d+ registers on sm_", card)
-        assert re.search(MEASURED if ON_GPU else "not measured: it ran in the emulator", card)
+        assert re.search(MEASURED if ON_GPU else "not timed: it did not run on a GPU", card)
     assert "Reads256 B" in card and "Writes128 B" in card
     assert "library op" in page.texts("id", "call-1-1")[0]
 
-    reason = re.search("cut from Segment 1.1: (.*)", str(explanation))[1]
+    reason = re.search("cut from Segment 1.1: (.*)", explanation.details())[1]
     assert reason in card and page.texts("class", "edge cut") == [f"float32[4, 8], cut: {reason}"]
     assert len(page.texts("class", "edge")) == 2
     (drawing,) = page.texts("tag", "svg")
@@ -137,7 +145,7 @@ def test_every_field_stays_text(show):
     hostile, plain = explanation(HOSTILE + "\udcff"), show(explanation("1"))
     for page in (show(hostile), Page(Page(hostile._repr_html_()).elements[0]["srcdoc"])):
         assert [e["tag"] for e in page.elements if e["tag"] != "base"] == [e["tag"] for e in plain.elements]
-        assert page.text.count(HOSTILE) == 13
+        assert page.text.count(HOSTILE) == 17
 
 
 def test_a_users_file_lines_ops_and_strings_stay_text(show, tmp_path):
@@ -153,7 +161,7 @@ def test_a_users_file_lines_ops_and_strings_stay_text(show, tmp_path):
     for node in compiled.program.nodes:
         if hasattr(node, "origin"):
             object.__setattr__(node, "origin", dataclasses.replace(node.origin, op=HOSTILE))
-    graphs = (*fusile.explain(names["fn"], normal(8)).graphs, *summarize([("inference", compiled)]).graphs)
+    graphs = (*fusile.explain(names["fn"], normal(8)).graphs, *described([compiled], [normal(2, 2)]).graphs)
     page = show(fusile.Explanation(graphs=graphs))
     assert not page.texts("tag", "script") and not page.texts("tag", "img")
     assert f"{path.name}:2: return labelled(x.sin(), '''{HOSTILE}''')" in page.texts("class", "lines")
@@ -214,13 +222,11 @@ def tokens(*values):
     ],
     ids=["twice", "slices", "masks", "in place", "gather", "scatter", "batch"],
 )
-def test_bytes_and_timing(timed, fn, arguments, read, written):
+def test_bytes(fn, arguments, read, written):
     (graph,) = fusile.explain(fn, *arguments()).graphs
-    (figures,) = measure.measure(graph._flow.workloads)
-    assert (figures.read, figures.written) == (read, written)
-    assert figures.memory_share(figures.timing) * figures.timing.microseconds == pytest.approx(
-        (read + written) / TARGET.device.bytes_per_microsecond
-    )
+    (cost,) = graph._flow.times.costs
+    assert (cost.read, cost.written) == (read, written)
+    assert cost.least == pytest.approx((read + written) / TARGET.device.bytes_per_microsecond)
 
 
 def gated(x, w):
@@ -236,7 +242,7 @@ def two_pieces(x, w, y):
 def explained(fn, *args, **options):
     compiled = Generated(fn, NATIVE, **options)
     compiled(*args)
-    return summarize([("inference", graph) for graph in compiled.graphs])
+    return described(compiled.graphs, args)
 
 
 @pytest.mark.parametrize(
@@ -249,47 +255,39 @@ def explained(fn, *args, **options):
     ],
     ids=["bias", "slices", "siblings", "pieces"],
 )
-def test_the_bytes_and_arithmetic_of_a_generated_matmul(timed, monkeypatch, fn, shapes, read, written, multiply_adds):
-    monkeypatch.setattr(measure, "compile_cubins", lambda runners: {})
+def test_the_bytes_and_arithmetic_of_a_generated_matmul(fn, shapes, read, written, multiply_adds):
     (graph,) = explained(fn, *(small(*shape) for shape in shapes)).graphs
-    (figures,) = measure.measure(graph._flow.workloads)
-    assert (figures.read, figures.written, figures.timing.flops) == (2 * read, 2 * written, 2 * multiply_adds)
+    (cost,) = graph._flow.times.costs
+    assert (cost.read, cost.written, cost.flops) == (2 * read, 2 * written, 2 * multiply_adds)
     assert len(graph.segments[0].outputs) == 1 and not graph.calls
 
 
-def test_a_page_shows_a_split_matmul_with_its_workspace_and_rate(timed, show, monkeypatch):
-    monkeypatch.setattr(measure, "microseconds", lambda launch, tensors: 0.01)
+def test_a_page_shows_a_split_matmul_with_its_workspace_and_rate(timed, show):
     with choosing(lambda plans: next(plan for plan in plans if plan.splits == 2)):
         explanation = explained(lambda a, b: (a @ b).relu(), small(50, 1000), small(1000, 40))
     (card,) = show(explanation).texts("id", "segment-1-1")
-    for text in ("aten.mm, aten.relu", "MatmulPlan(", "Reads180 kB", "Workspace16 kB", "400 TFLOP/s"):
+    for text in ("aten.mm, aten.relu", "MatmulPlan(", "Reads180 kB", "Workspace16 kB", "4000.0 TFLOP/s"):
         assert text in card
 
 
-def test_a_page_times_each_shape_of_library_matmul_and_says_why_it_is_one(timed, show, monkeypatch):
-    monkeypatch.setattr(measure, "microseconds", lambda launch, tensors: launch(*tensors) or 0.001)
+def test_a_page_times_each_shape_of_library_matmul_and_says_why_it_is_one(timed, show):
     explanation = explained(lambda x, v, w: x @ v @ v @ w, small(10, 20), small(20, 20), small(20, 500), matmul="auto")
     (card,) = show(explanation).texts("id", "call-1-1")
     assert explanation.graphs[0].calls[0].reason in card and ("too small" in card or not NATIVE.has_wgmma)
-    assert "8.0 TFLOP/s for bfloat16[10, 20] by bfloat16[20, 20] (2 times)" in card
-    assert "200 TFLOP/s for bfloat16[10, 20] by bfloat16[20, 500]:" in card
+    assert "8.0 TFLOP/s for bfloat16[10, 20], [20, 20] (2 times)" in card
+    assert "200.0 TFLOP/s for bfloat16[10, 20], [20, 500]" in card
 
 
 @needs_hopper
 @pytest.mark.parametrize("choice", ["generated", "library"])
 @pytest.mark.parametrize("shapes", [[(104, 16), (3, 16, 24)], [(16, 104), (104, 24)]], ids=["rows", "terms"])
-def test_a_grouped_matmul_is_timed_with_valid_ends(timed, shapes, choice):
+def test_the_work_of_a_grouped_matmul_and_the_ends_that_tuning_makes_up(shapes, choice):
     arguments = small(*shapes[0]), small(*shapes[1]), ends(8, 8, 104)
     flow = explained(torch._grouped_mm, *arguments, matmul=choice).graphs[0]._flow
     if choice == "generated":
-        made_up = flow.workloads[-1].launch()[1]
-        timing = measure.measure(flow.workloads[-1:])[0].timing
-        assert flow.workloads[-1].traffic()[0] == sum(t.nbytes for t in arguments)
-    else:
-        ((matmul,),) = flow.matmuls
-        made_up, timing = scratch_for_matmul(matmul.op, {}).memory.values(), measure.measure_library(matmul)
-    assert [t.tolist() for t in made_up if t.dtype == torch.int32] == [[32, 64, 104]]
-    assert timing.flops == 2 * 104 * 16 * 24
+        assert [t.tolist() for t in flow.workloads[-1].launch()[1] if t.dtype == torch.int32] == [[32, 64, 104]]
+    cost = flow.times.costs[-1]
+    assert (cost.read, cost.flops) == (sum(t.nbytes for t in arguments), 2 * 104 * 16 * 24)
 
 
 def test_dynamic_sizes_are_those_of_the_call(timed, show):
@@ -313,7 +311,7 @@ def test_stream_loops_and_hand_schedules(timed, show):
     y.axis(1).parallelize(fusile.ParallelType.block_x)
     compiled = fd._manual().entry([x]).prepared.compiled
     assert [type(runner) for runner in compiled.runners.values()] == [HandRunner]
-    text = show(summarize([("inference", compiled)])).text
+    text = show(described([compiled], [x])).text
     assert "scheduled by hand" in text and "Reads160 B" in text and re.search(MEASURED, text)
 
 
@@ -328,23 +326,17 @@ def test_scratch_indices_are_valid_and_spread():
     [lambda i, x: F.embedding(i - 1000, x), lambda i, x: F.embedding((i.float() / 1000).long(), x)],
     ids=["shifted", "through floats"],
 )
-def test_a_segment_that_could_assert_is_not_launched(timed, show, monkeypatch, fn):
+def test_indices_that_could_fail_an_assertion_are_timed_on_real_data_and_never_made_up(timed, show, fn):
     explanation = traced(fn, tokens(1001, 1002), normal(4, 8))
-    monkeypatch.setattr(SegmentRunner, "__call__", raising(AssertionError("launched")))
-    assert "not measured: it takes indices from data" in show(explanation).text
-
-
-@pytest.mark.parametrize("step", [(workload, "scratch_for_segment"), (measure, "microseconds")])
-def test_running_out_of_memory_is_no_error(timed, show, monkeypatch, step):
-    monkeypatch.setattr(*step, raising(torch.OutOfMemoryError()))
-    assert "not measured: there was no memory" in show(sine()).text
+    assert explanation.graphs[0]._flow.workloads[0].launch() is None
+    assert re.search(MEASURED, show(explanation).text)
 
 
 def test_a_failed_segment(timed, show, monkeypatch):
     monkeypatch.setattr(type(TARGET), "compile", raising(fusile.CompileError(HOSTILE)))
     with pytest.warns(UserWarning, match="runs through ATen"):
         page = show(fusile.explain(torch.sin, normal(8), options={"strict": False}))
-    assert HOSTILE in page.texts("class", "failure")[0] and "not measured: it has no kernel" in page.text
+    assert HOSTILE in page.texts("class", "failure")[0] and "Runs through ATen" in page.texts("class", "warning")[0]
     assert "Segment 1.1, failed" in page.texts("tag", "svg")[0]
 
 
@@ -355,22 +347,31 @@ def test_without_nvrtc_only_the_registers_are_missing(show, monkeypatch):
     assert "registers unknown" in text and "Reads32 B" in text
 
 
-def test_only_a_page_measures_and_it_disturbs_nothing(timed, show, monkeypatch):
-    def step(x, count):
-        count.add_(1)
-        return F.dropout(x).sin()
-
-    x, count = normal(8).requires_grad_(), torch.zeros(8, device=DEVICE)
+def test_only_a_page_runs_nvrtc_and_it_launches_nothing(timed, show, monkeypatch):
     with monkeypatch.context() as patch:
-        for module, name in (measure, "compile_cubin"), (workload, "scratch_for_segment"), (measure, "microseconds"):
-            patch.setattr(module, name, raising(AssertionError(name)))
-        explanation = fusile.explain(step, x, count)
-        assert "Graph 2 (backward)" in str(explanation)
-    generator = torch.cuda if ON_GPU else torch
-    state = generator.get_rng_state()
-    text = show(explanation).text
-    assert len(re.findall(MEASURED, text)) == sum(len(graph.segments) for graph in explanation.graphs)
-    assert torch.equal(generator.get_rng_state(), state) and count.tolist() == [1] * 8 and x.grad is None
+        patch.setattr(registers, "compile_cubin", raising(AssertionError("compiled")))
+        explanation = fusile.explain(lambda x: F.dropout(x).sin(), normal(8).requires_grad_())
+        assert "Graph 2 (backward)" in explanation.details()
+    monkeypatch.setattr(SegmentRunner, "__call__", raising(AssertionError("launched")))
+    cards = show(explanation).texts("class", "segment")
+    timed_cards = [card for card in cards if re.search(MEASURED, card) and "registers on" in card]
+    assert len(timed_cards) == sum(len(graph.segments) for graph in explanation.graphs)
+
+
+def test_the_page_opens_with_the_summary(timed, show):
+    def fn(x, w):
+        y = block(x, w)
+        return y.cos() if y.sum() > 1e9 else y.sin()
+
+    explanation = fusile.explain(fn, normal(4, 8), normal(8, 8))
+    page, summary = show(explanation), summary_of(explanation)
+    (header,) = page.texts("tag", "header")
+    assert page.text.index(header) < page.text.index("Graph 1 (inference)")
+    assert len(summary.headlines) == 3 and len(summary.warnings) == 2
+    notes = [*summary.library, *(note for notes in summary.warnings.values() for note in notes)]
+    assert all(text in header for text in (*summary.headlines, *(text for note in notes for text in note)))
+    rows = page.texts("tag", "tr")[1:]
+    assert all(row.time in text and row.what in text for row, text in zip(summary.rows, rows, strict=True))
 
 
 def test_an_explanation_keeps_no_tensor_alive(show):
@@ -388,4 +389,4 @@ def test_an_explanation_is_still_plain_data(show):
     for twin in (pickle.loads(pickle.dumps(explanation)), copy.deepcopy(explanation)):
         assert twin == explanation and hash(twin) == hash(explanation) and str(twin) == str(explanation)
         page = show(twin)
-        assert page.texts("class", "edge cut") and "not measured" in page.text
+        assert page.texts("class", "edge cut") and "Reads256 B" in page.text and "registers unknown" in page.text

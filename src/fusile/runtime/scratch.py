@@ -1,4 +1,4 @@
-"""Makes up tensors on which a segment or a library matmul can be timed.
+"""Makes up tensors on which a segment can be timed.
 
 A failed device-side assertion would end the user's CUDA context, so every index and every end of a group must be valid.
 The values also affect the time. Equal indices hit the cache, dividing zeros takes a slow path, and tensor cores that
@@ -14,7 +14,7 @@ import torch
 from fusile.ir.expr import Var, extent
 from fusile.ir.fusion import Fusion
 from fusile.ir.interpret.reference import Environment, evaluate
-from fusile.ir.matmul import Dot, Grouping, Matmul
+from fusile.ir.matmul import Dot, Grouping
 from fusile.ir.ops import Elementwise, IndexMap, Iota, Lookup, Tensor, Write, span
 from fusile.ir.segments import Run, Segment
 
@@ -53,18 +53,6 @@ class Scratch:
         if step == 0:  # The ends are expanded from one number.
             for_each = for_each[-1:]
         self.memory[t].as_strided((len(for_each),), (step,), start).copy_(torch.tensor(for_each, device="cpu"))
-
-
-def scratch_for_matmul(op: Matmul, hints: Mapping[Var, int]) -> Scratch:
-    """Make up the arguments of a library matmul."""
-    scratch, read = Scratch(op.inputs, hints), Environment(hints).read
-    terms = read(op.a.shape[-1])
-    scratch.fill_operand(op.a, terms)
-    scratch.fill_operand(op.b, terms)
-    if ends := op.operand("ends"):
-        length = op.a.shape[0 if op.grouping is Grouping.ROWS else 1]
-        scratch.fill_ends(ends, 0, *read((ends.strides[0], ends.shape[0], length)))
-    return scratch
 
 
 def scratch_for_segment(segment: Segment, hints: Mapping[Var, int], is_dissolved: bool = True) -> Scratch | None:

@@ -17,6 +17,7 @@ from torch._dynamo.external_utils import wrap_inline
 
 from fusile.errors import FusileError
 from fusile.torch_api.patches.mechanism import Hook, applied, setting
+from fusile.torch_api.watching import Watcher
 
 # Before PyTorch 2.13, a function that has a graph break and is already compiled loses one of its recompiles.
 _OWN_LIMIT: dict[str, Any] = (
@@ -25,9 +26,13 @@ _OWN_LIMIT: dict[str, Any] = (
 
 
 def call_in_isolation(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], backend: Callable[..., Any]
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    backend: Callable[..., Any],
+    watcher: Watcher,
 ) -> None:
-    """Compile and call `fn` with `backend`, and then remove all that this added to Dynamo's caches."""
+    """Compile and call `fn` with `backend`, under `watcher`. Then remove all that this added to Dynamo's caches."""
     # `fn` is inlined into a code object of our own. Only a graph break makes Dynamo turn to the user's.
     entry = wrap_inline(fn)
     entry.__dict__.clear()  # copied from `fn`, and torch.compile would follow it to a function compiled earlier
@@ -48,8 +53,11 @@ def call_in_isolation(
         with applied(
             Hook(pgo, "get_code_state", lambda _original: sizes_seen, has_compiled_an_argument),
             setting(config, "recompile_limit", config.accumulated_recompile_limit, has_compiled_an_argument),
+            watcher.hook,
         ) as scope:
-            torch.compile(entry, backend=noting_backend, dynamic=False, **_OWN_LIMIT)(*args, **kwargs)
+            compiled = torch.compile(entry, backend=noting_backend, dynamic=False, **_OWN_LIMIT)
+            with watcher:
+                compiled(*args, **kwargs)
         scope.require_use()
     except BackendCompilerFailed as error:
         if isinstance(error.inner_exception, FusileError):

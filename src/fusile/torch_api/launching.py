@@ -70,7 +70,7 @@ def assert_on_device(condition: torch.Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def keep_gpu_busy(device: torch.device) -> None:
-    """Give the current stream about 0.2 ms of work that touches no memory."""
+def keep_gpu_busy(device: torch.device, milliseconds: float = 0.2) -> None:
+    """Give the current stream work that touches no memory, and takes about this long at 2 GHz."""
     with torch.cuda.device(device):
-        torch.cuda._sleep(400_000)  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(int(2_000_000 * milliseconds))  # type: ignore[no-untyped-call]

@@ -38,11 +38,12 @@ def backend(
     return make_backend(Options.parse(options, mode))(gm, example_inputs)
 
 
-def make_backend(options: Options, observe: Callable[[str, Compiled], None] | None = None) -> Backend:
+def make_backend(options: Options, observe: Callable[[str, Compiled], Compiled | None] | None = None) -> Backend:
     """Return a backend with these options.
 
     `observe` is shown each graph that is compiled, with its kind: "forward", "backward" or "inference". With an
     observer, a backward graph is compiled together with its forward graph, and nothing is taken from the graph cache.
+    If the observer returns a graph, that one runs instead.
     """
 
     def compile_function(

@@ -1,7 +1,7 @@
 """Compiles ATen graphs. The compiler and its results can be pickled, and then work in another process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch.fx import GraphModule
@@ -14,6 +14,7 @@ from fusile.host.program import walk
 from fusile.ir.ops import Call
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion, relink
+from fusile.torch_api.partitioning import is_tangent
 
 
 @dataclass(eq=False)
@@ -21,7 +22,7 @@ class GraphCompiler:
     """Compiles the ATen graphs of one function. `observe` is shown each of them, with its kind."""
 
     options: Options
-    observe: Callable[[str, Compiled], None] | None = None
+    observe: Callable[[str, Compiled], Compiled | None] | None = None
     static: set[str] = field(default_factory=set)  # the values whose addresses seldom change
     # This is called when a graph has run for the first time, since its kernels are then compiled and tuned.
     after_first_run: Callable[[], None] | None = None
@@ -38,7 +39,8 @@ class GraphCompiler:
         lazy = self.observe is None and not options.strict
         compiled = compile_fusion(fusion, hints, options, lazy=lazy, may_take_inputs=kind == "backward")
         if self.observe is not None:
-            self.observe(kind, compiled)
+            tangents = sum(map(is_tangent, graph.graph.nodes))
+            compiled = self.observe(kind, replace(compiled, tangents=tangents)) or compiled
         replays = plan_replays(kind, graph.graph, compiled, self.static) if options.cuda_graphs else None
         return CompiledGraph(self, compiled, replays, stays_on_the_cpu(fusion))
 

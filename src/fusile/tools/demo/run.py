@@ -16,8 +16,9 @@ from fusile.targets.cuda.driver import Gpu
 from fusile.tools.demo.model import LARGE, TINY, Transformer, counting_batch
 from fusile.tools.demo.tables import call_table, kernel_table, training_table
 from fusile.tools.demo.training import gpu_milliseconds, train
-from fusile.tools.explanation.measure import compile_cubins
-from fusile.tools.explanation.record import Recording, record, summarize
+from fusile.tools.explanation.describe import describe
+from fusile.tools.explanation.record import Recording, record
+from fusile.tools.explanation.registers import compile_cubins
 from fusile.version import VERSION
 
 STEPS = 5
@@ -53,7 +54,7 @@ def run_demo() -> None:
         compiled = torch.compile(model, backend="fusile", options=options)
         steps = list(train(model, compiled, batch, STEPS))
 
-    explanation = summarize(recording)
+    explanation = describe(recording)
     for table in (kernel_table(explanation, registers), call_table(explanation), training_table(steps)):
         console.print("", table)
     for step in steps:
@@ -66,12 +67,12 @@ def run_demo() -> None:
         console.print(
             f"Forward and backward: eager {eager:.2f} ms, Fusile {ours:.2f} ms, [bold]{eager / ours:.2f} times as fast."
         )
-    console.print("To see the plans and the CUDA source for your own model: print(fusile.explain(model, x))")
+    console.print("To see where the time goes in your own model: print(fusile.explain(model, x))")
 
 
 def _registers(recording: Recording) -> dict[str, int]:
     """Map the source of each kernel to the number of registers that one thread uses."""
-    runners = (runner for _, graph in recording for runner in graph.runners.values() if not runner.failure)
+    runners = (runner for graph in recording.graphs for runner in graph.compiled.runners.values() if not runner.failure)
     return {text: cubin.result().registers for text, cubin in compile_cubins(runners).items()}
 
 

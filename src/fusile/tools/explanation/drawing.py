@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from fusile.tools.explanation.flow import Edge, Step
 from fusile.tools.explanation.layout import Fold, Row, lay_out
 from fusile.tools.explanation.markup import Markup, tag
-from fusile.tools.explanation.report import Graph, counted
+from fusile.tools.explanation.report import Graph
+from fusile.tools.explanation.summary import counted, short
 
 # All lengths are in pixels. Every letter has the same width, so that a text can be cut to fit its box.
 LETTER = 6.7
@@ -16,10 +17,6 @@ LANE, ALL_LANES, MARGIN = 12, 180, 6
 
 def card_id(number: int, is_call: bool, part: int) -> str:
     return f"{'call' if is_call else 'segment'}-{number}-{part + 1}"
-
-
-def short(op: str) -> str:
-    return op.removeprefix("aten.")
 
 
 def draw(graph: Graph, number: int, steps: Sequence[Step]) -> Markup:

@@ -1,7 +1,6 @@
 """Describes a host program as steps, which are its launches and calls, and the tensors that pass between them.
 
-An explanation must not keep the user's tensors alive. A call may hold one, so no call is kept here, except for matmuls,
-whose arguments are all values of the IR.
+An explanation must not keep the user's tensors alive. A call may hold one, so no call is kept here.
 """
 
 from __future__ import annotations
@@ -13,7 +12,8 @@ from fusile.host.program import ForLoop, LaunchKernel, Node, Program, ShardByStr
 from fusile.ir.dtypes import short_name
 from fusile.ir.expr import Var
 from fusile.ir.ops import Call, Tensor, Value
-from fusile.tools.explanation.workload import LibraryMatmul, Workload
+from fusile.tools.explanation.summary import Times
+from fusile.tools.explanation.workload import Workload
 
 Work = LaunchKernel | Call
 
@@ -46,13 +46,13 @@ class Flow:
 
     steps: tuple[Step, ...]
     program: str
-    tunings: tuple[str, ...] = ()  # For each segment, this says how it compared with the library, if it was timed.
+    tunings: tuple[str, ...]  # For each segment, this says how it compared with the library, if it was timed.
+    times: Times
     workloads: tuple[Workload, ...] = ()  # There is one for each segment.
-    matmuls: tuple[tuple[LibraryMatmul, ...], ...] = ()  # For each library call, these are its distinct matmuls.
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Leave out what is needed only for measuring, since a loaded kernel cannot be pickled."""
-        return Flow, (self.steps, self.program, self.tunings)
+        """Leave out what is needed only for counting registers, since a loaded kernel cannot be pickled."""
+        return Flow, (self.steps, self.program, self.tunings, self.times)
 
     def cuts(self) -> dict[int, dict[tuple[int, str], dict[str, None]]]:
         """Say for each segment what it reads from other segments, and why it was not fused with them.
@@ -85,7 +85,7 @@ def steps_of(program: Program, parts: Mapping[int, int]) -> tuple[Step, ...]:
         """Replace each view by the tensor that owns its memory."""
         return dict.fromkeys(storages.get(v, v) for v in values if not isinstance(v, Var))
 
-    work = list(_work(program.nodes))
+    work = list(work_of(program.nodes))
     last_writer = {v: k for k, (node, _) in enumerate(work) for v in stored(_writes(node))}
     given = set(program.inputs)
     visible = {*given, *stored(values_in(program.outputs))}
@@ -110,10 +110,11 @@ def steps_of(program: Program, parts: Mapping[int, int]) -> tuple[Step, ...]:
     return tuple(steps)
 
 
-def _work(nodes: Iterable[Node], turns: int = 1) -> Iterator[tuple[Work, int]]:
+def work_of(nodes: Iterable[Node], turns: int = 1) -> Iterator[tuple[Work, int]]:
+    """Yield each launch and call, with the number of times that the loops around it run it."""
     for node in nodes:
         if isinstance(node, ForLoop):
-            yield from _work(node.body, turns * node.count)
+            yield from work_of(node.body, turns * node.count)
         elif isinstance(node, Work):
             yield node, turns
 

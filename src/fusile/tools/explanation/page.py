@@ -2,24 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
+from typing import TypeVar
 
-from fusile.tools.explanation.drawing import card_id, draw, short
-from fusile.tools.explanation.flow import Flow, type_of
+from fusile.tools.explanation.drawing import card_id, draw
+from fusile.tools.explanation.flow import Flow
 from fusile.tools.explanation.markup import Content, Markup, tag
-from fusile.tools.explanation.measure import Figures, Timing, measure, measure_library
-from fusile.tools.explanation.report import (
-    NO_GRAPH,
-    Explanation,
-    Graph,
-    Kernel,
-    LibraryCall,
-    Segment,
-    counted,
-    headline,
-)
-from fusile.tools.explanation.workload import LibraryMatmul
+from fusile.tools.explanation.registers import register_use
+from fusile.tools.explanation.report import Explanation, Graph, Kernel, LibraryCall, Segment
+from fusile.tools.explanation.summary import COLUMNS, Cost, Note, Row, Summary, Times, counted, duration, summary_of
+from fusile.tools.explanation.text import MOST_NOTES, MOST_ROWS, headline
 from fusile.version import VERSION
 
 _HEAD = """<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -28,6 +21,7 @@ _LEGEND = {"segment": "segment", "call": "library call", "input": "input", "outp
 _KEYWORDS = r"if|else|for|return|using|const|extern|void|bool|int|float|double|__\w+__"
 _TOKEN = re.compile(rf"(?P<comment>//.*)|(?P<number>\b\d[\w.]*)|(?P<keyword>#\w+|\b(?:{_KEYWORDS})\b)")
 
+_T = TypeVar("_T")
 Fact = tuple[str, Content]  # This is one line of a card: a heading, and what stands beside it.
 
 
@@ -40,8 +34,10 @@ def page(explanation: Explanation, head: str = "") -> str:
         tag("head", Markup(_HEAD + head), tag("title", "What Fusile compiled"), tag("style", Markup(style))),
         tag(
             "body",
-            tag("header", tag("h1", "What Fusile compiled ", tag("small", VERSION)), tag("nav", contents)),
-            [_graph(graph, number) for number, graph in graphs] or tag("p", NO_GRAPH),
+            tag("h1", "What Fusile compiled ", tag("small", VERSION)),
+            tag("header", _summary(summary_of(explanation))),
+            tag("nav", contents),
+            [_graph(graph, number) for number, graph in graphs],
         ),
         lang="en",
     )
@@ -56,58 +52,78 @@ def framed(explanation: Explanation) -> str:
     return str(frame)
 
 
+def _summary(summary: Summary) -> Iterator[Content]:
+    """Write what the printed text opens with. What that leaves out is folded away."""
+    yield tag("p", tag("b", summary.headlines[0]))
+    yield [tag("p", line) for line in summary.headlines[1:]]
+    for title, notes in summary.warnings.items():
+        yield tag("div", tag("h3", title), _folded(notes, MOST_NOTES, _notes), kind="warning")
+    if summary.rows:
+        yield _folded(summary.rows, MOST_ROWS, _ranking)
+    if summary.library:
+        yield tag("div", tag("h3", "Left to PyTorch"), _folded(summary.library, MOST_NOTES, _notes))
+
+
+def _folded(items: Sequence[_T], shown: int, write: Callable[[Sequence[_T]], Markup]) -> Content:
+    first, rest = items[:shown], items[shown:]
+    return write(first), tag("details", tag("summary", f"{len(rest)} more"), write(rest)) if rest else ""
+
+
+def _notes(notes: Sequence[Note]) -> Markup:
+    return tag("dl", ([tag("dt", tag("code", note.subject)), tag("dd", note.remark)] for note in notes))
+
+
+def _ranking(rows: Sequence[Row]) -> Markup:
+    def cells(row: Row) -> Iterator[Content]:
+        yield row.time
+        yield tag("meter", value=f"{row.share:.3f}"), " ", tag("b", f"{row.share:.0%}")
+        yield from (str(row.cost.runs), row.against_limit, row.kind)
+        yield tag("a", row.what, href=f"#{card_id(row.number, row.cost.is_call, row.cost.part)}", title=row.what)
+        yield tag("code", row.cost.line, title=row.cost.line)
+
+    titles = tag("tr", (tag("th", title) for title in COLUMNS))
+    return tag("table", titles, (tag("tr", (tag("td", cell) for cell in cells(row))) for row in rows))
+
+
 def _graph(graph: Graph, number: int) -> Markup:
-    """Write a graph's section. An explanation that was unpickled has a flow, but nothing that could be measured."""
+    """Write a graph's section. An explanation that was unpickled has a flow, but no kernels to count registers of."""
     flow = graph._flow
-    figures: Sequence[Figures | None] = [None] * len(graph.segments)
-    if flow and flow.workloads:
-        figures = measure(flow.workloads)
+    registers = register_use(workload.runner for workload in flow.workloads) if flow else {}
     cuts = flow.cuts() if flow else {}
     cards = []
     for k, segment in enumerate(graph.segments):
-        reasons: list[Fact] = [("Cut", _cut(number, *key, types)) for key, types in cuts.get(k, {}).items()]
+        facts = _segment_facts(segment, k, flow)
+        facts += [("Cut", _cut(number, *key, types)) for key, types in cuts.get(k, {}).items()]
         if flow and flow.tunings[k]:
-            reasons.append(("Choice", flow.tunings[k]))
-        cards.append(_segment(segment, number, k, figures[k], reasons))
+            facts.append(("Choice", flow.tunings[k]))
+        cards.append(_segment(segment, number, k, facts, registers))
     for k, call in enumerate(graph.calls):
-        cards.append(_call(call, number, k, flow.matmuls[k] if flow and flow.matmuls else ()))
+        cards.append(_call(call, number, k, flow.times if flow else None))
     legend = tag("figcaption", (tag("span", text, kind=kind) for kind, text in _LEGEND.items()))
     return tag(
         "section",
         tag("h2", headline(graph, number)),
         tag("figure", legend, tag("div", draw(graph, number, flow.steps))) if flow and flow.steps else "",
-        tag("div", _overview(graph, number, figures), cards, _program(flow, number) if flow else "", kind="cards"),
+        tag("div", cards, _program(flow, number) if flow else "", kind="cards"),
         id=f"graph-{number}",
     )
 
 
-def _overview(graph: Graph, number: int, figures: Sequence[Figures | None]) -> Content:
-    """Write a table with a row for each segment, if the graph has several."""
-    rows = [
-        tag(
-            "tr",
-            tag("td", _link(number, k, f"{number}.{k + 1}")),
-            tag("td", " ".join(map(short, segment.ops))),
-            tag("td", str(segment.count)),
-            tag("td", _bytes(f.read + f.written)),
-            tag("td", _rate(f, f.timing) if isinstance(f.timing, Timing) else "not measured"),
-        )
-        for k, (segment, f) in enumerate(zip(graph.segments, figures, strict=True))
-        if f
-    ]
-    titles = tag("tr", (tag("th", title) for title in ("Segment", "Ops", "Count", "Bytes", "Speed")))
-    return tag("table", titles, rows) if len(rows) > 1 else ""
-
-
-def _segment(segment: Segment, number: int, part: int, figures: Figures | None, reasons: Sequence[Fact]) -> Markup:
+def _segment_facts(segment: Segment, part: int, flow: Flow | None) -> list[Fact]:
+    if flow is None:
+        return [("Reads", _types(segment.inputs)), ("Writes", _types(segment.outputs))]
+    (cost,) = flow.times.of(part, is_call=False)
     facts: list[Fact] = [
-        ("Reads", [tag("b", f"{_bytes(figures.read)} ") if figures else "", _types(segment.inputs)]),
-        ("Writes", [tag("b", f"{_bytes(figures.written)} ") if figures else "", _types(segment.outputs)]),
+        ("Reads", [tag("b", f"{_bytes(cost.read)} "), _types(segment.inputs)]),
+        ("Writes", [tag("b", f"{_bytes(cost.written)} "), _types(segment.outputs)]),
     ]
-    if figures and figures.workspace:
-        size = tag("b", f"{_bytes(figures.workspace)} ")
+    if flow.workloads and (workspace := flow.workloads[part].workspace_bytes()):
+        size = tag("b", f"{_bytes(workspace)} ")
         facts.append(("Workspace", [size, "of partial results, which the finishing kernel reads back"]))
-    facts += [("Speed", _speed(figures)), *reasons]
+    return [*facts, ("Speed", _speed(cost, flow.times))]
+
+
+def _segment(segment: Segment, number: int, part: int, facts: Sequence[Fact], registers: Mapping[str, str]) -> Markup:
     return tag(
         "article",
         tag("h3", f"Segment {number}.{part + 1}", _times(segment.count)),
@@ -115,7 +131,7 @@ def _segment(segment: Segment, number: int, part: int, figures: Figures | None, 
         _lines(segment.lines),
         tag("pre", f"Runs through ATen. {segment.failure}", kind="failure") if segment.failure else "",
         _facts(facts),
-        (_kernel(kernel, figures) for kernel in segment.kernels),
+        (_kernel(kernel, registers) for kernel in segment.kernels),
         id=card_id(number, False, part),
         kind="failed" if segment.failure else "segment",
     )
@@ -129,62 +145,41 @@ def _cut(number: int, source: int, reason: str, types: Iterable[str]) -> Content
     return "from ", _link(number, source), " at ", tag("code", ", ".join(types)), f": {reason}"
 
 
-def _speed(figures: Figures | None) -> Content:
-    if figures is None:
-        return "not measured: this explanation holds no compiled kernels"
-    if isinstance(timing := figures.timing, str):
-        return f"not measured: {timing}"
-    limit = f"{_bytes(figures.device.bytes_per_microsecond * 10**6)}/s on the {figures.device.name}"
-    share = _share(figures.memory_share(timing)), f" of the memory limit, {limit}: {_duration(timing)}"
-    return (_teraflops(timing), ", and ", share) if timing.flops else share
+def _speed(cost: Cost, times: Times) -> Content:
+    """Give the time of one run, and the rate by which it is judged: arithmetic or bandwidth."""
+    if cost.microseconds is None or not cost.runs:
+        return f"not timed: {times.untimed}"
+    each = cost.microseconds / cost.runs
+    if cost.efficiency is None:
+        return tag("b", duration(each))
+    rates = [f"{_bytes(round((cost.read + cost.written) / each * 1e6))}/s"]
+    if cost.flops:
+        rates.append(f"{cost.flops / each / 1e6:.1f} TFLOP/s")
+    share = tag("meter", value=f"{cost.efficiency:.3f}"), " ", tag("b", f"{cost.efficiency:.0%}")
+    return share, f" of the limit of {cost.limit}: ", tag("b", duration(each)), f" at {' and '.join(rates)}"
 
 
-def _rate(figures: Figures, timing: Timing) -> Content:
-    """Give the one figure by which a kernel is judged: arithmetic for a matmul, and bandwidth for any other."""
-    return _teraflops(timing) if timing.flops else _share(figures.memory_share(timing))
-
-
-def _share(share: float) -> Content:
-    return tag("meter", value=f"{share:.3f}"), " ", tag("b", f"{share:.0%}")
-
-
-def _teraflops(timing: Timing) -> Markup:
-    digits = 0 if timing.teraflops >= 100 else 1
-    return tag("b", f"{timing.teraflops:.{digits}f} TFLOP/s")
-
-
-def _duration(timing: Timing) -> str:
-    return f"{timing.microseconds:.1f} µs alone, with a cold cache"
-
-
-def _kernel(kernel: Kernel, figures: Figures | None) -> Markup:
-    usage = "registers unknown"
-    if figures and (cubin := figures.cubins.get(kernel.source)):
-        spills = f", {cubin.spill_bytes} bytes spilled" if cubin.spill_bytes else ""
-        usage = f"{cubin.registers} registers on {figures.device.arch}{spills}"
+def _kernel(kernel: Kernel, registers: Mapping[str, str]) -> Markup:
+    usage = registers.get(kernel.source, "registers unknown")
     source = tag("details", tag("summary", "CUDA"), tag("pre", _highlighted(kernel.source.rstrip())))
     return tag("div", tag("h4", kernel.name, tag("small", usage)), tag("p", kernel.plan), source, kind="kernel")
 
 
-def _call(call: LibraryCall, number: int, part: int, matmuls: Sequence[LibraryMatmul]) -> Markup:
+def _call(call: LibraryCall, number: int, part: int, times: Times | None) -> Markup:
+    facts: list[Fact] = []
+    if times and not times.untimed:
+        for cost in times.of(part, is_call=True):
+            operands = (" for ", tag("code", cost.operands)) if cost.operands else ""
+            facts.append(("Speed", [_speed(cost, times), operands, f" ({cost.runs} times)" if cost.runs > 1 else ""]))
     return tag(
         "article",
         tag("h3", call.op, _times(call.count)),
         tag("p", f"Left to PyTorch: {call.reason}"),
         _lines(call.lines),
-        _facts([("Speed", _library_speed(matmul)) for matmul in matmuls]),
+        _facts(facts),
         id=card_id(number, True, part),
         kind="call",
     )
-
-
-def _library_speed(matmul: LibraryMatmul) -> Content:
-    operands = tag("code", f"{type_of(matmul.op.a)} by {type_of(matmul.op.b)}")
-    if matmul.count > 1:
-        operands = tag("span", operands, f" ({matmul.count} times)")
-    if isinstance(timing := measure_library(matmul), str):
-        return operands, f" not measured: {timing}"
-    return _teraflops(timing), " for ", operands, f": {_duration(timing)}"
 
 
 def _program(flow: Flow, number: int) -> Markup:

@@ -1,24 +1,44 @@
-"""Watches one call being compiled, and sums up its host programs as an explanation."""
+"""Makes the one call that is explained, and notes what is compiled for it, what runs, and how long that takes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from __future__ import annotations
+
+import linecache
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+import torch
+
 from fusile.frontends.nvfuser.api.definition import FusionDefinition
+from fusile.frontends.nvfuser.execute.executor import flattened
 from fusile.frontends.nvfuser.execute.sharded import executor_for
 from fusile.frontends.torch.backend import make_backend
-from fusile.host.program import LaunchKernel, walk
-from fusile.ir.expr import Var
-from fusile.ir.matmul import Matmul
-from fusile.ir.ops import Call, Tensor
 from fusile.options import Options
 from fusile.pipeline import Compiled
-from fusile.runtime.runner import SegmentRunner
-from fusile.tools.explanation.flow import Flow, steps_of, type_of
-from fusile.tools.explanation.report import Explanation, Graph, Kernel, LibraryCall, Segment
-from fusile.tools.explanation.workload import LibraryMatmul, Workload
+from fusile.tools.explanation.rehearsal import Outcome, Rehearsal, backward_arguments
+from fusile.tools.explanation.summary import Note, Uncompiled
 from fusile.torch_api.isolation import call_in_isolation
+from fusile.torch_api.watching import Place, Watcher, unwatched
 
-Recording = list[tuple[str, Compiled]]  # Each graph comes with its kind, such as "forward".
+
+@dataclass
+class Recorded:
+    """One compiled graph of the call."""
+
+    kind: str  # For example, "forward".
+    compiled: Compiled
+    calls: int = 1
+    outcome: Outcome = "it was not run"
+    backward: Recorded | None = None  # For a forward graph, this is the backward graph that was compiled with it.
+
+
+@dataclass(frozen=True)
+class Recording:
+    graphs: Sequence[Recorded]  # They are in the order in which they were compiled.
+    uncompiled: Uncompiled = field(default_factory=Uncompiled)
 
 
 def record(
@@ -27,96 +47,97 @@ def record(
     kwargs: Mapping[str, Any],
     options: Mapping[str, Any] | None,
 ) -> Recording:
-    """Compile `fn` and call it once. Return the graphs that were compiled, in order."""
+    """Compile `fn` and call it once."""
     if isinstance(fn, FusionDefinition):
         if kwargs:
             raise TypeError(f"a FusionDefinition takes its inputs by position, but explain got {', '.join(kwargs)}")
-        executor = executor_for(fn.fusion._complete(), Options.parse(options))
-        executor.run(args)
-        return [("inference", executor.entry(args).prepared.compiled)]
+        return _record_definition(fn, args, Options.parse(options))
     if not callable(fn):
         raise TypeError(
             f"explain expected a function or a module, but got a {type(fn).__name__}; "
             "write explain(fn, x), not explain(fn(x))"
         )
-    recording: Recording = []
-    backend = make_backend(Options.parse(options), lambda kind, compiled: recording.append((kind, compiled)))
-    call_in_isolation(fn, args, kwargs, backend)
-    return recording
+    recorder, watcher = _Recorder(), Watcher()
+    without_replays = replace(Options.parse(options), cuda_graphs=False)  # A replay would go around the recorder.
+    call_in_isolation(fn, args, kwargs, make_backend(without_replays, recorder.observe), watcher)
+    return Recording(recorder.finish(), _uncompiled(watcher))
 
 
-def summarize(recording: Recording) -> Explanation:
-    return Explanation(graphs=tuple(_graph(kind, compiled) for kind, compiled in recording))
+def _record_definition(fd: FusionDefinition, args: Sequence[Any], options: Options) -> Recording:
+    executor = executor_for(fd.fusion._complete(), options)
+    prepared = executor.entry(args).prepared
+    arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in flattened(args)]
+    outcome = Rehearsal(prepared.compiled).time([*arguments, *prepared.positions])
+    executor.run(args)
+    return Recording([Recorded("inference", prepared.compiled, outcome=outcome)])
 
 
-def _graph(kind: str, compiled: Compiled) -> Graph:
-    """Sum up one graph. Launches or calls that are alike, as those of a model's layers are, get one entry."""
-    launches: dict[object, list[LaunchKernel]] = {}
-    calls: dict[object, list[Call]] = {}
-    for node in walk(compiled.program.nodes):
-        if isinstance(node, LaunchKernel):
-            key = compiled.runners[node.segment], _types(node.segment.inputs), _types(node.segment.outputs)
-            launches.setdefault(key, []).append(node)
-        elif isinstance(node, Call):
-            calls.setdefault((node.name, node.reason), []).append(node)
-    firsts = (alike[0].segment for alike in launches.values())
-    workloads = tuple(Workload(segment, compiled.runners[segment], compiled.hints) for segment in firsts)
-    for workload in workloads:
-        _tune_if_never_called(workload)
-    segments = tuple(map(_segment, launches.values(), workloads))
-    graph = Graph(kind=kind, segments=segments, calls=tuple(map(_call, calls.values())))
-    parts = {id(node): k for k, alike in enumerate(launches.values()) for node in alike}
-    parts |= {id(node): k for k, alike in enumerate(calls.values()) for node in alike}
-    flow = Flow(
-        steps=steps_of(compiled.program, parts),
-        program=str(compiled.program),
-        tunings=tuple(workload.segment.tuning for workload in workloads),
-        workloads=workloads,
-        matmuls=tuple(_matmuls(alike, compiled.hints) for alike in calls.values()),
+class _Recorder:
+    """Stands between AOTAutograd and each compiled graph."""
+
+    def __init__(self) -> None:
+        self._graphs: list[Recorded] = []
+        self._is_running = False
+
+    def observe(self, kind: str, compiled: Compiled) -> Compiled:
+        recorded = Recorded(kind, compiled, calls=0)
+        if kind == "backward" and self._graphs and self._graphs[-1].kind == "forward":
+            self._graphs[-1].backward = recorded
+        self._graphs.append(recorded)
+        return replace(compiled, run=partial(self._run, recorded))
+
+    def finish(self) -> list[Recorded]:
+        """Return the graphs. Unless the call ran a backward pass itself, count the one that would follow it."""
+        if not any(graph.calls for graph in self._graphs if graph.kind == "backward"):
+            for graph in self._graphs:
+                if graph.backward:
+                    graph.backward.calls = graph.calls
+        return self._graphs
+
+    def _run(self, graph: Recorded, arguments: list[Any]) -> list[Any]:
+        if self._is_running:  # This graph is the body of another one's call, whose time includes it.
+            return graph.compiled.run(arguments)
+        self._is_running = True
+        try:
+            with unwatched():
+                if not graph.calls:
+                    _rehearse(graph, arguments)
+                graph.calls += 1
+                return graph.compiled.run(arguments)
+        finally:
+            self._is_running = False
+
+
+def _rehearse(graph: Recorded, arguments: list[Any]) -> None:
+    """Time a graph, and its backward graph if it has one."""
+    if (backward := graph.backward) is None:
+        graph.outcome = Rehearsal(graph.compiled).time(arguments)
+        return
+
+    def rehearse_backward(results: list[Any]) -> None:
+        given = backward_arguments(backward.compiled, results)
+        backward.outcome = Rehearsal(backward.compiled).time(given) if given else "its inputs could not be made up"
+
+    graph.outcome = Rehearsal(graph.compiled).time(arguments, then=rehearse_backward)
+    if isinstance(graph.outcome, str):
+        backward.outcome = graph.outcome
+
+
+def _uncompiled(watcher: Watcher) -> Uncompiled:
+    eager = sorted(watcher.eager.items(), key=lambda entry: -entry[1].total())
+    return Uncompiled(
+        breaks=tuple(Note(_line(place), reason) for place, reason in watcher.breaks.items()),
+        eager=tuple(Note(_line(place), _ops(ops)) for place, ops in eager),
+        eager_ops=sum(ops.total() for _, ops in eager),
     )
-    object.__setattr__(graph, "_flow", flow)
-    return graph
 
 
-def _tune_if_never_called(workload: Workload) -> None:
-    """Plans are tuned by a kernel's first call. A backward graph is not run here, so it is tuned on scratch tensors."""
-    if isinstance(workload.runner, SegmentRunner) and workload.runner.untuned and (found := workload.launch()):
-        launch, tensors = found
-        launch(*tensors)
+def _line(place: Place) -> str:
+    path, number = place
+    if not path:
+        return "inside PyTorch"
+    return f"{os.path.basename(path)}:{number}: {linecache.getline(path, number).strip()}"
 
 
-def _segment(alike: Sequence[LaunchKernel], first: Workload) -> Segment:
-    origins = [origin for node in alike for origin in node.segment.origins]
-    pieces = first.segment.pieces  # A tensor that the kernel writes in several pieces is listed once, as a whole.
-    outputs = dict.fromkeys(pieces[t][0] if t in pieces else t for t in first.segment.outputs)
-    return Segment(
-        ops=_distinct(origin.op for origin in origins),
-        lines=_distinct(origin.line for origin in origins),
-        inputs=_types(first.segment.inputs),
-        outputs=_types(outputs),
-        kernels=tuple(Kernel(name=s.name, plan=plan, source=s.text) for plan, s in first.runner.describe()),
-        failure=first.runner.failure,
-        count=len(alike),
-    )
-
-
-def _call(alike: Sequence[Call]) -> LibraryCall:
-    lines = _distinct(call.origin.line for call in alike)
-    return LibraryCall(op=alike[0].name, reason=alike[0].reason, lines=lines, count=len(alike))
-
-
-def _matmuls(alike: Sequence[Call], hints: Mapping[Var, int]) -> tuple[LibraryMatmul, ...]:
-    """Group the matmuls among some calls by the types, shapes and strides of their arguments."""
-    groups: dict[object, list[Matmul]] = {}
-    for call in alike:
-        if isinstance(call, Matmul):
-            groups.setdefault(tuple((t.dtype, t.shape, t.strides) for t in call.inputs), []).append(call)
-    return tuple(LibraryMatmul(ops[0], hints, len(ops)) for ops in groups.values())
-
-
-def _types(tensors: Iterable[Tensor]) -> tuple[str, ...]:
-    return tuple(map(type_of, tensors))
-
-
-def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(filter(None, texts)))
+def _ops(ops: Counter[str]) -> str:
+    return ", ".join(op if count == 1 else f"{op} ({count} times)" for op, count in ops.most_common())

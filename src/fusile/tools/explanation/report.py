@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
-import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
+
+from fusile.tools.explanation import text
+from fusile.tools.explanation.summary import Uncompiled
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from fusile.tools.explanation.flow import Flow
-
-NO_GRAPH = "No graph was compiled: torch.compile found no tensor operation that it could trace."
-_CUDA = "cuda"
-_Paragraph = tuple[int, str, str]  # A paragraph has a depth of indentation, a style of `rich` or _CUDA, and a text.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,17 +62,23 @@ class Graph:
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """The graphs of one call, in the order in which they were compiled. Show it with `print` or `rich.print`."""
+    """The graphs of one call, in the order in which they were compiled. `print` and `rich.print` show its summary."""
 
     graphs: tuple[Graph, ...]
 
+    _uncompiled: ClassVar[Uncompiled] = Uncompiled()  # `explain` sets this, as it does `Graph._flow`.
+
+    def details(self, *, cuda: bool = False) -> str:
+        """Return the summary with nothing left out, and then each segment and call. `cuda` adds the CUDA C++."""
+        return text.details(self, cuda)
+
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained page. On a GPU, this times each segment and library matmul on scratch tensors."""
+        """Write one self-contained page, which opens with the summary."""
         from fusile.tools.explanation.page import page
 
-        text = page(self)
+        html = page(self)
         with open(path, "w", encoding="utf-8") as file:
-            file.write(text)
+            file.write(html)
 
     def _repr_html_(self) -> str:
         from fusile.tools.explanation.page import framed
@@ -82,66 +86,10 @@ class Explanation:
         return framed(self)
 
     def __repr__(self) -> str:
-        return "\n".join(textwrap.indent(text, "  " * depth) for depth, _, text in _paragraphs(self))
+        return "\n".join(line for _, line in text.first_screen(self))
 
     def __rich_console__(self, console: object, options: object) -> Iterator[RenderableType]:
-        from rich.padding import Padding
-        from rich.syntax import Syntax
         from rich.text import Text
 
-        for depth, style, text in _paragraphs(self):
-            if style == _CUDA:
-                yield Padding.indent(Syntax(text, "cuda", theme="ansi_dark", word_wrap=True), 2 * depth)
-            else:
-                yield Padding.indent(Text(text, style), 2 * depth)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def headline(graph: Graph, number: int) -> str:
-    segments = counted(sum(segment.count for segment in graph.segments), "segment")
-    calls = counted(sum(call.count for call in graph.calls), "library call")
-    return f"Graph {number} ({graph.kind}): {segments}, {calls}"
-
-
-def _paragraphs(explanation: Explanation) -> Iterator[_Paragraph]:
-    if not explanation.graphs:
-        yield 0, "", NO_GRAPH
-    shown: dict[str, str] = {}  # For each source, this is the title of the segment under which it was printed.
-    for number, graph in enumerate(explanation.graphs, 1):
-        gap = "\n" if number > 1 else ""
-        yield 0, "bold", gap + headline(graph, number)
-        cuts = graph._flow.cuts() if graph._flow else {}
-        for k, segment in enumerate(graph.segments):
-            reasons = [f"cut from Segment {number}.{source + 1}: {reason}" for source, reason in cuts.get(k, ())]
-            if graph._flow and graph._flow.tunings[k]:
-                reasons.append(graph._flow.tunings[k])
-            yield from _segment(segment, f"Segment {number}.{k + 1}", reasons, shown)
-        if graph.calls:
-            yield 1, "bold yellow", "\nLibrary calls"
-        for call in graph.calls:
-            yield 2, "", f"{call.op}{_times(call.count)}: {call.reason}"
-            yield from ((3, "dim", line) for line in call.lines)
-
-
-def _segment(segment: Segment, title: str, reasons: Iterable[str], shown: dict[str, str]) -> Iterator[_Paragraph]:
-    yield 1, "bold green", f"\n{title}{_times(segment.count)}: {', '.join(segment.ops)}"
-    yield from ((2, "dim", line) for line in segment.lines)
-    yield 2, "", f"reads:  {', '.join(segment.inputs) or 'nothing'}"
-    yield 2, "", f"writes: {', '.join(segment.outputs)}"
-    yield from ((2, "magenta", reason) for reason in reasons)
-    if segment.failure:
-        yield 2, "bold red", f"Runs through ATen. {segment.failure}"
-    for kernel in segment.kernels:
-        yield 2, "cyan", f"{kernel.name}: {kernel.plan}"
-        if kernel.source in shown:
-            yield 3, "dim", f"The source is that of {shown[kernel.source]}."
-        else:
-            shown[kernel.source] = title
-            yield 3, _CUDA, kernel.source.rstrip()
-
-
-def _times(count: int) -> str:
-    return f" ({count} times)" if count > 1 else ""
+        for style, line in text.first_screen(self):
+            yield Text(line, style, no_wrap=True, overflow="ellipsis")

@@ -1,4 +1,4 @@
-"""The work of a segment or a library matmul at the sizes of the explained call: its bytes and its arithmetic."""
+"""The work of a segment at the sizes of the explained call: its bytes and its arithmetic."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from functools import partial
 import torch
 
 from fusile.host.program import Allocate
-from fusile.ir.expr import ONE, ZERO, Expr, Var, ceil_div, product
-from fusile.ir.matmul import SCALE_BLOCK, Dot, Grouping, Matmul
+from fusile.ir.expr import ZERO, Expr, Var, ceil_div, product
+from fusile.ir.matmul import SCALE_BLOCK, Dot, Grouping
 from fusile.ir.ops import IndexMap, Tensor, Write, coordinates
 from fusile.ir.segments import Segment
 from fusile.runtime.by_hand import HandRunner
@@ -20,6 +20,7 @@ from fusile.runtime.runner import SegmentRunner
 from fusile.runtime.scratch import scratch_for_segment
 from fusile.schedulers.analysis import transfers
 from fusile.target import Launch
+from fusile.tools.explanation.arithmetic import Arithmetic, arithmetic_of_kernel, elements
 
 MOST_POSITIONS = 1 << 18  # The masks of loads are evaluated at no more than this many positions.
 
@@ -58,10 +59,12 @@ class Workload:
         for run in self.segment.each_run(self.hints):
             for ops in loads.values():
                 read[run.tensors[ops[0].source]] += _loaded(ops, run.sizes)
-            for t, elements in _matmul_reads(self._dots):
-                read[run.tensors[t]] += int(elements.evaluate(run.sizes))
+            for t, length in _matmul_reads(self._dots):
+                read[run.tensors[t]] += int(length.evaluate(run.sizes))
+            for t in self._read_whole:
+                read[run.tensors[t]] += elements(run.tensors[t].shape, self.hints)
             for t in fusion.output_tensors:
-                count, store = _count(t.shape, run.sizes), fusion.producers[t]
+                count, store = elements(t.shape, run.sizes), fusion.producers[t]
                 written[run.tensors[t]] += count
                 if isinstance(store, Write) and store.combiner:  # An atomic reads the old value too.
                     read[run.tensors[t]] += count
@@ -75,47 +78,36 @@ class Workload:
         symbols = [formal for formal in program.inputs if isinstance(formal, Var)]
         sizes = {symbol: int(size.evaluate(self.hints)) for symbol, size in zip(symbols, arguments, strict=True)}
         workspaces = [node.tensor for node in program.nodes if isinstance(node, Allocate)]
-        return sum(_count(t.shape, sizes) * t.dtype.itemsize for t in workspaces)
+        return sum(elements(t.shape, sizes) * t.dtype.itemsize for t in workspaces)
 
-    def flops(self) -> int:
-        """Return the operations of the segment's GEMMs, two for each multiply-add. The epilogue does not count."""
-        total = 0
-        for run in self.segment.each_run(self.hints):
-            for op in self._dots:
-                total += _flops(op.domain, op.length, op.groups if op.grouping is Grouping.TERMS else ONE, run.sizes)
-        return total
+    def arithmetic(self) -> list[Arithmetic]:
+        """Return the arithmetic of the segment's matmuls. Their epilogues do not count."""
+        runs = self.segment.each_run(self.hints)
+        return [each for run in runs for each in arithmetic_of_kernel(self.segment.fusion.ops, run.sizes)]
 
     @property
     def _dots(self) -> list[Dot]:
         return [op for op in self.segment.fusion.ops if isinstance(op, Dot)]
 
-    def _total_bytes(self, elements: Mapping[Tensor, int]) -> int:
+    @property
+    def _read_whole(self) -> list[Tensor]:
+        """Return the inputs that ops other than loads, stores and matmuls read. All their elements count."""
+        fusion = self.segment.fusion
+        others = [op for op in fusion.ops if not isinstance(op, IndexMap | Write | Dot)]
+        return [t for t in fusion.input_tensors if any(t in op.inputs for op in others)]
+
+    def _total_bytes(self, counts: Mapping[Tensor, int]) -> int:
         """Add up the bytes of so many elements of each tensor. Overlapping accesses never count more than all of it."""
-        return sum(min(count * t.dtype.itemsize, self._bytes(t)) for t, count in elements.items())
+        return sum(min(count * t.dtype.itemsize, self._bytes(t)) for t, count in counts.items())
 
     def _bytes(self, t: Tensor) -> int:
-        distinct = [n for n, stride in zip(t.shape, t.strides, strict=True) if stride.evaluate(self.hints)]
-        return _count(distinct, self.hints) * t.dtype.itemsize
+        return bytes_of(t, self.hints)
 
 
-@dataclass(frozen=True)
-class LibraryMatmul:
-    """A matmul that the library runs `count` times in one graph, with these very shapes and strides."""
-
-    op: Matmul
-    hints: Mapping[Var, int]
-    count: int
-
-    def flops(self) -> int:
-        """Return its operations, two for each multiply-add."""
-        op = self.op
-        out: Tensor = op.kwargs.get("out") or op.out  # In a loop, the library is told which chunk to fill.
-        return _flops(out.shape, op.a.shape[-1], out.shape[0] if op.grouping is Grouping.TERMS else ONE, self.hints)
-
-
-def _flops(shape: Sequence[Expr], terms: Expr, groups: Expr, sizes: Mapping[Var, int]) -> int:
-    """Count the operations of a matmul with a result of `shape`, whose `terms` are shared out among `groups`."""
-    return 2 * _count([*shape, terms], sizes) // max(int(groups.evaluate(sizes)), 1)
+def bytes_of(t: Tensor, sizes: Mapping[Var, int]) -> int:
+    """Return the bytes of a tensor's distinct elements, so that an expanded axis counts once."""
+    distinct = [n for n, stride in zip(t.shape, t.strides, strict=True) if stride.evaluate(sizes)]
+    return elements(distinct, sizes) * t.dtype.itemsize
 
 
 def _matmul_reads(dots: Sequence[Dot]) -> list[tuple[Tensor, Expr]]:
@@ -123,22 +115,18 @@ def _matmul_reads(dots: Sequence[Dot]) -> list[tuple[Tensor, Expr]]:
     found: dict[object, tuple[Tensor, Expr]] = {}
     for op in dots:
         for side, (t, offset, step) in enumerate(zip(op.operands, op.offsets, op.steps, strict=True)):
-            elements = product(op.extents_of(side))
+            count = product(op.extents_of(side))
             if step is not ZERO:
-                elements *= op.length
+                count *= op.length
             if side == 1 and op.grouping is Grouping.ROWS:
-                elements *= op.groups
-            found[t, offset, step, elements] = t, elements
+                count *= op.groups
+            found[t, offset, step, count] = t, count
         for side, (t, offset) in enumerate(zip(op.scales, op.scale_offsets, strict=True)):
             # Where many rows share a scale this counts too many, and the size of the tensor then bounds it.
             found[t, offset] = t, product(op.extents_of(side)) * ceil_div(op.length, SCALE_BLOCK)
         if op.ends:
             found[op.ends, op.ends_offset] = op.ends, op.groups
     return list(found.values())
-
-
-def _count(shape: Sequence[Expr], sizes: Mapping[Var, int]) -> int:
-    return math.prod(int(n.evaluate(sizes)) for n in shape)
 
 
 def _loaded(loads: Sequence[IndexMap], sizes: Mapping[Var, int]) -> int:
@@ -152,7 +140,7 @@ def _loaded(loads: Sequence[IndexMap], sizes: Mapping[Var, int]) -> int:
     tested = [i for i in axes if any(i in op.mask.vars for op in loads)]
     shape = [axes[i] for i in tested]
     if loads[0].lookups or not 0 < math.prod(shape) <= MOST_POSITIONS:
-        return len(loads) * _count(domain, sizes)
+        return len(loads) * elements(domain, sizes)
     numbers = torch.arange(math.prod(shape), device="cpu")
     at: dict[Var, int | torch.Tensor] = {**sizes, **dict.fromkeys(axes, 0)}
     for k, i in enumerate(tested):
@@ -162,4 +150,4 @@ def _loaded(loads: Sequence[IndexMap], sizes: Mapping[Var, int]) -> int:
     for op in loads:
         offsets, is_live = zeros + op.index[0].evaluate(at), zeros + op.mask.evaluate(at) != 0
         reached.update(offsets[is_live].tolist())
-    return len(reached) * _count(domain, sizes) // len(numbers)
+    return len(reached) * elements(domain, sizes) // len(numbers)
