@@ -1,5 +1,8 @@
 """Traces attention as the backend does, and runs the ATen graphs op by op, which tests the frontend alone."""
 
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
 import torch
 from support import ON_GPU, normal
 from torch.nn.attention import flex_attention
@@ -14,15 +17,20 @@ def heads(batch, count, length, size, dtype=torch.bfloat16):
     return normal(batch, length, count, size, dtype=dtype).transpose(1, 2)
 
 
-def allow_flex_on_the_cpu(setattr):
+@contextmanager
+def allow_flex_on_the_cpu():
     """PyTorch refuses flex's gradients and largest scores on the CPU, though its eager form computes them."""
+    lenient = mock.patch.multiple(flex_attention, _validate_device=_accept, _apply_kernel_options=_kernel_options)
+    with nullcontext() if ON_GPU else lenient:
+        yield
 
-    def kernel_options(query, key, value, return_lse, given, return_aux=None):
-        return {"BACKEND": "AUTO", **(given or {})}
 
-    if not ON_GPU:
-        setattr(flex_attention, "_validate_device", lambda *tensors: None)
-        setattr(flex_attention, "_apply_kernel_options", kernel_options)
+def _accept(*tensors):
+    pass
+
+
+def _kernel_options(query, key, value, return_lse, given, return_aux=None):
+    return {"BACKEND": "AUTO", **(given or {})}
 
 
 class Traced:

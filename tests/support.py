@@ -131,6 +131,10 @@ class Compilation:
         return {call.name for call in self._nodes(Call)}
 
     @property
+    def reasons(self):
+        return {call.name: call.reason for call in self._nodes(Call)}
+
+    @property
     def launches(self):
         return len(self._nodes(LaunchKernel))
 

@@ -16,8 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 
 @pytest.fixture(autouse=True)
-def _gradients_on_the_cpu(monkeypatch):
-    allow_flex_on_the_cpu(monkeypatch.setattr)
+def _gradients_on_the_cpu():
+    with allow_flex_on_the_cpu():
+        yield
 
 
 def operands(kv_batch=2, kv_heads=4, dtype=torch.bfloat16):

@@ -129,7 +129,7 @@ def in_math(*x):
 LEFT_ALONE = {
     "the math backend": in_math,
     "a branch": lambda *x: torch.cond(x[0].sum() > 0, lambda *y: sdpa(*y) * 1, lambda *y: sdpa(*y) * 2, x),
-    "vmap": lambda q, k, v, mask: torch.vmap(lambda q: sdpa(q, k[0], v[0], mask))(q),
+    "torch.func": lambda q, k, v, mask: torch.func.grad(lambda q: sdpa(q, k, v, mask).sum())(q),
 }
 
 

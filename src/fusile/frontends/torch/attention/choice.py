@@ -70,6 +70,8 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
     for size in (tracing.example_size(x.shape[-1]) for x in (q, v)):
         if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
             return f"the head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
+    if 1 in (tracing.example_size(x.shape[-2]) for x in (q, k)):
+        return "there is only one query or one key"
     if planned_device(q.device, options).capability < (8, 0):
         return "generated attention needs the tensor cores of sm_80 or later"
     return None

@@ -110,6 +110,9 @@ def _with_keys_adjacent_in_mask(call: _Call) -> _Call:
 
 def _generate(call: _Call, shape: list[int], expected: Tensor) -> Tensor:
     q, k, v = (_with_four_axes(x, shape[:-3]) for x in (call.q, call.k, call.v))
+    if call.q.dim() > 3 or not tracing.known_equal(q.shape[1], k.shape[1]):  # With three axes, this may be a batch.
+        for x in (q, k):
+            int(x.shape[1])  # A kernel is built for one number of heads, and this adds the guard.
     scale = 1 / math.sqrt(int(q.shape[-1])) if call.scale is None else call.scale
     s = scores(q, k) * scale
     if call.mask is not None:

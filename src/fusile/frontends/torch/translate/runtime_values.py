@@ -10,6 +10,7 @@ from torch.fx import Node
 from fusile.aten import support
 from fusile.aten.registry import Unsupported
 from fusile.aten.sizes import Size, Sizes, is_too_large
+from fusile.compose.attention import ATTEND
 from fusile.ir.builder import Builder
 from fusile.ir.expr import LARGEST_SIZE
 from fusile.ir.ops import Measure, Opaque, Shape, Tensor, leaves
@@ -76,6 +77,8 @@ def wanted(node: Node) -> Any:
     traced = node.meta.get("val")
     if not node.users and not isinstance(traced, torch.SymInt):
         return None
+    if node.target is ATTEND:  # The rewrite that makes a kernel of it tells the results apart by their places.
+        return traced
     if not isinstance(traced, list | tuple):
         return UNKNOWN if traced is None or isinstance(traced, dict) else traced
     if any(user.target is not operator.getitem or not isinstance(user.args[1], int) for user in node.users):
