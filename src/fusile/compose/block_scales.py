@@ -61,13 +61,18 @@ def pack_e2m1(b: Builder, x: Tensor) -> Tensor:
     return b.cast(b.reduce(SUM, [placed], [len(x.shape)])[0], torch.uint8)
 
 
+def unpack_nibbles(b: Builder, packed: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
+    """Unpack [..., K / 2] bytes to [..., K] 16-bit floats, by the function for codes of this kind, such as "uint4"."""
+    which = b.iota((const(2),), lambda k: k, torch.int32)
+    return _in_rows(b, b.apply(f"{kind}_in_{C_NAMES[dtype]}", _for_blocks(b, packed), which, dtype=dtype))
+
+
 def _unscaled(b: Builder, packed: Tensor, dtype: torch.dtype) -> Tensor:
     """Unpack [..., K / 2] bytes to [..., K] values, each times the least normal number of the 16-bit `dtype`.
 
     Moving a code's bits into a 16-bit float gives that scaled value, with no arithmetic.
     """
-    which = b.iota((const(2),), lambda k: k, torch.int32)
-    return _in_rows(b, b.apply(f"e2m1_in_{C_NAMES[dtype]}", _for_blocks(b, packed), which, dtype=dtype))
+    return unpack_nibbles(b, packed, "e2m1", dtype)
 
 
 def unpack_e2m1(b: Builder, packed: Tensor) -> Tensor:

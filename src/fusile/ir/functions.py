@@ -75,7 +75,7 @@ class Function:
     wraps: bool = False  # Signed integers may overflow in it.
     packed: bool = False  # A device header has a form of it for two 16-bit values at once.
     asserts: bool = False  # It can fail a device-side assertion, but only where its last operand is true.
-    unpacks_fp4: bool = False  # It decodes one of the two FP4 codes of a byte.
+    unpacks_nibble: bool = False  # It decodes one of the two 4-bit codes of a byte.
 
     # These decide where quick forms are used. See `approximate_unseen_bits` in rewrite/simplify.py.
     quick_cost: int | None = None  # If it has a quick form, this is that form's cost.
@@ -137,7 +137,17 @@ def _unscaled_e2m1(dtype: torch.dtype) -> Function:
         return e2m1.decode(byte >> 4 * which.byte() & 15) * torch.finfo(dtype).tiny
 
     name = f"e2m1_in_{C_NAMES[dtype]}"
-    return Function(name, TypeRule.BITS, name + "({0}, {1})", reference, 3, packed=True, unpacks_fp4=True)
+    return Function(name, TypeRule.BITS, name + "({0}, {1})", reference, 3, packed=True, unpacks_nibble=True)
+
+
+def _offset_uint4(dtype: torch.dtype) -> Function:
+    """Make the function that gives the low or the high half of a byte, plus 128 in bf16 or plus 1024 in fp16."""
+
+    def reference(byte: torch.Tensor, which: torch.Tensor) -> torch.Tensor:
+        return (byte >> 4 * which.byte() & 15).float() + 1 / torch.finfo(dtype).eps
+
+    name = f"uint4_in_{C_NAMES[dtype]}"
+    return Function(name, TypeRule.BITS, name + "({0}, {1})", reference, 2, packed=True, unpacks_nibble=True)
 
 
 def _float(name: str, cuda: str, reference: Callable[..., torch.Tensor], cost: int = 1, **fields: Any) -> Function:
@@ -201,6 +211,7 @@ _TABLE = [
     _check("checked_offset", "the offsets of the groups do not ascend, are not aligned, or leave their rows"),
     Function("round_e2m1", TypeRule.BITS, "round_e2m1({0})", e2m1.encode, 8),  # It turns fp32 into a uint8 code.
     *map(_unscaled_e2m1, HALVES),
+    *map(_offset_uint4, HALVES),
     # It gives word number {2} of the four random words for the key {0} and the counter {1}.
     Function("philox", TypeRule.INTEGER, "philox({0}, {1}, {2})", philox, 12),
     # Arithmetic

@@ -66,8 +66,12 @@ def _mxfp4(dtype: torch.dtype, packed: Tensor, exponents: Tensor) -> Tensor:
 
 def _unsigned(bits: int, dtype: torch.dtype, packed: Tensor, scales: Tensor, zeros: Tensor | None = None) -> Tensor:
     """A weight is (code - zero point) * scale. Without zero points, the middle of the codes' range stands for zero."""
-    codes = _in_blocks(unpack(packed, bits), scales).to(dtype)
-    return _scaled(dtype, codes - (2 ** (bits - 1) if zeros is None else zeros.to(dtype)[..., None]), scales)
+    if bits == 4 and dtype.itemsize == 2:
+        codes, offset = ops.unpack_uint4(packed, dtype), ops.uint4_offset(dtype)
+    else:
+        codes, offset = unpack(packed, bits).to(dtype), 0
+    zero = offset + (2 ** (bits - 1) if zeros is None else zeros.to(dtype)[..., None])
+    return _scaled(dtype, _in_blocks(codes, scales) - zero, scales)
 
 
 def _signed(dtype: torch.dtype, values: Tensor, scales: Tensor) -> Tensor:

@@ -65,12 +65,12 @@ def _empty_nvfp4(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(*rows, blocks * (NVFP4_BLOCK // 2), dtype=torch.uint8), x.new_empty(*rows, blocks, dtype=E4M3)
 
 
-def _decoded(packed: Tensor) -> Tensor:
-    return e2m1.decode(torch.stack((packed & 15, packed >> 4), -1).flatten(-2))
+def _nibbles(packed: Tensor) -> Tensor:
+    return torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
 
 
 def _scaled(packed: Tensor, steps: Tensor) -> Tensor:
-    return (_blocks(_decoded(packed), NVFP4_BLOCK) * steps[..., None]).flatten(-2)
+    return (_blocks(e2m1.decode(_nibbles(packed)), NVFP4_BLOCK) * steps[..., None]).flatten(-2)
 
 
 @custom_op("fusile::unpack_e2m1", mutates_args=())
@@ -80,14 +80,32 @@ def unpack_e2m1(packed: Tensor) -> Tensor:
     for values, codes in zip(
         torch.split(result.view(-1), _PIECE), torch.split(packed.flatten(), _PIECE // 2), strict=True
     ):
-        values.copy_(_decoded(codes))
+        values.copy_(e2m1.decode(_nibbles(codes)))
     return result
 
 
 @unpack_e2m1.register_fake
-def _empty_values(packed: Tensor) -> Tensor:
+def _empty_values(packed: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     checks.typed("the packed values", packed, (torch.uint8,), packed)
-    return packed.new_empty(*packed.shape[:-1], 2 * packed.shape[-1], dtype=torch.bfloat16)
+    return packed.new_empty(*packed.shape[:-1], 2 * packed.shape[-1], dtype=dtype)
+
+
+def uint4_offset(dtype: torch.dtype) -> int:
+    """Return the power of two whose last place is 1, which is 128 in bf16 and 1024 in fp16."""
+    return int(1 / torch.finfo(dtype).eps)
+
+
+@custom_op("fusile::unpack_uint4", mutates_args=())
+def unpack_uint4(packed: Tensor, dtype: torch.dtype) -> Tensor:
+    """Unpack bytes [..., K / 2] to 16-bit floats [..., K], each of which is its code plus `uint4_offset`.
+
+    A kernel gets those by moving bits alone. The offset then goes away for free, with the code's zero point.
+    """
+    result: Tensor = _empty_values(packed, dtype)
+    return result.copy_(_nibbles(packed)).add_(uint4_offset(dtype))
+
+
+unpack_uint4.register_fake(_empty_values)
 
 
 @custom_op("fusile::dequantize_nvfp4", mutates_args=())

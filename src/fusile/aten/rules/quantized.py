@@ -29,6 +29,11 @@ def _unpack(s: Site, packed: Tensor) -> Tensor:
     return block_scales.unpack_e2m1(s.b, packed)
 
 
+@rule("fusile.unpack_uint4.default")
+def _unpack_uint4(s: Site, packed: Tensor, dtype: torch.dtype) -> Tensor:
+    return block_scales.unpack_nibbles(s.b, packed, "uint4", dtype)
+
+
 @rule("fusile.quantize_mxfp8.default")
 def _quantize_mxfp8(s: Site, x: Tensor) -> Iterator[Tensor]:
     yield from block_scales.quantize_mxfp8(s.b, x)

@@ -15,3 +15,4 @@
 #include "atomics.cuh"
 #include "e2m1.cuh"
 #include "mma.cuh"
+#include "uint4.cuh"

@@ -137,7 +137,9 @@ class _Consumer:
         for result in layout.results:
             result.epilogue.staging.finish()
 
-    def _take_tile(self, item: Item, held: Expr, rows: dict[Tensor, Held], use: Expr, is_last: Expr, adds: Expr) -> None:
+    def _take_tile(
+        self, item: Item, held: Expr, rows: dict[Tensor, Held], use: Expr, is_last: Expr, adds: Expr
+    ) -> None:
         """The mixing that this starts `adds` to the sums, or else overwrites them."""
         t, layout, problem, overlaps = self.t, self.layout, self.problem, self.tiling.overlaps
         scores = [t.registers(dot.out.name, torch.float32, self.size) for dot in problem.dots]

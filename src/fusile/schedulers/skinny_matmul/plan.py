@@ -74,7 +74,7 @@ class SkinnyMatmulPlan(SchedulePlan):
         An iteration issues all its loads, and then multiplies tile by tile.
         """
         s, reference = start(fusion, [t.op.out for t in transfers(fusion) if t.is_plain_load])
-        unpacks = any(isinstance(op, Elementwise) and op.function.unpacks_fp4 for op in fusion.ops)
+        unpacks = any(isinstance(op, Elementwise) and op.function.unpacks_nibble for op in fusion.ops)
         sums = [s[op.out] for op in reductions(s.fusion)]
         loops = self._cut(reference, unpacks)
         twins = s.propagate(reference)
@@ -158,7 +158,7 @@ class SkinnyMatmulPlan(SchedulePlan):
 
 
 def _interleaved(reference: Stage, run: list[IterDomain]) -> tuple[list[IterDomain], list[IterDomain]]:
-    """Return the loops of a run of FP4 codes in the order of memory, and in the order that decodes fastest.
+    """Return the loops of a run of 4-bit codes in the order of memory, and in the order that decodes fastest.
 
     One shift and mask turns two codes that lie half a word apart into a pair of 16-bit values. A sum does not depend on
     the order of its terms, so both operands are multiplied in that interleaved order.
