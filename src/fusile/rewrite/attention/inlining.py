@@ -56,6 +56,7 @@ class Program:
         self.views: dict[Tensor, tuple[Tensor, Expr]] = {}  # This gives each view's storage, and its offset there.
         self.sources: dict[Tensor, frozenset[Op]] = {}  # These tensors are elementwise in these calls of `scores`.
         self._writes: dict[Tensor | None, list[int]] = {None: []}  # A call that mutates might write to anything.
+        peaks: dict[Tensor, frozenset[Tensor]] = {}  # These tell apart the softmaxes that a tensor is made from.
         for place, op in enumerate(fusion.ops):
             if isinstance(op, IndexMap) and op.alias:
                 base, start = self.in_memory(op.source)
@@ -68,8 +69,12 @@ class Program:
             elif (
                 isinstance(op, Elementwise) or step_of(op) == "weights" or (isinstance(op, IndexMap) and op.only_moves)
             ):
-                if found := [self.sources[t] for t in op.inputs if t in self.sources]:
-                    self.sources[op.out] = frozenset().union(*found)
+                found = [self.sources[t] for t in op.inputs if t in self.sources]
+                own = [op.args[1]] if isinstance(op, Call) else []
+                made_from = frozenset(own).union(*(peaks.get(t, ()) for t in op.inputs))
+                # Layers that share a bias add up its gradients. Each layer's kernel stores its own term of that sum.
+                if found and len(made_from) <= 1:
+                    self.sources[op.out], peaks[op.out] = frozenset().union(*found), made_from
 
     def in_memory(self, t: Tensor) -> tuple[Tensor, Expr]:
         return self.views.get(t, (t, ZERO))

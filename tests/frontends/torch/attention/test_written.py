@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from aten_graphs import AtenGraphs
-from support import DEVICE, check_against_eager, normal
+from support import DEVICE, Compilation, check_against_eager, normal
 from torch.utils.checkpoint import checkpoint
 
 from fusile.aten.aliases import view_base
@@ -147,7 +147,16 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+def cases(table, *quick):
+    return [name if name in quick else slow(name) for name in table]
+
+
+@pytest.mark.parametrize(
+    "name",
+    cases(
+        SPELLINGS, "soft cap", "sinks", "windows", "by hand", "heads last", "grouped einsum", "baddbmm", "transposed"
+    ),
+)
 def test_spelling_is_recognized(name):
     fn, make = SPELLINGS[name]
     compiled = AtenGraphs(fn, attention="generated")
@@ -157,14 +166,22 @@ def test_spelling_is_recognized(name):
     assert len([t for t in compiled.saved if {M, N} <= set(t.shape)]) <= (name in given)
 
 
-@pytest.mark.parametrize(
-    "name", ["sinks", *map(slow, ["soft cap", "einsum", "by hand", "one tensor", "grouped einsum"])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sinks", "soft cap", "einsum", "by hand", "one tensor", "grouped einsum"])
 def test_dynamic_shapes(name):
     fn, make = SPELLINGS[name]
     compiled = AtenGraphs(fn, dynamic=True, attention="generated")
     check_against_eager(compiled, fn, *make())
     assert compiled.nodes(ATTEND) and not compiled.nodes(*MATMULS)
+
+
+@pytest.mark.parametrize("name", cases(SPELLINGS, "inference", "two layers"))
+def test_spelling_runs_in_generated_kernels(name, monkeypatch):
+    monkeypatch.setenv("FUSILE_ATTENTION", "generated")
+    fn, make = SPELLINGS[name]
+    compiled = Compilation(fn)
+    check_against_eager(compiled, fn, *make())
+    assert not compiled.calls
 
 
 def test_one_dynamic_graph_serves_other_lengths():
@@ -298,7 +315,20 @@ NEAR_MISSES = {
 }
 
 
-@pytest.mark.parametrize("name", NEAR_MISSES)
+@pytest.mark.parametrize(
+    "name",
+    cases(
+        NEAR_MISSES,
+        "softmax over the queries",
+        "transposed weights",
+        "weights of other heads",
+        "filled afterwards",
+        "a doubled gradient",
+        "a detached total",
+        "the totals of other rows",
+        "returned weights",
+    ),
+)
 def test_near_miss_is_left_alone(name):
     fn = NEAR_MISSES[name]
     compiled = AtenGraphs(fn, attention="generated")
@@ -315,17 +345,24 @@ def test_a_changed_gradient_of_the_scores_is_kept():
     assert not compiled.nodes(*MATMULS)
 
 
-@pytest.mark.parametrize("repeat", [repeat_kv, lambda x, times: x.repeat_interleave(times, 1)])
-def test_nothing_is_copied_between_the_projections_and_attention(repeat):
+def masked_sdpa(q, k, v):
+    at = torch.arange(M, device=q.device)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=(at[:, None] - at).abs() < 5)
+
+
+@pytest.mark.parametrize(
+    ("attention", "repeat"), [(plain, repeat_kv), (masked_sdpa, lambda x, n: x.repeat_interleave(n, 1))]
+)
+def test_nothing_is_copied_between_the_projections_and_attention(attention, repeat):
     def fn(x, weight):
         q, k, v = (part.unflatten(2, (-1, D)).transpose(1, 2) for part in x.split([H * D, 2 * D, 2 * D], 2))
-        return plain(q, repeat(k, 2), repeat(v, 2)).transpose(1, 2).flatten(2) @ weight
+        return attention(q, repeat(k, 2), repeat(v, 2)).transpose(1, 2).flatten(2) @ weight
 
     compiled = AtenGraphs(fn, attention="generated")
     check_against_eager(compiled, fn, leaf(B, M, 8 * D), leaf(H * D, 8))
     operands = [x for node in compiled.nodes(SCORES, ATTEND, MIX) for x in node.args[:2]]
     assert not [x for x in operands if view_base(x).target is aten.clone.default]
-    assert [node.args[-1] for node in compiled.nodes(ATTEND, MIX)] == [[0, 2, 1, 3]] * 4
+    assert [list(node.args[-1]) for node in compiled.nodes(ATTEND, MIX)] == [[0, 2, 1, 3]] * 4
     assert sorted(node.args[2] or 0 for node in compiled.nodes(MIX)) == [0, 2, 2]
 
 

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from fusile.aten.graphs import is_reshape, same_sizes, traced
 from fusile.torch_api.size_nodes import divided
-from fusile.torch_api.tracing import known_equal
+from fusile.torch_api.tracing import example_size, known_equal
 
 aten = torch.ops.aten
 
@@ -128,6 +128,8 @@ class Positions:
 
 def moves_elements(node: Node) -> bool:
     """Return whether the node is a view or a copy that has all the elements of its first argument, and no others."""
+    if node.target is aten.slice_backward.default:  # With dynamic sizes, `x[:]` is traced as a slice.
+        return same_sizes(traced(node).shape, traced(node.args[0]).shape)
     is_listed = node.target in PERMUTES or node.target in _SAME_ORDER or node.target is aten.expand.default
     return is_listed or is_reshape(node)
 
@@ -142,7 +144,8 @@ def product(sizes: Iterable[int]) -> int:
 def exact_quotient(dividend: int, divisor: int) -> int | None:
     if known_equal(dividend, divisor):
         return 1
-    if known_equal(divisor, 0):
+    examples = example_size(dividend), example_size(divisor)
+    if None in examples or not examples[1] or examples[0] % examples[1]:  # This spares most symbolic arithmetic.
         return None
     quotient = divided(dividend, divisor)
     return quotient if known_equal(quotient * divisor, dividend) else None
