@@ -80,6 +80,11 @@ def by_hand_with_a_reciprocal(q, k, v):
     return (e * e.sum(-1)[..., None].reciprocal()).to(v.dtype) @ v
 
 
+def upcast(q, k, v):
+    s = widened(q) @ widened(repeat_kv(k, 2)).mT
+    return s.softmax(-1).to(v.dtype) @ repeat_kv(v, 2)
+
+
 def einsum(q, k, v):
     return torch.einsum("bhmn,bhnd->bmhd", torch.einsum("bhmd,bhnd->bhmn", q, k).softmax(-1), v)
 
@@ -126,6 +131,7 @@ SPELLINGS = {
     "windows": (windows, lambda: [*heads(batch=6), leaf(2, M, N).detach()]),
     "by hand": (by_hand, heads),
     "by hand with a reciprocal": (by_hand_with_a_reciprocal, heads),
+    "queries and keys cast to fp32": (upcast, lambda: heads(2)),
     "einsum": (einsum, heads),
     "heads last": (heads_last, heads),
     "grouped einsum": (grouped_einsum, lambda: heads(2)),
@@ -311,6 +317,7 @@ NEAR_MISSES = {
     "the wrong column dropped": drops_the_first_column,
     "the maxima of other rows": subtracts_column_maxima,
     "two values": mixes_twice,
+    "values cast to fp32": lambda q, k, v: plain(*map(widened, (q, k, v))).to(q.dtype),
     "an odd head size": lambda q, k, v: plain(q[..., :12], k[..., :12], v),
 }
 

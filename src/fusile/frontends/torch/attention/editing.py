@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from fusile.aten.graphs import same_sizes, traced
-from fusile.frontends.torch.attention.positions import Positions
+from fusile.frontends.torch.attention.positions import PERMUTES, Positions, order_of
 from fusile.torch_api import partitioning, tracing
 from fusile.torch_api.size_nodes import SizeNodes
 
@@ -55,6 +55,13 @@ class Editor:
         positions = Positions.in_memory(traced(x)).reshaped(shape)
         source = x if positions is not None and positions.is_strided else self.copy(x)
         return self.call(aten.view.default, source, list(shape))
+
+    def move_like(self, x: Node, model: Node) -> Node:
+        """Do to `x` what `model`, a node that `moves_elements`, does to its own operand."""
+        if model.target in PERMUTES:
+            return self.permute(x, order_of(model))
+        move = self.expand if model.target is aten.expand.default else self.reshape
+        return move(x, traced(model).shape)
 
     def arrange(self, source: Node, positions: Positions, shape: Sequence[int]) -> Node:
         """Return the tensor of this shape whose elements have these positions in the row-major order of `source`."""

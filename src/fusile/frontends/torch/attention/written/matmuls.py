@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from fusile.aten.graphs import traced
-from fusile.frontends.torch.attention.nodes import is_elementwise, is_tensor
+from fusile.frontends.torch.attention.nodes import is_cast, is_elementwise, is_tensor
 from fusile.frontends.torch.attention.positions import PERMUTES, Positions, moves_elements, order_of
 from fusile.torch_api import tracing
 
@@ -32,7 +32,17 @@ class Matrix:
 
     @property
     def example(self) -> torch.Tensor:
-        return traced(self.node).mT if self.is_transposed else traced(self.node)
+        """A traced tensor with the shape of the matrix, and with the narrowest type that holds its values."""
+        example = traced(self.node).to(traced((self.widening() or [self.node])[0]).dtype)
+        return example.mT if self.is_transposed else example
+
+    def widening(self) -> list[Node]:
+        """If the matrix was cast from 16 bits, as in `k.float().mT`, return that source and the nodes from there on."""
+        chain: list[Any] = [self.node]
+        while moves_elements(chain[0]) and len(chain) < _MOST_ANCESTORS:
+            chain.insert(0, chain[0].args[0])
+        is_widened = is_cast(chain[0]) and traced(chain[0].args[0]).itemsize < traced(chain[0]).itemsize
+        return [chain[0].args[0], *chain] if is_widened else []
 
     def is_same_as(self, other: "Matrix") -> bool:
         return self._origin() == other._origin()

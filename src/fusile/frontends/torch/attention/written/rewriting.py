@@ -62,7 +62,11 @@ def _find(exponentials: Node, sizes: SizeNodes, options: Options) -> Attention |
 def _is_worth_a_look(pairing: Pairing, sizes: SizeNodes) -> bool:
     """Rule out most matmuls that lead to an `exp`, before their users are followed."""
     shape = (*pairing.shape, pairing.keys.shape[2])
-    if traced(pairing.node).dtype not in (torch.bfloat16, torch.float16) or not all(map(sizes.can_write, shape)):
+    widenings = [matrix.widening() for matrix in (pairing.queries, pairing.keys)]
+    if traced(pairing.node).itemsize != 2 and not all(widenings):
+        return False
+    shapes = [shape, *(traced(node).shape for chain in widenings for node in chain)]
+    if not all(sizes.can_write(size) for shape in shapes for size in shape):
         return False
     batch, queries, keys, head_size = map(tracing.example_size, shape)
     is_router = batch == 1 and queries > _MOST_QUERIES_PER_KEY * keys
@@ -70,7 +74,10 @@ def _is_worth_a_look(pairing: Pairing, sizes: SizeNodes) -> bool:
 
 
 def _is_generated(attention: Attention, sizes: SizeNodes, options: Options) -> bool:
+    # Values that were cast to fp32 ask for weights in fp32, so only the queries and the keys may have been widened.
     values = [mixing.values.example for mixing in (attention.output, *attention.other_mixings)]
+    if traced(attention.output.node).itemsize != 2:
+        return False
     tensors = [*values, *(traced(node) for node in attention.places if is_tensor(node))]
     q, k = attention.pairing.queries.example, attention.pairing.keys.example
     if not all(t.device == q.device and all(map(sizes.can_write, t.shape)) for t in tensors):
@@ -226,12 +233,17 @@ class _Rewriter:
         shape = list(traced(mixing.node).shape)
         if mixing.is_transposed:
             result = editor.transpose(editor.reshape(result, [*shape[:-2], shape[-1], shape[-2]]))
-        editor.replace(mixing.node, editor.reshape(result, shape))
+        editor.replace(mixing.node, editor.cast(editor.reshape(result, shape), traced(mixing.node).dtype))
 
     def _matrix(self, editor: Editor, matrix: Matrix, for_keys: bool) -> Node:
         """Return a matmul's operand as [B, G, N, D] if it has a row for each key, and else as [B, H, M, D]."""
         batch, heads, queries, keys = self._shape
-        rows = editor.transpose(matrix.node) if matrix.is_transposed else matrix.node
+        node = matrix.node
+        if chain := matrix.widening():
+            node, _, *views = chain
+            for view in views:
+                node = editor.move_like(node, view)
+        rows = editor.transpose(node) if matrix.is_transposed else node
         return editor.reshape(rows, [batch, *((self._groups, keys) if for_keys else (heads, queries)), matrix.shape[2]])
 
     def _as_pairs(self, editor: Editor, node: Any) -> Node:
