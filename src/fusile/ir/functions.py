@@ -50,6 +50,7 @@ class Accuracy(enum.Enum):
     EXACT = enum.auto()  # Both are correctly rounded.
     LIBRARY = enum.auto()  # It is as accurate as a math library's usual functions.
     QUICK = enum.auto()  # It uses the GPU's approximate instructions.
+    ROUGH = enum.auto()  # It has about the precision of fp16.
     SERIES = enum.auto()  # It is a special function, for which implementations differ more.
 
 
@@ -225,6 +226,8 @@ _TABLE = [
     _float("shrink", "MaxSum::shrink({0})", lambda x: (-x.abs()).exp().nan_to_num(1), 3, accuracy=Accuracy.QUICK),
     # It is one instruction, which flushes subnormal results to zero.
     _float("quick_exp2", "exp2_flushed({0})", torch.exp2, 2, accuracy=Accuracy.QUICK),
+    # It is one instruction, with a relative error of up to 2^-11. It stands for a tanh that eager rounds to 16 bits.
+    _float("rough_tanh", "tanh_approx({0})", torch.tanh, 2, accuracy=Accuracy.ROUGH),
     _float("fma", "fma{f}({0}, {1}, {2})", lambda a, b, c: torch.addcmul(c, a, b), well_conditioned=True),
     _division("floor_div", "floor_div", torch.floor_divide, 30),
     _division("trunc_div", "trunc_div", partial(torch.div, rounding_mode="trunc"), 20),

@@ -11,6 +11,10 @@ template <int Rows> FUSILE_DEVICE constexpr int in_panels(int column) {
   return column / 64 * Rows * LINE_BYTES + column % 64 * 2;
 }
 
+// Returns `address`, in a way that seems to depend on the count of iterations. The compiler would otherwise compute a
+// descriptor for each step of a product before the loop, and spill them.
+FUSILE_DEVICE int in_this_iteration(int address, int count) { return address + (count >> 30); }
+
 // A warp multiplies its 16 of the 64 rows at `a` by the N rows of `b`, with mma.sync. Heads have `Width` elements.
 template <class T, int N, int Width, int ARows> FUSILE_DEVICE void score_tiles(float* sums, unsigned a, unsigned b) {
   const int first_row = threadIdx.x / 32 % 4 * 16, low = lane_number() / 8 % 2 * 8, high = lane_number() / 16 * 8;

@@ -86,6 +86,13 @@ FUSILE_DEVICE float exp2_flushed(float x) {
   return result;
 }
 
+// Returns tanh(x) with a relative error of up to 2^-11.
+FUSILE_DEVICE float tanh_approx(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // Returns 1 / x within one unit in the last place, and flushes subnormal operands and results to zero.
 FUSILE_DEVICE float reciprocal_flushed(float x) {
   float result;

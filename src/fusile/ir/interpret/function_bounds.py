@@ -10,7 +10,7 @@ from fusile.ir.interpret.interval import Bounds, any_of, hull
 from fusile.ir.ops import Elementwise, Tensor
 
 # A function and its reference may be this far apart, in units of their type's epsilon.
-ULPS = {Accuracy.LIBRARY: 32, Accuracy.QUICK: 256, Accuracy.SERIES: 2048}
+ULPS = {Accuracy.LIBRARY: 32, Accuracy.QUICK: 256, Accuracy.SERIES: 2048, Accuracy.ROUGH: 8192}
 
 
 def apply(

@@ -140,7 +140,8 @@ class Terms:
 
     def apply(self, name: str, *operands: Term, dtype: torch.dtype = F32) -> Term:
         if any(x.products for x in operands):
-            dtype = F32 if dtype in HALVES else dtype
+            if dtype in HALVES:
+                name, dtype = "rough_tanh" if name == "tanh" else name, F32
             found = self._of_scores(name, operands, dtype)
         else:
             found = self._of_others(name, operands, dtype)

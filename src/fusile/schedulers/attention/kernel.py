@@ -21,14 +21,14 @@ from fusile.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index, less, maximum
 from fusile.ir.functions import COPY, WHERE
 from fusile.ir.ops import Tensor, coordinates
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Access, Apply, Assign, Buffer, Index, Scalar, loop
+from fusile.kernel_ir.nodes import Access, Apply, Assign, Buffer, Index, Intrinsic, Scalar, loop
 from fusile.lower.pairs import in_pairs
 from fusile.schedule.stage import UNROLL
 from fusile.schedulers.attention.function import TileFunction
 from fusile.schedulers.attention.layout import Layout, Tiling, first_row
 from fusile.schedulers.attention.problem import Problem, Use, padded_width
 from fusile.schedulers.attention.walk import Item, Visit
-from fusile.tile.builder import WARPGROUP
+from fusile.tile.builder import SHARED_ADDRESSES, WARPGROUP
 from fusile.tile.epilogue import BAND_ROWS
 from fusile.tile.fragments import QUAD, Chunk, Fragment
 from fusile.tile.operands import LINE_BYTES, Loader, Operand
@@ -93,7 +93,7 @@ class _Consumer:
             self.peak, self.total, self.shrink, self.inverse = (
                 t.registers(name, torch.float32, 2, 0) for name in names
             )
-        self.takes_turns = self.tiling.takes_turns and t.consumers > 1
+        self.takes_turns = t.consumers > 1
 
     def run(self) -> None:
         t, layout = self.t, self.layout
@@ -130,10 +130,11 @@ class _Consumer:
                 self._scale_sums(by_inverse=TRUE)
                 self._store(item.batch, item.row)
         if self.tiling.overlaps:
-            self._start_mixing(emptied.read("uses") - 1, adds.read("adds", 2))
-            self._wait_for(self.sums, pending=0)
-            self._scale_sums(by_inverse=TRUE)
-            store_earlier_item()
+            with t.when(less(0, uses := emptied.read("uses"))):
+                self._start_mixing(uses - 1, adds.read("adds", 2))
+                self._wait_for(self.sums, pending=0)
+                self._scale_sums(by_inverse=TRUE)
+                store_earlier_item()
         for result in layout.results:
             result.epilogue.staging.finish()
 
@@ -144,6 +145,7 @@ class _Consumer:
         t, layout, problem, overlaps = self.t, self.layout, self.problem, self.tiling.overlaps
         scores = [t.registers(dot.out.name, torch.float32, self.size) for dot in problem.dots]
         tiles = self._tiles(Use.SCORES, use)
+        held = t.let("held", Intrinsic("in_this_iteration", (held, use)), SHARED_ADDRESSES)
         with self._turn():
             self._start_scores(scores, held, tiles)
             if overlaps:  # A block's first iteration mixes its own tile by weights of zero, and drops the result.
@@ -231,7 +233,10 @@ class _Consumer:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """Consumer number k waits on the named barrier k, at which the one before it arrives."""
+        """The consumers start their products in turn, so that one's function hides behind the other's products.
+
+        Consumer number k waits on the named barrier k, at which the one before it arrives.
+        """
         if self.takes_turns:
             self.t.call("named_barrier_sync", self.t.warpgroup, 2 * WARPGROUP)
         yield

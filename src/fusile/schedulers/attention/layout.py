@@ -26,19 +26,15 @@ REGISTERS_PER_SM = 65536
 @dataclass(frozen=True)
 class Tiling:
     consumers: int  # Each of these warpgroups holds 64 rows.
-    columns: int
+    columns: int  # It divides a cell of the mask, or is a multiple of one.
     blocks: int  # The grid has at most this many.
-    overlaps: bool = (
-        True  # A tile's scores start together with the last tile's mixing, which then hides their function.
-    )
-    takes_turns: bool = (
-        True  # The consumers start their products in turn, so that one's function hides behind another's.
-    )
+    # A tile's scores start together with the mixing of the tile before, which then hides the scores' function.
+    overlaps: bool = True
     stages: int = 2  # This many tiles of columns are in flight,
     held_stages: int = 2  # and this many tiles of rows.
     store_columns: int = 64  # Results go out in chunks of at most this width,
     store_slots: int = 2  # with this many in flight.
-    section: int = 16  # See `Walk`.
+    section: int = 0  # See `Walk`.
     blocks_per_sm: int = 1
     producer_registers: int = 40
     is_hopper: bool = True  # Otherwise it uses cp.async and mma.sync.

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from fusile.ir.attention import ByTile
+from fusile.ir.attention import GROUP, ByTile
 from fusile.ir.device import Device
-from fusile.ir.expr import TRUE, Expr, ceil_div
+from fusile.ir.expr import Expr, ceil_div, conjuncts
 from fusile.ir.ops import Elementwise, IndexMap
 from fusile.schedulers.attention.notes import STAGES, NoteLayout
 from fusile.schedulers.attention.plan import AttentionPlan
@@ -19,15 +19,17 @@ from fusile.schedulers.attention.walk import Walk
 from fusile.tile.fragments import BAND
 from fusile.tile.operands import LINE_BYTES
 
-COLUMNS = 32, 48, 64, 80, 96, 128, 160, 176, 192
+COLUMNS = 32, 64, 128
 # Each pair is the consumers of a block, and the blocks of an SM.
-BLOCKS = (2, 1), (3, 1), (1, 2), (1, 3)
+BLOCKS = (2, 1), (1, 2), (1, 3)
 BLOCKS_WITHOUT_WGMMA = (2, 1), (1, 1)
 # From the roomiest down, these are the stages of columns and of rows, and the width and the number of stores in flight.
 BUFFERING = (3, 2, 64, 2), (2, 2, 64, 2), (2, 2, 32, 2), (2, 1, 64, 2), (2, 1, 32, 2), (2, 1, 32, 1), (1, 1, 16, 1)
 SPARE_REGISTERS = 28  # Addresses, counters and the running softmax take about this many.
 RESERVED_BYTES = 1024  # The system takes this much shared memory for each block.
-L2_BYTES = 24 << 20  # The tiles that a section streams should fit in this much.
+LONGEST_SECTION = 32
+CYCLES_PER_MICROSECOND = 1700
+L2_BYTES = 40 << 20  # The tiles that a section streams should fit in this much.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +51,6 @@ class Search:
                 columns,
                 self.device.sms * blocks,
                 overlaps,
-                takes_turns=overlaps,
                 blocks_per_sm=blocks,
                 is_hopper=is_hopper,
             )
@@ -90,17 +91,42 @@ class Search:
     def _value(self, size: Expr) -> int:
         return int(size.evaluate(self.problem.analysis.sizes))
 
+    @cached_property
+    def _is_triangular(self) -> bool:
+        """Return whether the mask may be causal. A mask that is data is taken to be, if it has both rows and columns."""
+        mix, axes = self.problem.mixes[0], self.problem.axes
+        sides = len(conjuncts(mix.band))
+        return sides == 1 or (not sides and mix.class_offset.vars.issuperset((*axes.rows.axes, *axes.columns.axes)))
+
     def _section(self, plan: AttentionPlan) -> int:
-        """Return as many batches as fit in the L2 cache, but so that a section is close to whole pairs of rounds."""
+        """Return the section that balances the blocks best, among those whose streamed tiles fit in the L2 cache."""
+        if not self._is_triangular:
+            return 0
         problem = self.problem
         width = sum(x.length.hi for operands in problem.streamed.values() for x in operands)
-        each = 2 * width * self._value(problem.axes.columns.extent * problem.heads)
-        sharing = 1 if problem.is_transposed else self._value(problem.mixes[0].domain[2])
-        most, down = max(L2_BYTES // each, 1) * sharing, ceil_div(self._value(problem.axes.rows.extent), plan.rows)
-        if (batches := self._value(problem.batches)) <= most:
-            return batches
-        pairs = max(most * down // (2 * plan.blocks), 1)
-        return max(round(pairs * 2 * plan.blocks / down), 1)
+        sharing = 1 if problem.is_transposed else self._value(problem.mixes[0].domain[GROUP])
+        each = 2 * width * self._value(problem.axes.columns.extent * problem.heads) / sharing
+        most = L2_BYTES / each * self._down(plan) / plan.blocks
+        sections = range(2, min(max(math.ceil(most), 2), LONGEST_SECTION) + 1)
+        return min(sections, key=lambda section: self._rounds(replace(plan, section=section)))
+
+    def _down(self, plan: AttentionPlan) -> int:
+        return ceil_div(self._value(self.problem.axes.rows.extent), plan.rows)
+
+    def _rounds(self, plan: AttentionPlan) -> float:
+        """Return the work of the busiest block, in items of the average length."""
+        batches, down = self._value(self.problem.batches), self._down(plan)
+        if not plan.section:
+            return ceil_div(batches * down, plan.blocks)
+
+        def of_section(count: int) -> float:
+            """The first block is the busiest. It has the first item of each even round, and the last of each odd one."""
+            places = (r * plan.blocks + r % 2 * (plan.blocks - 1) for r in range(ceil_div(count * down, plan.blocks)))
+            first = sum(2 * (down - place // count) / (down + 1) for place in places if place < count * down)
+            return max(first, count * down / plan.blocks)
+
+        size = min(max(plan.blocks * plan.section // down, 1), batches)
+        return batches // size * of_section(size) + of_section(batches % size)
 
     @cached_property
     def _instructions(self) -> float:
@@ -112,12 +138,10 @@ class Search:
 
     def microseconds(self, plan: AttentionPlan) -> float:
         problem = self.problem
-        rows, columns = self._value(problem.axes.rows.extent), self._value(problem.axes.columns.extent)
-        down, across = ceil_div(rows, plan.rows), float(ceil_div(columns, plan.columns))
-        if problem.mixes[0].band is not TRUE or problem.mixes[0].classes:  # The mask is taken to be causal.
-            across = min(
-                across, (columns + plan.rows + plan.columns - math.gcd(plan.rows, plan.columns)) / 2 / plan.columns
-            )
+        columns = self._value(problem.axes.columns.extent)
+        across = float(ceil_div(columns, plan.columns))
+        if self._is_triangular:
+            across = min(across, (columns + max(plan.rows, plan.columns)) / 2 / plan.columns)
         scores = sum(padded_width(problem.factors(dot)[0]) for dot in problem.dots)
         mixed = sum(padded_width(problem.values(mix)) for mix in problem.mixes)
         # These are the cycles of one warpgroup for one tile. A narrow wgmma is bound by reading A from shared memory.
@@ -125,7 +149,7 @@ class Search:
         function = self._instructions * plan.columns / 2 * 1.3 + 150
         warpgroups = plan.consumers * plan.blocks_per_sm
         alone = max(products, function) + 200 if plan.overlaps else products + function + 300
-        tile = ((warpgroups * products) ** 4 + (warpgroups * function) ** 4 + alone**4) ** (1 / 4)
-        item = tile * across * self._value(problem.heads) + (500 if plan.held_stages > 1 else 1500)
-        items = self._value(problem.batches) * down
-        return 3 + ceil_div(items, plan.blocks) * item * (1 if plan.stages > 1 else 1.5) / 1700
+        tile = ((warpgroups * products) ** 4 + (warpgroups * function) ** 4 + alone**4) ** (1 / 4) + 450
+        item = tile * across * self._value(problem.heads) + (800 if plan.held_stages > 1 else 1500)
+        penalty = (1 if plan.stages > 1 else 1.5) * (1 if plan.consumers > 1 else 1.08)  # One consumer shares no loads.
+        return 6 + self._rounds(plan) * item * penalty / CYCLES_PER_MICROSECOND

@@ -53,10 +53,11 @@ class Visit:
 
 @dataclass(frozen=True)
 class Walk:
-    """The items are in sections of `section` batches, whose keys and values fit in the L2 cache together.
+    """The blocks take the items in rounds. Where all are equally long, they come batch by batch.
 
-    Within a section, those that a causal mask makes the longest come first. The blocks take them in rounds, every other
-    one backwards, so that a block which had a long item next gets a short one.
+    A causal mask makes them unequal. They then come in sections of about `section` rounds, whose keys and values fit in
+    the L2 cache together. Within a section the longest come first, and every other round goes backwards, so that a block
+    which had a long item next gets a short one.
     """
 
     problem: Problem
@@ -78,20 +79,23 @@ class Walk:
 
     @contextmanager
     def items(self, t: Tiles) -> Iterator[Item]:
-        def place_in(round_: Expr) -> Expr:
-            return round_ * t.clusters + t.block + round_ % 2 * (t.clusters - 1 - t.block * 2)
-
-        batches, whole = self.problem.batches, self.places // t.clusters
-        rounds = t.let("rounds", whole + less(place_in(whole), self.places), self.places + 1)
-        with t.loop("item", rounds) as number:
-            place, size = t.let("place", place_in(number), self.places), min(self.section, batches.hi)
-            section, within = place // (self.down * size), place % (self.down * size)
-            count = const(size)
-            if batches % size is not ZERO:  # The last section is shorter.
-                count = t.let("last_batch", minimum(batches - section * size, count) - 1, size) + 1
-            rank = t.let("rank", within // count, self.down)
-            tile = rank if self.problem.is_transposed else self.down - 1 - rank
-            yield Item(number, t.let("batch", section * size + within % count, batches), tile * self.rows)
+        batches, down = self.problem.batches, self.down
+        if not self.section:
+            with t.loop("place", self.places, t.block, t.clusters) as place:
+                yield Item(place // t.clusters, place // down, place % down * self.rows)
+            return
+        size = minimum(maximum(t.clusters * self.section // down, ONE), batches)  # A section has this many batches.
+        taken = t.counter("taken")
+        with t.loop("first_batch", batches, step=size) as first:
+            count = t.let("last_batch", minimum(batches - first, size) - 1, size) + 1
+            with t.loop("round", ceil_div(count * down, t.clusters)) as round_:
+                place = round_ * t.clusters + t.block + round_ % 2 * (t.clusters - 1 - t.block * 2)
+                with t.when(less(place, count * down)):
+                    place, number = t.let("place", place, self.places), taken.read("item")
+                    taken.set(number + 1)
+                    rank = t.let("rank", place // count, down)
+                    tile = rank if self.problem.is_transposed else down - 1 - rank
+                    yield Item(number, t.let("batch", first + place % count, batches), tile * self.rows)
 
     def visit(self, t: Tiles, item: Item, body: Callable[[Visit], None]) -> None:
         """Write the loop over an item's tiles of columns, which a whole warp runs. There is always at least one.
@@ -169,16 +173,11 @@ class Walk:
         problem, mix = self.problem, self.problem.mixes[0]
         axes, buffer = problem.axes, problem.buffers[mix.classes[which]]
         loads: dict[Expr, Expr] = {}
-        for row in _cells(item.row, self.rows):
-            for column in _cells(tile * self.columns, self.columns):
+        for row in (item.row + k for k in range(0, self.rows, CELL)):
+            for column in (tile * self.columns + k for k in range(0, self.columns, CELL)):
                 position = (
                     axes.batch.at(item.batch * problem.heads + head) | axes.rows.at(row) | axes.columns.at(column)
                 )
                 exists = less(row, axes.rows.extent) & less(column, axes.columns.extent)
                 loads.setdefault(mix.class_offset.substitute(position), exists)
         return total(t.let("cell", Access(buffer, offset, exists), 2) for offset, exists in loads.items())
-
-
-def _cells(start: Expr, length: int) -> list[Expr]:
-    """Return a position in each cell that a run touches."""
-    return [start + k for k in (*range(0, length, CELL), *([length - 1] if length % CELL else []))]

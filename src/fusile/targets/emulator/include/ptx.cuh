@@ -25,6 +25,7 @@ FUSILE_DEVICE float min_or_nan(float a, float b) { return fusile_min_or_nan(a, b
 
 FUSILE_DEVICE float exp2_approx(float x) { return exp2(double(x)); }
 FUSILE_DEVICE float exp2_flushed(float x) { return x < -126 ? 0 : exp2(double(x)); }
+FUSILE_DEVICE float tanh_approx(float x) { return tanh(double(x)); }
 FUSILE_DEVICE float reciprocal_flushed(float x) {
   return fabsf(x) > 0x1p126f ? copysignf(0, x) : 1 / (fabsf(x) < 0x1p-126f ? copysignf(0, x) : x);
 }
