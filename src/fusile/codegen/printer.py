@@ -17,6 +17,7 @@ from fusile.kernel_ir.nodes import (
     Atomic,
     Barrier,
     Block,
+    Break,
     Buffer,
     ClusterArrive,
     ClusterWait,
@@ -220,6 +221,8 @@ class _Printer:
                 return f"keep_packed({s.buffer.name});"
             case Barrier():
                 return "__syncthreads();"
+            case Break():
+                return "break;"
             case ClusterArrive():
                 opened = (f"init_mbarriers({mbarrier.name}, {mbarrier.size});" for mbarrier in s.mbarriers)
                 return " ".join([*opened, "cluster_arrive();"])

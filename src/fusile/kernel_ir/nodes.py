@@ -293,6 +293,11 @@ class Range(For):
 
 
 @dataclass(frozen=True, eq=False)
+class Break(Node):
+    """Leaves the innermost loop."""
+
+
+@dataclass(frozen=True, eq=False)
 class Roles(If):
     """The warpgroups of a block part ways, and run two different programs to their ends."""
 
@@ -312,7 +317,7 @@ class WaitForInputs(Node):
 
 Synchronization = WaitForInputs | Barrier | ClusterArrive | ClusterWait | Receive
 Update = Assign | Pair | Accumulate | Atomic | Shuffle | Copy | Send
-Statement = Declare | Let | Intrinsic | Update | KeepPacked | Synchronization | For | If
+Statement = Declare | Let | Intrinsic | Update | KeepPacked | Synchronization | Break | For | If
 Block = tuple[Statement, ...]
 
 

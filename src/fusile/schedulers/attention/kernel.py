@@ -21,7 +21,7 @@ from fusile.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index, less, maximum
 from fusile.ir.functions import COPY, WHERE
 from fusile.ir.ops import Tensor, coordinates
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Access, Apply, Assign, Buffer, Index, Intrinsic, Scalar, loop
+from fusile.kernel_ir.nodes import Access, Apply, Assign, Break, Buffer, Index, Intrinsic, Scalar, loop
 from fusile.lower.pairs import in_pairs
 from fusile.schedule.stage import UNROLL
 from fusile.schedulers.attention.function import TileFunction
@@ -78,6 +78,9 @@ def _produce(layout: Layout, loads: bool, writes: bool) -> None:
                         layout.fill(ring, use, item.batch * heads + visit.head, visit.tile * layout.tiling.columns)
 
         layout.walk.visit(t, item, step)
+    if writes:
+        with t.when(layout.notes.is_writer if loads else TRUE):
+            layout.notes.write_the_end(filled.read("uses"))
     if loads and writes:  # A thread must not end before its copies have.
         next(iter(layout.streams.values())).drain(filled)
 
@@ -106,10 +109,13 @@ class _Consumer:
         if self.takes_turns:
             with t.when(less(t.consumers - 1, t.warpgroup)):
                 self._pass_turn()
-        with layout.walk.items(t) as item:
+        with t.loop("item", layout.walk.places + 1) as number:
             first = emptied.read("first_use")
             note = layout.notes.ring.wait_until_full(first).address
             count = layout.notes.count(note)
+            with t.when(less(count, 1)):
+                t.emit([Break()])
+            item = layout.notes.item(note, number)
             emptied.set(first + count)
             rows = self._start_item(item, note)
             held = layout.held.wait_until_full(item.number).address

@@ -2,7 +2,7 @@
 
 A note says which tile it is, and whether it is partial. It also has the values that belong to one column, such as a
 padding mask, or the log-sum-exp where the columns are queries. An item's first note has those of its rows too. So the
-consumers never wait for a small load from global memory, and do not know how tiles are skipped.
+consumers never wait for a small load from global memory, and know nothing of the order of the tiles.
 """
 
 from __future__ import annotations
@@ -27,7 +27,9 @@ from fusile.tile.views import Side
 
 WRITERS = 2 * WARP  # The last so many threads of the producer write the notes.
 STAGES = 4
-_TILE, _HEAD, _IS_PARTIAL, _COUNT, _VECTORS = range(0, 20, 4)  # These are offsets in a note.
+# These are offsets in a note.
+_TILE, _HEAD, _IS_PARTIAL, _COUNT, _BATCH, _ROW_TILE = range(0, 24, 4)
+_VECTORS = 32
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,8 @@ class Notes:
 
         slot, writer = self.ring.wait_until_empty(use), t.thread % WRITERS
         with t.when(less(writer, 1)):
-            header = _TILE, visit.tile, _HEAD, visit.head, _IS_PARTIAL, visit.is_partial, _COUNT, visit.count
-            for offset, value in zip(header[::2], header[1::2], strict=True):
+            header = {_TILE: visit.tile, _HEAD: visit.head, _IS_PARTIAL: visit.is_partial, _COUNT: visit.count}
+            for offset, value in (header | {_BATCH: item.batch, _ROW_TILE: item.row // self.walk.rows}).items():
                 t.call("write_note<int>", slot.address + offset, value)
         for x, buffer in values.items():
             with t.when(TRUE if x in of_columns else is_first), t.unrolled("k", buffer.size) as k:
@@ -79,6 +81,13 @@ class Notes:
                     address = slot.address + self.layout.offsets[x] + place * x.dtype.itemsize
                     t.call(f"write_note<{C_NAMES[x.dtype]}>", address, Access(buffer, k))
         t.call("mbarrier_arrive", slot.full)
+
+    def write_the_end(self, use: Expr) -> None:
+        """An item of no tiles tells the consumers that there are no more."""
+        slot = self.ring.wait_until_empty(use)
+        with self.t.when(less(self.t.thread % WRITERS, 1)):
+            self.t.call("write_note<int>", slot.address + _COUNT, 0)
+        self.t.call("mbarrier_arrive", slot.full)
 
     def _compute(
         self, vectors: Sequence[Tensor], into: dict[Tensor, Buffer], batch: Expr, side: Side, start: Expr
@@ -108,12 +117,17 @@ class Notes:
     # The consumers
 
     def count(self, note: Expr) -> Expr:
-        return self._field("count", note + _COUNT, MOST_COUNTED, is_branched_on=True)
+        return self._field("count", note + _COUNT, MOST_COUNTED, is_uniform=True)
+
+    def item(self, note: Expr, number: Expr) -> Item:
+        batch = self._field("batch", note + _BATCH, self.problem.batches, is_uniform=True)
+        tile = self._field("row_tile", note + _ROW_TILE, self.walk.down, is_uniform=True)
+        return Item(number, batch, tile * self.walk.rows)
 
     def visit(self, note: Expr) -> Visit:
-        tile = self._field("tile", note + _TILE, self.walk.across, is_branched_on=True)
-        head = self._field("head", note + _HEAD, self.problem.heads, is_branched_on=False)
-        return Visit(tile, head, self._field("is_partial", note + _IS_PARTIAL, 3, is_branched_on=True), ZERO)
+        tile = self._field("tile", note + _TILE, self.walk.across, is_uniform=True)
+        head = self._field("head", note + _HEAD, self.problem.heads, is_uniform=False)
+        return Visit(tile, head, self._field("is_partial", note + _IS_PARTIAL, 3, is_uniform=True), ZERO)
 
     def read(self, note: Expr, x: Tensor, fragment: Fragment, first_row: Expr) -> Held:
         """Move a vector into registers. The warp's rows start at `first_row` of the tile."""
@@ -128,6 +142,6 @@ class Notes:
             t.emit(loop(half, [Assign(Access(buffer, half), value)], UNROLL))
         return Held(buffer, fragment)
 
-    def _field(self, name: str, address: Expr, extent: Expr | int, is_branched_on: bool) -> Expr:
+    def _field(self, name: str, address: Expr, extent: Expr | int, is_uniform: bool) -> Expr:
         value = Intrinsic("noted<int>", (address,))
-        return self.t.let(name, Intrinsic("uniform", (value,)) if is_branched_on else value, extent)
+        return self.t.let(name, Intrinsic("uniform", (value,)) if is_uniform else value, extent)

@@ -16,15 +16,26 @@ from fusile.torch_api import tracing
 MAX_HEAD_SIZE = 256
 HEAD_SIZE_STEP = 8  # A row of a head is loaded in pieces of 16 bytes.
 MIN_QUERIES = 16  # The tensor cores take this many rows at a time, and the kernels do not split the keys among blocks.
+MIN_WORK = 1 << 29  # Each product of a smaller attention takes about as long as a launch.
+LONG = 1024
 
 
 class Form(Enum):
     """A `Form` says how the user wrote an attention."""
 
-    PLAIN = auto()  # This is `scaled_dot_product_attention` with no mask, or with `is_causal`.
-    MASKED = auto()  # This is the same function with a tensor for a mask or a bias.
+    # The first four are `scaled_dot_product_attention`.
+    PLAIN = auto()
+    CAUSAL = auto()
+    DROPOUT = auto()  # It is either of those with dropout.
+    MASKED = auto()  # It has a tensor for a mask or a bias.
     FLEX = auto()
     WRITTEN_OUT = auto()
+
+    @staticmethod
+    def of_sdpa(mask: object, dropout: float, is_causal: bool) -> "Form":
+        if mask is not None:
+            return Form.MASKED
+        return Form.DROPOUT if dropout else Form.CAUSAL if is_causal else Form.PLAIN
 
 
 def why_not_generated(q: Tensor, k: Tensor, v: Tensor, form: Form, options: Options) -> str | None:
@@ -33,7 +44,7 @@ def why_not_generated(q: Tensor, k: Tensor, v: Tensor, form: Form, options: Opti
     The last two axes of each tensor are its length and its head size. A dynamic length counts as its example, since the
     kernels are right for every length. They are built for one head size, so an answer of None makes that size static.
     """
-    reason = _obstacle(q, k, v, options) or _preference(q, form, options)
+    reason = _obstacle(q, k, v, options) or _preference(q, k, form, options)
     if reason is None:
         for x in (q, k, v):
             int(x.shape[-1])  # This adds the guard.
@@ -47,11 +58,12 @@ def reason_for_library_call(node: Node, options: Options) -> str | None:
     elif (tracing.aten_name(node.target) or "").startswith("aten._scaled_dot_product_"):
         given = tracing.named_arguments(node)
         operands = tuple(given[name] for name in ("query", "key", "value"))
-        form = Form.PLAIN if given.get("attn_bias", given.get("attn_mask")) is None else Form.MASKED
+        mask = given.get("attn_bias", given.get("attn_mask"))
+        form = Form.of_sdpa(mask, given.get("dropout_p", 0), given.get("is_causal", False))
     else:
         return None
     q, k, v = map(traced, operands)
-    reason = _obstacle(q, k, v, options) or _preference(q, form, options)
+    reason = _obstacle(q, k, v, options) or _preference(q, k, form, options)
     return reason and f"{support.LIBRARY_OP}: {reason}"
 
 
@@ -77,7 +89,7 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
     return None
 
 
-def _preference(q: Tensor, form: Form, options: Options) -> str | None:
+def _preference(q: Tensor, k: Tensor, form: Form, options: Options) -> str | None:
     """Return why the library is preferred for an attention that could be generated."""
     if options.attention != "auto":
         return 'the option "attention" is "library"' if options.attention == "library" else None
@@ -85,6 +97,11 @@ def _preference(q: Tensor, form: Form, options: Options) -> str | None:
         return 'generated attention has been timed only on Hopper, and needs the option "attention" elsewhere'
     if tracing.example_size(q.shape[-2]) < MIN_QUERIES:
         return f"there are fewer than {MIN_QUERIES} queries"
-    if form is Form.PLAIN:
-        return "the library is as fast where no tensor is the mask"
+    if form is Form.DROPOUT:
+        return "the library draws dropout with fewer instructions"
+    keys, head_size = map(tracing.example_size, k.shape[-2:])
+    if form in (Form.PLAIN, Form.CAUSAL) and tracing.example_size(q.numel()) * keys < MIN_WORK:
+        return "it is too small to gain from a generated kernel"
+    if form is Form.PLAIN and head_size > 64 and keys >= LONG:
+        return "the library's backward pass is faster for long sequences with no mask"
     return None

@@ -47,7 +47,7 @@ def write_sdpa(options: Options, masks: ConstantMasks, library: Library, *args: 
     if obstacle(tensors, options) or _is_math_forced() or (shape := _shape_of_scores(given)) is None:
         return given.pass_to(library)
     call = _without_constant_mask(given, masks)
-    form = Form.PLAIN if call.mask is None else Form.MASKED
+    form = Form.of_sdpa(call.mask, call.dropout, call.is_causal)
     is_generated = 0 <= call.dropout < 1 and why_not_generated(call.q, call.k, call.v, form, options) is None
     if not is_generated:
         call = _with_keys_adjacent_in_mask(call)
