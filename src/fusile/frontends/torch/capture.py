@@ -16,6 +16,7 @@ from fusile.frontends.reproducer import reported
 from fusile.frontends.torch.attention.constant_masks import ConstantMasks
 from fusile.frontends.torch.attention.copies import remove_copies
 from fusile.frontends.torch.attention.flex import write_flex
+from fusile.frontends.torch.attention.library_heads import group_heads_in_library_calls
 from fusile.frontends.torch.attention.saving import save_no_scores
 from fusile.frontends.torch.attention.sdpa import write_sdpa
 from fusile.frontends.torch.attention.written.rewriting import rewrite_written_attention
@@ -160,3 +161,4 @@ def _rewrite(graph: Graph, options: Options) -> None:
     graph.eliminate_dead_code()
     rewrite_written_attention(graph, options)
     remove_copies(graph)
+    group_heads_in_library_calls(graph)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_graphs import Traced, heads
+from fuzzing.attention_references import repeated
 from support import DEVICE, check_against_eager, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
@@ -15,7 +16,7 @@ sdpa = F.scaled_dot_product_attention
 QUERIES, KEYS = 20, 28
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _eager_rounds_its_weights():
     """Where eager has no fused kernel it computes in fp32, but every fused kernel rounds the weights to 16 bits."""
     torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
@@ -70,6 +71,7 @@ CASES = {
 }
 
 
+@pytest.mark.usefixtures("_eager_rounds_its_weights")
 @pytest.mark.parametrize("name", CASES)
 def test_results_gradients_and_strides_are_eagers(name):
     function, make = CASES[name]
@@ -113,6 +115,7 @@ def test_attention_is_found_in_an_autograd_function(mode):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_eager_rounds_its_weights")
 def test_one_graph_serves_dynamic_lengths():
     traced = Traced(lambda *x: sdpa(*x, dropout_p=1e-9), dynamic=True)
     for queries, keys in (20, 28), (37, 50):
@@ -238,3 +241,16 @@ def test_the_library_gets_no_mask_with_stride_0_along_the_keys():
     (call,) = traced.library_calls
     mask = call.get("attn_mask", call.get("attn_bias")).meta["val"]
     assert mask.stride(-1) == 1 and mask.untyped_storage().nbytes() < 4 * KEYS * KEYS
+
+
+@pytest.mark.parametrize("is_also_returned", [False, True])
+def test_the_library_gets_each_repeated_head_once(is_also_returned):
+    def function(q, k, v):
+        k, v = repeated(k, q), v.repeat_interleave(3, 1)
+        out = sdpa(q, k, v, as_transformers_does())
+        return (out, k * 2) if is_also_returned else out
+
+    traced = Traced(function, attention="library")
+    check_against_eager(traced, function, *(heads(2, count, KEYS, 16).requires_grad_() for count in (6, 2, 2)))
+    counts = [call[name].meta["val"].shape[1] for call in traced.library_calls for name in ("key", "value")]
+    assert counts == ([2, 2, 6, 6] if is_also_returned else [2, 2, 2, 2])

@@ -8,7 +8,7 @@
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import permutations
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -63,7 +63,7 @@ def _source(sizes: SizeNodes, operand: Node, is_grouped: bool) -> Node:
     """Return a tensor that an op can read in place of `operand`, and that is made with as few copies as possible."""
     editor = Editor(sizes, operand.next, operand)
     if is_grouped:
-        operand = _unrepeated(editor, _views_before(sizes, operand, through_casts=True)) or operand
+        operand = unrepeated(sizes, operand) or operand
     chain = _views_before(sizes, operand, through_casts=False)
     for start in range(len(chain) - 1):
         # A view reaches the same memory as its base, so only the start of the chain and each copy are worth trying.
@@ -94,8 +94,9 @@ def _views_before(sizes: SizeNodes, node: Any, through_casts: bool) -> list[Node
     return chain
 
 
-def _unrepeated(editor: Editor, chain: list[Node]) -> Node | None:
-    """If the chain repeats each head, return its end with each head once. Autocast casts heads after their repeat."""
+def unrepeated(sizes: SizeNodes, operand: Node) -> Node | None:
+    """If `operand` repeats each head, return it with each head once. Autocast casts heads after their repeat."""
+    editor, chain = Editor(sizes, operand.next, operand), _views_before(sizes, operand, through_casts=True)
     positions = _followed(Positions.row_major(traced(chain[0]).shape), chain[1:])
     if positions is None or not positions.axes[1] or not tracing.known_equal(positions.axes[1][-1].step, 0):
         return None
@@ -131,28 +132,44 @@ def _followed(start: Positions, chain: Iterable[Node]) -> Positions | None:
 # Results
 
 
+class GroupSum(NamedTuple):
+    """A `GroupSum` is the node that sums a gradient [B, H, N, D] over each of `groups` groups of heads."""
+
+    total: Node
+    groups: int
+    positions: Positions  # These say where the elements of `total` are in a [B, groups, N, D].
+
+    def replace_by(self, editor: Editor, grouped: Node) -> None:
+        result = traced(self.total)
+        editor.replace(self.total, editor.cast(editor.arrange(grouped, self.positions, result.shape), result.dtype))
+
+
 def _sum_groups_in_mix(sizes: SizeNodes, mix: Any) -> None:
     """If the gradient of each head goes only into a sum over its group, have `mix` compute that sum."""
-    chain = _views_after(sizes, mix, through_casts=True)
-    total, *others = [mix, *chain][-1].users or [None]
-    if mix.args[2] is None or total is None or others or (axes := summed_axes(total)) is None:
-        return
-    batch, heads, keys, width = traced(mix).shape
+    if mix.args[2] is not None and (found := group_sum(sizes, mix)):
+        editor = Editor(sizes, found.total)
+        found.replace_by(editor, editor.call(MIX, mix.args[0], mix.args[1], found.groups, mix.args[3]))
+
+
+def group_sum(sizes: SizeNodes, gradient: Node) -> GroupSum | None:
+    """Return the sum over groups of heads that is the gradient's only use, if there is one."""
+    chain = _views_after(sizes, gradient, through_casts=True)
+    total, *others = [gradient, *chain][-1].users or [None]
+    if total is None or others or (axes := summed_axes(total)) is None:
+        return None
+    batch, heads, keys, width = traced(gradient).shape
     repeats = product(traced(total.args[0]).shape[axis] for axis in axes)
     groups = exact_quotient(heads, repeats)
     if groups is None or tracing.known_equal(repeats, 1) or not sizes.can_write(groups):
-        return
+        return None
     # Pretend that the result is the sum, repeated for each head. The sum must then run over just those repeats.
     repeated = Positions.row_major([batch, groups, 1, keys, width]).expanded([batch, groups, repeats, keys, width])
-    start = repeated.reshaped(traced(mix).shape)
+    start = repeated.reshaped(traced(gradient).shape)
     positions = start and _followed(start, chain)
     if positions is None or not all(_is_repeat(digit) for axis in axes for digit in positions.axes[axis]):
-        return
+        return None
     rest = Positions(tuple(digits for axis, digits in enumerate(positions.axes) if axis not in axes))
-    if rest.slowest_first() is not None:
-        editor = Editor(sizes, total)
-        grouped = editor.call(MIX, mix.args[0], mix.args[1], groups, mix.args[3])
-        editor.replace(total, editor.cast(editor.arrange(grouped, rest, traced(total).shape), traced(total).dtype))
+    return None if rest.slowest_first() is None else GroupSum(total, groups, rest)
 
 
 def _is_repeat(digit: Digit) -> bool:
