@@ -17,6 +17,7 @@ from fusile.frontends.torch.attention.constant_masks import ConstantMasks
 from fusile.frontends.torch.attention.copies import remove_copies
 from fusile.frontends.torch.attention.flex import write_flex
 from fusile.frontends.torch.attention.library_heads import group_heads_in_library_calls
+from fusile.frontends.torch.attention.ordering import scatter_after_mixing
 from fusile.frontends.torch.attention.saving import save_no_scores
 from fusile.frontends.torch.attention.sdpa import write_sdpa
 from fusile.frontends.torch.attention.written.rewriting import rewrite_written_attention
@@ -121,6 +122,7 @@ def capture(compiler: Compiler, options: Options, lazy_backward: bool) -> Callab
         _rewrite(graph, options)
         eliminate_common_subexpressions(graph)
         preserve_ties(graph)
+        scatter_after_mixing(graph)
         save_no_scores(graph)
 
     @reported(options)
