@@ -3,7 +3,7 @@ import os
 
 import pytest
 import torch
-import torch._dynamo.guards
+from support import spare_overheads
 
 from fusile.runtime import variant
 
@@ -13,12 +13,7 @@ if not torch.cuda.is_available():
     os.environ["FUSILE_TARGET"] = "emulator"
 # Tests plant faults that no cache key knows of, so only the graph cache's own tests switch it on.
 os.environ["FUSILE_CACHE_GRAPHS"] = "0"
-torch.set_num_threads(1)
-
-# Tracing makes many objects that live until the test ends, and frequent collections would only walk them again.
-gc.set_threshold(20_000)
-# Dynamo flushes the CPU's caches after each compile, to log how long its guards take. That is a tenth of a small test.
-torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
+spare_overheads()
 
 
 def pytest_addoption(parser):

@@ -1,10 +1,12 @@
 """What the tests share. They run on the GPU if there is one, and in the emulator otherwise."""
 
+import gc
 from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
+import torch._dynamo.guards
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusile.codegen.printer import print_kernel
@@ -36,6 +38,15 @@ HAS_KERNELS, standalone.has_kernels = standalone.has_kernels, lambda _: False
 ARITHMETIC_ULPS = 256
 PEER_FACTOR = 4
 PEER_RANGE = 4
+
+
+def spare_overheads():
+    """Switch off work that checks nothing, in a process that runs tests."""
+    torch.set_num_threads(1)
+    # Tracing makes many objects that live until the test ends, and frequent collections would only walk them again.
+    gc.set_threshold(20_000)
+    # Dynamo flushes the CPU's caches after each compile, to log its guards' time. That is a tenth of a small test.
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
 
 
 def checkerboard(one_in=2, **axes):

@@ -1,6 +1,7 @@
 """What each rank of a test's job runs: `jobs.py NAME...` calls those functions."""
 
 import copy
+import gc
 import os
 import re
 import sys
@@ -11,11 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from cases.recipes import follow
 from fuzzing.distributed_fuzzer import fuzz
-from support import DEVICE, assert_as_accurate, integers, latest_program
+from support import DEVICE, assert_as_accurate, integers, latest_program, spare_overheads
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
@@ -333,13 +334,13 @@ def training_under_ddp():
         assert len(check_training(parallelize, 0)) > 2, "Dynamo did not cut the graph at DDP's buckets"
 
 
+def training_by_the_recipe_for_ddp():
+    check_training(lambda model, backend: follow("DDP", backend, model=model)["model"], 0)
+
+
 def training_under_fsdp():
     def parallelize(model, backend):
-        mesh = init_device_mesh(DEVICE.type, (SIZE,))
-        for layer in model:
-            layer.compile(backend=backend)
-            fully_shard(layer, mesh=mesh)
-        return fully_shard(model, mesh=mesh)
+        return follow("FSDP2", backend, model=model, layers=model)["model"]
 
     check_training(parallelize, 0)
 
@@ -388,7 +389,8 @@ def gather_through_the_cpu(x, size, group):
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)
+    spare_overheads()
+    gc.freeze()
     if not has_nccl():
         torch.library.impl("_c10d_functional::all_gather_into_tensor", "cuda", gather_through_the_cpu)
     for name in sys.argv[1:]:

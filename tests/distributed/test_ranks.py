@@ -21,7 +21,7 @@ DEFINITIONS = """each_resharding_takes_its_collective tensors_move_between_meshe
     mistakes_are_errors_on_every_rank a_tensor_that_stays_on_its_rank_is_still_copied shards_have_any_layout_and_type
     expanded_shards_may_differ devices_share_a_sum_and_its_result marks_that_cannot_hold_are_refused
     an_aliased_output_bumps_the_version_counter the_manual_is_right random_definitions"""
-TRAINING = "training_under_ddp training_under_fsdp training_with_tensor_parallelism"
+TRAINING = "training_under_ddp training_by_the_recipe_for_ddp training_under_fsdp training_with_tensor_parallelism"
 RANKS = [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(4, marks=pytest.mark.slow)]
 
 

@@ -130,6 +130,14 @@ def test_the_multiply_adds_of_library_calls(fn, shapes, forward, backward):
     ]
 
 
+def test_generated_attention_counts_what_the_librarys_does():
+    arguments = [normal(1, 2, 40, 64, dtype=torch.bfloat16) for _ in range(3)]
+    explanation = fusile.explain(causal, *arguments, options={"attention": "generated"})
+    (cost,) = costs(explanation)
+    assert not cost.is_call and cost.flops == 2 * 2 * (40 * 41 // 2) * (64 + 64)
+    assert (cost.read, cost.written) == (3 * arguments[0].nbytes, pytest.approx(arguments[0].nbytes, rel=0.1))
+
+
 def test_timing_leaves_no_trace(timed):
     def step(model, x, cache, position):
         position += 1  # If this were not undone, the next run would index past the end.

@@ -133,10 +133,13 @@ def _uncompiled(watcher: Watcher) -> Uncompiled:
 
 
 def _line(place: Place) -> str:
+    """Cite a line. That of an installed package is prefixed with the package's name, as in "peft/…/layer.py:12"."""
     path, number = place
     if not path:
         return "inside PyTorch"
-    return f"{os.path.basename(path)}:{number}: {linecache.getline(path, number).strip()}"
+    package, is_folder, _ = path.partition(f"-packages{os.sep}")[2].partition(os.sep)
+    prefix = f"{package}/…/" if is_folder else ""
+    return f"{prefix}{os.path.basename(path)}:{number}: {linecache.getline(path, number).strip()}"
 
 
 def _ops(ops: Counter[str]) -> str:
