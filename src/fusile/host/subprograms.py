@@ -25,10 +25,18 @@ Subprogram = tuple[Program, Sequence[Expr]]
 
 
 def build_subprogram(
-    sizes: Sequence[Var], given: Sequence[Tensor], workspaces: Sequence[Tensor], segments: Sequence[Segment]
+    sizes: Sequence[Var],
+    given: Sequence[Tensor],
+    workspaces: Sequence[Tensor],
+    segments: Sequence[Segment],
+    zeroed: bool,
 ) -> Program:
     """Return a program that allocates the workspaces, launches the segments in order, and frees the workspaces."""
-    nodes: list[Node] = [*map(Allocate, workspaces), *map(LaunchKernel, segments), *map(Deallocate, workspaces)]
+    nodes: list[Node] = [
+        *(Allocate(t, zeroed) for t in workspaces),
+        *map(LaunchKernel, segments),
+        *map(Deallocate, workspaces),
+    ]
     return Program((*sizes, *given), (), tuple(nodes), ())
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusile.ir.expr import TRUE, ZERO, Expr
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr
 from fusile.ir.ops import Op, Operand, Shape, Tensor
 
 GROUP, QUERY, KEY = 2, 3, 4
@@ -55,6 +55,31 @@ class Softmax(Op):
 
     def __str__(self) -> str:
         return f"softmax({self.scores} * {self.factor}{f', sinks {self.sinks}' if self.sinks else ''})"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BatchSum(Op):
+    """Sums an fp32 value of each score, in no fixed order, over the batch and the heads that the result lacks.
+
+    The value is zero wherever the kernel's `Mix` promises that its weights are.
+    """
+
+    value: Tensor
+
+    @property
+    def domain(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def axes(self) -> list[int]:
+        return [axis for axis in range(QUERY) if self.out.shape[axis] is ONE]
+
+    @property
+    def arguments(self) -> tuple[Operand, ...]:
+        return (self.value,)
+
+    def __str__(self) -> str:
+        return f"batch_sum({self.value})"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

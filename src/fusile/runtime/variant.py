@@ -250,7 +250,9 @@ def _subprogram(fusion: Fusion, generated: Generated, origins: Sequence[Origin])
 
     first = segment(fusion, generated.kernel.inputs, generated.kernel.outputs)
     second = segment(generated.finish, generated.finish.input_tensors, generated.finish.output_tensors)
-    return build_subprogram(fusion.sizes, parameters(fusion), generated.workspaces, [first, second])
+    return build_subprogram(
+        fusion.sizes, parameters(fusion), generated.workspaces, [first, second], generated.adds_to_workspaces
+    )
 
 
 def parameters(fusion: Fusion) -> tuple[Tensor, ...]:

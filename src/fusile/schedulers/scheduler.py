@@ -34,6 +34,7 @@ class Generated:
     workspaces: tuple[Tensor, ...] = ()
     finish: Fusion | None = None
     blocks_per_sm: int = 1  # This many blocks must fit on an SM together.
+    adds_to_workspaces: bool = False  # They must then start as zeros.
 
 
 class Plan(ABC):

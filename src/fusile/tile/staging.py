@@ -99,8 +99,16 @@ class Staging:
     """
 
     def __init__(
-        self, t: Tiles, loads: Sequence[Staged], stores: Sequence[Staged], chunks: int, depth: int, store_slots: int
+        self,
+        t: Tiles,
+        loads: Sequence[Staged],
+        stores: Sequence[Staged],
+        chunks: int,
+        depth: int,
+        store_slots: int,
+        adds: bool = False,
     ) -> None:
+        self._store = "tma_store_add" if adds else "tma_store"
         self.t, self.loads, self.stores, self.chunks = t, loads, stores, chunks
         self.depth, self.store_slots = min(depth, chunks), store_slots
         self._load_bytes = sum(staged.slot_bytes for staged in loads)
@@ -155,7 +163,7 @@ class Staging:
                         self._start_load(number + self.depth, chunk_at(number + self.depth))
                 for (staged, _), slot in zip(batch, slots, strict=True):
                     for place, box in staged.boxes(chunk_at(number)):
-                        t.call("tma_store", t.tensor_map(box.layout), slot + place, *box.coordinates)
+                        t.call(self._store, t.tensor_map(box.layout), slot + place, *box.coordinates)
                 t.call("tma_commit")
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""The reference meanings of `Softmax` and `Mix`, and their bounds."""
+"""The reference meanings of the ops of attention, and their bounds."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusile.ir.attention import GROUP, Mix, Softmax
+from fusile.ir.attention import GROUP, BatchSum, Mix, Softmax
 from fusile.ir.functions import Accuracy
 from fusile.ir.interpret.dots import rows_at, sum_error
 from fusile.ir.interpret.function_bounds import ULPS
@@ -35,6 +35,13 @@ def softmax_bounds(op: Softmax, scores: Bounds, factor: torch.Tensor, sinks: Bou
     unknown = scores.unknown.expand_as(scores.low).any(-1, keepdim=True) | log_total.isnan()
     found = (weights, weights * spread.expm1() + torch.finfo(torch.float32).tiny), (peak, error), (log_total, spread)
     return [Bounds.exactly(x).widened(slack).unless(unknown) for x, slack in found]
+
+
+def batch_sum_bounds(op: BatchSum, value: Bounds) -> Bounds:
+    count = math.prod(value.low.shape[axis] for axis in op.axes)
+    errors = (value.width + count * _EPS * value.size).masked_fill(value.unknown, math.nan)
+    centre, slack = (x.sum(op.axes, keepdim=True) for x in (value.low, errors))
+    return Bounds.exactly(centre).widened(slack).unless(~centre.isfinite())
 
 
 def mix(op: Mix, weights: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from fusile.ir.attention import ByTile, Mix, Softmax
+from fusile.ir.attention import BatchSum, ByTile, Mix, Softmax
 from fusile.ir.combiners import ARG_MAX, ARG_MIN, MAX, MAX_SUM, PROD, SUM, WELFORD, Combiner
 from fusile.ir.functions import Accuracy
 from fusile.ir.fusion import Fusion
-from fusile.ir.interpret.attention import mix_bounds, softmax_bounds
+from fusile.ir.interpret.attention import batch_sum_bounds, mix_bounds, softmax_bounds
 from fusile.ir.interpret.dots import dot, relative_error
 from fusile.ir.interpret.function_bounds import ULPS, apply
 from fusile.ir.interpret.interval import Bounds, any_of, comparable, hull
@@ -76,6 +76,8 @@ class _OpBounds:
             case Softmax():
                 sinks = op.sinks and self._operand(op.sinks)
                 return softmax_bounds(op, self.known[op.scores], self._operand(op.factor).low, sinks)
+            case BatchSum():
+                return [batch_sum_bounds(op, self.known[op.value])]
             case Mix():
                 return [mix_bounds(op, self.known[op.weights], self.sizes | {op.values: self.known[op.values].low})]
         raise TypeError(f"{op} has no bounds")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fusile.ir.attention import ByTile, Mix, Softmax
+from fusile.ir.attention import BatchSum, ByTile, Mix, Softmax
 from fusile.ir.combiners import Combiner
 from fusile.ir.concurrent import Chunk, Collective
 from fusile.ir.expr import ZERO, Expr, Var, coefficient
@@ -128,6 +128,8 @@ def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
             return [operand(op.general)]
         case Softmax():
             return softmax(op, values[op.scores] * operand(op.factor), op.sinks and operand(op.sinks))
+        case BatchSum():
+            return [values[op.value].sum(op.axes, keepdim=True)]
         case Mix():
             return [mix(op, values[op.weights].to(op.values.dtype).float(), values_of(op, values))]
         case Iota():

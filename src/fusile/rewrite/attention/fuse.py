@@ -11,11 +11,14 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from fusile.ir.attention import LARGEST_HEAD, QUERY
+from fusile.ir.combiners import SUM
 from fusile.ir.expr import Var, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import Matmul
-from fusile.ir.ops import Call, IndexMap, Op, Tensor, Write
+from fusile.ir.ops import Call, IndexMap, Op, Reduce, Tensor, Write
 from fusile.rewrite.attention.inlining import Program, Unfit, step_of
 from fusile.rewrite.attention.kernel import Classes, KernelBuilder, extents_of, is_transposed
 
@@ -23,9 +26,12 @@ from fusile.rewrite.attention.kernel import Classes, KernelBuilder, extents_of, 
 @dataclass
 class _Kernel:
     calls: list[Call]
-    members: list[Op]  # These are the calls, and the producers of the `stored` tensors.
+    others: list[Op]  # See `KernelBuilder`.
     sources: frozenset[Op]
-    stored: list[Tensor] = field(default_factory=list)
+
+    @property
+    def members(self) -> list[Op]:
+        return [*self.calls, *self.others]
 
 
 def fuse_attention(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
@@ -34,19 +40,22 @@ def fuse_attention(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
     program = Program(_pruned(fusion), hints)
     classes: Classes = {}
     replacements: dict[Op, list[Op]] = {}
+    reason = "something else needs them"
     kernels = [(max(kernel.members, key=program.places.__getitem__), kernel) for kernel in _kernels(program)]
     for last, kernel in sorted(kernels, key=lambda pair: program.places[pair[0]]):
         try:
-            ops = KernelBuilder(program, kernel.calls, kernel.stored, program.places[last], classes).ops()
-        except Unfit as reason:
-            warnings.warn(
-                f"Fusile stores the scores of an attention, since {reason}.\n  {last.origin.line}", stacklevel=1
-            )
-            replacements.update({call: [replace(call, reason=str(reason))] for call in kernel.calls})
+            ops = KernelBuilder(program, kernel.calls, kernel.others, program.places[last], classes).ops()
+        except Unfit as unfit:
+            reason = str(unfit)
         else:
             replacements.update({member: ops if member is last else [] for member in kernel.members})
     ops = [new for op in program.fusion.ops for new in replacements.get(op, [op])]
-    return _pruned(replace(fusion, ops=_in_order(ops, fusion.input_tensors)))
+    fused = _pruned(replace(fusion, ops=_in_order(ops, fusion.input_tensors)))
+
+    if left := next(filter(step_of, fused.ops), None):
+        warnings.warn(f"Fusile stores the scores of an attention, since {reason}.\n  {left.origin.line}", stacklevel=1)
+    explained = (replace(op, reason=reason) if isinstance(op, Call) and step_of(op) else op for op in fused.ops)
+    return replace(fused, ops=tuple(explained))
 
 
 def _kernels(program: Program) -> list[_Kernel]:
@@ -62,24 +71,34 @@ def _kernels(program: Program) -> list[_Kernel]:
         if kernel is None:
             kernels.append(kernel := _Kernel([], [], frozenset()))
         kernel.calls.append(call)
-        kernel.members.append(call)
         for source in sources - kernel.sources:
             by_source.setdefault(source, []).append(kernel)
         kernel.sources |= sources
 
     for t in _needed_elsewhere(program):
-        producer, sources = program.fusion.producers[t], program.sources[t]
+        sources = program.sources[t]
         related = (kernel for source in sources for kernel in by_source.get(source, ()))
         for kernel in sorted(related, key=lambda kernel: is_transposed(kernel.calls[0])):
-            extents = extents_of(kernel.calls[0])
-            fits = (
-                t.shape[-2:] == extents[QUERY:] and product(t.shape) is product(extents) and sources <= kernel.sources
-            )
-            if fits and step_of(kernel.calls[0]) == "mix" and _may_wait(program, [*kernel.members, producer]):
-                kernel.stored.append(t)
-                kernel.members.append(producer)
-                break
+            first = kernel.calls[0]
+            extents = extents_of(first)
+            is_alike = t.shape[-2:] == extents[QUERY:] and product(t.shape) is product(extents)
+            op = _batch_sum(program, t, kernel) or program.fusion.producers[t]
+            if is_alike and sources <= kernel.sources and step_of(first) == "mix":
+                if _may_wait(program, [*kernel.members, op]):
+                    kernel.others.append(op)
+                    break
     return kernels
+
+
+def _batch_sum(program: Program, t: Tensor, kernel: _Kernel) -> Op | None:
+    """Return the only reader of `t` if it is a sum that the kernel can make, by atomic adds."""
+    op, *more = program.fusion.consumers[t] or [None]
+    if more or not isinstance(op, Reduce) or t in program.fusion.output_tensors:
+        return None
+    if torch.are_deterministic_algorithms_enabled() or any(isinstance(other, Reduce) for other in kernel.others):
+        return None
+    is_alike = op.extents == t.shape == kernel.calls[0].args[0].shape and t.dtype == torch.float32
+    return op if is_alike and op.combiner is SUM and op.axes and max(op.axes) < 2 else None
 
 
 def _may_join(program: Program, kernel: _Kernel, call: Call, sources: frozenset[Op]) -> bool:

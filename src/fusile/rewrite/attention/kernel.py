@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from fusile.ir.attention import CELL, GROUP, KEY, LARGEST_HEAD, QUERY, Mix, Softmax
+from fusile.ir.attention import CELL, GROUP, KEY, LARGEST_HEAD, QUERY, BatchSum, Mix, Softmax
 from fusile.ir.builder import Builder
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ONE, ZERO, Expr, Var, ceil_div, coefficient, expr
 from fusile.ir.fusion import Fusion
 from fusile.ir.interpret.reference import evaluate, flattened
 from fusile.ir.matmul import Dot
-from fusile.ir.ops import Call, Op, Shape, Tensor, coordinates, dense_strides, flat, replaced
+from fusile.ir.ops import Call, Op, Reduce, Shape, Tensor, coordinates, dense_strides, flat, replaced
 from fusile.ir.segments import KernelCall, Segment
 from fusile.rewrite.attention.emit import Emitter, class_offset, classify
 from fusile.rewrite.attention.inlining import At, Inliner, Program, Unfit, step_of
@@ -49,9 +49,8 @@ class KernelBuilder:
 
     program: Program
     calls: Sequence[Call]
-    stored: Sequence[
-        Tensor
-    ]  # These are made from its scores, and something else needs them, as a bias's gradient does.
+    # These ops need its scores too. Each is a `Reduce` over the batch or the heads, or else its result is stored.
+    others: Sequence[Op]
     place: int
     classes: Classes
 
@@ -110,14 +109,16 @@ class KernelBuilder:
     def _backward(self) -> list[Op]:
         terms, emitter = self.terms, self.emitter
         weights = [self._element(call.args[0]) for call in self.calls]
-        stored = [self.inliner.element(t, self._same_element(t)) for t in self.stored]
+        summed = [(op, self._element(op.inputs[0])) for op in self.others if isinstance(op, Reduce)]
+        results = [op.out for op in self.others if not isinstance(op, Reduce)]
+        stored = [self.inliner.element(t, self._same_element(t)) for t in results]
         if not all(x.products for x in weights):
             raise Unfit("its weights are not made by elementwise ops from a product")
-        self._multiply([*weights, *stored])
+        self._multiply([*weights, *stored, *(term for _, term in summed)])
 
         scores = {part.operands[0] for x in weights for part in x.parts() if isinstance(part, Weight)}
         masks = Masks(terms, self.extents, next(iter(scores)) if len(scores) == 1 else terms.literal(0))
-        may_skip = not stored and all(map(masks.vanishes, weights))
+        may_skip = not stored and all(map(masks.vanishes, [*weights, *(term for _, term in summed)]))
         promises = self._promises(masks) if may_skip else {}
         expanded = partial(self._expanded, masks if may_skip else None, "classes" in promises)
         for call, term in zip(self.calls, weights, strict=True):
@@ -127,7 +128,9 @@ class KernelBuilder:
             if call.args[1].dtype == torch.float16:
                 rest, scale = term, 1.0
             self._mix(call, emitter.tensor(rest), scale, promises)
-        return [self._store(t, terms.rewritten(term, expanded)) for t, term in zip(self.stored, stored, strict=True)]
+        for op, term in summed:
+            self._sum(op, emitter.tensor(terms.rewritten(term, expanded)))
+        return [self._store(t, terms.rewritten(term, expanded)) for t, term in zip(results, stored, strict=True)]
 
     def _element(self, t: Tensor) -> Term:
         return self.terms.apply("copy", self.inliner.element(t, self.at))
@@ -259,6 +262,12 @@ class KernelBuilder:
         strides = tuple(step for step in steps if step is not None)
         self.outputs[t] = Tensor(f"out{len(self.outputs)}", shape, t.dtype, strides, t.device)
         return self.outputs[t]
+
+    def _sum(self, op: Reduce, value: Tensor) -> None:
+        lacking = [*([0] if 0 in op.axes else []), *([1, GROUP] if 1 in op.axes else [])]
+        shape = tuple(ONE if axis in lacking else n for axis, n in enumerate(self.extents))
+        offset = op.out.offset([i for axis, i in enumerate(self.at) if axis not in op.axes])
+        self.emitter.b.add(BatchSum(outputs=(self._output(op.out, shape, offset),), value=value))
 
     def _same_element(self, t: Tensor) -> At:
         """Return the position in `t`, whose leading axes are some reshape of the batch and the heads."""

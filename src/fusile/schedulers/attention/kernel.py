@@ -52,7 +52,9 @@ def write_kernel(problem: Problem, tiling: Tiling) -> Kernel:
         if tiling.moves_registers:
             t.call(f"raise_registers<{tiling.consumer_registers}>")
         _Consumer(layout).run()
-    inputs, outputs = ([problem.buffers[x] for x in side] for side in (fusion.input_tensors, fusion.output_tensors))
+    inputs = [problem.buffers[x] for x in fusion.input_tensors]
+    outputs = [problem.buffers[x] for x in fusion.output_tensors if fusion.producers[x] is not problem.batch_sum]
+    outputs += [layout.adder.buffer] if layout.adder else []
     return t.kernel(producer, consumer, inputs, outputs, fusion.sizes, header="attention.cuh")
 
 
@@ -82,7 +84,10 @@ def _produce(layout: Layout, loads: bool, writes: bool) -> None:
         with t.when(layout.notes.is_writer if loads else TRUE):
             layout.notes.write_the_end(filled.read("uses"))
     if loads and writes:  # A thread must not end before its copies have.
-        next(iter(layout.streams.values())).drain(filled)
+        uses = filled.read("uses")
+        for ring in layout.streams.values():
+            filled.set(uses)
+            ring.drain(filled)
 
 
 class _Consumer:
@@ -139,10 +144,12 @@ class _Consumer:
             with t.when(less(0, uses := emptied.read("uses"))):
                 self._start_mixing(uses - 1, adds.read("adds", 2))
                 self._wait_for(self.sums, pending=0)
+                self._release(Use.MIXING, uses - 1)
                 self._scale_sums(by_inverse=TRUE)
                 store_earlier_item()
-        for result in layout.results:
-            result.epilogue.staging.finish()
+        if self.tiling.is_hopper:  # Shared memory must outlive the stores that read it.
+            with t.elected():
+                t.call("tma_wait<0>")
 
     def _take_tile(
         self, item: Item, held: Expr, rows: dict[Tensor, Held], use: Expr, is_last: Expr, adds: Expr
@@ -281,6 +288,9 @@ class _Consumer:
         function.compute([*(mix.weights for mix in problem.mixes), *problem.stored])
         for x in problem.stored:
             function.region.store(function.held[x], x.shape, problem.buffers[x], x.offset(coordinates(x.shape)))
+        if self.layout.adder and problem.batch_sum:
+            function.compute([problem.batch_sum.value])
+            self.layout.adder.add(function.held[problem.batch_sum.value], function.chunk)
         for mix in () if problem.softmax else problem.mixes:
             function.fill_past_the_edge(mix.weights, 0)
 

@@ -12,6 +12,7 @@ from fusile.ir.ops import coordinates
 from fusile.kernel_ir.nodes import Buffer
 from fusile.schedulers.attention.notes import Notes
 from fusile.schedulers.attention.problem import PANEL_WIDTH, Problem, Use, padded_width, panels, side_of
+from fusile.schedulers.attention.sums import Adder
 from fusile.schedulers.attention.walk import Walk
 from fusile.tile.builder import WARPGROUP, Tiles
 from fusile.tile.epilogue import BAND_ROWS, Epilogue, Store, Sums, Work
@@ -121,6 +122,8 @@ class Layout:
             stays_longer = tiling.overlaps and use is Use.SCORES | Use.MIXING
             self.streams[use] = TileRing(t, tiling.stages + stays_longer, operands, tiling.columns)
         self.results = [Result(t, problem, mix, tiling) for mix in problem.mixes]
+        summed = problem.batch_sum
+        self.adder = summed and Adder(t, problem, summed, tiling.columns, tiling.store_slots)
         self.notes = Notes(t, self.walk)
 
         rings = self.held, *self.streams.values()

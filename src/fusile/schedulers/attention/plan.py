@@ -8,6 +8,7 @@ from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.attention.kernel import write_kernel
 from fusile.schedulers.attention.layout import Tiling
 from fusile.schedulers.attention.problem import Problem
+from fusile.schedulers.attention.sums import Workspace
 from fusile.schedulers.scheduler import Generated, Plan
 
 
@@ -20,7 +21,12 @@ class AttentionPlan(Tiling, Plan):
         return self.consumers, self.columns, self.overlaps
 
     def generate(self, analysis: Analysis, verify: bool) -> Generated:
-        kernel = write_kernel(Problem(analysis), self)
+        problem = Problem(analysis)
+        kernel = write_kernel(problem, self)
         if verify:
             kernel.verify()
-        return Generated(kernel, self, blocks_per_sm=self.blocks_per_sm)
+        if problem.batch_sum is None:
+            return Generated(kernel, self, blocks_per_sm=self.blocks_per_sm)
+        workspace = Workspace(problem.batch_sum)
+        finish = workspace.finishing(analysis.fusion)
+        return Generated(kernel, self, (workspace.tensor,), finish, self.blocks_per_sm, adds_to_workspaces=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from fusile.ir.attention import GROUP, KEY, QUERY, ByTile, Mix, Softmax
+from fusile.ir.attention import GROUP, KEY, QUERY, BatchSum, ByTile, Mix, Softmax
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ONE, Expr, Var, ceil_div, expr
 from fusile.ir.matmul import Dot
@@ -62,6 +62,10 @@ class Problem:
     @cached_property
     def softmax(self) -> Softmax | None:
         return next((op for op in self.ops if isinstance(op, Softmax)), None)
+
+    @cached_property
+    def batch_sum(self) -> BatchSum | None:
+        return next((op for op in self.ops if isinstance(op, BatchSum)), None)
 
     @cached_property
     def stored(self) -> list[Tensor]:
@@ -177,7 +181,7 @@ class Problem:
         """Return the values of one row or one column, such as a log-sum-exp, that the producer computes ahead."""
 
         def is_small(op: Op) -> bool:
-            return not self.is_square(op.out) and not isinstance(op, Dot | Softmax | Mix | ByTile)
+            return not self.is_square(op.out) and not isinstance(op, Dot | Softmax | Mix | BatchSum | ByTile)
 
         def is_slow(op: Op) -> bool:
             return isinstance(op, IndexMap) or (isinstance(op, Elementwise) and op.function.cost >= COSTLY)

@@ -12,6 +12,7 @@ from fusile.ir.attention import GROUP, ByTile
 from fusile.ir.device import Device
 from fusile.ir.expr import Expr, ceil_div, conjuncts
 from fusile.ir.ops import Elementwise, IndexMap
+from fusile.schedulers.attention import sums
 from fusile.schedulers.attention.notes import STAGES, NoteLayout
 from fusile.schedulers.attention.plan import AttentionPlan
 from fusile.schedulers.attention.problem import Problem, Use, padded_width, panels
@@ -68,10 +69,14 @@ class Search:
 
     def _registers(self, plan: AttentionPlan) -> int:
         problem, tile = self.problem, plan.columns // 2
-        sums = sum(padded_width(problem.values(mix)) // 2 for mix in problem.mixes)
+        accumulators = sum(padded_width(problem.values(mix)) // 2 for mix in problem.mixes)
         loads = sum(tile * op.out.dtype.itemsize // 4 for op in problem.early_loads)
         return (
-            sums + tile * len(problem.dots) + tile // 2 * len(problem.mixes) * plan.overlaps + loads + SPARE_REGISTERS
+            accumulators
+            + tile * len(problem.dots)
+            + tile // 2 * len(problem.mixes) * plan.overlaps
+            + loads
+            + SPARE_REGISTERS
         )
 
     def _fits(self, plan: AttentionPlan) -> bool:
@@ -82,6 +87,8 @@ class Search:
             lines += stages * plan.columns * sum(map(panels, operands))
         slot = max(BAND * plan.store_columns * 2, 1024) * plan.is_hopper
         stores = len(problem.mixes) * plan.consumers * 4 * plan.store_slots * slot
+        if problem.batch_sum and plan.is_hopper:
+            stores += plan.consumers * 4 * sums.slots(plan.columns, plan.store_slots) * sums.SLOT_BYTES
         notes = (
             STAGES * NoteLayout(Walk(problem, plan.rows, plan.columns, 1)).offsets[None] + 256
         )  # The rest is mbarriers.

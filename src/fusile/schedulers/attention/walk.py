@@ -31,6 +31,10 @@ from fusile.kernel_ir.nodes import Access, Buffer, Index, Intrinsic
 from fusile.schedulers.attention.problem import Problem
 from fusile.tile.builder import Tiles
 
+# The blocks move on by this many seats with each section. A mask that is data would otherwise give one block the long
+# items of every section.
+ROTATION = 47
+
 
 @dataclass(frozen=True)
 class Item:
@@ -88,8 +92,9 @@ class Walk:
         taken = t.counter("taken")
         with t.loop("first_batch", batches, step=size) as first:
             count = t.let("last_batch", minimum(batches - first, size) - 1, size) + 1
+            seat = t.let("seat", (t.block + first // size * ROTATION) % t.clusters, t.clusters)
             with t.loop("round", ceil_div(count * down, t.clusters)) as round_:
-                place = round_ * t.clusters + t.block + round_ % 2 * (t.clusters - 1 - t.block * 2)
+                place = round_ * t.clusters + seat + round_ % 2 * (t.clusters - 1 - seat * 2)
                 with t.when(less(place, count * down)):
                     place, number = t.let("place", place, self.places), taken.read("item")
                     taken.set(number + 1)
