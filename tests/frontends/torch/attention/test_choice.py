@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, Compilation, normal
 
-from fusile.frontends.torch.attention.choice import Form, why_not_generated
+from fusile.frontends.attention_choice import Form, why_not_generated
 from fusile.ir.device import A100, H100
 from fusile.ir.ops import Call
 from fusile.options import Options

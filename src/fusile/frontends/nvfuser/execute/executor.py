@@ -183,7 +183,8 @@ class Executor:
         given = Given(self._whole(inputs), self._varies, definition.keyed)
 
         def start(extents: Extents) -> Translation:
-            context = OpContext(device, extents, self.by_hand)
+            is_scheduled = self.by_hand or bool(definition.placements)
+            context = OpContext(device, extents, self.by_hand, None if is_scheduled else self.options)
             return Translation(context, definition.inputs, definition.orders, given, definition.placements)
 
         translation = translate(

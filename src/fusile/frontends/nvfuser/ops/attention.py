@@ -1,4 +1,4 @@
-"""Defines attention and its gradient, which run as calls of PyTorch's flash attention."""
+"""Defines attention and its gradient, which run as calls of PyTorch's flash attention unless they are generated."""
 
 from functools import partial
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from fusile.errors import DefinitionError
+from fusile.frontends.attention_choice import Form
+from fusile.frontends.nvfuser.ops.generated_attention import GeneratedAttention, is_generated
 from fusile.frontends.nvfuser.ops.library import as_typed, letters
 from fusile.frontends.nvfuser.translate.context import OpContext, Value, op
 from fusile.ir.expr import const
@@ -41,13 +43,17 @@ def _attention(
 ) -> Any:
     """Return the result, each row's logsumexp, and the seed and the offset of dropout's generator."""
     _check_heads(ctx, query, key, value)
+    settings = ctx.on_host(dropout_p, 0.0), bool(ctx.on_host(is_causal)), ctx.on_host(scale)
+    extras = [x for x in (bias, mask) if x]
+    if is_generated(ctx, query, key, value, Form.of_sdpa(bias or mask, *settings[:2]), settings[0]):
+        unused_state = (Value.of(ctx.b.full(shape, 0, torch.uint64)) for shape in ((const(2),), ()))
+        return *GeneratedAttention(ctx, query, key, value, *settings[1:]).forward(extras), *unused_state
     state = ctx.b.tensor((const(2),), torch.uint64), ctx.b.tensor((), torch.uint64)
     results = (
         _like(ctx, query, (*query.shape[:-1], value.shape[-1])),
         ctx.b.tensor(query.shape[:-1], torch.float32),
         *state,
     )
-    settings = ctx.on_host(dropout_p, 0.0), bool(ctx.on_host(is_causal)), ctx.on_host(scale)
     values = ctx.call(partial(as_typed, _attend), (query, key, value, bias, mask, *settings), results)
     heads = _heads(ctx, query, key, value, settings[0])
     matrices = [f"{heads}.." for x in (query, key, value, bias, mask) if x]
@@ -72,6 +78,9 @@ def _attention_backward(
 ) -> Any:
     _check_heads(ctx, query, key, value)
     settings = ctx.on_host(dropout_p, 0.0), bool(ctx.on_host(is_causal)), philox_seed, philox_offset, ctx.on_host(scale)
+    if is_generated(ctx, query, key, value, Form.of_sdpa(None, *settings[:2]), settings[0]):
+        attention = GeneratedAttention(ctx, query, key, value, settings[1], settings[-1])
+        return attention.backward(grad_output, output, logsumexp)
     operands = [grad_output, query, key, value, output, logsumexp]
     values = ctx.call(
         _attend_backward, (operands, *settings), tuple(_like(ctx, x, x.shape) for x in (query, key, value))

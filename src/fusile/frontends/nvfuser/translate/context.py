@@ -20,8 +20,10 @@ from fusile.frontends.nvfuser.translate.extents import Extents
 from fusile.ir.builder import Builder, constant
 from fusile.ir.expr import ONE, Expr, const, symbol
 from fusile.ir.ops import Call, Constant, Operand, Shape, Tensor, map_leaves
+from fusile.options import Options
 
 Number = bool | int | float | complex
+
 OPS: dict[str, Callable[..., Any]] = {}  # each takes an OpContext, and then the user's arguments
 DRAWS_A_SEED, MAKES_A_VIEW = "draws a seed", "only makes a view"  # These are the reasons for two kinds of calls.
 
@@ -97,11 +99,14 @@ def rounded(value: Any, dtype: torch.dtype) -> Constant:
 class OpContext:
     """An `OpContext` holds the IR builder and the known sizes for one translation.
 
-    With `by_hand`, every view stays an op of the kernel, so that the user can schedule it.
+    With `by_hand`, every view stays an op of the kernel, so that the user can schedule it. There are `options` only
+    where Fusile is free to choose the kernels, which is for one call of a definition with no schedule of the user's.
     """
 
-    def __init__(self, device: torch.device, extents: Extents, by_hand: bool = False) -> None:
-        self.b, self.extents, self.by_hand = Builder(device), extents, by_hand
+    def __init__(
+        self, device: torch.device, extents: Extents, by_hand: bool = False, options: Options | None = None
+    ) -> None:
+        self.b, self.extents, self.by_hand, self.options = Builder(device), extents, by_hand, options
         self.in_memory: set[Tensor] = set()  # the inputs, and the results of calls
         self.keyed: set[int] = set()  # the scalar inputs on whose values the translation depends
         self.seed: Tensor | None = None

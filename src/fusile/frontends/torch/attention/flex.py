@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fusile.frontends.attention_choice import Form, why_not_generated
 from fusile.frontends.torch.attention.autograd import attend, scores
-from fusile.frontends.torch.attention.choice import Form, why_not_generated
 from fusile.frontends.torch.attention.layouts import memory_order
 from fusile.options import Options
 from fusile.torch_api import tracing

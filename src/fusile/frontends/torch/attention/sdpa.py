@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fusile.aten.graphs import same_sizes
 from fusile.aten.support import obstacle
+from fusile.frontends.attention_choice import Form, why_not_generated
 from fusile.frontends.torch.attention.autograd import attend, scores
-from fusile.frontends.torch.attention.choice import Form, why_not_generated
 from fusile.frontends.torch.attention.constant_masks import ConstantMasks, Pattern
 from fusile.frontends.torch.attention.dropout import dropout_factors
 from fusile.frontends.torch.attention.layouts import laid_out_like, memory_order

@@ -36,7 +36,7 @@ from fusile.aten.rules import (  # noqa: F401
     writes,
 )
 from fusile.aten.sizes import Sizes
-from fusile.frontends.torch.attention.choice import is_flex, reason_for_library_call
+from fusile.frontends.attention_choice import is_flex, reason_for_library_call
 from fusile.frontends.torch.origins import origin_of
 from fusile.frontends.torch.passes import randoms  # noqa: F401
 from fusile.frontends.torch.translate.runtime_values import UNKNOWN, layout, receive, wanted

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from fusile.aten.graphs import calls_of, same_sizes, traced
 from fusile.compose.attention import ATTEND, MIX, SCORES, WEIGHTS
-from fusile.frontends.torch.attention.choice import MAX_HEAD_SIZE, Form, why_not_generated
+from fusile.frontends.attention_choice import MAX_HEAD_SIZE, Form, why_not_generated
 from fusile.frontends.torch.attention.copies import is_returned, positions_in_source
 from fusile.frontends.torch.attention.editing import Editor
 from fusile.frontends.torch.attention.nodes import is_size, is_tensor
