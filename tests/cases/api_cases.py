@@ -9,6 +9,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from fusile.frontends.nvfuser.api import import_alias
+
 CASES = {}
 
 
@@ -53,10 +55,12 @@ SCHEDULED = {
 def a_scheduler(name, api, device):
     (body, eager), kind, x = SCHEDULED[name], getattr(api.SchedulerType, name), whole(32, 64, device=device)
     fd = defined(api, body, x)
+    guard = api.FusionGuard(fd.fusion)  # nvFuser schedules only an active fusion.
     found = [other.name for other in fd.sched.find_compatible_schedulers(fd.fusion, [x])]
     can, reason = fd.sched.can_schedule(fd.fusion, api.SchedulerType.matmul, [x])
     assert found == [name] and not can and reason
     params = fd.sched.schedule(fd.fusion, kind, [x])
+    del guard
     (result,) = fd.manual_execute([x], params)
     assert torch.equal(result, eager(x))
     return found, params.scheduler_type.name, type(params).__name__, result
@@ -69,9 +73,11 @@ CASES.update({f"the scheduler {name}": partial(a_scheduler, name) for name in SC
 def changed_heuristics(api, device):
     x, kind = whole(32, 64, device=device), api.SchedulerType.pointwise
     fd = defined(api, SCHEDULED["pointwise"][0], x)
+    guard = api.FusionGuard(fd.fusion)
     params = fd.sched.compute_heuristics(fd.fusion, kind, [x])
     params.vectorization_factor, params.unroll_factor_inner = 1, 2
     fd.sched.schedule(fd.fusion, kind, params)
+    del guard
     (result,) = fd.manual_execute([x], params)
     assert torch.equal(result, 2 * x.abs())
     return params.vectorization_factor, params.unroll_factor_inner, result
@@ -178,6 +184,14 @@ def the_utilities(api, device):
     assert utilities.retry_on_oom_or_skip_test(lambda n: n + 1)(1) == 2
     assert (utilities.DEVICE_PROPERTIES is None) != torch.cuda.is_available()
     return {key: round(x) if isinstance(x, float) else x for key, x in (utilities.DEVICE_PROPERTIES or {}).items()}
+
+
+@case
+def the_version(api, device):
+    # Fusile has a version of nvFuser's only when it stands in under that name.
+    version = api.nvfuser_direct_version.__version__ if api.__name__ == import_alias.NAME else import_alias.VERSION
+    assert "0.2.4" < version < "0.10.0"
+    return version.partition("+")[0]
 
 
 # The graph

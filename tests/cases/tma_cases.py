@@ -24,7 +24,8 @@ def staged(api, cache):
 
 def run(api, fd, inputs, expected):
     executor = api.KernelExecutor()
-    executor.compile(fd.fusion, inputs, compile_params=api.CompileParams(index_type=api.DataType.Int32))
+    params = api.CompileParams(index_type=api.DataType.Int32, enable_magic_zero=False)
+    executor.compile(fd.fusion, inputs, compile_params=params)
     (result,) = executor.run(inputs)
     assert torch.equal(result, expected)
     return result
