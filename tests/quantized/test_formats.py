@@ -91,7 +91,8 @@ def test_few_tokens_fuse_into_the_skinny_matmul(case, tokens):
     compiled = Compilation(layer := random_layer(case))
     x = normal(tokens, K, dtype=layer.weight_dtype)
     assert_right(compiled(x), layer, x)
-    assert (compiled.calls, compiled.launches, skinny_matmuls(compiled)) == (set(), 1, 1)
+    launches = 2 if formats.ORDER in layer.tensor_names else 1  # The tokens are permuted once, and not by every block.
+    assert (compiled.calls, compiled.launches, skinny_matmuls(compiled)) == (set(), launches, 1)
 
 
 @pytest.mark.parametrize("ends", [pytest.param((0, 1, 2), marks=pytest.mark.slow), (9, 9, 20)])

@@ -127,6 +127,8 @@ class Anchors:
             small, large = sorted(pair, key=lambda t: self.elements(t.shape))
             for t, is_small in (small, True), (large, False):
                 while isinstance(op := self.fusion.producers.get(t), IndexMap) and op.mask is TRUE:
+                    if is_small and _gathers_single_elements(op):
+                        break
                     shared.add(t)
                     t = op.source
                 shared.add(t)
@@ -190,6 +192,11 @@ class Anchors:
 def is_fence(call: Call) -> bool:
     """Return whether nothing may move past the call, because it writes memory or reveals a size."""
     return call.mutates or bool(call.measures) or any(isinstance(leaf, Var) for leaf in leaves(call.result))
+
+
+def _gathers_single_elements(op: IndexMap) -> bool:
+    """Return whether an index varies along the last axis, as in `x[:, order]`. Such a gather has no wide loads."""
+    return any(t.shape and t.shape[-1] is not ONE for _, t in op.lookups)
 
 
 def _moves(op: Op) -> bool:
