@@ -6,6 +6,7 @@ It needs compressed-tensors, nvidia-modelopt, auto-gptq, autoawq and accelerate,
 Beside each checkpoint it writes `dequantized.safetensors`, with the weights as that library reads them back.
 """
 
+import copy
 import importlib
 import importlib.util
 import json
@@ -121,17 +122,25 @@ def compressed_tensors(family: str, groups: dict[str, list[str]]) -> Checkpoint:
     return config, state, {f"{name}.weight": layer.weight for name, layer in layers.items()}
 
 
-def modelopt(family: str) -> Checkpoint:
+def modelopt(family: str, has_fp8_attention: bool = False) -> Checkpoint:
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
     model = random_model(family, torch.bfloat16)
     model.config.architectures = [type(model).__name__]
-    model = mtq.quantize(model, mtq.NVFP4_DEFAULT_CFG, lambda model: model(torch.arange(16)[None]))
+    recipe = copy.deepcopy(mtq.NVFP4_DEFAULT_CFG)
+    if has_fp8_attention:
+        for name in "*self_attn*weight_quantizer", "*self_attn*input_quantizer":
+            recipe["quant_cfg"].append({"quantizer_name": name, "cfg": {"num_bits": (4, 3), "axis": None}})
+    model = mtq.quantize(model, recipe, lambda model: model(torch.arange(16)[None]))
     config, state = saved(lambda folder: export_hf_checkpoint(model, export_dir=folder))
     weights = {}
     for key, packed in state.items():
+        if packed.dtype == torch.float8_e4m3fn and key.endswith(".weight"):
+            # Asked for bf16, it would round the scale too.
+            weights[key] = from_quantized_weight(packed, state[f"{key}_scale"], "fp8", torch.float32).bfloat16()
         if packed.dtype == torch.uint8:
             scale = f"{key}_scale" if key.endswith(".weight") else f"{key}_weight_scale"
             # Llama 4's experts are stored transposed, and in one tensor.
@@ -231,6 +240,7 @@ CHECKPOINTS: dict[str, Callable[[], Checkpoint]] = {
     "compressed_w4a16": partial(compressed_tensors, "qwen3_moe", {"W4A16": ["Linear"], "W4A16_ASYM": ["re:.*mlp"]}),
     "compressed_mixture": partial(compressed_tensors, "mixtral", MIXTURE),
     "modelopt_nvfp4": partial(modelopt, "qwen3_moe"),
+    "modelopt_mixture": partial(modelopt, "qwen3_moe", has_fp8_attention=True),
     "modelopt_llama4": partial(modelopt, "llama4_text"),
     "block_fp8": block_fp8,
     "gpt_oss": gpt_oss,

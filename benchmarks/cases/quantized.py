@@ -14,6 +14,7 @@ from benchmarks.harness.rivals import Rivalry
 from benchmarks.harness.timing import DEVICE
 from benchmarks.harness.workload import Workload
 from fusile import nvfp4
+from fusile.quantized import formats
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # Outputs and inputs of layers of Llama 3 8B and 70B, Qwen3 4B, Llama 3.2 1B and Llama 4 Scout.
@@ -59,6 +60,31 @@ def grouped(groups, n, k, tokens, even):
         "_grouped_mm bf16",
         lambda layer, x, ends: partial(F.grouped_mm, x, layer.weight.clone().mT, offs=ends),
     )
+
+
+# For each format of other libraries' checkpoints: Fusile's name for it, the length of a block, and its scales' type.
+CHECKPOINT_FORMATS = {
+    "W4A16": ("uint4", 128, BF16),
+    "AWQ": ("uint4", 128, BF16),
+    "MXFP4": ("mxfp4", 32, torch.uint8),
+    "block FP8": ("fp8", 128, torch.float32),
+}
+
+
+def loaded(name, n, k, tokens):
+    """A layer as `from_pretrained` makes it."""
+    format, block, scale_type = CHECKPOINT_FORMATS[name]
+
+    def inputs():
+        codes = torch.randn(n, k).to(E4M3) if format == "fp8" else torch.randint(256, (n, k // 2), dtype=torch.uint8)
+        scales = torch.rand(n, k // block) + (120 if format == "mxfp4" else 1)
+        tensors = {formats.PACKED: codes, formats.SCALE: scales.to(scale_type)}
+        if name == "AWQ":
+            tensors[formats.ZERO_POINT] = torch.randint(16, scales.shape, dtype=torch.uint8)
+        return [nvfp4.Linear._holding(formats.Weights(format, tensors), None, BF16), torch.randn(tokens, k, dtype=BF16)]
+
+    workload = Workload(f"{name} {n}x{k}, {tokens}", apply, inputs)
+    return Rivalry(workload, "cuBLAS bf16", lambda layer, x: partial(F.linear, x, layer.weight.clone()))
 
 
 def int8(n, k, tokens):
@@ -144,6 +170,7 @@ HELD_OUT = [
     *(linear(n, k, tokens) for n, k in HELD_OUT_LAYERS for tokens in (1, 16)),
     grouped(32, 5760, 2880, 32, even=False),
 ]
+LOADED = [loaded(name, *LAYERS[0], tokens) for name in CHECKPOINT_FORMATS for tokens in (1, 16, 512)]
 
 
 def draw_products(seed, count=16):

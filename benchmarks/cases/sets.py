@@ -35,6 +35,7 @@ SETS = {
     "attention": CaseSet("attention as people write it", KernelBench, WITH_EAGER, lambda _: attention.WORKLOADS),
     "long_tail": CaseSet("work beyond dense transformers", KernelBench, WITH_EAGER, lambda _: long_tail.WORKLOADS),
     "quantized": CaseSet("narrow weights, and block quantization", RivalBench, ("fusile",), lambda _: QUANTIZED),
+    "formats": CaseSet("the formats of quantized checkpoints", RivalBench, ("fusile",), lambda _: quantized.LOADED),
     "training": CaseSet("training steps of three models", ModelBench, WITH_EAGER, lambda _: models.TRAINING),
     "fleet": CaseSet("steps of eleven architectures; needs timm", ModelBench, WITH_EAGER, lambda _: models.FLEET),
 }

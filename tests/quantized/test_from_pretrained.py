@@ -147,6 +147,22 @@ def test_a_zero_point_of_0_in_gptq(version, tmp_path):
     assert zeros[:, 0].tolist() == [0, 0, 2, 3, 4, 5, 6, 7] * 4
 
 
+def test_the_activation_order_of_compressed_tensors(tmp_path):
+    """Older releases of the library wrote this. Column k has the scale of the group `weight_g_idx[k]`."""
+    config, state = read(FOLDER / "compressed_w4a16")
+    name, groups = f"{ATTENTION}.q_proj", torch.randperm(32).int() // 16
+    weights = {"num_bits": 4, "strategy": "group", "group_size": 16, "actorder": "group"}
+    config["quantization_config"]["config_groups"]["ordered"] = {"targets": [name], "weights": weights}
+    with pytest.raises(CheckpointError, match=f"lacks {name}.weight_g_idx"):
+        load(write(tmp_path, config, state))
+    state[f"{name}.weight_g_idx"] = groups
+    model = load(write(tmp_path, config, state))
+    codes = (state[f"{name}.weight_packed"][..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+    assert torch.equal(model.get_submodule(name).weight.cpu(), (codes - 8) * state[f"{name}.weight_scale"][:, groups])
+    model.save_pretrained(tmp_path)
+    assert_same_bits(read(tmp_path)[1], state)
+
+
 def test_gptq_with_other_bits_for_some_modules(tmp_path):
     config, state = read(FOLDER / "gptq_reordered")
     state |= {key: t for key, t in read(FOLDER / "gptq_8_bits")[1].items() if "q_proj" in key}
@@ -312,6 +328,14 @@ def test_an_unknown_scheme_is_named(name, changes, message, tmp_path):
     config["quantization_config"] = changes and config["quantization_config"] | changes
     with pytest.raises(CheckpointError, match=message):
         load(write(tmp_path, config, state))
+
+
+def test_a_misshapen_expert_is_named_even_if_it_is_not_quantized(tmp_path):
+    config, state = read(FOLDER / "gptq")
+    weights = {key: t for key, t in load_file(FOLDER / "gptq" / "dequantized.safetensors").items() if "experts" in key}
+    weights[f"{EXPERTS}.1.up_proj.weight"] = torch.zeros(31, 32)
+    with pytest.raises(CheckpointError, match=r"experts.1.up_proj.weight has the shape \[31, 32\]"):
+        load(write(tmp_path, config, unquantized(state, weights)))
 
 
 def test_a_damaged_file_is_named(tmp_path):

@@ -19,7 +19,7 @@ import benchmarks
 from benchmarks import chart, report, run
 from benchmarks.cases import attention, long_tail, models, products
 from benchmarks.cases.drawn import draw, moved_bytes
-from benchmarks.cases.quantized import int8_weights
+from benchmarks.cases.quantized import CHECKPOINT_FORMATS, int8_weights, loaded
 from benchmarks.cases.sets import SETS, CaseSet
 from benchmarks.harness import profiling, timing
 from benchmarks.harness.kernels import KernelBench
@@ -106,6 +106,12 @@ def test_a_wrong_result_fails_the_run(run_set):
 def test_a_rival_is_timed_beside_fusile(run_set):
     status, (row,) = run_set(RivalBench, ("fusile",), [int8_weights(16, 64, 2)])
     assert (status, row["fusile"], row["rival"]) == (0, 1, 2)
+
+
+@pytest.mark.slow
+def test_the_formats_of_checkpoints_agree_with_their_rival(run_set):
+    status, rows = run_set(RivalBench, ("fusile",), [loaded(name, 16, 256, 2) for name in CHECKPOINT_FORMATS])
+    assert (status, len(rows)) == (0, len(CHECKPOINT_FORMATS))
 
 
 def test_a_model_is_checked_and_timed(run_set, capsys):

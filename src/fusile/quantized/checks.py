@@ -12,8 +12,11 @@ def require(condition: object, message: str) -> None:
 
 
 def typed(name: str, t: Tensor, dtypes: tuple[torch.dtype, ...], like: Tensor) -> None:
-    require(t.dtype in dtypes, f"{name} must be {' or '.join(map(str, dtypes))}, not {t.dtype}")
-    require(t.device == like.device, f"{name} must be on {like.device} like the other arguments, not on {t.device}")
+    """Every call of a layer runs this, so its messages are only formatted on failure."""
+    if t.dtype not in dtypes:
+        raise ValueError(f"{name} must be {' or '.join(map(str, dtypes))}, not {t.dtype}")
+    if t.device != like.device:
+        raise ValueError(f"{name} must be on {like.device} like the other arguments, not on {t.device}")
 
 
 def in_blocks(x: Tensor, block: int) -> None:
@@ -53,6 +56,5 @@ def offsets(name: str, t: Tensor, like: Tensor, groups: int | None = None) -> No
 
 def tokens(x: Tensor, values: Tensor, width: int) -> None:
     typed("the input", x, FLOATS, values)
-    require(
-        x.dim() and x.shape[-1] == width, f"the input must have {width} features, but has the shape {list(x.shape)}"
-    )
+    if not x.dim() or x.shape[-1] != width:
+        raise ValueError(f"the input must have {width} features, but has the shape {list(x.shape)}")

@@ -9,7 +9,7 @@ axis in front. The readers in checkpoints/ bring other layouts into this one.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -43,8 +43,8 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
 
 def pack(codes: Tensor, bits: int) -> Tensor:
     """Undo `unpack`."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-    return (torch.unflatten(codes, -1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
+    count = 8 // bits
+    return reduce(torch.bitwise_or, (codes[..., k::count] << k * bits for k in range(count)))
 
 
 def _nvfp4(dtype: torch.dtype, packed: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:

@@ -164,9 +164,13 @@ class EightBits:
         return {"weight": values, self.scale: self.block.collect(scales, values.shape)}
 
 
+def _bytes(words: Tensor) -> Tensor:
+    """Split the int32 words of each row into their bytes, from the low bits up."""
+    return words.flatten().view(torch.uint8).view(len(words), -1)
+
+
 def _codes(words: Tensor, bits: int) -> Tensor:
-    """Split the int32 words along the last axis into their codes, from the low bits up."""
-    return unpack(words.flatten().view(torch.uint8), bits).view(len(words), -1)
+    return unpack(_bytes(words), bits)
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
@@ -185,14 +189,16 @@ class _Integers:
     def _word_count(self, codes: int) -> int:
         return math.ceil(codes * self.bits / _WORD_BITS)
 
-    def _weights(self, codes: Tensor, scales: Tensor, zeros: Tensor | None, order: Tensor | None) -> Weights:
-        """Pack codes [N, K], whose scales and zero points are [N, groups]."""
-        tensors = {
-            PACKED: pack(codes if order is None else codes[:, order], self.bits),
-            SCALE: self.block.spread(scales, codes.shape),
-        }
+    def _shape(self, packed: Tensor) -> tuple[int, int]:
+        return len(packed), packed.shape[1] * 8 // self.bits
+
+    def _weights(self, packed: Tensor, scales: Tensor, zeros: Tensor | None, order: Tensor | None) -> Weights:
+        """Take the bytes of a matrix [N, K], and its scales and zero points [N, groups]."""
+        if order is not None and (order.diff() != 1).any():
+            packed = pack(unpack(packed, self.bits)[:, order], self.bits)
+        tensors = {PACKED: packed, SCALE: self.block.spread(scales, self._shape(packed))}
         if zeros is not None:
-            tensors[ZERO_POINT] = self.block.spread(zeros, codes.shape)
+            tensors[ZERO_POINT] = self.block.spread(zeros, self._shape(packed))
         if order is not None:
             tensors[ORDER] = order
         return Weights(f"uint{self.bits}", tensors)
@@ -230,7 +236,7 @@ class PackedIntegers(_Integers):
         n, k = shape = matrix.shaped("weight_shape", _INDICES, [2]).tolist()
         if min(shape) <= 0 or k * self.bits % 8:
             raise matrix.error("weight_shape", f"is {shape}, whose rows are not whole bytes")
-        codes = _codes(matrix.shaped(PACKED, _WORDS, [n, self._word_count(k)]), self.bits)[:, :k]
+        packed = _bytes(matrix.shaped(PACKED, _WORDS, [n, self._word_count(k)]))[:, : k * self.bits // 8]
         rows, groups = grid = self.block.grid(shape)
         scales, zeros, order = matrix.shaped(SCALE, FLOATS, grid), None, None
         fields = [PACKED, SCALE, "weight_shape"]
@@ -242,7 +248,7 @@ class PackedIntegers(_Integers):
             order = self._order(matrix, "weight_g_idx", shape)
             fields.append("weight_g_idx")
         matrix.allow_only(fields)
-        return self._weights(codes, scales, zeros, order)
+        return self._weights(packed, scales, zeros, order)
 
     def write(self, weights: Weights) -> dict[str, Tensor]:
         codes, scales, zeros, groups = self._parts(weights)
@@ -272,14 +278,15 @@ class Gptq(_Integers):
         return sum(1 << place for place in range(0, _WORD_BITS, self.bits)) if self.is_version_1 else 0
 
     def read(self, matrix: Matrix) -> Weights:
-        codes = _codes(matrix.codes("qweight", _WORDS).T, self.bits)
-        n, groups = self.block.grid(codes.shape)
+        packed = _bytes(matrix.codes("qweight", _WORDS).T)
+        shape = self._shape(packed)
+        n, groups = self.block.grid(shape)
         scales = matrix.shaped("scales", FLOATS, [groups, n]).T
         words = matrix.shaped("qzeros", _WORDS, [groups, self._word_count(n)])
         zeros = _codes(words + self._offset, self.bits).T[:n]
-        order = self._order(matrix, "g_idx", codes.shape) if self.has_order or "g_idx" in matrix.tensors else None
+        order = self._order(matrix, "g_idx", shape) if self.has_order or "g_idx" in matrix.tensors else None
         matrix.allow_only(["qweight", "qzeros", "scales", "g_idx"])
-        return self._weights(codes, scales, zeros, order)
+        return self._weights(packed, scales, zeros, order)
 
     def write(self, weights: Weights) -> dict[str, Tensor]:
         codes, scales, zeros, groups = self._parts(weights)
@@ -300,7 +307,7 @@ class Awq(_Integers):
         scales = matrix.shaped("scales", FLOATS, [groups, n]).T
         zeros = self._unpacked(matrix.shaped("qzeros", _WORDS, [groups, self._word_count(n)]))
         matrix.allow_only(["qweight", "qzeros", "scales"])
-        return self._weights(codes, scales, zeros, None)
+        return self._weights(pack(codes, self.bits), scales, zeros, None)
 
     def write(self, weights: Weights) -> dict[str, Tensor]:
         codes, scales, zeros, _ = self._parts(weights)

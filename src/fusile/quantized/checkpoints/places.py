@@ -43,12 +43,12 @@ class Places:
             key = rule.rename_source_key(key)[0]
         return key
 
-    def aliases(self, key: str) -> set[str]:
+    def aliases(self, key: str) -> list[str]:
         """Return the names by which a configuration may know a tensor: the model's, or its first checkpoints'."""
         renamed = original = self.renamed(key)
         for rule in self._reversed_renamings:
             original = rule.rename_source_key(original)[0]
-        return {key, original, *self.spellings(renamed)}
+        return list(dict.fromkeys([key, original, *self.spellings(renamed)]))
 
     def spellings(self, name: str) -> tuple[str, ...]:
         """A checkpoint can be loaded with and without the model's head, which adds or removes a prefix."""

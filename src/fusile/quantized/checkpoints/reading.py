@@ -166,10 +166,10 @@ class _Reader:
         place = self.found[key]
         assert place is not None
         owner = self.model.get_submodule(place.parameter.rpartition(".")[0])
-        names = {name.removesuffix(".weight") for name in self.places.aliases(key)}
+        names = [name.removesuffix(".weight") for name in self.places.aliases(key)]
         # To the library that quantized them, experts and routers were linear layers.
-        classes = {type(owner).__name__, "Embedding" if isinstance(owner, nn.Embedding) else "Linear"}
-        return self.scheme(self.matrices[key], names | classes)
+        classes = [type(owner).__name__, "Embedding" if isinstance(owner, nn.Embedding) else "Linear"]
+        return self.scheme(self.matrices[key], names, classes)
 
     def _stand_in(self, parameter: str) -> None:
         """Give transformers a weight that takes no memory, so that it neither allocates nor initializes one."""
@@ -185,9 +185,12 @@ class _Reader:
         """Give transformers a plain weight for a module that is not replaced, where its rules could not make one."""
         keys = self.keys.get(parameter, {})
         if grid := self._grid(parameter, len(like)):
+            shape = like.shape[1] // len(grid), like.shape[2]
+            for key in sorted(keys.keys() - self.matrices.keys()):
+                if (given := self.state[key].shape) != shape:
+                    raise CheckpointError(f"{key} has the shape {list(given)}, but the model needs {list(shape)}")
             if any(place.has_rule for place in keys.values()) and self.matrices.keys().isdisjoint(keys):
                 return
-            shape = like.shape[1] // len(grid), like.shape[2]
             weight = torch.cat([torch.stack([self._plain_expert(key, shape) for key in part]) for part in grid], 1)
             self.state[parameter] = weight.mT.contiguous() if is_transposed else weight
             return
@@ -199,9 +202,7 @@ class _Reader:
     def _plain_expert(self, key: str, shape: tuple[int, int]) -> Tensor:
         if key in self.matrices:
             return self._dequantized(key, self._read_expert(key, shape).weights)
-        if (weight := self.state.pop(key)).shape != shape:
-            raise CheckpointError(f"{key} has the shape {list(weight.shape)}, but the model needs {list(shape)}")
-        return weight
+        return self.state.pop(key)
 
     def _dequantize(self, key: str) -> None:
         """Hand over a matrix that no layer has taken. transformers reports one that the model has no place for."""

@@ -5,8 +5,8 @@ configuration says of activations and of the KV cache is not used, because those
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from fusile.compose.block_scales import E4M3, NVFP4_BLOCK
@@ -18,8 +18,8 @@ from fusile.quantized.checkpoints.matrices import Matrix
 from fusile.quantized.formats import SCALE
 
 Config = dict[str, Any]
-# A scheme takes a matrix, and the names by which a configuration may refer to its module: its own and its classes'.
-Scheme = Callable[[Matrix, Collection[str]], Layout]
+# A scheme takes a matrix, and the names and the classes by which a configuration may refer to its module.
+Scheme = Callable[[Matrix, Sequence[str], Sequence[str]], Layout]
 
 _INTEGER_BITS = (2, 4, 8)
 _MODELOPT_ALGORITHMS = ("NVFP4", "W4A16_NVFP4", "FP8")
@@ -59,7 +59,7 @@ def _supported(setting: str, value: Any, known: Sequence[Any]) -> Any:
     return value
 
 
-def _unconfigured(matrix: Matrix, _: Collection[str]) -> Layout:
+def _unconfigured(matrix: Matrix, *_: Sequence[str]) -> Layout:
     raise matrix.error(next(iter(matrix.tensors)), "is quantized, but the checkpoint has no quantization_config")
 
 
@@ -78,19 +78,20 @@ def _compressed_tensors(config: Config) -> Scheme:
         if group.get("weights")
         for target in group["targets"]
     }
-    return partial(_targeted, by_target)
+    patterns = {re.compile(target[3:]): by_target[target] for target in sorted(by_target) if target.startswith("re:")}
 
+    def layout(matrix: Matrix, names: Sequence[str], classes: Sequence[str]) -> Layout:
+        """Match as compressed-tensors does: a module's name precedes a pattern, and a pattern precedes a class."""
+        matches = chain(
+            (by_target[name] for name in names if name in by_target),
+            (patterns[pattern] for pattern in patterns if any(map(pattern.match, names))),
+            (by_target[name] for name in classes if name in by_target),
+        )
+        if found := next(matches, None):
+            return found
+        raise matrix.error(next(iter(matrix.tensors)), "is quantized, but is no target of the quantization_config")
 
-def _targeted(by_target: dict[str, Layout], matrix: Matrix, names: Collection[str]) -> Layout:
-    """Match as compressed-tensors does: a module's name precedes a pattern, and a pattern precedes a class."""
-
-    def rank(target: str) -> tuple[int, str]:
-        return (1 if target.startswith("re:") else 0 if "." in target or target.islower() else 2), target
-
-    for target in sorted(by_target, key=rank):
-        if target in names or (target.startswith("re:") and any(re.match(target[3:], name) for name in names)):
-            return by_target[target]
-    raise matrix.error(next(iter(matrix.tensors)), "is quantized, but is no target of the quantization_config")
+    return layout
 
 
 def _compressed_layout(weights: Config, format: str | None) -> Layout:
@@ -122,7 +123,7 @@ def _modelopt(config: Config) -> Scheme:
     for layer in settings["quantized_layers"].values() if is_mixed else [settings]:
         _supported("quant_algo", layer.get("quant_algo"), _MODELOPT_ALGORITHMS)
 
-    def layout(matrix: Matrix, _: Collection[str]) -> Layout:
+    def layout(matrix: Matrix, *_: Sequence[str]) -> Layout:
         is_fp8 = "weight" in matrix.tensors and matrix.tensors["weight"].dtype == E4M3
         return layouts.EightBits("fp8", Block(None, None)) if is_fp8 else layouts.Nvfp4(is_modelopt=True)
 
@@ -136,7 +137,7 @@ def _mxfp4(_: Config) -> Scheme:
 def _fp8(config: Config) -> Scheme:
     block = Block(*config.get("weight_block_size") or (None, None))
 
-    def layout(matrix: Matrix, _: Collection[str]) -> Layout:
+    def layout(matrix: Matrix, *_: Sequence[str]) -> Layout:
         usual = "scale_inv" if matrix.is_batched else "weight_scale_inv"
         return layouts.EightBits("fp8", block, SCALE if SCALE in matrix.tensors else usual)
 
@@ -157,7 +158,7 @@ def _gptq(config: Config) -> Scheme:
     changed = {key.removeprefix("+:"): with_settings(value) for key, value in dynamic if not key.startswith("-:")}
     usual = with_settings({})
 
-    def layout(_: Matrix, names: Collection[str]) -> Layout:
+    def layout(_: Matrix, names: Sequence[str], __: Sequence[str]) -> Layout:
         return next((changed[key] for key in changed if any(re.match(key, name) for name in names)), usual)
 
     return layout
