@@ -19,6 +19,7 @@ from fusile.frontends.torch.attention.flex import write_flex
 from fusile.frontends.torch.attention.library_heads import group_heads_in_library_calls
 from fusile.frontends.torch.attention.ordering import scatter_after_mixing
 from fusile.frontends.torch.attention.saving import save_no_scores
+from fusile.frontends.torch.attention.scales import move_scales_to_scores
 from fusile.frontends.torch.attention.sdpa import write_sdpa
 from fusile.frontends.torch.attention.written.rewriting import rewrite_written_attention
 from fusile.frontends.torch.decompose.decompositions import decompositions
@@ -162,5 +163,6 @@ def _rewrite(graph: Graph, options: Options) -> None:
     drop_empty_parts(graph)
     graph.eliminate_dead_code()
     rewrite_written_attention(graph, options)
+    move_scales_to_scores(graph)
     remove_copies(graph)
     group_heads_in_library_calls(graph)

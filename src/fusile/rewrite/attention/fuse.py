@@ -75,14 +75,14 @@ def _kernels(program: Program) -> list[_Kernel]:
             by_source.setdefault(source, []).append(kernel)
         kernel.sources |= sources
 
-    for t in _needed_elsewhere(program):
+    for t, reader in _needed_elsewhere(program).items():
         sources = program.sources[t]
         related = (kernel for source in sources for kernel in by_source.get(source, ()))
         for kernel in sorted(related, key=lambda kernel: is_transposed(kernel.calls[0])):
             first = kernel.calls[0]
             extents = extents_of(first)
             is_alike = t.shape[-2:] == extents[QUERY:] and product(t.shape) is product(extents)
-            op = _batch_sum(program, t, kernel) or program.fusion.producers[t]
+            op = reader if reader and _is_batch_sum(reader, kernel) else program.fusion.producers[t]
             if is_alike and sources <= kernel.sources and step_of(first) == "mix":
                 if _may_wait(program, [*kernel.members, op]):
                     kernel.others.append(op)
@@ -90,15 +90,13 @@ def _kernels(program: Program) -> list[_Kernel]:
     return kernels
 
 
-def _batch_sum(program: Program, t: Tensor, kernel: _Kernel) -> Op | None:
-    """Return the only reader of `t` if it is a sum that the kernel can make, by atomic adds."""
-    op, *more = program.fusion.consumers[t] or [None]
-    if more or not isinstance(op, Reduce) or t in program.fusion.output_tensors:
-        return None
+def _is_batch_sum(op: Op, kernel: _Kernel) -> bool:
+    """Return whether the op is a sum that the kernel can make, by atomic adds."""
     if torch.are_deterministic_algorithms_enabled() or any(isinstance(other, Reduce) for other in kernel.others):
-        return None
-    is_alike = op.extents == t.shape == kernel.calls[0].args[0].shape and t.dtype == torch.float32
-    return op if is_alike and op.combiner is SUM and op.axes and max(op.axes) < 2 else None
+        return False
+    if not isinstance(op, Reduce) or op.combiner is not SUM or op.out.dtype != torch.float32:
+        return False
+    return op.extents == op.inputs[0].shape == kernel.calls[0].args[0].shape and op.axes in ((0,), (1,), (0, 1))
 
 
 def _may_join(program: Program, kernel: _Kernel, call: Call, sources: frozenset[Op]) -> bool:
@@ -125,17 +123,22 @@ def _may_wait(program: Program, members: Sequence[Op]) -> bool:
     return True
 
 
-def _needed_elsewhere(program: Program) -> list[Tensor]:
-    """Return the tensors that are made from scores and that something other than a kernel needs, apart from views."""
-    fusion, found = program.fusion, dict[Tensor, None]()
+def _needed_elsewhere(program: Program) -> dict[Tensor, Op | None]:
+    """Find the tensors that are made from scores and that something other than a kernel needs, apart from views.
+
+    Each comes with the op that needs it, if there is only one.
+    """
+    fusion, found = program.fusion, dict[Tensor, Op | None]()
     results = set(fusion.output_tensors)
     for t in program.sources:
-        readers = (op for op in fusion.consumers[t] if step_of(op) not in ("attend", "mix"))
-        if t in results or any(program.sources.keys().isdisjoint(op.outputs) for op in readers):
+        readers = [op for op in fusion.consumers[t] if step_of(op) not in ("attend", "mix")]
+        readers = [op for op in readers if program.sources.keys().isdisjoint(op.outputs)]
+        only = readers[0] if len(readers) == 1 and t not in results else None
+        if readers or t in results:
             while isinstance(op := fusion.producers[t], IndexMap):
                 t = op.source
-            found[t] = None
-    return list(found)
+            found[t] = None if t in found else only
+    return found
 
 
 def _in_order(ops: Sequence[Op], inputs: Sequence[Tensor]) -> tuple[Op, ...]:

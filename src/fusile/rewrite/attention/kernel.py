@@ -122,10 +122,9 @@ class KernelBuilder:
         promises = self._promises(masks) if may_skip else {}
         expanded = partial(self._expanded, masks if may_skip else None, "classes" in promises)
         for call, term in zip(self.calls, weights, strict=True):
-            # fp16's range is narrow, so there a factor is applied before the rounding, as the user wrote it.
             term = terms.rewritten(term, expanded)
             rest, scale = terms.without_factor(term)
-            if call.args[1].dtype == torch.float16:
+            if call.args[1].dtype == torch.float16 and abs(scale) > 1:  # Without it, small weights could underflow.
                 rest, scale = term, 1.0
             self._mix(call, emitter.tensor(rest), scale, promises)
         for op, term in summed:
