@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from attention_graphs import Traced, heads
 from fuzzing.attention_references import repeated
-from support import DEVICE, check_against_eager, normal
+from support import DEVICE, Compilation, check_against_eager, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -62,6 +62,7 @@ CASES = {
     "shared keys": (sdpa, lambda: operands(kv_batch=(1,), kv_heads=(1,))),
     "two axes": (sdpa, lambda: [*operands((), query_heads=(), kv_heads=()), visible(QUERIES, KEYS)]),
     "three axes": (sdpa, lambda: [*operands(()), bias(4, 1, KEYS)]),
+    "an overwritten result": (lambda *x: sdpa(*x).mul_(2), lambda: operands(())),
     "five axes": (sdpa, lambda: [*operands((2, 3)), visible(3, 1, QUERIES, KEYS)]),
     "token by token": (sdpa, lambda: [heads(2, 4, n, 16).requires_grad_() for n in (QUERIES, KEYS, KEYS)]),
     "in a checkpoint": (
@@ -163,6 +164,19 @@ def test_a_call_that_eager_refuses_is_refused():
             Traced(sdpa, attention="generated")(*inputs)
 
 
+@pytest.mark.slow
+def test_the_kernels_draw_the_dropout_that_the_ops_mean(monkeypatch):
+    monkeypatch.setenv("FUSILE_ATTENTION", "generated")
+    inputs, results = [heads(2, 2, n, 16).requires_grad_() for n in (70, 90, 90)], []
+    traced, compiled = (kind(lambda *x: sdpa(*x, dropout_p=0.5)) for kind in (Traced, Compilation))
+    for function in traced, compiled:
+        torch.manual_seed(1)
+        out = function(*inputs)
+        results.append([out, *torch.autograd.grad(out, inputs, inputs[0])])
+    torch.testing.assert_close(*results, atol=2**-5, rtol=2**-6)
+    assert compiled.calls == {"aten.randint"}
+
+
 def test_dropout_keeps_its_share_independently_and_the_backward_pass_sees_the_same_draw():
     length, p = 40, 0.3
     q = torch.zeros(4, 8, length, length, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
@@ -247,10 +261,10 @@ def test_the_library_gets_no_mask_with_stride_0_along_the_keys():
 def test_the_library_gets_each_repeated_head_once(is_also_returned):
     def function(q, k, v):
         k, v = repeated(k, q), v.repeat_interleave(3, 1)
-        out = sdpa(q, k, v, as_transformers_does())
+        out = checkpoint(sdpa, q, k, v, as_transformers_does(), use_reentrant=False)
         return (out, k * 2) if is_also_returned else out
 
     traced = Traced(function, attention="library")
     check_against_eager(traced, function, *(heads(2, count, KEYS, 16).requires_grad_() for count in (6, 2, 2)))
     counts = [call[name].meta["val"].shape[1] for call in traced.library_calls for name in ("key", "value")]
-    assert counts == ([2, 2, 6, 6] if is_also_returned else [2, 2, 2, 2])
+    assert counts == [2, 2, 2, 2, *([6, 6] if is_also_returned else [2, 2])]  # The checkpoint repeats the forward pass.

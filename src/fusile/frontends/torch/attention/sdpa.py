@@ -55,6 +55,8 @@ def write_sdpa(options: Options, masks: ConstantMasks, library: Library, *args: 
             return given.pass_to(library)
     expected = given.pass_to(partial(while_tracing.dry_run, library))
     out = _generate(call, shape, expected) if is_generated else call.pass_to(library)
+    if expected.grad_fn and "ScaledDotProduct" not in expected.grad_fn.name():
+        out = out.clone()  # Unlike a fused kernel, eager's math does not save its result, so the user may overwrite it.
     return laid_out_like(out, expected)
 
 
