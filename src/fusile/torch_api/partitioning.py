@@ -111,6 +111,12 @@ def returned(graph: Graph) -> list[int]:
     ]
 
 
+def returned_values(graph: Graph) -> list[Any]:
+    """Return the traced values of the results that `returned` lists."""
+    results: Any = graph.output_node().args[0]
+    return [x.meta.get("val") if isinstance(x, Node) else x for x in map(results.__getitem__, returned(graph))]
+
+
 def _results(graph: Graph) -> Iterator[tuple[Any, tuple[Any, ...]]]:
     output: Any = graph.output_node()
     return zip(output.args[0], map(_parts, output.meta["desc"]), strict=True)

@@ -31,6 +31,20 @@ def on_fake_tensors(function: Callable[[], Any]) -> Any:
         return function()
 
 
+def new_fake_tensor(like: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """Return a tensor with the layout of `like`, in the fake mode in which a backend's graphs are traced."""
+    context: Any = torch._guards.TracingContext.get()
+    with context.fake_mode:
+        t = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+        return t.requires_grad_(requires_grad)
+
+
+def depends_on_data(value: object) -> bool:
+    """Return whether a traced number, or a size of a traced tensor, is known only when the graph runs."""
+    sizes = value.shape if isinstance(value, torch.Tensor) else [value]
+    return any(isinstance(n, torch.SymInt | torch.SymBool) and example_value(n) is None for n in sizes)  # type: ignore[arg-type]
+
+
 def skip_frame(reason: str) -> NoReturn:
     """Make Dynamo run the current function in eager, and compile those that it calls. Call this from a backend."""
     from torch._dynamo.exc import SkipFrame
@@ -214,8 +228,12 @@ def is_taken_for_a_float(node: torch.fx.Node) -> bool:
 
     That can happen to a node whose result only `item` uses.
     """
-    memo = getattr(example_of(node), "item_memo", None)
-    return isinstance(memo, torch.SymFloat) and all(user.target == "item" for user in node.users)
+    return is_float_input(node) and all(user.target == "item" for user in node.users)
+
+
+def is_float_input(node: torch.fx.Node) -> bool:
+    """Return whether the node is a 0-dim tensor in which Dynamo passes a Python float."""
+    return isinstance(getattr(example_of(node), "item_memo", None), torch.SymFloat)
 
 
 def is_in_forward_mode() -> bool:

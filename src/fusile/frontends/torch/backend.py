@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
@@ -13,6 +14,9 @@ from fusile.frontends.torch.capture import Backend, capture
 from fusile.frontends.torch.compiled_graphs import GraphCompiler
 from fusile.frontends.torch.fallback import compile_or_run_in_eager
 from fusile.frontends.torch.origins import origin_of
+from fusile.frontends.torch.regions.chain import compile_pieces
+from fusile.frontends.torch.regions.floats import make_floats_constant
+from fusile.frontends.torch.regions.pieces import cut_at_regions
 from fusile.frontends.torch.saving.ahead_of_time import AheadOfTime
 from fusile.frontends.torch.saving.function import SavedFunction
 from fusile.frontends.torch.saving.graph_cache import CacheSlot
@@ -51,20 +55,28 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], Compiled |
     ) -> Callable[..., Any]:
         """Compile Dynamo's whole graph, unless it has a pattern that must run in eager. `keep` gets the saved form."""
         with reported(ours):
+            make_floats_constant(gm)
             rewrite_dynamo_graph(gm)
             fault = next(find_unsupported_patterns(gm, example_inputs), None)
         if fault:
             _leave_to_eager(*fault)
         compiler = GraphCompiler(ours, observe)
         trace = capture(compiler, ours, lazy_backward=observe is None and not is_ahead_of_time())
+        with reported(ours):
+            # A CUDA graph of the whole function is quicker than one for each piece.
+            pieces = None if ours.cuda_graphs else cut_at_regions(gm, example_inputs)
         with checked_strides(gm, example_inputs, _leave_to_eager):
             try:
-                captured = trace(gm, example_inputs)
+                chain, parts = compile_pieces(gm, pieces, trace) if pieces else (None, [trace(gm, example_inputs)])
             except UntraceableGradientWriteError:
                 last = gm.graph.output_node().all_input_nodes[0]
                 _leave_to_eager(last, "has a backward formula which writes to its incoming gradient")
-        keep(SavedFunction(captured.wrappers, captured.guard, compiler))
-        return captured.run
+        if chain is None:
+            keep(SavedFunction([parts[0].wrappers], None, parts[0].guard, compiler))
+            return parts[0].run
+        if not any(part.guard for part in parts):  # A piece's guard falls back on its graph, which is not saved.
+            keep(SavedFunction([part.wrappers for part in parts], chain, None, compiler))
+        return chain.bound([part.run for part in parts])
 
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         warn_of_untested_pytorch()
@@ -75,11 +87,13 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], Compiled |
         if slot and (loaded := slot.load(gm)):
             return loaded
 
-        compiled: list[SavedFunction] = []  # This stays empty if the function falls back to eager.
-        run = compile_or_run_in_eager(partial(compile_function, gm, example_inputs, compiled.append, ours), gm, options)
+        compiled: list[SavedFunction] = []  # This stays empty if the function cannot be saved.
+        build = partial(compile_function, gm, example_inputs, compiled.append, ours)
+        with slot.noting_restart() if slot else nullcontext():
+            run = compile_or_run_in_eager(build, gm, options)
         if slot and compiled:
             slot.keep(compiled[0])
-        if options.check and compiled:
+        if options.check:
             run = reproducer.watches(run)
         return AheadOfTime.of(run, compiled[0] if compiled else None, gm) if is_ahead_of_time() else run
 

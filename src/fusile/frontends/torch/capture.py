@@ -41,14 +41,15 @@ from fusile.frontends.torch.passes.rewrites import (
 from fusile.frontends.torch.passes.scatters import compare_instead_of_scattering
 from fusile.frontends.torch.passes.ties import compares_computed_values, preserve_ties
 from fusile.frontends.torch.passes.window_saving import save_less_for_windows
+from fusile.frontends.torch.regions.inlining import inline_regions
 from fusile.frontends.torch.unused_outputs import BackwardVersions, has_large_tangents
 from fusile.frontends.torch.workarounds.changed_inputs import return_views_of_inputs, save_old_values
 from fusile.frontends.torch.workarounds.hidden_randomness import find_repeatable_ops, save_unrepeatable_ops
 from fusile.frontends.torch.workarounds.input_guards import InputAssumptions, InputGuard
-from fusile.frontends.torch.workarounds.regions import inline_regions
 from fusile.host.program import BoxedFunction
 from fusile.options import Options
 from fusile.torch_api.aot import aot_compile
+from fusile.torch_api.partitioning import returned_values
 from fusile.torch_api.patches.aliased_inputs import restore_size_symbols
 from fusile.torch_api.patches.attention import AttentionCalls
 
@@ -66,6 +67,7 @@ class Captured:
     run: Callable[..., Any]
     wrappers: "Wrappers"
     guard: InputGuard | None
+    results: list[Any]  # These are the traced values of its results.
 
     def __call__(self, *inputs: Any) -> Any:
         return self.run(*inputs)
@@ -82,7 +84,8 @@ def capture(compiler: Compiler, options: Options, lazy_backward: bool) -> Callab
             inline_regions(gm)
             restore_size_symbols(gm, example_inputs)
             repeatable = find_repeatable_ops(gm, example_inputs)
-        compile_one = partial(compile_kind, assumptions)
+        results: list[Any] = []
+        compile_one = partial(compile_kind, assumptions, results)
         prepare = partial(prepare_joint, assumptions, repeatable)
         run, wrappers = aot_compile(
             gm,
@@ -98,10 +101,12 @@ def capture(compiler: Compiler, options: Options, lazy_backward: bool) -> Callab
         )
         with reported(options):
             guard = assumptions.guard(gm, example_inputs)
-        return Captured(guard.wrap(run, gm) if guard else run, wrappers, guard)
+        return Captured(guard.wrap(run, gm) if guard else run, wrappers, guard, results)
 
-    def compile_kind(assumptions: InputAssumptions, kind: str, gm: GraphModule) -> BoxedFunction:
+    def compile_kind(assumptions: InputAssumptions, results: list[Any], kind: str, gm: GraphModule) -> BoxedFunction:
         """Compile a graph now, unless it is a backward graph, which waits for its first call if it can."""
+        if kind != "backward":
+            results[:] = returned_values(gm.graph)
         if kind == "inference":
             prepare_inference(assumptions, gm.graph)
         if kind != "backward":

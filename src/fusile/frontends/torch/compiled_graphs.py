@@ -15,6 +15,7 @@ from fusile.ir.ops import Call
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion, relink
 from fusile.torch_api.partitioning import is_tangent
+from fusile.torch_api.saving.backward_passes import after_backward_pass, current_backward_pass
 
 
 @dataclass(eq=False)
@@ -24,11 +25,26 @@ class GraphCompiler:
     options: Options
     observe: Callable[[str, Compiled], Compiled | None] | None = None
     static: set[str] = field(default_factory=set)  # the values whose addresses seldom change
-    # This is called when a graph has run for the first time, since its kernels are then compiled and tuned.
+    # This is called after a pass in which a graph first ran, since its kernels are then compiled and tuned.
     after_first_run: Callable[[], None] | None = None
+    unrun_forward_graphs: int = 0
+    _awaited_pass: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GraphCompiler, (self.options, None, self.static)
+        return GraphCompiler, (self.options, None, self.static, None, self.unrun_forward_graphs)
+
+    def note_first_run(self, kind: str) -> None:
+        """Call `after_first_run` once for each pass, although a function that is cut into pieces has many graphs."""
+        if kind != "backward":
+            self.unrun_forward_graphs -= 1
+        if self.after_first_run is None:
+            return
+        if kind != "backward":
+            if self.unrun_forward_graphs <= 0:
+                self.after_first_run()
+        elif self._awaited_pass != (current := current_backward_pass()):
+            self._awaited_pass = current
+            after_backward_pass(self.after_first_run)
 
     def __call__(self, kind: str, graph: GraphModule) -> "CompiledGraph":
         """Translate a graph to a fusion, run the pipeline, and add CUDA graphs if asked to."""
@@ -42,26 +58,27 @@ class GraphCompiler:
             tangents = sum(map(is_tangent, graph.graph.nodes))
             compiled = self.observe(kind, replace(compiled, tangents=tangents)) or compiled
         replays = plan_replays(kind, graph.graph, compiled, self.static) if options.cuda_graphs else None
-        return CompiledGraph(self, compiled, replays, stays_on_the_cpu(fusion))
+        if kind != "backward":
+            self.unrun_forward_graphs += 1
+        return CompiledGraph(self, kind, compiled, replays, stays_on_the_cpu(fusion))
 
 
 class CompiledGraph:
     """Call it with a list of arguments, which it empties."""
 
     def __init__(
-        self, compiler: GraphCompiler, compiled: Compiled, replays: Replays | None, is_on_the_cpu: bool
+        self, compiler: GraphCompiler, kind: str, compiled: Compiled, replays: Replays | None, is_on_the_cpu: bool
     ) -> None:
         self._compiler, self._compiled, self._replays, self._is_on_the_cpu = compiler, compiled, replays, is_on_the_cpu
         self._run = replays.wrap(compiled.run) if replays else compiled.run
-        self._has_run = False
+        self._kind, self._has_run = kind, False
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if self._has_run:
             return self._run(arguments)
         results = self._run(arguments)
         self._has_run = True
-        if self._compiler.after_first_run is not None:
-            self._compiler.after_first_run()
+        self._compiler.note_first_run(self._kind)
         return results
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -70,13 +87,12 @@ class CompiledGraph:
             if isinstance(node, Call) and node.reason.startswith(INTERNAL_ERROR):
                 raise CompileError(f"{node.name} met an {node.reason}")
         parts = compiled.program, compiled.runners, compiled.hints
-        return self._compiler, parts, self._replays, self._is_on_the_cpu, self._has_run
+        return self._compiler, self._kind, parts, self._replays, self._is_on_the_cpu, self._has_run
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        compiler, (program, runners, hints), replays, is_on_the_cpu, has_run = state
-        CompiledGraph.__init__(
-            self, compiler, relink(program, runners, hints, compiler.options), replays, is_on_the_cpu
-        )
+        compiler, kind, (program, runners, hints), replays, is_on_the_cpu, has_run = state
+        compiled = relink(program, runners, hints, compiler.options)
+        CompiledGraph.__init__(self, compiler, kind, compiled, replays, is_on_the_cpu)
         self._has_run = has_run
         if is_on_the_cpu:
             warn_of_the_cpu()

@@ -282,6 +282,19 @@ def test_guards_that_fusile_adds_on_sizes_are_added_again(work):
         loaded(x, 300)
 
 
+def test_floats_that_must_be_constants_are_known_without_tracing(work):
+    def fn(x, eps, scale):
+        return F.layer_norm(x, [8], eps=eps) * scale
+
+    x = normal(4, 8)
+    restarted(fn, dynamic=True)(x, 0.5, 2.5)
+    assert work["trace"] == 2  # The first trace finds that `eps` must be a constant.
+    loaded = restarted(fn, dynamic=True)
+    for eps, scale, is_loaded in (0.5, 2.5, True), (0.5, 3.5, True), (0.25, 2.5, False):
+        torch.testing.assert_close(loaded(x, eps, scale), fn(x, eps, scale))
+        assert (work["trace"] == 2) == is_loaded
+
+
 def test_sizes_that_fail_an_entrys_guards_get_their_own(work):
     def fn(x, n):
         return torch.full_like(x, n)

@@ -33,11 +33,11 @@ class AheadOfTime(SerializableCallable):
 
     @staticmethod
     def of(run: Callable[..., Any], function: SavedFunction | None, gm: GraphModule) -> "AheadOfTime":
-        """Wrap what the backend made of Dynamo's graph. `function` is None if that runs in eager."""
+        """Wrap what the backend made of Dynamo's graph. `function` is None if that cannot be saved."""
         gpus = sorted(device.index for device in fingerprints.devices_of(gm) if device.type == "cuda")
         obstacle = None
         if function is None:
-            obstacle = "it could not be compiled, and runs in eager"
+            obstacle = "it, or some calls of it, must run in eager"
         elif function.compiler.options.check:
             obstacle = "it was compiled with the option `check`"
         elif held := fingerprints.held_tensors(gm):
@@ -72,8 +72,8 @@ class AheadOfTime(SerializableCallable):
             raise
         except FusileError as error:
             raise FusileError(f"Fusile cannot load this function: {error}.") from None
-        if function.backward:
-            function.backward.most_versions = 0  # The version that takes every tangent was saved, and serves all calls.
+        for backward in function.backwards:
+            backward.most_versions = 0  # The version that takes every tangent was saved, and serves all calls.
         return AheadOfTime(function.rebuilt(None), function, list(gpus))
 
 

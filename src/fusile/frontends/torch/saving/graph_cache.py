@@ -10,7 +10,8 @@ cannot be pickled, is simply compiled in every process.
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import fields
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -28,10 +29,23 @@ from fusile.pipeline import planned_device
 from fusile.targets.cuda import nvrtc
 from fusile.targets.cuda.driver import Gpu
 from fusile.torch_api import tracing
-from fusile.torch_api.saving import fingerprints, shipping
+from fusile.torch_api.saving import fingerprints, floats, shipping
 from fusile.torch_api.saving.guards import GuardWatch, SizeGuards, describe_sizes
 
 _log = logging.getLogger("fusile.cache")
+
+
+@dataclass(frozen=True)
+class _Stored:
+    guards: SizeGuards
+    function: bytes  # This is unpickled only if the guards hold.
+
+
+@dataclass(frozen=True)
+class _Restart:
+    """This entry says that tracing the graph would only find that these floats must be constants."""
+
+    floats: list[str]
 
 
 class CacheSlot:
@@ -63,44 +77,54 @@ class CacheSlot:
         """Return the compiled function if the cache has it, and give Dynamo the guards that it relies on."""
         for name in self._names:
             self._name = name
-            entry = cache.load("graph", [self._name]) or self._shipped()
-            if entry is None:
+            entry = cache.load("graph", [name]) or self._shipped()
+            head = entry and _attempt(partial(pickling.loads, entry))
+            if not entry or not head:
                 break
-            try:
-                guards, content = pickling.loads(entry)
-                if not guards.hold():
-                    continue
-                function: SavedFunction = pickling.loads(content, self._options.reproduce)
-                run = function.rebuilt(gm)
-            except (ToolchainError, Warning):
-                raise
-            except Exception as error:
-                _log.info("The entry %s could not be loaded: %r", self._name, error)
+            if isinstance(head, _Restart):
+                self._ship(entry)
+                floats.restart_with_constant_floats(head.floats)
+            if not head.guards.hold():
+                continue
+            function = _attempt(partial(pickling.loads, head.function, self._options.reproduce))
+            run: Callable[..., Any] | None = function and _attempt(partial(function.rebuilt, gm))
+            if not run or not head.guards.install():
                 break
-            if not guards.install():
-                break
-            _log.info("A graph is loaded from the entry %s", self._name)
+            _log.info("A graph is loaded from the entry %s", name)
             self._ship(entry)
-            function.compiler.after_first_run = partial(self._store, guards, function)
+            function.compiler.after_first_run = partial(self._store_function, head.guards, function)
             return run
         _log.info("A graph is compiled, because the cache lacks the entry %s", self._name)
         return None
 
+    @contextmanager
+    def noting_restart(self) -> Iterator[None]:
+        """Compile inside this context. If AOTAutograd sends the graph back to Dynamo, that is stored as its entry."""
+        try:
+            yield
+        except Exception as error:
+            if floats.asks_for_constant_floats(error):
+                self._store(pickling.dumps(_Restart(floats.constant_floats())))
+            raise
+
     def keep(self, function: SavedFunction) -> None:
         """Have a function that was just compiled stored whenever one of its graphs has first run."""
         try:
-            function.compiler.after_first_run = partial(self._store, self._watch.added(), function)
+            function.compiler.after_first_run = partial(self._store_function, self._watch.added(), function)
         except FusileError as error:
             _log.info("A graph is not cached, because %s", error)
 
-    def _store(self, guards: SizeGuards, function: SavedFunction) -> None:
+    def _store_function(self, guards: SizeGuards, function: SavedFunction) -> None:
         if self._has_a_gpu and torch.cuda.is_current_stream_capturing():
             return  # Pickling a constant would copy it from the GPU, which ends a CUDA graph's capture.
         try:
-            entry = pickling.dumps((guards, pickling.dumps(function)))
+            entry = pickling.dumps(_Stored(guards, pickling.dumps(function)))
         except Exception as error:
             _log.info("A graph is not cached, because it could not be pickled: %r", error)
             return
+        self._store(entry)
+
+    def _store(self, entry: bytes) -> None:
         cache.store("graph", [self._name], entry)
         self._ship(entry)
 
@@ -118,6 +142,17 @@ class CacheSlot:
         return entry
 
 
+def _attempt(step: Callable[[], Any]) -> Any:
+    """Take a step of loading an entry. If it fails, return None, so that the graph is compiled instead."""
+    try:
+        return step()
+    except (ToolchainError, Warning):
+        raise
+    except Exception as error:
+        _log.info("An entry could not be loaded: %r", error)
+        return None
+
+
 def _describe(gm: GraphModule, inputs: list[Any], options: Options) -> Iterator[str]:
     """Yield all that the compiled function depends on, but for its dynamic sizes."""
     yield pickling.SOURCE_DIGEST
@@ -125,6 +160,7 @@ def _describe(gm: GraphModule, inputs: list[Any], options: Options) -> Iterator[
     yield from fingerprints.describe_state()
     # These two also add guards to Dynamo's, as they do when the graph is compiled.
     yield repr((tracing.is_in_forward_mode(), tracing.has_lost_the_sign_of_a_zero()))
+    yield repr(floats.constant_floats())
     yield from fingerprints.describe_graph(gm)
     yield from (origin_of(node).line for node in all_nodes(gm))  # Kernels and messages name their source lines.
     held = fingerprints.held_tensors(gm)

@@ -1,8 +1,4 @@
-"""Inlines the regions that `torch.compiler.nested_compile_region` marks in Dynamo's graph.
-
-Left as a higher-order op, a region would be one opaque call with a partition of its own, and nothing in it would be
-fused. Once inlined, its repeats still share their kernels, as all equal segments do.
-"""
+"""Inlines the regions of a graph. Each repeat is then traced, but they share their kernels as all equal segments do."""
 
 import operator
 from typing import Any
