@@ -16,7 +16,7 @@ from fusile.frontends.reproducer import reported
 from fusile.frontends.torch.attention.constant_masks import ConstantMasks
 from fusile.frontends.torch.attention.copies import remove_copies
 from fusile.frontends.torch.attention.flex import write_flex
-from fusile.frontends.torch.attention.library_heads import group_heads_in_library_calls
+from fusile.frontends.torch.attention.library_calls import remove_copies_around_library_calls
 from fusile.frontends.torch.attention.ordering import scatter_after_mixing
 from fusile.frontends.torch.attention.saving import save_no_scores
 from fusile.frontends.torch.attention.scales import move_scales_to_scores
@@ -170,4 +170,4 @@ def _rewrite(graph: Graph, options: Options) -> None:
     rewrite_written_attention(graph, options)
     move_scales_to_scores(graph)
     remove_copies(graph)
-    group_heads_in_library_calls(graph)
+    remove_copies_around_library_calls(graph)

@@ -268,3 +268,13 @@ def test_the_library_gets_each_repeated_head_once(is_also_returned):
     check_against_eager(traced, function, *(heads(2, count, KEYS, 16).requires_grad_() for count in (6, 2, 2)))
     counts = [call[name].meta["val"].shape[1] for call in traced.library_calls for name in ("key", "value")]
     assert counts == [2, 2, 2, 2, *([6, 6] if is_also_returned else [2, 2])]  # The checkpoint repeats the forward pass.
+
+
+def test_a_result_of_the_library_is_not_copied_there_and_back():
+    def function(q):
+        return sdpa(q, q, q).contiguous().transpose(1, 2).contiguous().flatten(2).tanh()
+
+    traced = Traced(function, attention="library")
+    check_against_eager(traced, function, heads(2, 4, KEYS, 16).requires_grad_())
+    (forward,) = (gm.graph for kind, gm in traced.graphs if kind == "forward")
+    assert not forward.find_nodes(op="call_function", target=torch.ops.aten.clone.default)

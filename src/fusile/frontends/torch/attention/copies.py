@@ -203,6 +203,22 @@ def _write_in_consumers_order(sizes: SizeNodes, op: Any) -> None:
             return
 
 
+def view_instead_of_copying(sizes: SizeNodes, result: Node) -> None:
+    """Replace copies of a result that end in the very order in which it already lies in memory."""
+    for first in [user for user in result.users if moves_elements(user)]:
+        chain = [first, *_views_after(sizes, first, through_casts=False)]
+        while chain and chain[-1].target is not aten.clone.default:
+            chain.pop()
+        if not chain or is_returned(copy := chain[-1]) or not all(map(sizes.can_write, traced(copy).shape)):
+            continue
+        in_memory = _followed(Positions.in_memory(traced(result)), chain)
+        positions = _followed(Positions.row_major(traced(result).shape), chain)
+        is_in_place = in_memory is not None and in_memory.same_as(Positions.in_memory(traced(copy)))
+        if is_in_place and positions is not None and positions.slowest_first() is not None:
+            editor = Editor(sizes, copy)
+            editor.replace(copy, editor.arrange(result, positions, traced(copy).shape))
+
+
 def _order_that_fits(shape: Sequence[int], chain: list[Node]) -> list[int] | None:
     wanted = Positions.in_memory(traced(chain[-1]))
     for order in _ORDERS:

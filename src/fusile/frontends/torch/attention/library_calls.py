@@ -1,6 +1,9 @@
-"""Gives the library's attention each KV head once, as `enable_gqa=True` does, where the program has repeated them.
+"""Removes the copies around the library's attention that eager would not make.
 
-Transformers repeats the heads whenever it passes a mask, which under `torch.compile` is always.
+- Transformers repeats the KV heads whenever it passes a mask, which under `torch.compile` is always. The library gets
+  each head once, as with `enable_gqa=True`.
+- Where a call has lost its mask, the result is copied to the strides that it was traced with. Most models then copy it
+  back, and neither copy is needed.
 """
 
 import operator
@@ -10,7 +13,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fusile.aten.graphs import calls_of, traced
-from fusile.frontends.torch.attention.copies import group_sum, unrepeated
+from fusile.frontends.torch.attention.copies import group_sum, unrepeated, view_instead_of_copying
 from fusile.frontends.torch.attention.editing import Editor
 from fusile.torch_api import tracing
 from fusile.torch_api.size_nodes import SizeNodes
@@ -21,12 +24,13 @@ aten = torch.ops.aten
 _KERNELS = [f"_scaled_dot_product_{name}" for name in ("cudnn_attention", "flash_attention", "flash_attention_for_cpu")]
 _FORWARDS = [getattr(aten, name).default for name in _KERNELS]
 _BACKWARDS = [getattr(aten, f"{name}_backward").default for name in _KERNELS]
+_EFFICIENT = aten._scaled_dot_product_efficient_attention.default
 _ALIGNMENT = 16  # The kernels need rows that start at multiples of this many bytes.
 
 
-def group_heads_in_library_calls(graph: Graph) -> None:
+def remove_copies_around_library_calls(graph: Graph) -> None:
     calls = list(calls_of(graph, *_FORWARDS, *_BACKWARDS))
-    if not calls:
+    if not calls and not any(calls_of(graph, _EFFICIENT)):
         return
     sizes = SizeNodes(graph)
     for call in calls:
@@ -38,6 +42,9 @@ def group_heads_in_library_calls(graph: Graph) -> None:
             call.args = (call.args[0], k, v, *call.args[3:])
         else:
             _group_gradients(sizes, call, k, v)
+    for call in calls_of(graph, *_FORWARDS, _EFFICIENT):
+        for result in [user for user in call.users if user.target is operator.getitem and user.args[1] == 0]:
+            view_instead_of_copying(sizes, result)
     graph.eliminate_dead_code()
 
 
