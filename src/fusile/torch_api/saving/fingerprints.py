@@ -22,6 +22,8 @@ import fusile.version
 _OWN_FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, fusile.version))
 _OWN_NAMESPACES = {"aten", "prims", "fusile", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional"}
 _OWN_BUILTINS = {"torch", "_operator", "math", "builtins"}  # the modules of functions that are written in C
+# The functions of these modules may look up a hook, a stream or a process group that the graph only refers to.
+_REACH_USER_OBJECTS = ("torch._dynamo", "torch._higher_order_ops", "torch._library", "torch.distributed")
 # All that these higher-order ops do is in their arguments and their subgraphs.
 _PLAIN_HIGHER_ORDER_OPS = {
     *("tag_activation_checkpoint", "autograd_function_apply", "invoke_subgraph"),
@@ -124,7 +126,7 @@ def _describe_target(gm: GraphModule, node: Node) -> str:
         return _describe_function(node.target)
     if node.op == "call_method":
         method = getattr(torch.Tensor, str(node.target), None)
-        if isinstance(method, types.FunctionType) and not method.__code__.co_filename.startswith(_OWN_FOLDERS):
+        if isinstance(method, types.FunctionType) and not _is_own_python(method):
             raise UndescribableError(f"the method {node.target}, which is not PyTorch's")
     if node.op == "get_attr":
         owner, _, name = str(node.target).rpartition(".")
@@ -149,7 +151,7 @@ def _describe_function(function: Any) -> str:
     elif isinstance(function, types.BuiltinFunctionType | types.FunctionType | type):
         module, name = function.__module__ or "", function.__name__
         if isinstance(function, types.FunctionType):
-            is_own = function.__code__.co_filename.startswith(_OWN_FOLDERS)
+            is_own = _is_own_python(function) and not module.startswith(_REACH_USER_OBJECTS)
         else:
             is_own = module.partition(".")[0] in _OWN_BUILTINS
         # A function that its name does not lead to may be a closure around anything.
@@ -157,6 +159,16 @@ def _describe_function(function: Any) -> str:
         if is_own and any(getattr(home, name, None) is function for home in homes):
             return f"function {module}.{function.__qualname__}"
     raise UndescribableError(f"the function {function!r}")
+
+
+def _is_own_python(function: Any) -> bool:
+    """Return whether PyTorch or Fusile wrote the function. A decorator such as `no_grad` wraps anyone's in its own."""
+    if not isinstance(function, types.FunctionType):
+        return isinstance(
+            function, types.BuiltinFunctionType | types.MethodDescriptorType | types.WrapperDescriptorType
+        )
+    is_own = function.__code__.co_filename.startswith(_OWN_FOLDERS)
+    return is_own and (not hasattr(function, "__wrapped__") or _is_own_python(function.__wrapped__))
 
 
 def _describe(value: Any, numbers: Mapping[Node, int]) -> str:

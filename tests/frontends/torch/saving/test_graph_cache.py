@@ -65,6 +65,28 @@ def test_a_training_step_is_loaded_whole(work, kwargs):
     assert not work
 
 
+def test_generated_matmuls_and_attention_are_loaded(work):
+    def fn(x, w):
+        q = F.gelu(x @ w).view(1, 1, 64, 64)
+        return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+    options = {"matmul": "generated", "attention": "generated"}
+    x, w = (normal(64, 64, dtype=torch.bfloat16).div(8).requires_grad_() for _ in range(2))
+    first = step(restarted(fn, options=options), x, w)
+    assert work["print"] >= 4
+    work.clear()
+    assert_same(step(restarted(fn, options=options), x, w), first)
+    assert not work
+
+
+def test_a_default_device_does_not_bypass_the_cache(work):
+    x = normal(8, 8)
+    with torch.device(DEVICE):
+        for _ in range(2):
+            assert_same(restarted(lambda x: x + torch.ones(8))(x), x + 1)
+    assert work["trace"] == 1
+
+
 def test_tuned_plans_and_finishing_kernels_are_loaded(work):
     x = normal(4096, 4)
     first = restarted(torch.sum, options={"autotune": True})(x)
@@ -210,7 +232,13 @@ def hidden(x):
     return x * GRADIENT["factor"]
 
 
-@pytest.mark.parametrize("op", [same, hidden], ids=["custom_op", "allow_in_graph"])
+@torch.compiler.allow_in_graph
+@torch.enable_grad()
+def decorated(x):
+    return x * GRADIENT["factor"]
+
+
+@pytest.mark.parametrize("op", [same, hidden, decorated], ids=["custom_op", "allow_in_graph", "decorated"])
 def test_a_graph_whose_trace_runs_the_users_code_is_not_cached(op, monkeypatch):
     x = tracked(8)
     for factor in 2.0, 0.5:
