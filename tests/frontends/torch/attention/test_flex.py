@@ -103,3 +103,17 @@ def test_flex_that_is_not_generated_warns_once():
         Compilation(lambda *x: flex.flex_attention(*x) + flex.flex_attention(*x, scale=2.0))(*inputs)
     (message,) = (str(warning.message) for warning in caught if "flex_attention" in str(warning.message))
     assert "stores all the scores" in message and "float32" in message
+
+
+def test_a_list_of_blocks_with_no_mask_mod_hides_nothing_as_in_eager():
+    counts, first_block_only = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([1, 1], [[0, 1], [0, 1]]))
+    listed = flex.BlockMask.from_kv_blocks(
+        counts[None, None], first_block_only[None, None], BLOCK_SIZE=16, seq_lengths=(QUERIES, KEYS)
+    )
+
+    def function(q, k, v):
+        return flex.flex_attention(q, k, v, block_mask=listed, kernel_options={"BLOCK_M": 16})
+
+    inputs = [x.detach() for x in operands()]
+    assert torch.equal(function(*inputs), flex.flex_attention(*inputs))
+    check_against_eager(Traced(function), function, *inputs)
