@@ -21,7 +21,7 @@ from fusile.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, index, less, maximum
 from fusile.ir.functions import COPY, WHERE
 from fusile.ir.ops import Tensor, coordinates
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Access, Apply, Assign, Break, Buffer, Index, Intrinsic, Scalar, loop
+from fusile.kernel_ir.nodes import Access, Apply, Assign, Break, Buffer, Index, Intrinsic, loop
 from fusile.lower.pairs import in_pairs
 from fusile.schedule.stage import UNROLL
 from fusile.schedulers.attention.function import TileFunction
@@ -53,8 +53,7 @@ def write_kernel(problem: Problem, tiling: Tiling) -> Kernel:
             t.call(f"raise_registers<{tiling.consumer_registers}>")
         _Consumer(layout).run()
     inputs = [problem.buffers[x] for x in fusion.input_tensors]
-    outputs = [problem.buffers[x] for x in fusion.output_tensors if fusion.producers[x] is not problem.batch_sum]
-    outputs += [layout.adder.buffer] if layout.adder else []
+    outputs = list(layout.outputs.values())
     return t.kernel(producer, consumer, inputs, outputs, fusion.sizes, header="attention.cuh")
 
 
@@ -108,7 +107,7 @@ class _Consumer:
         emptied, adds, earlier_batch, earlier_row = map(t.counter, ("emptied", "adds", "earlier_batch", "earlier_row"))
 
         def store_earlier_item() -> None:
-            batch = earlier_batch.read("batch", self.problem.batches)
+            batch = earlier_batch.read("batch", layout.walk.batches)
             self._store(batch, earlier_row.read("tile", layout.walk.down) * self.tiling.rows)
 
         if self.takes_turns:
@@ -135,11 +134,11 @@ class _Consumer:
                     self._take_tile(item, held, rows, first + j, less(count - 2, j), less(0, j))
             self._finish_softmax(item)
             if self.tiling.overlaps:
-                earlier_batch.set(item.batch)
+                earlier_batch.set(item.place)
                 earlier_row.set(item.row // self.tiling.rows)
             else:
                 self._scale_sums(by_inverse=TRUE)
-                self._store(item.batch, item.row)
+                self._store(item.place, item.row)
         if self.tiling.overlaps:
             with t.when(less(0, uses := emptied.read("uses"))):
                 self._start_mixing(uses - 1, adds.read("adds", 2))
@@ -274,9 +273,11 @@ class _Consumer:
         function.compute(x for x in self.problem.vectors if not self.problem.varies_by_tile(x))
         if softmax:
             function.compute([softmax.sinks])
-            half = index("h", 2)
-            peak: Scalar = function.value(softmax.sinks or constant(-math.inf, torch.float32), half, ZERO)
-            total = Index(less(self.t.lane % QUAD, 1) if softmax.sinks else ZERO, torch.float32)
+            half, nothing = index("h", 2), constant(-math.inf, torch.float32)
+            has_sink = less(item.split, 1) if softmax.sinks else FALSE
+            choice = Index(has_sink, torch.bool), function.value(softmax.sinks or nothing, half, ZERO), nothing
+            peak = Apply(WHERE, choice, torch.float32) if softmax.sinks else nothing
+            total = Index(has_sink & less(self.t.lane % QUAD, 1), torch.float32)
             starts = Assign(Access(self.peak, half), peak), Assign(Access(self.total, half), total)
             self.t.emit(loop(half, starts, UNROLL))
         return function.held
@@ -305,12 +306,14 @@ class _Consumer:
     def _finish_softmax(self, item: Item) -> None:
         if (op := self.problem.softmax) is None:
             return
-        self.t.call(f"finish_softmax<{str(op.zeroes_hidden_rows).lower()}>", self.peak, self.total, self.inverse)
+        splits = self.layout.splits
+        zeroes = str(op.zeroes_hidden_rows or splits is not None).lower()
+        self.t.call(f"finish_softmax<{zeroes}>", self.peak, self.total, self.inverse)
         region, width = self._function(item, Visit(ZERO, ZERO, ZERO, ONE), ZERO, {}).region, self.tiling.columns
         for x, buffer in zip(op.outputs[1:], (self.peak, self.total), strict=True):
-            if x in self.problem.buffers:
-                held = Held(buffer, Fragment(width, True, width))
-                region.store(held, x.shape, self.problem.buffers[x], x.offset(coordinates(x.shape)))
+            if x in self.layout.outputs:
+                offset = splits.offset(x, item.split) if splits else x.offset(coordinates(x.shape))
+                region.store(Held(buffer, Fragment(width, True, width)), x.shape, self.layout.outputs[x], offset)
 
     # The sums
 

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from fusile.ir.attention import KEY, QUERY, Mix
 from fusile.ir.builder import Builder, constant
+from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ZERO, Expr, const, minimum
-from fusile.ir.ops import coordinates
+from fusile.ir.ops import Tensor, coordinates
 from fusile.kernel_ir.nodes import Buffer
 from fusile.schedulers.attention.notes import Notes
 from fusile.schedulers.attention.problem import PANEL_WIDTH, Problem, Use, padded_width, panels, side_of
+from fusile.schedulers.attention.splits import Splits
 from fusile.schedulers.attention.sums import Adder
 from fusile.schedulers.attention.walk import Walk
-from fusile.tile.builder import WARPGROUP, Tiles
+from fusile.tile.builder import WARPGROUP, Tiles, global_buffer
 from fusile.tile.epilogue import BAND_ROWS, Epilogue, Store, Sums, Work
 from fusile.tile.fragments import BAND, Axes, Chunk
 from fusile.tile.operands import LINE_BYTES, Corner, Load, Operand, arrivals_of, fill_slot
@@ -33,9 +35,10 @@ class Tiling:
     overlaps: bool = True
     stages: int = 2  # This many tiles of columns are in flight,
     held_stages: int = 2  # and this many tiles of rows.
-    store_columns: int = 64  # Results go out in chunks of at most this width,
+    store_columns: int = 64  # Results go out in chunks of at most this many 16-bit columns,
     store_slots: int = 2  # with this many in flight.
     section: int = 0  # See `Walk`.
+    splits: int = 1  # This many blocks share the columns of a tile of rows.
     blocks_per_sm: int = 1
     producer_registers: int = 40
     is_hopper: bool = True  # Otherwise it uses cp.async and mma.sync.
@@ -45,9 +48,12 @@ class Tiling:
         return self.consumers * BAND_ROWS
 
     @property
+    def registers_at_start(self) -> int:
+        return REGISTERS_PER_SM // ((1 + self.consumers) * WARPGROUP * self.blocks_per_sm) // 8 * 8
+
+    @property
     def consumer_registers(self) -> int:
-        warpgroups = 1 + self.consumers
-        at_start = REGISTERS_PER_SM // (warpgroups * WARPGROUP * self.blocks_per_sm) // 8 * 8
+        warpgroups, at_start = 1 + self.consumers, self.registers_at_start
         if not self.is_hopper or at_start > 248:
             return min(at_start, 255)
         return (at_start * warpgroups - self.producer_registers) // self.consumers // 8 * 8
@@ -81,17 +87,18 @@ class TileRing(Ring):
 
 
 class Result:
-    """Scales, rounds and stores the sums of one `Mix`."""
+    """Scales the sums of one `Mix`, and stores them to `out`, which is its result or a workspace."""
 
-    def __init__(self, t: Tiles, problem: Problem, mix: Mix, tiling: Tiling) -> None:
-        self.t, self.width, out = t, padded_width(problem.values(mix)), mix.out
+    def __init__(self, t: Tiles, problem: Problem, mix: Mix, out: Tensor, buffer: Buffer, tiling: Tiling) -> None:
+        self.t, self.width = t, padded_width(problem.values(mix))
         self.axes = Axes(*(side_of(out.shape, axes) for axes in (range(QUERY), [QUERY], [KEY])))
         b = Builder(out.device, prefix=f"{out.name}_")
         self.sums = b.tensor(out.shape, mix.weights.dtype)
         scale = [] if mix.scale == 1 else [constant(mix.scale, self.sums.dtype)]
         rounded = b.apply("mul" if scale else "copy", self.sums, *scale, dtype=out.dtype)
-        store = Store(rounded, problem.buffers[out], out.offset(coordinates(out.shape)))
-        chunk = next(n for n in (64, 32, 16) if n <= tiling.store_columns and self.width % n == 0)
+        store = Store(rounded, buffer, out.offset(coordinates(out.shape)))
+        most = max(tiling.store_columns * 2 // out.dtype.itemsize, 16)
+        chunk = next(n for n in (64, 32, 16) if n <= most and self.width % n == 0)
         work = Work(tuple(b.ops), (store,), (), {}, Layouts(self.axes, chunk), tiling.is_hopper, ragged_rows=False)
         self.epilogue = Epilogue(t, work, 1, self.width, 1, tiling.store_slots, hoists=False)
 
@@ -112,18 +119,29 @@ class Layout:
 
     def __init__(self, problem: Problem, tiling: Tiling) -> None:
         self.problem, self.tiling = problem, tiling
-        self.walk = Walk(problem, tiling.rows, tiling.columns, tiling.section)
+        self.walk = Walk(problem, tiling.rows, tiling.columns, tiling.section, tiling.splits)
         self.t = t = Tiles(tiling.consumers, minimum(self.walk.places, const(tiling.blocks)), 1, tiling.is_hopper)
-        t.reserve(x.name for x in problem.buffers)
+        self.splits = Splits(problem, tiling.splits) if tiling.splits > 1 else None
+        workspaces = self.splits.workspaces if self.splits else {}
+        # This has the buffer to which each result goes.
+        self.outputs = {x: global_buffer(workspace, VECTOR_BYTES) for x, workspace in workspaces.items()} or {
+            x: problem.buffers[x] for x in problem.analysis.fusion.output_tensors
+        }
+        t.reserve(buffer.name for buffer in (*problem.buffers.values(), *self.outputs.values()))
 
         self.held = TileRing(t, tiling.held_stages, problem.held, tiling.rows)
         self.streams: dict[Use, TileRing] = {}
         for use, operands in problem.streamed.items():
             stays_longer = tiling.overlaps and use is Use.SCORES | Use.MIXING
             self.streams[use] = TileRing(t, tiling.stages + stays_longer, operands, tiling.columns)
-        self.results = [Result(t, problem, mix, tiling) for mix in problem.mixes]
-        summed = problem.batch_sum
-        self.adder = summed and Adder(t, problem, summed, tiling.columns, tiling.store_slots)
+        self.results = [
+            Result(t, problem, mix, workspaces.get(mix.out, mix.out), self.outputs[mix.out], tiling)
+            for mix in problem.mixes
+        ]
+        self.adder = None
+        if problem.batch_sum:
+            self.adder = Adder(t, problem, problem.batch_sum, tiling.columns, tiling.store_slots)
+            self.outputs[problem.batch_sum.out] = self.adder.buffer
         self.notes = Notes(t, self.walk)
 
         rings = self.held, *self.streams.values()

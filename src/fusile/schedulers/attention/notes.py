@@ -72,7 +72,7 @@ class Notes:
         slot, writer = self.ring.wait_until_empty(use), t.thread % WRITERS
         with t.when(less(writer, 1)):
             header = {_TILE: visit.tile, _HEAD: visit.head, _IS_PARTIAL: visit.is_partial, _COUNT: visit.count}
-            for offset, value in (header | {_BATCH: item.batch, _ROW_TILE: item.row // self.walk.rows}).items():
+            for offset, value in (header | {_BATCH: item.place, _ROW_TILE: item.row // self.walk.rows}).items():
                 t.call("write_note<int>", slot.address + offset, value)
         for x, buffer in values.items():
             with t.when(TRUE if x in of_columns else is_first), t.unrolled("k", buffer.size) as k:
@@ -120,12 +120,12 @@ class Notes:
         return self._field("count", note + _COUNT, MOST_COUNTED, is_uniform=True)
 
     def item(self, note: Expr, number: Expr) -> Item:
-        batch = self._field("batch", note + _BATCH, self.problem.batches, is_uniform=True)
+        place = self._field("batch", note + _BATCH, self.walk.batches, is_uniform=True)
         tile = self._field("row_tile", note + _ROW_TILE, self.walk.down, is_uniform=True)
-        return Item(number, batch, tile * self.walk.rows)
+        return Item(number, place, tile * self.walk.rows, self.walk.splits)
 
     def visit(self, note: Expr) -> Visit:
-        tile = self._field("tile", note + _TILE, self.walk.across, is_uniform=True)
+        tile = self._field("tile", note + _TILE, self.walk.tiles, is_uniform=True)
         head = self._field("head", note + _HEAD, self.problem.heads, is_uniform=False)
         return Visit(tile, head, self._field("is_partial", note + _IS_PARTIAL, 3, is_uniform=True), ZERO)
 

@@ -10,12 +10,13 @@ from functools import cached_property
 
 from fusile.ir.attention import GROUP, ByTile
 from fusile.ir.device import Device
-from fusile.ir.expr import Expr, ceil_div, conjuncts
+from fusile.ir.expr import Expr, ceil_div, conjuncts, product
 from fusile.ir.ops import Elementwise, IndexMap
 from fusile.schedulers.attention import sums
 from fusile.schedulers.attention.notes import STAGES, NoteLayout
 from fusile.schedulers.attention.plan import AttentionPlan
 from fusile.schedulers.attention.problem import Problem, Use, padded_width, panels
+from fusile.schedulers.attention.splits import can_split
 from fusile.schedulers.attention.walk import Walk
 from fusile.tile.fragments import BAND
 from fusile.tile.operands import LINE_BYTES
@@ -29,6 +30,8 @@ BUFFERING = (3, 2, 64, 2), (2, 2, 64, 2), (2, 2, 32, 2), (2, 1, 64, 2), (2, 1, 3
 SPARE_REGISTERS = 28  # Addresses, counters and the running softmax take about this many.
 RESERVED_BYTES = 1024  # The system takes this much shared memory for each block.
 LONGEST_SECTION = 32
+SPLITS = 2, 4, 8, 16
+MOST_SPLIT_ROUNDS = 4
 CYCLES_PER_MICROSECOND = 1700
 L2_BYTES = 40 << 20  # The tiles that a section streams should fit in this much.
 
@@ -55,12 +58,25 @@ class Search:
                 blocks_per_sm=blocks,
                 is_hopper=is_hopper,
             )
+            widest = max(columns, *(padded_width(self.problem.values(mix)) for mix in self.problem.mixes))
+            if is_hopper and widest // 2 + SPARE_REGISTERS > plan.registers_at_start:
+                continue  # ptxas demands that each wgmma fit in the registers with which the kernel starts.
             needed = self._registers(plan) + pressure
             frugal = (replace(plan, producer_registers=n) for n in (40, 32, 24))
             if (fitting := next((x for x in frugal if needed <= x.consumer_registers), None)) is None:
                 continue
             if buffered := next(filter(self._fits, self._bufferings(fitting)), None):
-                yield replace(buffered, section=self._section(buffered))
+                for splits in self._splits(buffered):
+                    split = replace(buffered, splits=splits)
+                    yield replace(split, section=self._section(split))
+
+    def _splits(self, plan: AttentionPlan) -> list[int]:
+        """Splits are worth a finishing kernel only if the items make few rounds."""
+        problem = self.problem
+        items = self._value(problem.batches) * self._down(plan)
+        steps = ceil_div(self._value(problem.axes.columns.extent), plan.columns) * self._value(problem.heads)
+        useful = (n for n in SPLITS if n <= steps and items * n <= MOST_SPLIT_ROUNDS * plan.blocks)
+        return [1, *(useful if can_split(problem) else ())]
 
     def _bufferings(self, plan: AttentionPlan) -> Iterator[AttentionPlan]:
         for stages, held, width, slots in BUFFERING:
@@ -90,7 +106,7 @@ class Search:
         if problem.batch_sum and plan.is_hopper:
             stores += plan.consumers * 4 * sums.slots(plan.columns, plan.store_slots) * sums.SLOT_BYTES
         notes = (
-            STAGES * NoteLayout(Walk(problem, plan.rows, plan.columns, 1)).offsets[None] + 256
+            STAGES * NoteLayout(Walk(problem, plan.rows, plan.columns, 0, 1)).offsets[None] + 256
         )  # The rest is mbarriers.
         room = (self.device.shared_per_block + RESERVED_BYTES) // plan.blocks_per_sm - RESERVED_BYTES
         return lines * LINE_BYTES + stores + notes <= room
@@ -113,7 +129,7 @@ class Search:
         width = sum(x.length.hi for operands in problem.streamed.values() for x in operands)
         sharing = 1 if problem.is_transposed else self._value(problem.mixes[0].domain[GROUP])
         each = 2 * width * self._value(problem.axes.columns.extent * problem.heads) / sharing
-        most = L2_BYTES / each * self._down(plan) / plan.blocks
+        most = L2_BYTES / each * self._down(plan) * plan.splits / plan.blocks
         sections = range(2, min(max(math.ceil(most), 2), LONGEST_SECTION) + 1)
         return min(sections, key=lambda section: self._rounds(replace(plan, section=section)))
 
@@ -122,7 +138,7 @@ class Search:
 
     def _rounds(self, plan: AttentionPlan) -> float:
         """Return the work of the busiest block, in items of the average length."""
-        batches, down = self._value(self.problem.batches), self._down(plan)
+        batches, down = self._value(self.problem.batches) * plan.splits, self._down(plan)
         if not plan.section:
             return ceil_div(batches * down, plan.blocks)
 
@@ -157,6 +173,10 @@ class Search:
         warpgroups = plan.consumers * plan.blocks_per_sm
         alone = max(products, function) + 200 if plan.overlaps else products + function + 300
         tile = ((warpgroups * products) ** 4 + (warpgroups * function) ** 4 + alone**4) ** (1 / 4) + 450
-        item = tile * across * self._value(problem.heads) + (800 if plan.held_stages > 1 else 1500)
+        item = tile * max(across * self._value(problem.heads) / plan.splits, 1) + (
+            800 if plan.held_stages > 1 else 1500
+        )
         penalty = (1 if plan.stages > 1 else 1.5) * (1 if plan.consumers > 1 else 1.08)  # One consumer shares no loads.
-        return 6 + self._rounds(plan) * item * penalty / CYCLES_PER_MICROSECOND
+        results = sum(self._value(product(mix.out.shape)) for mix in problem.mixes)
+        finishing = 4 + 8 * results * plan.splits / self.device.bytes_per_microsecond if plan.splits > 1 else 0
+        return 6 + self._rounds(plan) * item * penalty / CYCLES_PER_MICROSECOND + finishing

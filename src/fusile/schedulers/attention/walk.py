@@ -11,7 +11,6 @@ import torch
 from fusile.ir.attention import CELL
 from fusile.ir.device import WARP
 from fusile.ir.expr import (
-    FALSE,
     ONE,
     TRUE,
     ZERO,
@@ -26,10 +25,11 @@ from fusile.ir.expr import (
     minimum,
     product,
     total,
+    within,
 )
 from fusile.kernel_ir.nodes import Access, Buffer, Index, Intrinsic
 from fusile.schedulers.attention.problem import Problem
-from fusile.tile.builder import Tiles
+from fusile.tile.builder import MOST_COUNTED, Tiles
 
 # The blocks move on by this many seats with each section. A mask that is data would otherwise give one block the long
 # items of every section.
@@ -38,11 +38,20 @@ ROTATION = 47
 
 @dataclass(frozen=True)
 class Item:
-    """One tile of rows, which is number `number` among its block's."""
+    """One tile of rows, and one of `splits` parts of its columns. It is number `number` among its block's."""
 
     number: Expr
-    batch: Expr
+    place: Expr  # This counts the batches, and within each the splits.
     row: Expr
+    splits: int
+
+    @property
+    def batch(self) -> Expr:
+        return self.place // self.splits
+
+    @property
+    def split(self) -> Expr:
+        return self.place % self.splits
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,7 @@ class Walk:
     rows: int
     columns: int
     section: int
+    splits: int
 
     @property
     def down(self) -> Expr:
@@ -78,15 +88,24 @@ class Walk:
         return ceil_div(self.problem.axes.columns.extent, self.columns)
 
     @property
+    def batches(self) -> Expr:
+        return self.problem.batches * self.splits
+
+    @property
     def places(self) -> Expr:
-        return self.problem.batches * self.down
+        return self.batches * self.down
+
+    @property
+    def tiles(self) -> Expr:
+        """An item that needs no tile takes the one past the last, in which no column exists."""
+        return self.across + int(self.splits > 1 or bool(self.problem.mixes[0].classes))
 
     @contextmanager
     def items(self, t: Tiles) -> Iterator[Item]:
-        batches, down = self.problem.batches, self.down
+        batches, down = self.batches, self.down
         if not self.section:
             with t.loop("place", self.places, t.block, t.clusters) as place:
-                yield Item(place // t.clusters, place // down, place % down * self.rows)
+                yield Item(place // t.clusters, place // down, place % down * self.rows, self.splits)
             return
         size = minimum(maximum(t.clusters * self.section // down, ONE), batches)  # A section has this many batches.
         taken = t.counter("taken")
@@ -100,7 +119,7 @@ class Walk:
                     taken.set(number + 1)
                     rank = t.let("rank", place // count, down)
                     tile = rank if self.problem.is_transposed else down - 1 - rank
-                    yield Item(number, t.let("batch", first + place % count, batches), tile * self.rows)
+                    yield Item(number, t.let("batch", first + place % count, batches), tile * self.rows, self.splits)
 
     def visit(self, t: Tiles, item: Item, body: Callable[[Visit], None]) -> None:
         """Write the loop over an item's tiles of columns, which a whole warp runs. There is always at least one.
@@ -114,34 +133,44 @@ class Walk:
         def at(step: Expr) -> tuple[Expr, Expr]:
             return t.let("tile", last - step // heads, self.across), step % heads
 
-        if not self.problem.mixes[0].classes:
-            with t.loop("step", steps) as step:
-                tile, head = at(step)
-                body(Visit(tile, head, self._leaves_band(item, tile), steps))
-            return
+        def share(count: Expr) -> tuple[Expr, Expr]:
+            """Return where this split's part of `count` steps starts, and how long it is."""
+            start, end = (count * (item.split + k) // self.splits for k in (0, 1))
+            return t.let("start", start, MOST_COUNTED), t.let("length", end - start, MOST_COUNTED)
 
-        # Each lane reads the classes of one step. A first pass counts the steps that are needed.
-        needed, special = (t.registers(name, torch.uint32, 1) for name in ("needed", "special"))
-        found = t.counter("found")
+        def marked(first_step: Expr, which: int) -> Buffer:
+            """Each lane reads the classes of one step."""
+            step, lanes = first_step + t.lane, t.registers("lanes", torch.uint32, 1)
+            is_set = less(0, self._any_cell(t, item, *at(minimum(step, steps - 1)), which)) & less(step, steps)
+            t.call("mark_lanes", lanes, Index(is_set, torch.bool))
+            return lanes
 
-        def classify(first_step: Expr, lanes: Buffer, which: int, is_forced: Expr = FALSE) -> None:
-            step = first_step + t.lane
-            tile, head = at(minimum(step, steps - 1))
-            is_set = less(0, self._any_cell(t, item, tile, head, which) + (is_forced & less(step, 1)))
-            t.call("mark_lanes", lanes, Index(is_set & less(step, steps), torch.bool))
+        def count_of(lanes: Buffer) -> Expr:
+            return t.let("marked", Intrinsic("count_lanes", (lanes,)), WARP + 1)
 
-        with t.loop("first_step", steps, step=const(WARP)) as first_step:
-            classify(first_step, needed, 0)
-            found.set(found.read("earlier") + t.let("more", Intrinsic("count_lanes", (needed,)), WARP + 1))
-        count = found.read("count")
-        with t.loop("first_step", steps, step=const(WARP)) as first_step:
-            classify(first_step, needed, 0, is_forced=less(count, 1))
-            classify(first_step, special, 1)
-            with t.loop("visit", t.let("visits", Intrinsic("count_lanes", (needed,)), WARP + 1)):
-                lane = t.let("lane", Intrinsic("take_first_lane", (needed,)), WARP)
-                tile, head = at(first_step + lane)
-                is_special = t.let("is_special", Intrinsic("has_lane", (special, lane)), 2)
-                body(Visit(tile, head, is_special + self._leaves_band(item, tile), maximum(count, ONE)))
+        if self.problem.mixes[0].classes:
+            needed_steps = t.counter("needed_steps")
+            with t.loop("first_step", steps, step=const(WARP)) as first_step:
+                needed_steps.set(needed_steps.read("earlier") + count_of(marked(first_step, 0)))
+            start, count = share(needed_steps.read("needed"))
+            needed_steps.set(0)
+            with t.loop("first_step", steps, step=const(WARP)) as first_step:
+                needed, special = marked(first_step, 0), marked(first_step, 1)
+                with t.loop("visit", count_of(needed)):
+                    lane = t.let("lane", Intrinsic("take_first_lane", (needed,)), WARP)
+                    needed_steps.set((number := needed_steps.read("number")) + 1)
+                    with t.when(within(number - start, count) if self.splits > 1 else TRUE):
+                        tile, head = at(first_step + lane)
+                        is_special = t.let("is_special", Intrinsic("has_lane", (special, lane)), 2)
+                        body(Visit(tile, head, is_special + self._leaves_band(item, tile), count))
+        else:
+            start, count = share(steps) if self.splits > 1 else (ZERO, steps)
+            with t.loop("step", count) as step:
+                tile, head = at(start + step)
+                body(Visit(tile, head, self._leaves_band(item, tile), count))
+        if self.tiles is not self.across:
+            with t.when(less(count, 1)):
+                body(Visit(self.across, ZERO, ZERO, ONE))
 
     def _sides(self, item: Item) -> Iterator[tuple[Expr, int, int]]:
         """Yield each comparison of the band as `start + down * row + across * column < 0`, from the item's first row."""
