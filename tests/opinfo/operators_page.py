@@ -36,7 +36,7 @@ sees them, so they are not listed. `make operators` writes this page.
 ## Decomposed
 
 These are taken apart while tracing, and their parts are generated. Only floats take that path, but for the ops
-marked †.
+marked †. A convolution gives up only its bias, and the rest of it stays a library call.
 
 {decomposed}
 

@@ -22,3 +22,14 @@ def untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
+def convolves_with_cudnn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, *settings: Any) -> bool:
+    """Return whether eager hands `aten.convolution` of these arguments to cuDNN."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    try:
+        backend = torch._C._select_conv_backend(x, weight, bias, *settings)
+    except GuardOnDataDependentSymNode:
+        return False
+    return backend.name in ("Cudnn", "CudnnTranspose")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusile.aten.registry import DECOMPOSITIONS, MEAN, NO_REDUCTION, decomposes
-from fusile.frontends.torch.decompose import upstream  # noqa: F401
+from fusile.frontends.torch.decompose import convolutions, upstream  # noqa: F401
 from fusile.frontends.torch.passes.scatters import classes_along
 from fusile.ir.dtypes import arithmetic_type
 from fusile.options import Options

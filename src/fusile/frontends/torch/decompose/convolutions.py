@@ -1,0 +1,53 @@
+"""Takes the bias out of a convolution, so that its add and its gradient's sum can fuse with their neighbors.
+
+cuDNN's convolution has no bias in ATen. Eager adds the bias with a second kernel, and sums its gradient with a third,
+each of which makes a pass over the whole result. The convolution itself stays a library call.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusile.aten.graphs import same_sizes
+from fusile.aten.registry import decomposes
+from fusile.torch_api import decompositions
+
+aten = torch.ops.aten
+
+
+@decomposes(aten.convolution.default)
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """Split off the bias where eager rounds the convolution before it adds the bias, so that the bits stay the same.
+
+    ATen's own kernels, such as the depthwise one, add the bias to their fp32 accumulator at no cost, and keep it.
+    """
+    if bias is None or bias.dim() != 1 or bias.dtype != x.dtype:
+        return NotImplemented
+    if not decompositions.untraced(_can_split, x, weight, bias, *settings):
+        return NotImplemented
+    return _add_bias(aten.convolution.default(x, weight, None, *settings), bias)
+
+
+def _can_split(x: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> bool:
+    """An add may choose other strides for axes of size 1, from which later ops would infer another memory format."""
+    if not decompositions.convolves_with_cudnn(x, weight, bias, *settings):
+        return False
+    y = aten.convolution.default(x, weight, None, *settings)
+    return same_sizes(bias.shape, y.shape[1:2]) and same_sizes(_add_bias(y, bias).stride(), y.stride())
+
+
+def _add_bias(y: Tensor, bias: Tensor) -> Tensor:
+    return y + bias.view(1, -1, *[1] * (y.dim() - 2))
+
+
+@decomposes(aten.convolution_backward.default)
+def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
+    """Split off the gradient of the bias. It is a plain sum on every backend, whose order of terms may change."""
+    *operands, (wants_input, wants_weight, wants_bias) = arguments
+    if not wants_bias:
+        return NotImplemented
+    dx = dweight = None
+    if wants_input or wants_weight:
+        dx, dweight, _ = aten.convolution_backward.default(grad, *operands, [wants_input, wants_weight, False])
+    return dx, dweight, grad.sum([0, *range(2, grad.dim())])
