@@ -2,14 +2,15 @@
 
 A forward pass becomes one kernel. A backward pass becomes two: one holds a tile of keys and sums over the queries, for
 the gradients of the keys and the values, and the other holds a tile of queries. Both compute the scores again. That is
-seven GEMMs where one kernel with atomic adds has five, but it needs no fp32 copy of a gradient, and repeats bit for bit.
+seven GEMMs where one kernel with atomic adds has five, but it needs no fp32 copy of a gradient, and it repeats bit for
+bit.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -83,10 +84,10 @@ def _kernels(program: Program) -> list[_Kernel]:
             extents = extents_of(first)
             is_alike = t.shape[-2:] == extents[QUERY:] and product(t.shape) is product(extents)
             op = reader if reader and _is_batch_sum(reader, kernel) else program.fusion.producers[t]
-            if is_alike and sources <= kernel.sources and step_of(first) == "mix":
-                if _may_wait(program, [*kernel.members, op]):
-                    kernel.others.append(op)
-                    break
+            is_able = is_alike and sources <= kernel.sources and step_of(first) == "mix"
+            if is_able and _may_wait(program, [*kernel.members, op]):
+                kernel.others.append(op)
+                break
     return kernels
 
 

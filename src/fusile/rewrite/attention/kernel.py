@@ -166,7 +166,7 @@ class KernelBuilder:
         return terms.tiled(*(terms.apply("where", c, value, choice[2]) for c in conditions))
 
     def _exponent(self, score: Term, peak: Term, log_total: Term) -> Term:
-        """Return the logarithm of a weight to base 2. For a score that cannot be as low as `finfo.min`, it is one fma."""
+        """Return the logarithm of a weight to base 2. It is one fma, unless the score may be as low as `finfo.min`."""
         terms = self.terms
         floats = (part for part in score.parts() if part.dtype.is_floating_point)
         if any(isinstance(x, Load) or (x.number is not None and -math.inf < x.number < -1e3) for x in floats):
@@ -252,7 +252,7 @@ class KernelBuilder:
             shape = (*(n if i in used else ONE for i, n in zip(axes, self.extents, strict=True)), t.shape[-1])
             self._copies[t, at] = self.outer.view(t, shape, lambda *position: (*at, position[-1]))
         copy = self._copies[t, at]
-        return self.emitter.flat(copy), copy.offset(coordinates(copy.shape)[:-1] + (ZERO,))
+        return self.emitter.flat(copy), copy.offset((*coordinates(copy.shape)[:-1], ZERO))
 
     # The results
 

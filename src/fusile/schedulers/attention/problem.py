@@ -161,7 +161,7 @@ class Problem:
 
     @cached_property
     def early_loads(self) -> list[IndexMap]:
-        """Every tile needs these, as it does a bias. They start before the wait for the products, to hide their latency."""
+        """Every tile needs these, as it does a bias. They start before the wait for the products."""
         return [op for op in self.in_full_tiles if isinstance(op, IndexMap) and not op.lookups]
 
     def ready_without(self, dot: Dot) -> list[Tensor]:

@@ -62,7 +62,7 @@ class Search:
             if is_hopper and widest // 2 + SPARE_REGISTERS > plan.registers_at_start:
                 continue  # ptxas demands that each wgmma fit in the registers with which the kernel starts.
             needed = self._registers(plan) + pressure
-            frugal = (replace(plan, producer_registers=n) for n in (40, 32, 24))
+            frugal = (replace(plan, producer_registers=n) for n in (40, 32))
             if (fitting := next((x for x in frugal if needed <= x.consumer_registers), None)) is None:
                 continue
             if buffered := next(filter(self._fits, self._bufferings(fitting)), None):
@@ -86,14 +86,11 @@ class Search:
     def _registers(self, plan: AttentionPlan) -> int:
         problem, tile = self.problem, plan.columns // 2
         accumulators = sum(padded_width(problem.values(mix)) // 2 for mix in problem.mixes)
+        scores = tile * len(problem.dots)
+        earlier_weights = tile // 2 * len(problem.mixes) if plan.overlaps else 0
         loads = sum(tile * op.out.dtype.itemsize // 4 for op in problem.early_loads)
-        return (
-            accumulators
-            + tile * len(problem.dots)
-            + tile // 2 * len(problem.mixes) * plan.overlaps
-            + loads
-            + SPARE_REGISTERS
-        )
+        of_columns = tile // 4 if problem.is_transposed else 0
+        return accumulators + scores + earlier_weights + loads + of_columns + SPARE_REGISTERS
 
     def _fits(self, plan: AttentionPlan) -> bool:
         problem = self.problem
@@ -116,7 +113,7 @@ class Search:
 
     @cached_property
     def _is_triangular(self) -> bool:
-        """Return whether the mask may be causal. A mask that is data is taken to be, if it has both rows and columns."""
+        """Return whether the mask may be causal. One that is data is taken to be, if it has rows and columns."""
         mix, axes = self.problem.mixes[0], self.problem.axes
         sides = len(conjuncts(mix.band))
         return sides == 1 or (not sides and mix.class_offset.vars.issuperset((*axes.rows.axes, *axes.columns.axes)))
@@ -143,7 +140,7 @@ class Search:
             return ceil_div(batches * down, plan.blocks)
 
         def of_section(count: int) -> float:
-            """The first block is the busiest. It has the first item of each even round, and the last of each odd one."""
+            """The first block is the busiest. It is first in each even round, and last in each odd one."""
             places = (r * plan.blocks + r % 2 * (plan.blocks - 1) for r in range(ceil_div(count * down, plan.blocks)))
             first = sum(2 * (down - place // count) / (down + 1) for place in places if place < count * down)
             return max(first, count * down / plan.blocks)

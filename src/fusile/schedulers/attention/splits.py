@@ -33,7 +33,7 @@ class Splits:
 
     @cached_property
     def workspaces(self) -> dict[Tensor, Tensor]:
-        """Return the workspace of each result. Its third axis runs over the batches, and within each over the splits."""
+        """Return the workspace of each result. Its third axis counts the batches, and within each the splits."""
         softmax, found = self.problem.softmax, {}
         for t in (*(mix.out for mix in self.problem.mixes), *(softmax.outputs[1:] if softmax else ())):
             shape = (ONE, ONE, product(t.shape[:QUERY]) * self.count, *t.shape[QUERY:])

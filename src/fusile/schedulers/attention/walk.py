@@ -69,8 +69,8 @@ class Walk:
     """The blocks take the items in rounds. Where all are equally long, they come batch by batch.
 
     A causal mask makes them unequal. They then come in sections of about `section` rounds, whose keys and values fit in
-    the L2 cache together. Within a section the longest come first, and every other round goes backwards, so that a block
-    which had a long item next gets a short one.
+    the L2 cache together. Within a section the longest come first, and every other round goes backwards, so that a
+    block which had a long item next gets a short one.
     """
 
     problem: Problem
@@ -97,8 +97,8 @@ class Walk:
 
     @property
     def tiles(self) -> Expr:
-        """An item that needs no tile takes the one past the last, in which no column exists."""
-        return self.across + int(self.splits > 1 or bool(self.problem.mixes[0].classes))
+        """A split that gets no tile takes the one past the last, in which no column exists."""
+        return self.across + int(self.splits > 1)
 
     @contextmanager
     def items(self, t: Tiles) -> Iterator[Item]:
@@ -168,12 +168,12 @@ class Walk:
             with t.loop("step", count) as step:
                 tile, head = at(start + step)
                 body(Visit(tile, head, self._leaves_band(item, tile), count))
-        if self.tiles is not self.across:
+        if self.splits > 1 or self.problem.mixes[0].classes:  # Without splits, any tile is then hidden altogether.
             with t.when(less(count, 1)):
-                body(Visit(self.across, ZERO, ZERO, ONE))
+                body(Visit(self.tiles - 1, ZERO, ONE, ONE))
 
     def _sides(self, item: Item) -> Iterator[tuple[Expr, int, int]]:
-        """Yield each comparison of the band as `start + down * row + across * column < 0`, from the item's first row."""
+        """Yield each comparison of the band as `start + down * row + across * column < 0`. The item has row 0."""
         axes = self.problem.axes
         (row,), (column,) = axes.rows.axes, axes.columns.axes
         origin = axes.batch.at(item.batch * self.problem.heads) | {row: item.row, column: ZERO}
