@@ -64,7 +64,7 @@ def _mix(weights: Tensor, values: Tensor, heads: int | None, order: Order) -> Te
     if heads is None:
         result = weights @ _for_each_head(values, weights).float()
     else:
-        result = (weights.mT @ values.float()).unflatten(1, (heads, -1)).sum(2)
+        result = torch.unflatten(weights.mT @ values.float(), 1, (heads, -1)).sum(2)
     return _mix_like(weights, values, heads, order).copy_(result)
 
 

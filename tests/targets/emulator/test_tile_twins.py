@@ -372,7 +372,8 @@ def test_matrices_move_both_ways():
 AMPERE = kernel(
     "const uint4* x, uint4* y, int fault",
     """
-    if (t == 0) mbarrier_init(memory + 4096, 32), mbarrier_init(memory + 4104, 1), fence_mbarrier_init();
+    if (t == 0) mbarrier_init(memory + 4096, 32), mbarrier_init(memory + 4104, 1);
+    if (t < 2) mbarrier_init(memory + 4112 + 8 * t, 32), fence_mbarrier_init();
     __syncthreads();
     if (warp == 0) {  // its copies arrive on an mbarrier, for the other warp
       copy_async(memory + 16 * lane, x + lane, lane % 17);
@@ -383,9 +384,8 @@ AMPERE = kernel(
       if (elect_one()) mbarrier_arrive(memory + 4104);
     } else {  // it waits for the first of two groups, and passes that on in words of each width
       for (int group = 0; group < 2; ++group)
-        copy_async(memory + 16 * (t + 32 * group), x + t, 16), copy_async_commit();
-      if (fault == 1) copy_async_wait<2>();
-      else copy_async_wait<1>();
+        copy_async(memory + 16 * (t + 32 * group), x + t, 16), copy_async_arrive(memory + 4112 + 8 * group);
+      if (fault != 1) mbarrier_wait(memory + 4112, 0);
       store_shared(memory + 2048 + 16 * lane, load_shared<uint2>(memory + 16 * t));
       store_shared(memory + 2056 + 16 * lane, load_shared<unsigned>(memory + 16 * t + 8));
       for (int i = 12; i < 16; i += 2)
@@ -396,7 +396,7 @@ AMPERE = kernel(
       if (fault != 3) mbarrier_wait(memory + 4104, 0);
       store_shared(memory + 2048 + 16 * lane, 0u);
       alignas(16) unsigned words[4];
-      copy_async_wait<0>();
+      mbarrier_wait(memory + 4120, 0);
       load_matrices<false>(words, memory + 16 * (t + 32));
       y[64 + lane] = *(uint4*)words;
     }
@@ -411,13 +411,13 @@ def test_what_sm_80_has():
     x = torch.randint(1, 256, (64, 16), dtype=torch.uint8)
     partial = x[:32] * (torch.arange(16) < torch.arange(32)[:, None] % 17)
     expected = torch.cat([partial, x[32:], x[32:].view(4, 32, 4).transpose(0, 1).reshape(32, 16)])
-    assert_gives(AMPERE, one_block(64, 4112), [x], [expected], sizes=[0], device=A100)
+    assert_gives(AMPERE, one_block(64, 4128), [x], [expected], sizes=[0], device=A100)
 
 
 @pytest.mark.parametrize(("fault", "message"), [(1, "no wait for the cp.async"), (2, "race"), (3, "race.* no barrier")])
 def test_a_missing_wait_on_sm_80_is_caught(fault, message):
     for seed in range(4):
-        launch = Emulator(A100, seed).compile(AMPERE).bind(one_block(64, 4112), [fault])
+        launch = Emulator(A100, seed).compile(AMPERE).bind(one_block(64, 4128), [fault])
         with pytest.raises(SanitizerError, match=message):
             launch(*torch.zeros(2, 96, 4))
 

@@ -124,10 +124,6 @@ FUSILE_DEVICE void copy_async_arrive(unsigned mbarrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(mbarrier) : "memory");
 }
 
-// A commit closes a group of the thread's copies. A wait leaves at most the newest N groups in flight.
-FUSILE_DEVICE void copy_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int N> FUSILE_DEVICE void copy_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
-
 // Keeps the compiler from moving an access to these N floats across this point, such as a read before a wgmma_wait().
 template <int N> FUSILE_DEVICE void pin_registers(float* sums) {
 #pragma unroll

@@ -74,7 +74,7 @@ class _OpBounds:
             case ByTile():
                 return [self._operand(op.general)]
             case Softmax():
-                sinks = op.sinks and self._operand(op.sinks)
+                sinks = self._operand(op.sinks) if op.sinks else None
                 return softmax_bounds(op, self.known[op.scores], self._operand(op.factor).low, sinks)
             case BatchSum():
                 return [batch_sum_bounds(op, self.known[op.value])]

@@ -127,7 +127,7 @@ def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
         case ByTile():
             return [operand(op.general)]
         case Softmax():
-            return softmax(op, values[op.scores] * operand(op.factor), op.sinks and operand(op.sinks))
+            return softmax(op, values[op.scores] * operand(op.factor), operand(op.sinks) if op.sinks else None)
         case BatchSum():
             return [values[op.value].sum(op.axes, keepdim=True)]
         case Mix():

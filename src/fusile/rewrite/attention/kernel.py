@@ -203,7 +203,7 @@ class KernelBuilder:
             keys = self._rows(b, (batch, head // (a.shape[1] // b.shape[1]), self.at[3]))
             if is_transposed(self.calls[0]) and coordinates(self.extents)[GROUP] in keys[1].vars:
                 raise Unfit("its keys have more heads than its values")
-            operands, offsets = zip(queries, keys, strict=True)
+            operands, offsets = (queries[0], keys[0]), (queries[1], keys[1])
             out = self.emitter.b.tensor(self.extents, F32)
             dot = Dot(outputs=(out,), operands=operands, offsets=offsets, steps=(ONE, ONE), length=a.shape[-1])
             self.emitter.values[product] = self.emitter.b.add(dot)
@@ -291,6 +291,6 @@ def _evaluated(segment: Segment, *arguments: Any) -> tuple[torch.Tensor, ...]:
     """Run a segment by the reference interpreter, on the whole fusion's tensors."""
     count = len(segment.inputs)
     results = evaluate(segment.fusion, [*map(flattened, arguments[:count]), *arguments[count:]])
-    sizes = dict(zip(segment.sizes, arguments[count:], strict=True))
+    sizes: dict[Any, int] = dict(zip(segment.sizes, arguments[count:], strict=True))
     layouts = ([[e.evaluate(sizes) for e in part] for part in (t.shape, t.strides)] for t in segment.outputs)
     return tuple(result.as_strided(*layout) for result, layout in zip(results, layouts, strict=True))

@@ -196,7 +196,7 @@ class _Consumer:
 
     def _tiles(self, wanted: Use, use: Expr) -> dict[Operand, Expr]:
         """Wait for the streamed tiles that have this use, and return their addresses."""
-        found = {}
+        found: dict[Operand, Expr] = {}
         for uses, ring in self.layout.streams.items():
             if wanted in uses:
                 has_arrived = wanted is Use.MIXING and Use.SCORES in uses

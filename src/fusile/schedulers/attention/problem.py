@@ -167,7 +167,7 @@ class Problem:
     def ready_without(self, dot: Dot) -> list[Tensor]:
         """Return the last tensors that can be computed from the other product while this one is still running."""
         early: set[Tensor] = {other.out for other in self.dots if other is not dot}
-        late, found = {dot.out}, []
+        late, found = {dot.out}, list[Tensor]()
         for op in self.ops:
             if not late.isdisjoint(op.inputs) or isinstance(op, Mix):
                 late.update(op.outputs)

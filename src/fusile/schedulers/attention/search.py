@@ -169,7 +169,7 @@ class Search:
         function = self._instructions * plan.columns / 2 * 1.3 + 150
         warpgroups = plan.consumers * plan.blocks_per_sm
         alone = max(products, function) + 200 if plan.overlaps else products + function + 300
-        tile = ((warpgroups * products) ** 4 + (warpgroups * function) ** 4 + alone**4) ** (1 / 4) + 450
+        tile: float = ((warpgroups * products) ** 4 + (warpgroups * function) ** 4 + alone**4) ** (1 / 4) + 450
         item = tile * max(across * self._value(problem.heads) / plan.splits, 1) + (
             800 if plan.held_stages > 1 else 1500
         )

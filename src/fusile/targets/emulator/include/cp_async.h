@@ -1,14 +1,9 @@
-// cp.async: a thread's copies of 16 bytes complete only when it waits for their group, or hands them to an mbarrier.
+// cp.async: a thread's copies of 16 bytes complete only when it hands them to an mbarrier.
 #pragma once
 #include "mbarriers.h"
 
 struct CopyQueue {
-  struct Copy {
-    Span to;
-    unsigned group;
-  };
-  std::vector<Copy> copies;  // oldest first
-  unsigned commits;
+  std::vector<Span> targets;
 };
 static OnDemand<CopyQueue> copy_queues(for_each_thread);
 
@@ -22,23 +17,13 @@ void fusile_copy_async(unsigned to, const void* from, int bytes) {
   check_shared(write, in_flight(CP_ASYNC));
   memset(target, 0, 16);
   if (bytes) memcpy(target, from, bytes);
-  CopyQueue& queue = copy_queues.get(self->id);
-  queue.copies.push_back({write, queue.commits});
+  copy_queues.get(self->id).targets.push_back(write);
 }
 
 void fusile_copy_async_arrive(unsigned mbarrier) {
   Delivery delivery = {&mbarrier_at(fusile_shared_pointer(mbarrier)), in_flight(CP_ASYNC), {}, 1, 0};
   CopyQueue& queue = copy_queues.get(self->id);
-  for (const auto& copy : queue.copies) delivery.written.push_back(copy.to);
-  queue.copies.clear();
+  for (const Span& target : queue.targets) delivery.written.push_back(target);
+  queue.targets.clear();
   dispatch(std::move(delivery));
-}
-
-void fusile_copy_async_commit() { ++copy_queues.get(self->id).commits; }
-
-void fusile_copy_async_wait(int pending) {
-  CopyQueue& queue = copy_queues.get(self->id);
-  auto copy = queue.copies.begin();
-  for (; copy != queue.copies.end() && copy->group + pending < queue.commits; ++copy) restamp(copy->to, self->stamp());
-  queue.copies.erase(queue.copies.begin(), copy);
 }

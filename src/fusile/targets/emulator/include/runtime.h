@@ -57,8 +57,6 @@ void fusile_load_matrices(unsigned* words, unsigned address, bool transposed);
 void fusile_store_matrices(unsigned address, const unsigned* words, bool transposed);
 void fusile_copy_async(unsigned to, const void* from, int bytes);
 void fusile_copy_async_arrive(unsigned mbarrier);
-void fusile_copy_async_commit();
-void fusile_copy_async_wait(int pending);
 void fusile_tma_load(unsigned to, const TensorMap* map, unsigned mbarrier, unsigned mask, const int* corner, int rank);
 void fusile_tma_store(const TensorMap* map, unsigned from, bool adds, const int* corner, int rank);
 void fusile_tma_commit();

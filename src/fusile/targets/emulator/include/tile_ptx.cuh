@@ -42,8 +42,6 @@ template <bool Transposed> FUSILE_DEVICE void load_matrices(unsigned* four_words
 
 FUSILE_DEVICE void copy_async(unsigned to, const void* from, int bytes) { fusile_copy_async(to, from, bytes); }
 FUSILE_DEVICE void copy_async_arrive(unsigned mbarrier) { fusile_copy_async_arrive(mbarrier); }
-FUSILE_DEVICE void copy_async_commit() { fusile_copy_async_commit(); }
-template <int N> FUSILE_DEVICE void copy_async_wait() { fusile_copy_async_wait(N); }
 
 template <int N> FUSILE_DEVICE void pin_registers(float*) {}
 
