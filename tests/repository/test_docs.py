@@ -54,7 +54,7 @@ def test_the_examples_of_a_definition():
     torch.testing.assert_close(names["squares"], names["rows"][0].float().square().sum(1))
 
 
-@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/matmuls.md"])
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/matmuls.md", "docs/attention.md"])
 def test_the_walks_quote_real_dumps(page, monkeypatch, capsys):
     """The pages show what is planned for an H100, as the emulator plans. Their kernels are compiled but not run."""
     monkeypatch.setattr(SegmentRunner, "__call__", lambda *arguments: None)
