@@ -142,7 +142,7 @@ def test_a_file_of_another_version_is_refused(monkeypatch, tmp_path, name):
 def test_a_file_for_another_gpu_is_refused(monkeypatch, here):
     monkeypatch.setattr(driver, "_describe", lambda index: here)
     monkeypatch.setattr(driver, "supplied_empty_kernels", {})
-    data = pickle.dumps((ahead_of_time._versions(), {0: (asdict(H100), astuple(Cubin(b"", 0, 0, 0)))}, b""))
+    data = pickle.dumps(({0: (asdict(H100), astuple(Cubin(b"", 0, 0, 0)))}, b""))
     with pytest.raises(fusile.FusileError, match=rf"H100 \(sm_90, 132 SMs.* has {here.name} .*{here.sms} SMs"):
         ahead_of_time.AheadOfTime.deserialize_compile_artifacts(data)
 

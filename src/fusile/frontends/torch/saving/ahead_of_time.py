@@ -1,10 +1,11 @@
 """Lets `torch.compile(...).aot_compile` save a function with its kernels in a file, and load it again.
 
-PyTorch saves the function's bytecode and its guards, and leaves the compiled graph to the backend. Fusile's part begins
-with a stamp of plain values, which any version can read, so that a file for another version or GPU is refused clearly.
+PyTorch saves the function's bytecode and its guards, and leaves the compiled graph to the backend. Fusile's part names
+its versions and GPUs in plain values, which any version can read, so that a file for others is refused clearly.
 """
 
 import pickle
+import sys
 from collections.abc import Callable
 from dataclasses import asdict, astuple
 from typing import Any
@@ -57,13 +58,11 @@ class AheadOfTime(SerializableCallable):
             raise FusileError(f"Fusile cannot save this function: {error}.") from error
         devices = {index: driver.Gpu(index).device for index in fn._gpus}
         gpus = {index: (asdict(device), astuple(driver.empty_kernel(device))) for index, device in devices.items()}
-        return pickle.dumps((_versions(), gpus, content))
+        return _Stamped(pickle.dumps((gpus, content)))
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> "AheadOfTime":
-        versions, gpus, content = pickle.loads(data)
-        if versions != _versions():
-            raise _refusal(versions, _versions())
+        gpus, content = pickle.loads(data)
         for index, (description, empty_kernel) in gpus.items():
             _check_gpu(index, Device(**description), Cubin(*empty_kernel))
         try:
@@ -77,8 +76,23 @@ class AheadOfTime(SerializableCallable):
         return AheadOfTime(function.rebuilt(None), function, list(gpus))
 
 
+class _Stamped(bytes):
+    """These bytes check the versions as they are unpickled, before PyTorch stumbles over a file of another release."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return check_versions, (_versions(), bytes(self))
+
+
+def check_versions(saved: str, data: bytes) -> bytes:
+    """Return `data` if this process has the versions that saved it. Saved files name this function."""
+    if saved != _versions():
+        raise _refusal(saved, _versions())
+    return data
+
+
 def _versions() -> str:
-    return f"Fusile {VERSION} (source {pickling.SOURCE_DIGEST[:12]}) and PyTorch {torch.__version__}"
+    python = "{}.{}".format(*sys.version_info)
+    return f"Fusile {VERSION} (source {pickling.SOURCE_DIGEST[:12]}), PyTorch {torch.__version__} and Python {python}"
 
 
 def _check_gpu(index: int, saved: Device, empty_kernel: Cubin) -> None:
