@@ -24,6 +24,7 @@ from fusile.aten.sizes import Sizes
 from fusile.aten.support import NO_FORM, obstacle
 from fusile.ir.builder import Builder, constant
 from fusile.ir.combiners import Number
+from fusile.ir.device import Device
 from fusile.ir.dtypes import arithmetic_type, short_name
 from fusile.ir.expr import ONE, Expr
 from fusile.ir.functions import FUNCTIONS
@@ -113,6 +114,7 @@ class Site:
     dtype: torch.dtype  # of the first result
     values: dict[torch.fx.Node, Any]  # what the earlier nodes became
     shared: dict[Any, Any]  # what a rule made for use at later nodes as well
+    gpu: Callable[[], Device] | None = None  # gives the GPU that the kernels are planned for, if the frontend knows it
 
     @property
     def shape(self) -> Shape:

@@ -15,6 +15,7 @@ from fusile.kernel_ir.nodes import (
     Accumulate,
     Assign,
     Atomic,
+    AtomicAddVector,
     Barrier,
     Block,
     Break,
@@ -299,5 +300,7 @@ def _copy(s: Copy, names: Names) -> str:
             extremum("minimum", ends or [const(s.width)], names),
         ]
     function = "load" if s.target.buffer.memory is Memory.REGISTER else "store"
+    if isinstance(s, AtomicAddVector):
+        function = "add_atomically"
     template = f"{s.width}, Index" if ragged else s.width
     return f"{function}<{template}>({', '.join(arguments)});"

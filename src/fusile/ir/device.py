@@ -32,6 +32,11 @@ class Device:
         return self.capability == (9, 0)
 
     @property
+    def has_vector_atomics(self) -> bool:
+        """Return whether one instruction can add a whole vector of fp32, fp16 or bf16 to global memory."""
+        return self.capability >= (9, 0)
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.capability >= (9, 0)
 

@@ -211,6 +211,11 @@ class Copy(Node):
 
 
 @dataclass(frozen=True, eq=False)
+class AtomicAddVector(Copy):
+    """A vector store that adds its elements to those in global memory. Each element's addition is atomic."""
+
+
+@dataclass(frozen=True, eq=False)
 class KeepPacked(Node):
     """Makes later code unpack a buffer of 16-bit values again, so that no fp32 copy stays in registers."""
 

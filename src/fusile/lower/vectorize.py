@@ -1,15 +1,18 @@
-"""Turns loops that are bound to VECTOR into wide loads and stores, as wide as can be proven contiguous and aligned.
+"""Turns loops that are bound to VECTOR into wide loads, stores and atomic adds.
 
-What cannot be proven stays scalar, so a vector binding can never cause a fault.
+Each is as wide as can be proven contiguous and aligned. What cannot be proven stays scalar, so a vector binding can
+never cause a fault.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fusile.ir.combiners import SUM
 from fusile.ir.device import VECTOR_BYTES
+from fusile.ir.dtypes import ADDED_IN_VECTORS
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Negative, Var, coefficient, conjuncts, divides, index, new_axis
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Access, Assign, Block, Copy, For, Statement, loop, rewrite
+from fusile.kernel_ir.nodes import Access, Assign, Atomic, AtomicAddVector, Block, Copy, For, Statement, loop, rewrite
 from fusile.schedule.stage import UNROLL, VECTOR, Memory
 
 
@@ -33,9 +36,14 @@ def in_vectors(body: Block) -> Block:
 
 
 def _widest(statement: Statement, var: Var, count: int) -> Block:
-    """Return the widest copies that do the `count` iterations of a load or a store, or nothing if none is legal."""
-    if not (isinstance(statement, Assign) and isinstance(statement.value, Access)):
+    """Return the widest accesses that do the `count` iterations of a statement, or nothing if none is legal."""
+    if not (isinstance(statement, Assign | Atomic) and isinstance(statement.value, Access)):
         return ()
+    kind = Copy
+    if isinstance(statement, Atomic):
+        if statement.combiner is not SUM or statement.target.dtype not in ADDED_IN_VECTORS:
+            return ()
+        kind = AtomicAddVector
     size = statement.target.dtype.itemsize
     width = min(VECTOR_BYTES, statement.target.buffer.alignment, statement.value.buffer.alignment) // size
     while width > 1:
@@ -43,13 +51,13 @@ def _widest(statement: Statement, var: Var, count: int) -> Block:
             part, element = index("part", count // width), new_axis("element", width)
             move = {var: part * width + element}
             target, source = statement.target.substitute(move), statement.value.substitute(move)
-            if copy := _copy(target, source, element, width):
+            if copy := _copy(kind, target, source, element, width):
                 return loop(part, [copy], UNROLL)
         width //= 2
     return ()
 
 
-def _copy(target: Access, source: Access, element: Var, width: int) -> Copy | None:
+def _copy(kind: type[Copy], target: Access, source: Access, element: Var, width: int) -> Copy | None:
     """Return one vector access for all values of `element`, or None if that cannot be proven correct."""
 
     def start(e: Expr) -> Expr:
@@ -80,4 +88,4 @@ def _copy(target: Access, source: Access, element: Var, width: int) -> Copy | No
         else:
             return None
     target, source = (replace(a, offset=start(a.offset), predicate=TRUE) for a in (target, source))
-    return Copy(target, source, width, predicate, tuple(begins), tuple(ends))
+    return kind(target, source, width, predicate, tuple(begins), tuple(ends))

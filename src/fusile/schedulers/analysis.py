@@ -11,7 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from fusile.ir.combiners import SUM
 from fusile.ir.device import VECTOR_BYTES
+from fusile.ir.dtypes import ADDED_IN_VECTORS
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, divides, index, new_axis, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import Dot
@@ -56,6 +58,15 @@ class Transfer:
     def is_plain(self) -> bool:
         """Return whether it is neither a gather nor a scatter."""
         return self.is_plain_load or not (self.is_load or isinstance(self.op, Write))
+
+    @property
+    def is_atomic(self) -> bool:
+        return isinstance(self.op, Write) and self.op.combiner is not None
+
+    @property
+    def adds_in_vectors(self) -> bool:
+        """Return whether it is a scatter-add of a type for which vector atomics exist."""
+        return isinstance(self.op, Write) and self.op.combiner is SUM and self.memory.dtype in ADDED_IN_VECTORS
 
     @property
     def is_masked(self) -> bool:
@@ -239,17 +250,22 @@ class Analysis:
                 return width
         return 1
 
-    def vectors(self, axes: Sequence[int], *, shifted: bool = False, among: Sequence[Transfer] = ()) -> Vectors:
+    def vectors(
+        self, axes: Sequence[int], *, shifted: bool = False, among: Sequence[Transfer] = (), wide_atomics: bool = False
+    ) -> Vectors:
         """Divide `axes` into the widest vectors in which a good part of the bytes can move.
 
         A large transfer may move at most 32 bytes for each thread, which is two accesses. Only the transfers `among`
-        are considered, if any are given.
+        are considered, if any are given. `wide_atomics` says that the GPU has vector atomics.
         """
         real = [axis for axis in axes if self.shape[axis] is not ONE]
-        # An atomic moves one element, so it coalesces only if neighbouring threads take neighbouring elements.
-        widest = 1 if any(isinstance(op, Write) and op.combiner for op in self.fusion.ops) else VECTOR_BYTES
         moving = [t for t in among or self.transfers if real and t.spans(real[-1:])]
         widths = {t: self.width(t, axes, row_start(self.fusion) if shifted else None) for t in moving}
+        # Atomics coalesce only if neighbouring threads take neighbouring addresses. So a thread's vector must be no
+        # wider than what one atomic instruction adds.
+        atomics = [t for t in self.transfers if t.is_atomic]
+        limits = (widths.get(t, 1) if wide_atomics and t.adds_in_vectors else 1 for t in atomics)
+        widest = min(limits, default=VECTOR_BYTES)
         total = sum(map(self.bytes, moving))
         large = [t for t in moving if self.bytes(t) * LARGE_PART >= total] or moving
         for vector_width in (16, 8, 4, 2, 1):
@@ -265,17 +281,17 @@ class Analysis:
         accesses = sum(max(vector_width // width, 1) for width in widths.values())
         return Vectors(vector_width, shifted, count, whole / max(total, 1), accesses)
 
-    def best_vectors(self, axes: Sequence[int]) -> Vectors:
+    def best_vectors(self, axes: Sequence[int], *, wide_atomics: bool = False) -> Vectors:
         """Choose between plain vectors and shifted rows.
 
         Shifting pays where it widens the accesses. It also pays where plain vectors would straddle rows, since each
         element would then need its own index into a broadcast operand.
         """
-        plain = self.vectors(axes)
+        plain = self.vectors(axes, wide_atomics=wide_atomics)
         width = self.count(axes[-1:])
         if not axes or axes[-1] != self.axes[-1] or width < LEAST_SHIFTED:
             return plain
-        shifted = self.vectors(axes, shifted=True)
+        shifted = self.vectors(axes, shifted=True, wide_atomics=wide_atomics)
         straddles = width % plain.width and any(t.spans(axes[-1:]) != t.spans(axes[-2:-1]) for t in self.transfers)
         if width >= FREELY_SHIFTED:
             better = (shifted.width, shifted.share, bool(straddles)) > (plain.width, plain.share, False)

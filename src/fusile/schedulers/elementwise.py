@@ -101,7 +101,7 @@ def _unpacks(fusion: Fusion, vector_width: int) -> bool:
 
 def plan_elementwise(analysis: Analysis, device: Device, spilled: bool) -> list[ElementwisePlan]:
     """Return the plans, best first by rules of thumb. Those after the first few are there for autotuning."""
-    vectors = analysis.best_vectors(analysis.axes)
+    vectors = analysis.best_vectors(analysis.axes, wide_atomics=device.has_vector_atomics)
     vector_bytes = max(analysis.full_size_bytes(loads=True), 2) * vectors.width
     unroll = min(max(BYTES_IN_FLIGHT // vector_bytes, 1), MAX_UNROLL)
     loads = [t for t in analysis.transfers if t.is_load and t.spans(analysis.axes[-1:])]

@@ -254,6 +254,9 @@ class _Rebuilder:
 
     def _scatter(self, op: Write, storage: Tensor, value: Operand, offset: Expr, domain: Shape) -> None:
         flat, lookups = self._flat(storage), self._indexed(offset)[1]
+        if op.combiner and not (isinstance(value, Tensor) and value.shape == domain):
+            # A vector atomic takes its terms from adjacent registers, so a broadcast value is repeated in them.
+            value = self.builder.apply("copy", value, dtype=storage.dtype, shape=domain)
         out = self._output(storage, self.builder.tensor(domain, storage.dtype), storage)
         self.builder.add(
             Write(outputs=(out,), target=flat, index=(offset,), value=value, lookups=lookups, combiner=op.combiner)

@@ -184,7 +184,14 @@ class Space:
         for order in votes:
             if best and best[-1] in order:
                 best += tuple(axis for axis in order[order.index(best[-1]) :] if axis not in best)
+        # In `(x[a] * x[b]).sum(-1)` the indices win the vote, since the offset of a gather shows only one row of it.
+        best += tuple(axis for axis in self._gathered_runs()[:1] if axis not in best)
         return Space((*(axis for axis in self.axes if axis not in best), *best), self.members)
+
+    def _gathered_runs(self) -> list[Var]:
+        """Return the axes along which a gather reads adjacent elements."""
+        gathers = (offset for _, offset in self.accesses if not _indices([offset]).issubset(self.axes))
+        return [axis for offset in gathers for axis in self.axes if coefficient(offset, axis) is ONE]
 
     def in_program_order(self) -> Space:
         """Put the reduced axes back in the program's order, so that no layout changes the rounding

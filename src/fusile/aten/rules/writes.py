@@ -12,13 +12,15 @@ from fusile.aten.rules.indexing import advanced_positions, along
 from fusile.aten.support import mutates
 from fusile.ir.builder import Positions
 from fusile.ir.combiners import MAX, MIN, PROD, SUM, Combiner
+from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ONE, Expr, product
 from fusile.ir.ops import Operand, Shape, Tensor, is_disjoint, replaced
 
 aten = torch.ops.aten
 
 _COMBINERS = {"sum": SUM, "add": SUM, "prod": PROD, "multiply": PROD, "amax": MAX, "amin": MIN}
-_LARGE_TABLE = 1 << 23  # Widening a table of more elements than this takes longer than ATen takes to sort the indices.
+_LARGE_TARGET = 1 << 23  # An fp32 copy of more elements than this does not stay in the L2 cache.
+_LONG_ROW = 64  # With rows this long, CUDA eager's `index_put` rounds after each term, as its `index_add` always does.
 
 # For each op whose result is its first argument with some elements changed, the op that changes them in place.
 IN_PLACE = {aten.copy.default: aten.copy_.default}
@@ -66,18 +68,46 @@ def _copy(s: Site, x: Tensor, source: Tensor, non_blocking: bool = False) -> Ten
     return _whole(s, x)
 
 
-def _scatter(
-    s: Site, x: Operand, value: Argument, shape: Shape, position: Positions, combiner: Combiner | None = None
-) -> Tensor:
-    """Scatter `value` into `x`, in place if the op is.
+def _require_free_order() -> None:
+    if torch.are_deterministic_algorithms_enabled():
+        raise Unsupported(reason="deterministic algorithms are asked for")
 
-    Atomics work on 32 and 64 bits, so narrower values are combined in a wide copy and rounded once.
+
+def _dwarfs_its_terms(s: Site, shape: Shape) -> bool:
+    """Return whether the result is a large tensor of 16-bit floats, with at least as many elements as `shape`.
+
+    An fp32 copy of such a result would cause most of the traffic of a scatter-add of `shape` into it.
+    """
+    target, terms = (s.sizes.example(product(extents)) for extents in (s.shape, shape))
+    return s.dtype in HALVES and target > _LARGE_TARGET and target >= terms
+
+
+def _adds_in_16_bits(s: Site, shape: Shape, scatters_rows: bool) -> bool:
+    """Return whether a scatter-add of `shape` should round after each term, as eager does, and need no fp32 copy."""
+    if not (scatters_rows and _dwarfs_its_terms(s, shape) and traced(s.node).is_contiguous()):
+        return False
+    row = s.sizes.example(shape[-1])  # It must be even, since the atomic for one lone half is a compare-and-swap loop.
+    return row >= _LONG_ROW and row % 2 == 0 and s.gpu is not None and s.gpu().has_vector_atomics
+
+
+def _scatter(
+    s: Site,
+    x: Operand,
+    value: Argument,
+    shape: Shape,
+    position: Positions,
+    combiner: Combiner | None = None,
+    scatters_rows: bool = False,
+) -> Tensor:
+    """Scatter `value` into `x`, in place if the op is. `scatters_rows` says that the last axis is not indexed.
+
+    Values of under 32 bits are combined in a wide copy and rounded once, unless `_adds_in_16_bits`.
     """
     is_exact = combiner in (MAX, MIN) or (combiner and not s.dtype.is_floating_point)
-    if torch.are_deterministic_algorithms_enabled() and not is_exact:
-        raise Unsupported(reason="deterministic algorithms are asked for")
+    if not is_exact:
+        _require_free_order()
     dtype = s.dtype
-    if combiner and dtype.itemsize < 4:
+    if combiner and dtype.itemsize < 4 and not (combiner is SUM and _adds_in_16_bits(s, shape, scatters_rows)):
         dtype = torch.float32 if dtype.is_floating_point else torch.int32
     if not mutates(s.node.target):
         target = _new(s, x, dtype)
@@ -101,7 +131,8 @@ def _index_put(
     mask = indices[0] if len(indices) == 1 else None
     if mask and mask.dtype == torch.bool and all(n is ONE for n in values.shape):
         return _fill_where(s, x, s.b.unsqueeze(mask, range(len(mask.shape), len(x.shape))), values, accumulate)
-    return _scatter(s, x, values, *advanced_positions(s, x, indices), SUM if accumulate else None)
+    scatters_rows = len(indices) < len(x.shape) or indices[-1] is None
+    return _scatter(s, x, values, *advanced_positions(s, x, indices), SUM if accumulate else None, scatters_rows)
 
 
 def _fill_where(s: Site, x: Tensor, mask: Tensor, value: Tensor, accumulate: bool) -> Tensor:
@@ -140,7 +171,11 @@ def _slices(s: Site, x: Tensor, dim: int, positions: Tensor, source: Argument, c
     shape = replaced(x.shape, axis, positions.shape[0] if positions.shape else ONE)
     if isinstance(source, Tensor) and 0 < len(source.shape) < len(shape):
         raise Unsupported("for a source with fewer axes")
-    return _scatter(s, x, source, shape, lambda *at: replaced(at, axis, along(s, positions, shape, axis + 1)), combiner)
+
+    def position(*at: Expr) -> Sequence[Expr | Tensor]:
+        return replaced(at, axis, along(s, positions, shape, axis + 1))
+
+    return _scatter(s, x, source, shape, position, combiner, scatters_rows=axis < len(shape) - 1)
 
 
 @_writes("index_add")
@@ -163,12 +198,35 @@ def _index_fill(s: Site, x: Tensor, dim: int, positions: Tensor, value: Argument
 
 @rule("embedding_dense_backward", alias=True)
 def _embedding_backward(s: Site, grad: Tensor, rows: Tensor, _: object, padding: int | Expr, by_count: bool) -> Tensor:
-    table, given = (s.sizes.example(product(shape)) for shape in (s.shape, grad.shape))
-    if by_count or (s.dtype != s.wide and table > max(given, _LARGE_TABLE)):
-        raise Unsupported("when scaled by frequency, or for a large table of 16-bit floats")
+    if by_count:
+        raise Unsupported("when scaled by frequency")
     shape = (*grad.shape[:-1], s.shape[1])
     rows = along(s, rows, shape, len(shape) - 1)
     if isinstance(padding, Expr) or padding >= 0:
         is_padding = s.apply("eq", rows, s.operand(padding, rows.dtype), dtype=torch.bool)
         grad = s.apply("where", is_padding, s.operand(0), grad)
+    if _dwarfs_its_terms(s, shape):
+        return _sum_in_slots(s, grad, rows)
     return _scatter(s, s.operand(0), grad, shape, lambda *at: (rows, at[-1]), SUM)
+
+
+def _sum_in_slots(s: Site, terms: Tensor, rows: Tensor) -> Tensor:
+    """Add up the rows of `terms` in a table of zeros, with fp32 sums for only those rows of the table that get a term.
+
+    Each term writes its own number as its row's *slot*, and any one of them wins. For a table of five rows and the
+    indices [3, 0, 3], the slots may be [1, 3, 3, 2, 3]. The first and last terms are then summed in slot 2, and the
+    table is gathered from the slots. The extra slot 3 stays zero, and serves all the rows that get no term.
+    """
+    _require_free_order()
+    b, (height, width) = s.b, s.shape
+    count = product(terms.shape[:-1])
+    terms = b.cast(b.reshape(terms, (count, width)), s.wide)
+    rows = b.reshape(rows, (count, ONE))
+
+    slots = b.iota((height, ONE), lambda *_: count)
+    b.write(slots, b.iota(rows.shape, lambda term, _: term), rows.shape, lambda _, zero: (rows, zero))
+    slot_of_term = b.gather(slots, rows.shape, lambda _, zero: (rows, zero))
+
+    sums = b.apply("copy", s.constant(0, s.wide), shape=(count + 1, width))
+    b.write(sums, terms, terms.shape, lambda _, column: (slot_of_term, column), SUM)
+    return _new(s, b.gather(sums, s.shape, lambda _, column: (slots, column)), s.dtype)

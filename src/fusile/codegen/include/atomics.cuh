@@ -1,5 +1,5 @@
 // Atomic updates of global memory, for types of 32 and 64 bits. Sums use atomicAdd, and the others a compare-and-swap
-// loop.
+// loop. From sm_90 on, there are also sums of 16-bit floats, and sums of whole vectors.
 #pragma once
 
 template <class Combiner, class T> struct Atomic {
@@ -23,4 +23,42 @@ template <> struct Atomic<Sum, int64> {
   FUSILE_DEVICE void combine(int64* at, int64 value) { atomicAdd(reinterpret_cast<unsigned long long*>(at), wrapping(value)); }
 };
 
-template <class Combiner, class T> FUSILE_DEVICE void atomically(T* at, T value) { Atomic<Combiner, T>::combine(at, value); }
+#if __CUDA_ARCH__ >= 900
+template <class Bits> FUSILE_DEVICE void add_bits(float* at, Bits bits) { red_f32(at, bits); }
+template <class Bits> FUSILE_DEVICE void add_bits(bf16* at, Bits bits) { red_bf16(at, bits); }
+template <class Bits> FUSILE_DEVICE void add_bits(half* at, Bits bits) { red_f16(at, bits); }
+
+template <> struct Atomic<Sum, bf16> {
+  FUSILE_DEVICE void combine(bf16* at, bf16 value) { add_bits(at, value.bits); }
+};
+template <> struct Atomic<Sum, half> {
+  FUSILE_DEVICE void combine(half* at, half value) { add_bits(at, value.bits); }
+};
+#endif
+
+// The type comes from the address alone, since `value` may be the proxy for an element of a packed array.
+template <class Combiner, class T, class Value> FUSILE_DEVICE void atomically(T* at, Value value) {
+  Atomic<Combiner, T>::combine(at, value);
+}
+
+// Adds N elements to global memory. The arguments are those of `store`.
+template <int N, class T> FUSILE_DEVICE void add_atomically(T* to, const T* from, bool exists = true) {
+  if (!exists) return;
+#if __CUDA_ARCH__ >= 900
+  add_bits(to, *reinterpret_cast<const Vector<N, T>*>(from));
+#else
+#pragma unroll
+  for (int k = 0; k < N; ++k) atomically<Sum>(to + k, from[k]);
+#endif
+}
+
+template <int N, class Index, class T>
+FUSILE_DEVICE void add_atomically(T* to, const T* from, bool exists, Index begin, Index end) {
+  if (exists && begin <= 0 && end >= N) {
+    add_atomically<N>(to, from);
+  } else if (exists) {
+#pragma unroll
+    for (int k = 0; k < N; ++k)
+      if (begin <= k && k < end) atomically<Sum>(to + k, from[k]);
+  }
+}

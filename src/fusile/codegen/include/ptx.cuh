@@ -183,6 +183,34 @@ FUSILE_DEVICE void assume(bool fact) { __builtin_assume(fact); }
 
 #if __CUDA_ARCH__ >= 900
 
+// These add a vector of 2, 4, 8 or 16 bytes to global memory, where it must be aligned to its size. Each element's
+// addition is atomic and rounds to nearest even. As with atomicAdd, only fp32 flushes subnormal numbers to zero.
+#define FUSILE_RED(name, type)                                                                                   \
+  FUSILE_DEVICE void name(void* at, unsigned short v) {                                                          \
+    asm volatile("red.global.add.noftz." type " [%0], %1;" ::"l"(at), "h"(v));                                   \
+  }                                                                                                              \
+  FUSILE_DEVICE void name(void* at, unsigned v) {                                                                \
+    asm volatile("red.global.add.noftz." type "x2 [%0], %1;" ::"l"(at), "r"(v));                                 \
+  }                                                                                                              \
+  FUSILE_DEVICE void name(void* at, uint2 v) {                                                                   \
+    asm volatile("red.global.add.noftz.v2." type "x2 [%0], {%1, %2};" ::"l"(at), "r"(v.x), "r"(v.y));            \
+  }                                                                                                              \
+  FUSILE_DEVICE void name(void* at, uint4 v) {                                                                   \
+    asm volatile("red.global.add.noftz.v4." type "x2 [%0], {%1, %2, %3, %4};"                                    \
+                 ::"l"(at), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w));                                             \
+  }
+FUSILE_RED(red_bf16, "bf16")
+FUSILE_RED(red_f16, "f16")
+
+FUSILE_DEVICE void red_f32(void* at, uint2 v) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(at), "f"(__uint_as_float(v.x)), "f"(__uint_as_float(v.y)));
+}
+
+FUSILE_DEVICE void red_f32(void* at, uint4 v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(at), "f"(__uint_as_float(v.x)),
+               "f"(__uint_as_float(v.y)), "f"(__uint_as_float(v.z)), "f"(__uint_as_float(v.w)));
+}
+
 // These are the two halves of a barrier over all threads of a cluster. It is relaxed, and publishes only the
 // initialization of mbarriers. To order any other write, it would have to wait for all the thread's global stores.
 FUSILE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory"); }

@@ -29,6 +29,7 @@ from fusile.frontends.torch.passes.class_sums import use_known_class_sums
 from fusile.frontends.torch.passes.cse import eliminate_common_subexpressions
 from fusile.frontends.torch.passes.expansions import expand_custom_ops
 from fusile.frontends.torch.passes.integer_guards import guard_integers
+from fusile.frontends.torch.passes.permutations import gather_instead_of_scattering
 from fusile.frontends.torch.passes.randoms import draw_seeds
 from fusile.frontends.torch.passes.reinplace import write_in_place
 from fusile.frontends.torch.passes.rewrites import (
@@ -123,7 +124,7 @@ def capture(compiler: Compiler, options: Options, lazy_backward: bool) -> Callab
         """Run the passes that must precede the partitioner, because they change what it saves."""
         assumptions.note(graph)
         save_unrepeatable_ops(graph, repeatable)
-        ease_recomputation(graph)
+        ease_recomputation(graph, options)
         save_less_for_windows(graph, options)
         _rewrite(graph, options)
         eliminate_common_subexpressions(graph)
@@ -163,6 +164,7 @@ def _rewrite(graph: Graph, options: Options) -> None:
     make_ranges_on_the_device(graph)
     draw_seeds(graph, options)
     compare_instead_of_scattering(graph, options)
+    gather_instead_of_scattering(graph, options)
     use_known_class_sums(graph)
     drop_unused_positions(graph, options)
     drop_empty_parts(graph)

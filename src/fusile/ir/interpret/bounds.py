@@ -181,6 +181,8 @@ class _OpBounds:
         ends = (written(target, x, op.combiner) for x in (value.low, value.high))
         result = hull(ends, (hits(value.is_open if op.combiner is PROD else value.unknown) > 0) | offsets.unknown.any())
         if op.combiner is SUM and target.is_floating_point():
-            slack = torch.finfo(op.target.dtype).eps * count * written(target.abs(), value.size, SUM)
-            return result.widened(slack.where(count > 1, 0))
+            limits, size = torch.finfo(op.target.dtype), written(target.abs(), value.size, SUM)
+            if op.target.dtype != target.dtype:  # A 16-bit target rounds even a lone sum, and may overflow on the way.
+                return result.widened((limits.eps * count * size).where(count > 0, 0)).unless(2 * size > limits.max)
+            return result.widened((limits.eps * count * size).where(count > 1, 0))
         return result.unless(count > 1) if op.combiner in (None, PROD) else result

@@ -5,12 +5,13 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph, GraphModule, Node
 
-from fusile.aten.graphs import calls_of, insert, is_range, traced
+from fusile.aten.graphs import calls_of, insert, is_range, replace, traced
 from fusile.aten.support import obstacle
+from fusile.ir.ops import replaced
 from fusile.options import Options
-from fusile.torch_api import tracing
+from fusile.torch_api import partitioning, tracing
 
 aten = torch.ops.aten
 
@@ -64,7 +65,7 @@ def drop_empty_parts(graph: Graph) -> None:
             node.update_arg(0, kept)
 
 
-def ease_recomputation(graph: Graph) -> None:
+def ease_recomputation(graph: Graph, options: Options) -> None:
     """Remove what would make the min-cut partitioner save a tensor that is cheap to compute again."""
     for node in graph.find_nodes(op="call_function", target=aten.detach.default):
         # An output keeps its detach: autograd tells the two results apart by their identity.
@@ -79,9 +80,29 @@ def ease_recomputation(graph: Graph) -> None:
             order[first], order[second] = order[second], order[first]
             node.target, node.args = aten.permute.default, (source, order)
 
+    # It computes a `gather` again, but never an `index_select`, whose result may be far larger than the operand.
+    for node in calls_of(graph, aten.index_select.default):
+        source, dim, index = node.args
+        is_generated = obstacle([traced(source), traced(index), traced(node)], options) is None
+        if is_generated and partitioning.is_forward(node) and _grows(source, node):
+            replace(node, insert(node, partial(_select_by_gather, dim), source, index))
+
     # An output is never computed again, so the gradient of a final ReLU tests that ReLU's input.
     for node in graph.find_nodes(op="call_function", target=aten.relu.default):
         tests = [user for user in node.users if user.op != "output"]
         if all(u.target is aten.threshold_backward.default and u.args[1:] == (node, 0) for u in tests):
             for user in tests:
                 user.update_arg(1, node.args[0])
+
+
+def _grows(source: Node, result: Node) -> bool:
+    """Return whether `result` had more elements than `source` in the traced call."""
+    sizes = (traced(node).numel() for node in (source, result))
+    before, after = (n if isinstance(n, int) else tracing.example_value(n) for n in sizes)
+    return before is not None and after is not None and after > before
+
+
+def _select_by_gather(dim: int, x: Tensor, index: Tensor) -> Tensor:
+    axis, count = dim % x.dim(), index.numel()
+    positions = index.long().reshape(replaced([1] * x.dim(), axis, count))
+    return x.gather(axis, positions.expand(replaced(x.shape, axis, count)))

@@ -9,6 +9,7 @@ import operator
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,6 +60,7 @@ from fusile.ir.ops import (
     map_leaves,
 )
 from fusile.options import Options
+from fusile.pipeline import planned_device
 from fusile.torch_api import distributed, tracing
 
 aten = torch.ops.aten
@@ -195,7 +197,8 @@ class _Translator:
         traced = list(leaves(node.meta["val"]))
         shapes = [layout(self.sizes, t.shape) for t in traced]
         self.b.device = traced[0].device
-        site = Site(self.b, self.sizes, node, shapes, traced[0].dtype, self.values, self.shared)
+        gpu = partial(planned_device, self.b.device, self.options)
+        site = Site(self.b, self.sizes, node, shapes, traced[0].dtype, self.values, self.shared, gpu)
         args, kwargs = map_leaves(self._on_the_device, (args, kwargs))
         start = len(self.b.ops)
         written = rule.write(site, *args, **kwargs)

@@ -67,6 +67,22 @@ FUSILE_MMA(mma_s8, int)
 
 #if __CUDA_ARCH__ >= 900
 
+// The target is read and written as one vector, so that its bounds and its alignment are checked as a whole.
+template <class Element, class Vector, class Add> FUSILE_DEVICE void red_each(void* at, Vector v, Add add) {
+  union { Vector whole; Element parts[sizeof(Vector) / sizeof(Element)]; } sums = {*(Vector*)at}, terms = {v};
+  for (unsigned k = 0; k < sizeof(Vector) / sizeof(Element); ++k) sums.parts[k] = add(sums.parts[k], terms.parts[k]);
+  *(Vector*)at = sums.whole;
+}
+template <class Vector> FUSILE_DEVICE void red_f32(void* at, Vector v) {
+  red_each<float>(at, v, [](float a, float b) { return a + b; });
+}
+template <class Vector> FUSILE_DEVICE void red_bf16(void* at, Vector v) {
+  red_each<unsigned short>(at, v, [](unsigned a, unsigned b) { return fma_bf16x2(a, 0x3f80, b); });
+}
+template <class Vector> FUSILE_DEVICE void red_f16(void* at, Vector v) {
+  red_each<unsigned short>(at, v, [](unsigned a, unsigned b) { return fma_f16x2(a, 0x3c00, b); });
+}
+
 FUSILE_DEVICE void cluster_arrive() { fusile_cluster_arrive(); }
 FUSILE_DEVICE void cluster_wait() { fusile_cluster_wait(); }
 FUSILE_DEVICE int cluster_rank() { return fusile_cluster_rank(); }
