@@ -30,6 +30,7 @@ from benchmarks.harness.workload import as_tuple
 from fusile.ir.ops import span
 from fusile.runtime.runner import SegmentRunner
 from fusile.runtime.tuning import microseconds
+from fusile.runtime.variant import Variant
 from fusile.schedulers.column.plan import ColumnPlan
 from fusile.schedulers.column.search import ColumnSearch
 from fusile.schedulers.registry import rank_plans
@@ -54,16 +55,20 @@ def is_table(t):
 
 def launches_of(workload):
     """Each segment that a forward and a backward pass run, then each finishing kernel, with their tensors' layouts."""
-    seen, run = [], SegmentRunner.__call__
+    seen, run, bind = [], SegmentRunner.__call__, Variant.bind
 
     def record(runner, sizes, *tensors):
         seen.append((runner, sizes, [t if is_table(t) else (t.shape, t.stride(), t.dtype) for t in tensors]))
         run(runner, sizes, *tensors)
 
+    def through_runners(variant, sizes, finisher=None, finish=None):
+        """Without `finish`, a finishing kernel is launched by its runner, and so is recorded too."""
+        return bind(variant, sizes, finisher)
+
     with torch.device(DEVICE):
         inputs = workload.make_inputs()
     leaves = [x.requires_grad_() for x in inputs[: workload.trained]]
-    with mock.patch.object(SegmentRunner, "__call__", record):
+    with mock.patch.object(SegmentRunner, "__call__", record), mock.patch.object(Variant, "bind", through_runners):
         outputs = as_tuple(compile_with("fusile", workload.function)(*inputs))
         if leaves:
             torch.autograd.grad(outputs, leaves, [torch.randn_like(y) for y in outputs])

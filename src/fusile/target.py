@@ -20,6 +20,21 @@ Dim3 = tuple[int, int, int]
 
 # A `Launch` takes one tensor for each pointer parameter, in order, and enqueues the kernel.
 Launch = Callable[..., None]
+# An `Enqueue` does the same, but takes the tensors' addresses.
+Enqueue = Callable[[Sequence[int]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class AddressedLaunch:
+    """This `Launch` needs nothing of its tensors but their addresses, so a caller who has those can call `enqueue`.
+
+    A GPU's launches are of this kind. The emulator's are not, because it checks each access against its tensor's span.
+    """
+
+    enqueue: Enqueue
+
+    def __call__(self, *tensors: torch.Tensor) -> None:
+        self.enqueue([t.data_ptr() for t in tensors])
 
 
 # The driver's codes for the element types of a tensor map. Any other type is moved as unsigned integers of its size.

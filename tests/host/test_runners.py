@@ -126,6 +126,25 @@ def test_views_start_from_their_base_and_share_its_memory(build, rows):
         assert (got.data_ptr(), got.shape, got.stride()) == (want.data_ptr(), want.shape, want.stride())
 
 
+def test_a_view_that_is_only_read_starts_from_its_base_too(build):
+    base, part, copy = tensor("t0", N, 6), tensor("t1", 3, N - 1, strides=(2, 6)), tensor("t2", 3, N - 1)
+    nodes = [View(part, base, expr(7)), call(torch.ops.aten.clone.default, (part,), copy, aliases=False)]
+    x = normal(5, 6)[1:]
+    assert torch.equal(build([base, N], nodes, [copy])([x, 4])[0], x[1:, 1::2].T)
+
+
+def test_autograd_knows_the_views_that_are_written_or_returned(build):
+    base, written, returned, inner, alias = (tensor(f"t{k}", 4) for k in range(5))
+    nodes = [
+        *(View(t, base, ZERO) for t in (written, returned, inner)),
+        call(torch.ops.aten.zero_.default, (written,), None, mutates=True, aliases=False),
+        call(torch.ops.aten.alias.default, (inner,), alias),
+    ]
+    x = torch.ones(4, device=DEVICE)
+    results = build([base], nodes, [returned, alias])([x])
+    assert [t._version for t in (x, *results)] == [1, 1, 1]
+
+
 def test_a_view_may_start_at_a_symbolic_offset(build):
     base, last = tensor("t0", N, M), tensor("t1", M)
     x = normal(4, 5)

@@ -36,12 +36,16 @@ from fusile.host.program import (
     TakeOver,
     View,
     Wait,
+    uses,
+    values_in,
+    walk,
 )
 from fusile.host.streams import streams_of, with_stream_guard
 from fusile.host.tensors import allocator, conformed, separated
 from fusile.ir.expr import ZERO, Expr, Negative
-from fusile.ir.ops import Call, Opaque, Tensor, leaves
-from fusile.torch_api.launching import assert_layout, direct
+from fusile.ir.ops import Call, Opaque, Tensor, Value, leaves
+from fusile.torch_api.launching import assert_layout, direct, reinterpret
+from fusile.torch_api.tracing import is_aten
 
 
 class Jit:
@@ -54,6 +58,7 @@ class Jit:
         self._compiler = compiler
         self._globals: dict[str, Any] = {}
         self._names: dict[int, str] = {}
+        self._exposed = _exposed(program)
         lines = [*self._bind(program.inputs, "_arguments"), "_arguments.clear()", *map(str, program.measures)]
         lines += [line for node in program.nodes for line in self._lines(node)]
         lines.append(f"return {self._text(list(program.outputs))}")
@@ -79,6 +84,9 @@ class Jit:
             case LaunchKernel(segment=segment):
                 arguments = ", ".join(map(text, (segment.sizes, *segment.inputs, *segment.outputs)))
                 yield f"{self._global(self._compiler(segment), 'kernel')}({arguments})"
+            case View(tensor=t, base=base) if t not in self._exposed:
+                view = self._global(reinterpret, "reinterpret")
+                yield f"{t} = {view}({base}, {text(t.shape)}, {text(t.strides)}, {text(node.start)})"
             case View(tensor=t, base=base):
                 start = "" if node.start is ZERO else f", {base}.storage_offset() + {node.start}"
                 yield f"{t} = {base}.as_strided({text(t.shape)}, {text(t.strides)}{start})"
@@ -159,3 +167,22 @@ class Jit:
             self._names[id(value)] = name = f"_{word}_{len(self._names)}"
             self._globals[name] = value
         return self._names[id(value)]
+
+
+def _exposed(program: Program) -> set[Value]:
+    """Return the values that may outlive their use, or be written through ATen.
+
+    Such a view must be known to autograd, with whose version counter it detects writes to saved tensors. Any other view
+    lasts only until a kernel or an ATen op has read it, and can be made in a cheaper way.
+    """
+    exposed = set(values_in(program.outputs))
+    for node in walk(program.nodes):
+        if not isinstance(node, LaunchKernel | Deallocate | ForLoop) and not _only_reads(node):
+            exposed.update(uses(node))
+    return exposed
+
+
+def _only_reads(node: Node) -> bool:
+    if not isinstance(node, Call) or node.mutates or node.aliases or "out" in node.kwargs:
+        return False
+    return is_aten(node.target)

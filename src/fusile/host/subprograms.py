@@ -15,10 +15,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from fusile.host.program import Allocate, Deallocate, ForLoop, LaunchKernel, Node, Program
+from fusile.host.tensors import allocator
 from fusile.ir.expr import Expr, Var
-from fusile.ir.ops import Tensor, map_leaves
+from fusile.ir.interpret.reference import Environment
+from fusile.ir.ops import Tensor, map_leaves, span
 from fusile.ir.segments import Segment
+from fusile.target import Enqueue
+
+_WORKSPACE_ALIGNMENT = 512  # bytes; PyTorch's allocator would give a workspace of its own as much
 
 # A subprogram, and the expressions in the caller's sizes that it takes as its own sizes.
 Subprogram = tuple[Program, Sequence[Expr]]
@@ -38,6 +45,41 @@ def build_subprogram(
         *map(Deallocate, workspaces),
     ]
     return Program((*sizes, *given), (), tuple(nodes), ())
+
+
+def bind_to_addresses(subprogram: Program, sizes: Sequence[int], first: Enqueue, finish: Enqueue) -> Enqueue:
+    """Return a function that runs the subprogram at these sizes, given only the addresses of the caller's tensors.
+
+    `first` and `finish` launch its two kernels. All workspaces lie in one allocation, so that the host makes one tensor
+    for them, however many sums the kernel has.
+    """
+    given = [t for t in subprogram.inputs if isinstance(t, Tensor)]
+    read = Environment(zip(subprogram.inputs[: -len(given)], sizes, strict=True)).read
+    allocations = [node for node in subprogram.nodes if isinstance(node, Allocate)]
+    workspaces = [node.tensor for node in allocations]
+    *offsets, total = itertools.accumulate((_padded_bytes(t, read) for t in workspaces), initial=0)
+    is_zeroed = any(read(node.zeroed) for node in allocations)
+    allocate, shape = allocator(given[-1].device), (total,)
+
+    places = {t: k for k, t in enumerate((*given, *workspaces))}
+    segments = (node.segment for node in subprogram.nodes if isinstance(node, LaunchKernel))
+    of_first, of_finish = ([places[t] for t in (*s.inputs, *s.outputs)] for s in segments)
+
+    def enqueue(addresses: Sequence[int]) -> None:
+        memory = allocate(shape, (1,), torch.uint8)  # It is freed on return, after both kernels are in the stream.
+        if is_zeroed:
+            memory.zero_()
+        start = memory.data_ptr()
+        everything = [*addresses, *[start + offset for offset in offsets]]
+        first([everything[k] for k in of_first])
+        finish([everything[k] for k in of_finish])
+
+    return enqueue
+
+
+def _padded_bytes(t: Tensor, read: Callable[[Any], Any]) -> int:
+    size = span(read(t.shape), read(t.strides)) * t.dtype.itemsize
+    return size + -size % _WORKSPACE_ALIGNMENT
 
 
 def inline_subprograms(program: Program, subprogram_of: Callable[[Segment], Subprogram | None]) -> Program:

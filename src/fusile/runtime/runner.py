@@ -36,7 +36,7 @@ from fusile.runtime.specialization import Sizes, Specialization, Specializer
 from fusile.runtime.tuning import fastest, shortlist
 from fusile.runtime.variant import REMEMBERED_SIZES, Context, InUse, Variant, alignments_of, kernel_name
 from fusile.schedulers.scheduler import Plan
-from fusile.target import Launch, Source
+from fusile.target import AddressedLaunch, Launch, Source
 
 PRESSURES = (0, 8, 24, 56)  # the spare registers to plan for, at first and after each spill
 
@@ -81,12 +81,16 @@ class SegmentRunner:
         vars(self).update(state, _lock=threading.RLock())
 
     def __call__(self, sizes: Sizes, *tensors: torch.Tensor) -> None:
-        if math.gcd(VECTOR_BYTES, *map(_DATA_PTR, tensors)) < VECTOR_BYTES:
+        addresses = list(map(_DATA_PTR, tensors))
+        if math.gcd(VECTOR_BYTES, *addresses) < VECTOR_BYTES:
             alignments = alignments_of(tensors)
             launch = self._launches.get((sizes, alignments)) or self.prepare(sizes, alignments)()
         else:
             launch = self._launches.get(sizes) or self.prepare(sizes)()
-        launch(*tensors)
+        if type(launch) is AddressedLaunch:
+            launch.enqueue(addresses)
+        else:
+            launch(*tensors)
 
     def prepare(self, sizes: Sizes, alignments: Sizes | None = None) -> Callable[[], Launch]:
         """Start compiling for these sizes, and return a function that waits for the result and gives the `Launch`."""
@@ -179,8 +183,8 @@ class SegmentRunner:
 
     def _bound(self, variant: Variant, arguments: Sizes) -> Launch:
         if finisher := self._finishers.get(variant):
-            finisher.prepare(arguments)()
-        return variant.bind(arguments, finisher)
+            return variant.bind(arguments, finisher, finisher.prepare(arguments)())
+        return variant.bind(arguments)
 
     def _choose(self, key: object, specialization: Specialization, variant: Variant) -> Launch:
         launch = self.bind(specialization, variant)

@@ -20,7 +20,7 @@ import torch
 from fusile.codegen.printer import print_kernel
 from fusile.errors import CompileError
 from fusile.host.program import BoxedFunction, Program
-from fusile.host.subprograms import build_subprogram
+from fusile.host.subprograms import bind_to_addresses, build_subprogram
 from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
@@ -35,7 +35,7 @@ from fusile.runtime.linking import link
 from fusile.runtime.specialization import Sizes, Specialization
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.scheduler import Generated, Plan
-from fusile.target import Binary, Geometry, Launch, Source, Target, TensorMap
+from fusile.target import AddressedLaunch, Binary, Geometry, Launch, Source, Target, TensorMap
 
 REMEMBERED_SIZES = 4096
 ENOUGH_BLOCKS = 2  # a plan that counts on more blocks for each SM is kept if so many have room
@@ -204,6 +204,7 @@ class Variant(Launcher):
         context.options.show("schedule", generated.schedule)
         super().__init__(generated.kernel, str(plan), origins, context, count, generated.blocks_per_sm)
         self.plan, self.factors, self.finish = plan, specialization.factors, generated.finish
+        self.is_aligned = all(alignment == VECTOR_BYTES for alignment in specialization.alignments)
         self.subprogram = _subprogram(analysis.fusion, generated, origins)
         self._run_subprogram: BoxedFunction | None = None
 
@@ -215,10 +216,17 @@ class Variant(Launcher):
         """Return whether the shared memory of enough blocks fits on one SM."""
         return self.kernel.shared_bytes * min(self.blocks_per_sm, ENOUGH_BLOCKS) <= self.context.device.shared_per_block
 
-    def bind(self, sizes: Sizes, finisher: Callable[..., None] | None) -> Launch:
-        """Return the launch for these sizes. If the plan has a finishing kernel, `finisher` must run that one."""
+    def bind(self, sizes: Sizes, finisher: Callable[..., None] | None = None, finish: Launch | None = None) -> Launch:
+        """Return the launch for these sizes.
+
+        If the plan has a finishing kernel, `finisher` is that kernel's runner, and `finish` is the launch which that
+        runner makes at these sizes for aligned tensors.
+        """
+        own = self.launch(sizes)  # A kernel that fails to compile or load must fail here, inside the safety net.
         if finisher is None or self.subprogram is None:
-            return self.launch(sizes)
+            return own
+        if self.is_aligned and isinstance(own, AddressedLaunch) and isinstance(finish, AddressedLaunch):
+            return AddressedLaunch(bind_to_addresses(self.subprogram, sizes, own.enqueue, finish.enqueue))
         if self._run_subprogram is None:
             launches = lru_cache(REMEMBERED_SIZES)(self.launch)
 
@@ -229,7 +237,6 @@ class Variant(Launcher):
                 return finisher if segment.fusion is self.finish else first
 
             self._run_subprogram = link(self.subprogram, kernel_of, self.context.options)
-        self.launch(sizes)  # A kernel that fails to compile or load must fail here, inside the safety net.
         run = self._run_subprogram
 
         def launch(*tensors: torch.Tensor) -> None:

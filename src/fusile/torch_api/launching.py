@@ -21,6 +21,16 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", _withou
 # assert_layout(tensor, sizes, strides) raises AssertionError. It ignores the stride of an axis with one element.
 assert_layout: Callable[..., object] = torch._C._dynamo.guards.assert_size_stride
 
+# reinterpret(base, sizes, strides, start) is a quicker `as_strided`, whose `start` counts from the base's own. Autograd
+# does not know that the result is a view, so it must be neither written through ATen nor handed to the user.
+reinterpret: Callable[..., torch.Tensor] = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+# These Python bindings take the same arguments as the ops' default overloads, and parse them several µs faster.
+_BINDINGS = {
+    getattr(torch.ops.aten, name).default: getattr(torch._C._VariableFunctions, name)
+    for name in ("mm", "addmm", "bmm", "baddbmm", "convolution")
+}
+
 
 def same_kinds(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Return a fast test of whether other tensors have the same classes, devices, types, sizes and strides.
@@ -32,8 +42,8 @@ def same_kinds(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def direct(target: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the function behind an operator's overload, to skip a layer of Python. Return any other target itself."""
-    return target._op if type(target) is torch._ops.OpOverload else target
+    """Return the quickest function that calls an operator's overload. Return any other target itself."""
+    return _BINDINGS.get(target, target._op) if type(target) is torch._ops.OpOverload else target
 
 
 def is_wrapper(t: torch.Tensor) -> bool:

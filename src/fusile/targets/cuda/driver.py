@@ -3,18 +3,17 @@
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from cuda.bindings import driver
 
 from fusile.errors import LaunchError, ToolchainError
 from fusile.ir.device import MAX_BLOCK_THREADS, Device
-from fusile.target import Geometry, Launch, Source, TensorMap
-from fusile.targets.cuda.launch_record import PerThread
+from fusile.target import AddressedLaunch, Geometry, Launch, Source, TensorMap
+from fusile.targets.cuda.launch_record import LaunchRecord, PerThread
 from fusile.targets.cuda.nvrtc import Cubin, compile_cubin
 from fusile.torch_api.launching import current_device, current_stream
 
@@ -117,46 +116,35 @@ def _launcher(
     pointers = source.inputs + source.outputs
     local = PerThread(geometry, pointers, sizes, maps)
     store_pointers = struct.Struct(f"{pointers}Q").pack_into
-    data_ptr = torch.Tensor.data_ptr
     function, context = ctypes.c_void_p(int(handle)), int(_context(index))
     get_context, launch_kernel = _entry_points()
-    if maps:
-        launch_kernel = _updating_maps(launch_kernel, local, source.name)
 
-    def launch(*tensors: torch.Tensor) -> None:
+    def enqueue(addresses: Sequence[int]) -> None:
         record = local.record
         try:
-            store_pointers(record.values, 0, *map(data_ptr, tensors))
+            store_pointers(record.values, 0, *addresses)
         except struct.error:
-            raise LaunchError(f"{source.name} takes {pointers} tensors, but got {len(tensors)}") from None
+            raise LaunchError(f"{source.name} takes {pointers} tensors, but got {len(addresses)}") from None
         record.config.stream = current_stream(index)
         get_context(record.context_address)
         if record.context.value == context:
-            status = launch_kernel(record.config_address, function, record.parameters, None)
+            submit(record, addresses)
         else:
             with _in_context(index):
-                status = launch_kernel(record.config_address, function, record.parameters, None)
-        if status:
+                submit(record, addresses)
+
+    def submit(record: LaunchRecord, addresses: Sequence[int]) -> None:
+        for encoded in record.maps:
+            pointer = addresses[encoded.slot]
+            if pointer != encoded.pointer and (status := encoded.point_at(pointer)):
+                raise LaunchError(f"Could not encode {encoded.description} for {source.name}: {_explain(status)}")
+        if status := launch_kernel(record.config_address, function, record.parameters, None):
             raise LaunchError(
                 f"Could not launch {source.name} on cuda:{index} with {geometry}: {_explain(status)}. If an "
                 "earlier kernel may be at fault, run with CUDA_LAUNCH_BLOCKING=1 to find it."
             )
 
-    return launch
-
-
-def _updating_maps(launch_kernel: Callable[..., int], local: PerThread, name: str) -> Callable[..., int]:
-    """Wrap `launch_kernel` so that it first updates the address in each tensor map whose tensor has moved."""
-
-    def launch(config: object, function: object, parameters: object, extra: object) -> int:
-        record = local.record
-        for encoded in record.maps:
-            pointer = record.values[encoded.slot]
-            if pointer != encoded.pointer and (status := encoded.point_at(pointer)):
-                raise LaunchError(f"Could not encode {encoded.description} for {name}: {_explain(status)}")
-        return launch_kernel(config, function, parameters, extra)
-
-    return launch
+    return AddressedLaunch(enqueue)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 from ctypes import c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -21,6 +22,12 @@ _LAST_FAULTY_DRIVER = 13010
 _SMALL_TENSOR_BYTES = 128 * 1024
 _LARGE_TENSOR_BIT = 1 << 21  # of the second word
 
+# Layers that share a kernel take turns with its maps, and PyTorch's allocator gives each layer much the same addresses
+# in every step. So the bytes that the driver made are kept, by the map's number and the pointer, and copied back.
+_MOST_REMEMBERED = 16384  # This is about 5 MB for the whole process.
+_remembered: dict[tuple[int, int], bytes] = {}
+_numbers = itertools.count()
+
 
 class EncodedMap:
     """Holds the 128 bytes that a kernel takes for a tensor map. They are encoded at the first launch."""
@@ -32,10 +39,15 @@ class EncodedMap:
         self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)
         self._words = (c_uint64 * 16).from_buffer(self._memory, -ctypes.addressof(self._memory) % _MAP_BYTES)
         self.address = ctypes.addressof(self._words)
+        self._bytes = memoryview(self._words).cast("B")
+        self._number = next(_numbers)
         self._is_small = _span(description) < _SMALL_TENSOR_BYTES
 
     def point_at(self, pointer: int) -> int:
         """Follow a new value of the kernel's pointer, and return the driver's status. A context must be current."""
+        if known := _remembered.get((self._number, pointer)):
+            self._bytes[:], self.pointer = known, pointer
+            return 0
         base = c_void_p(self.description.address(pointer))
         is_encoded, self.pointer = self.pointer is not None, None
         status: int = _driver().cuTensorMapReplaceAddress(self._words, base) if is_encoded else self._encode(base)
@@ -43,6 +55,9 @@ class EncodedMap:
             self.pointer = pointer
             if self._is_small and _driver_version() <= _LAST_FAULTY_DRIVER:
                 self._words[1] &= ~_LARGE_TENSOR_BIT
+            if len(_remembered) >= _MOST_REMEMBERED:
+                _remembered.clear()
+            _remembered[self._number, pointer] = bytes(self._bytes)
         return status
 
     def _encode(self, base: c_void_p) -> int:
