@@ -90,7 +90,7 @@ def test_a_first_call_of_another_type_leaves_the_others_shared(work):
     model, x = Model(4), normal(6, 16)
     with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16):  # Only the first block is given bf16.
         torch.testing.assert_close(Compilation(model)(x)[0], model(x)[0], rtol=0.02, atol=0)
-    assert work["translate"] == 3
+    assert work["translate"] in (3, 4)  # From PyTorch 2.13 on, Dynamo inlines the first block into the first piece.
 
 
 def test_a_float_that_a_region_uses_is_guarded():
