@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr
 from fusile.ir.ops import Op, Operand, Shape, Tensor
 
-GROUP, QUERY, KEY = 2, 3, 4
+GROUP, QUERY, KEY = 2, 3, 4  # These are the numbers of the last three axes.
 CELL = 64  # A mask that is data is summarized in squares of this many queries and keys.
 LARGEST_HEAD = 256
 
@@ -89,10 +89,12 @@ class Mix(Op):
     The sum runs over the keys, for a result of [batch, KV head, head, query, d]. If it `is_transposed`, it runs over
     the queries and the group's heads, for [batch, KV head, 1, key, d].
 
-    The other fields are promises that let a kernel skip work. The weights are zero wherever `band` is false. It is a
-    product of comparisons that are linear in the query and the key. If there are `classes`, they have one element for
-    each cell, at `class_offset`. The first is false if all the cell's weights are zero. The second is false if the cell
-    is full, apart from the band.
+    The other fields are promises that let a kernel skip work:
+
+    - The weights are zero wherever `band` is false. It is a product of comparisons that are linear in the query and the
+      key, such as `(key < query + 1) * (query < key + 256)` for a sliding window.
+    - `classes` is empty, or two tensors of bool with one element for each cell, at `class_offset`. The first is false
+      where all of a cell's weights are zero. The second is false where no mask but the band changes any of its scores.
     """
 
     weights: Tensor
@@ -113,9 +115,8 @@ class Mix(Op):
         return self.weights, self.values, *self.classes
 
     def __str__(self) -> str:
-        text = (
-            f"mix({self.weights} * {self.values}[{self.offset} + d] over {'queries' if self.is_transposed else 'keys'})"
-        )
+        summed = "queries" if self.is_transposed else "keys"
+        text = f"mix({self.weights} * {self.values}[{self.offset} + d] over {summed})"
         text += "" if self.scale == 1 else f" * {self.scale}"
         text += "" if self.band is TRUE else f", band {self.band}"
         return text + (f", classes {list(self.classes)}[{self.class_offset}]" if self.classes else "")

@@ -28,8 +28,9 @@ def softmax(op: Softmax, scores: torch.Tensor, sinks: torch.Tensor | None) -> li
 
 def softmax_bounds(op: Softmax, scores: Bounds, factor: torch.Tensor, sinks: Bounds | None) -> list[Bounds]:
     """If each score of a row may be off by e, then its peak may be off by e, and the logarithm of a weight by 2e."""
-    weights, peak, log_total = softmax(op, scores.low * factor, sinks and sinks.low)
+    weights, peak, log_total = softmax(op, scores.low * factor, sinks.low if sinks else None)
     error = (scores.width * factor).where(weights > 0, 0).amax(-1, keepdim=True)
+    # A kernel's fma of a score and the peak rounds in proportion to the peak, but it subtracts one above 1024 first.
     error = error + (sinks.width if sinks else 0) + 4 * _EPS * peak.abs().clamp(max=1024)
     spread = 2 * error + ULPS[Accuracy.QUICK] * _EPS
     unknown = scores.unknown.expand_as(scores.low).any(-1, keepdim=True) | log_total.isnan()
@@ -38,6 +39,7 @@ def softmax_bounds(op: Softmax, scores: Bounds, factor: torch.Tensor, sinks: Bou
 
 
 def batch_sum_bounds(op: BatchSum, value: Bounds) -> Bounds:
+    """Bound a sum in any order, in which each of the additions may round."""
     count = math.prod(value.low.shape[axis] for axis in op.axes)
     errors = (value.width + count * _EPS * value.size).masked_fill(value.unknown, math.nan)
     centre, slack = (x.sum(op.axes, keepdim=True) for x in (value.low, errors))
@@ -59,7 +61,10 @@ def values_of(op: Mix, known: Mapping[Any, Any]) -> torch.Tensor:
 
 
 def mix_bounds(op: Mix, weights: Bounds, known: Mapping[Any, Any]) -> Bounds:
-    """A kernel skips tiles whose weights are zero, so a sum that is NaN here may be a number there."""
+    """Bound a `Mix`, allowing for the error of the weights, their rounding to 16 bits, and the order of the sum.
+
+    A sum that is not finite here is unknown, since a kernel skips the tiles whose weights are zero, and any NaN there.
+    """
     values, about = values_of(op, known), torch.finfo(op.values.dtype)
     length = weights.low.shape[-2] * weights.low.shape[GROUP] if op.is_transposed else weights.low.shape[-1]
     errors = weights.width + (about.eps + sum_error(length)) * weights.size + about.tiny * about.eps

@@ -10,8 +10,11 @@ from fusile.ir.combiners import MAX
 from fusile.ir.expr import ONE, ZERO, Expr, ceil_div, const, less, product
 from fusile.ir.ops import Constant, IndexMap, Iota, Operand, Shape, Tensor, coordinates, replaced
 from fusile.ir.segments import SPAN
-from fusile.rewrite.attention.masks import FAR_BELOW, Masks
+from fusile.rewrite.attention.masks import Masks
 from fusile.rewrite.attention.terms import F32, Applied, Load, Position, Term, Tiled
+
+# Levels are computed in fp32. Two that differ by less than this fraction may be equal where eager rounds to 16 bits.
+ROUNDING = 2**-5
 
 
 class Emitter:
@@ -23,6 +26,7 @@ class Emitter:
         self.values: dict[Term, Operand] = {}  # The caller puts the products here.
 
     def flat(self, t: Tensor) -> Tensor:
+        """Return the memory of `t` as a tensor of one axis, which a `Load` indexes by its offset."""
         return self.inputs.setdefault(t, Tensor(f"in{len(self.inputs)}", (SPAN,), t.dtype, (ONE,), t.device))
 
     def operand(self, term: Term) -> Operand:
@@ -31,10 +35,12 @@ class Emitter:
         return self.values[term]
 
     def tensor(self, term: Term) -> Tensor:
+        """Return the term as a tensor, even if it is a constant."""
         x = self.operand(term)
         return self.b.apply("copy", x, shape=self._shape(term)) if isinstance(x, Constant) else x
 
     def _shape(self, term: Term) -> Shape:
+        """A term is computed only along the axes on which it depends, and is broadcast along the others."""
         axes = zip(coordinates(self.extents), self.extents, strict=True)
         return tuple(n if term.products or i in term.vars else ONE for i, n in axes)
 
@@ -55,7 +61,7 @@ class Emitter:
 
 
 def _fused(term: Applied) -> tuple[str, tuple[Term, ...]]:
-    """A multiply and an add of scores become one instruction."""
+    """Return the function and the operands to emit. A multiply and an add of scores become one fma."""
     if term.function == "add" and term.products and term.dtype == F32:
         for first, second in term.operands, term.operands[::-1]:
             if first.dtype == F32 and (factors := first.call_of("mul")):
@@ -64,6 +70,8 @@ def _fused(term: Applied) -> tuple[str, tuple[Term, ...]]:
 
 
 class _InWholeFusion(Emitter):
+    """Emits ops outside of a kernel's segment, where a tensor is made flat by a view."""
+
     def flat(self, t: Tensor) -> Tensor:
         span = t.offset([n - 1 for n in t.shape]) + 1
         view = Tensor(self.b.name(), (span,), t.dtype, (ONE,), t.device)
@@ -71,7 +79,10 @@ class _InWholeFusion(Emitter):
 
 
 def classify(b: Builder, masks: Masks) -> tuple[Tensor, Tensor]:
-    """Append ordinary reductions that give the two `classes` of a `Mix`. The segmenter fuses the mask into them."""
+    """Append ordinary reductions that give the two `classes` of a `Mix`. The segmenter fuses the mask into them.
+
+    The first says whether a cell has any weight that may not be zero, and the second whether a mask changes any score.
+    """
 
     def emitted(term: Term) -> Tensor:  # Each use gets ops of its own, so that none of them is thought worth storing.
         return _InWholeFusion(b, masks.extents).tensor(term)
@@ -79,7 +90,9 @@ def classify(b: Builder, masks: Masks) -> tuple[Tensor, Tensor]:
     needed = emitted(masks.is_possible)
     if masks.is_soft and not masks.has_bias and coordinates(masks.extents)[KEY] in masks.level.vars:
         highest = b.unsqueeze(b.reduce(MAX, [emitted(masks.level)], [KEY])[0], [KEY])
-        is_far_below = b.apply("lt", emitted(masks.level), b.apply("sub", highest, constant(FAR_BELOW, F32)))
+        rounding = b.apply("mul", b.apply("abs", highest), constant(ROUNDING, F32))
+        lowest = b.apply("sub", highest, b.apply("add", rounding, constant(masks.far_below, F32)))
+        is_far_below = b.apply("lt", emitted(masks.level), lowest)
         needed = b.apply("bitwise_and", needed, b.apply("bitwise_not", is_far_below))
     special = emitted(masks.is_special)
     shape = tuple(n if m is ONE else m for n, m in zip(needed.shape, special.shape, strict=True))
@@ -100,6 +113,7 @@ def _any_in_cells(b: Builder, x: Tensor, shape: Shape) -> Tensor:
 
 
 def class_offset(classes: Tensor, extents: Shape) -> Expr:
+    """Return where `classes` has the element for the cell in which a query and a key lie."""
     at = coordinates(extents)
     for axis in QUERY, KEY:
         at = replaced(at, axis, at[axis] // CELL)

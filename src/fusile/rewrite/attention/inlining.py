@@ -1,4 +1,8 @@
-"""Finds the term for an element of a tensor, by following its producers back to `scores` and to tensors in memory."""
+"""Finds the term for an element of a tensor, by following its producers back to `scores` and to tensors in memory.
+
+Views become index arithmetic on the way. For `s = scores(q, k) + bias.mT[None]`, the element of `s` at (b, h, i, j) is
+the sum of a `Product` and a `Load` of `bias[h, j, i]`. Where an op cannot be followed, its result is loaded instead.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +32,11 @@ from fusile.ir.ops import (
 )
 from fusile.rewrite.attention.terms import F32, Load, Position, Product, Term, Terms, Weight
 
-At = tuple[Expr, ...]
+At = tuple[Expr, ...]  # This is a position in a tensor, in terms of the kernel's five coordinates.
 
-MOST_TERMS = 400  # The work for one kernel is bounded by this many elements of ops,
-DEEPEST = 100  # and by a chain of this many.
-MANY_REPEATS = 4
+MOST_TERMS = 400  # One kernel inlines no more ops than this,
+DEEPEST = 100  # and no longer chain of them than this.
+MANY_REPEATS = 4  # A bias is worth storing if each of its elements is read this often.
 
 
 class Unfit(Exception):
@@ -41,9 +45,9 @@ class Unfit(Exception):
 
 def step_of(op: Op | None) -> str:
     """Return "scores", "attend", "weights" or "mix" for a call of that op, and otherwise the empty string."""
-    namespace, _, name = (
-        str(op.target).removesuffix(".default").partition(".") if isinstance(op, Call) else ("", "", "")
-    )
+    if not isinstance(op, Call):
+        return ""
+    namespace, _, name = str(op.target).removesuffix(".default").partition(".")
     return name if namespace == "fusile" and name in ("scores", "attend", "weights", "mix") else ""
 
 
@@ -54,9 +58,12 @@ class Program:
         self.fusion, self.hints, self.terms = fusion, hints, Terms()
         self.places = {op: k for k, op in enumerate(fusion.ops)}
         self.views: dict[Tensor, tuple[Tensor, Expr]] = {}  # This gives each view's storage, and its offset there.
-        self.sources: dict[Tensor, frozenset[Op]] = {}  # These tensors are elementwise in these calls of `scores`.
-        self._writes: dict[Tensor | None, list[int]] = {None: []}  # A call that mutates might write to anything.
-        peaks: dict[Tensor, frozenset[Tensor]] = {}  # These tell apart the softmaxes that a tensor is made from.
+        # Each tensor that is computed elementwise from scores comes with those calls of `scores`.
+        self.sources: dict[Tensor, frozenset[Op]] = {}
+        # It also comes with the peak of each softmax that it is computed from, which tells the layers apart.
+        self._peaks: dict[Tensor, frozenset[Tensor]] = {}
+        # These are the places of the writes to each storage. Under None are the calls that might write to anything.
+        self._writes: dict[Tensor | None, list[int]] = {None: []}
         for place, op in enumerate(fusion.ops):
             if isinstance(op, IndexMap) and op.alias:
                 base, start = self.in_memory(op.source)
@@ -64,19 +71,21 @@ class Program:
             if op.has_effect:
                 target = self.in_memory(op.target)[0] if isinstance(op, Write) else None
                 self._writes.setdefault(target, []).append(place)
-            if step_of(op) == "scores":
-                self.sources[op.out] = frozenset([op])
-            elif (
-                isinstance(op, Elementwise) or step_of(op) == "weights" or (isinstance(op, IndexMap) and op.only_moves)
-            ):
-                found = [self.sources[t] for t in op.inputs if t in self.sources]
-                own = [op.args[1]] if isinstance(op, Call) else []
-                made_from = frozenset(own).union(*(peaks.get(t, ()) for t in op.inputs))
-                # Layers that share a bias add up its gradients. Each layer's kernel stores its own term of that sum.
-                if found and len(made_from) <= 1:
-                    self.sources[op.out], peaks[op.out] = frozenset().union(*found), made_from
+            self._note_sources(op)
+
+    def _note_sources(self, op: Op) -> None:
+        if step_of(op) == "scores":
+            self.sources[op.out] = frozenset([op])
+        elif isinstance(op, Elementwise) or step_of(op) == "weights" or (isinstance(op, IndexMap) and op.only_moves):
+            found = [self.sources[t] for t in op.inputs if t in self.sources]
+            own_peak = [op.args[1]] if isinstance(op, Call) else []
+            peaks = frozenset(own_peak).union(*(self._peaks.get(t, ()) for t in op.inputs))
+            # Layers that share a bias add up its gradients. No one kernel computes that sum: each stores its own term.
+            if found and len(peaks) <= 1:
+                self.sources[op.out], self._peaks[op.out] = frozenset[Op]().union(*found), peaks
 
     def in_memory(self, t: Tensor) -> tuple[Tensor, Expr]:
+        """Return the tensor that owns the memory of `t`, and the offset at which `t` starts there."""
         return self.views.get(t, (t, ZERO))
 
     def writes_before(self, t: Tensor, place: int) -> int:
@@ -84,6 +93,7 @@ class Program:
         return sum(bisect.bisect_left(self._writes.get(key, []), place) for key in (None, self.in_memory(t)[0]))
 
     def elements(self, shape: Shape) -> int:
+        """Count the elements of a shape, at the sizes of the first call."""
         return int(product(shape).evaluate(self.hints))
 
 
@@ -99,10 +109,12 @@ class Inliner:
         """Return the term for `x[at]`, where an axis of one element broadcasts."""
         if isinstance(x, Constant):
             return self.terms.literal(x.value, x.dtype)
-        at = tuple(ZERO if n.value == 1 else i for n, i in zip(x.shape, at, strict=True))
+        at = _broadcast(x, at)
         if (x, at) not in self._known:
             self._depth += 1
-            is_within_budget = len(self._known) < MOST_TERMS and self._depth < DEEPEST
+            # Scores get a second budget, so that a long mask is stored, and they are not.
+            most_terms = 2 * MOST_TERMS if x in self.program.sources else MOST_TERMS
+            is_within_budget = len(self._known) < most_terms and self._depth < DEEPEST
             op = self.program.fusion.producers.get(x)
             found = self._inlined(op, at) if op and is_within_budget and self._is_unchanged(op) else None
             if found is None and x in self.program.sources:
@@ -118,6 +130,7 @@ class Inliner:
         return all(program.writes_before(t, then) == program.writes_before(t, now) for t in (*op.inputs, *op.outputs))
 
     def _inlined(self, op: Op, at: At) -> Term | None:
+        """Return the term for an element of the op's result, or None if that result must be loaded."""
         terms = self.terms
         match op:
             case Call() if step_of(op) == "scores":
@@ -143,7 +156,7 @@ class Inliner:
                 return None
             operands = [self._worth_repeating(x, at) for x in op.operands]
         term = self.terms.apply(op.function.name, *operands, dtype=op.out.dtype)
-        # An assertion is a function call, beside which wgmma instructions run one by one. So an earlier kernel makes it.
+        # An assertion is a function call, beside which ptxas would serialize wgmma. So an earlier kernel makes it.
         return None if op.function.asserts and not isinstance(term, Position) else term
 
     def _indexed(self, op: IndexMap, at: At) -> Term | None:
@@ -153,11 +166,11 @@ class Inliner:
         lookups: dict[Var, Term] = {}
         for var, t in op.lookups:
             found = self.element(t, at)
-            position[var] = (
-                found.value if isinstance(found, Position) else new_axis(f"found{len(lookups)}", extent(var))
-            )
-            if not isinstance(found, Position):
-                lookups[new_axis(f"found{len(lookups)}", extent(var))] = found
+            if isinstance(found, Position):  # A gather by positions, such as `table[i - j + 64]`, is a plain load.
+                position[var] = found.value
+            else:
+                position[var] = lookup = new_axis(f"found{len(lookups)}", extent(var))
+                lookups[lookup] = found
         inner = tuple(i.substitute(position) for i in op.index)
         if lookups:
             return None if op.source in self.program.sources else self._load(op.source, inner, lookups)
@@ -175,7 +188,7 @@ class Inliner:
         large = [part for part in term.parts() if isinstance(part, Load) and plane <= part.vars]
         if isinstance(x, Constant) or term.products or len(large) < 2 or not term.dtype.is_floating_point:
             return term
-        t, at = x, tuple(ZERO if n.value == 1 else i for n, i in zip(x.shape, at, strict=True))
+        t, at = x, _broadcast(x, at)
         while isinstance(op := self.program.fusion.producers.get(t), IndexMap | Elementwise):
             is_repeated = self.program.elements(t.shape) * MANY_REPEATS <= self.program.elements(self.extents)
             if isinstance(op, IndexMap) and op.only_moves and self._is_unchanged(op):
@@ -188,14 +201,18 @@ class Inliner:
                 break
         return term
 
-    def _load(self, t: Tensor, at: Sequence[Expr], lookups: Mapping[Var, Term] = {}) -> Term:
+    def _load(self, t: Tensor, at: Sequence[Expr], lookups: Mapping[Var, Term] | None = None) -> Term:
         base, start = self.program.in_memory(t)
         writes = self.program.writes_before(t, self.place)
-        return self.terms.make(
-            Load, t.dtype, tuple(lookups.values()), base, writes, start + t.offset(at), tuple(lookups)
-        )
+        variables, indices = (tuple(lookups), tuple(lookups.values())) if lookups else ((), ())
+        return self.terms.make(Load, t.dtype, indices, base, writes, start + t.offset(at), variables)
+
+
+def _broadcast(t: Tensor, at: At) -> At:
+    return tuple(ZERO if n.value == 1 else i for n, i in zip(t.shape, at, strict=True))
 
 
 def _widens(op: Op) -> bool:
+    """Return whether the op only casts floats to fp32."""
     is_copy = isinstance(op, Elementwise) and op.function.name == "copy" and op.out.dtype == torch.float32
     return is_copy and [(t.shape, t.dtype.is_floating_point) for t in op.inputs] == [(op.domain, True)]

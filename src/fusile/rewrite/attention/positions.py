@@ -17,6 +17,7 @@ from fusile.ir.expr import (
     Negative,
     conjuncts,
     less,
+    magnitude,
     maximum,
     minimum,
     nonnegative,
@@ -25,6 +26,9 @@ from fusile.ir.expr import (
 
 POSITION_TYPES = torch.bool, torch.int32, torch.int64
 LONGEST = 64  # An expression of more atoms than this is left as tensor ops.
+MOST_COMPARISONS = 8  # Each `abs` in a sum doubles the comparisons that it splits into.
+# A dynamic size has no useful upper bound of its own. For arithmetic in each type, it is taken to be at most this.
+LARGEST_SIZES = {torch.int32: 1 << 26, torch.int64: 1 << 31}
 
 
 def comparisons(condition: Expr) -> list[Expr]:
@@ -49,10 +53,14 @@ def folded(name: str, operands: Sequence[tuple[Expr, torch.dtype]], dtype: torch
         found = _integer(name, values)
     if found is None or found.length > LONGEST:
         return None
-    # A dynamic size has no useful upper bound. Sums of sizes and positions are taken to fit, and products are not.
-    limits = torch.iinfo(torch.int64 if dtype == torch.bool else dtype)
-    is_small = all(len(monomial) <= 1 and abs(k) <= 1 << (4 if monomial else 24) for monomial, k in found.terms.items())
-    return found if limits.min <= found.lo <= found.hi <= limits.max or (found.sizes and is_small) else None
+    return found if _fits(found, dtype) else None
+
+
+def _fits(e: Expr, dtype: torch.dtype) -> bool:
+    """Return whether `e` stays within `dtype`. Where it might not, eager wraps around, and an expression does not."""
+    dtype = torch.int64 if dtype == torch.bool else dtype
+    sizes = {size: min(size.hi, LARGEST_SIZES[dtype]) for size in e.sizes}
+    return magnitude(e, sizes) <= torch.iinfo(dtype).max
 
 
 def _integer(name: str, values: Sequence[Expr]) -> Expr | None:
@@ -78,15 +86,25 @@ def _integer(name: str, values: Sequence[Expr]) -> Expr | None:
             return a // (1 << b.value)
         case "bitwise_and" if b.value is not None and b.value > 0 and math.log2(b.value + 1).is_integer():
             return a % (b.value + 1)
+        case "where" if _wraps_index(*values):
+            return b % (values[1] - b)
         case "checked_index" if nonnegative(a) and nonnegative(values[1] - a - 1):
             return a
     return None
 
 
+def _wraps_index(condition: Expr, wrapped: Expr, i: Expr) -> bool:
+    """Recognize `where(i < 0, i + n, i)` for an i in [-n, n), as `table[query - key]` has. It is i % n."""
+    n = wrapped - i
+    return condition is less(i, 0) and n.is_size and n.lo > 0 and nonnegative(i + n) and nonnegative(n - i - 1)
+
+
 def _condition(name: str, values: Sequence[Expr], are_conditions: bool) -> Expr | None:
+    """Apply a function that gives a bool, if its result is a product of comparisons. `a | b` is not."""
     a, b = values[0], values[-1]
     if are_conditions and name in ("eq", "ne") and b.value is not None:
-        return a if b is (TRUE if name == "eq" else FALSE) else negation(a)
+        keeps_truth = b is (TRUE if name == "eq" else FALSE)  # Both `a == True` and `a != False` are just a.
+        return a if keeps_truth else negation(a)
     match name:
         case "lt" | "le":
             return _below_zero(a - b - int(name == "le"))
@@ -100,8 +118,16 @@ def _condition(name: str, values: Sequence[Expr], are_conditions: bool) -> Expr 
 
 
 def _below_zero(e: Expr) -> Expr:
-    """A maximum is below a bound if each of its operands is."""
-    for monomial, k in e.terms.items():
-        if len(monomial) == 1 and isinstance(atom := monomial[0], Extremum) and k * atom.sign > 0:
-            return product(_below_zero(e + (operand - atom) * k) for operand in atom.operands)
-    return less(e, 0)
+    """Return the condition `e < 0`, split into linear comparisons where it can be.
+
+    A maximum is below a bound if each of its operands is, so `max(a, b) - c < 0` becomes `(a < c) * (b < c)`.
+    """
+    maxima = [
+        (atom, k)
+        for monomial, k in e.terms.items()
+        if len(monomial) == 1 and isinstance(atom := monomial[0], Extremum) and k * atom.sign > 0
+    ]
+    if not maxima or math.prod(len(atom.operands) for atom, _ in maxima) > MOST_COMPARISONS:
+        return less(e, 0)
+    atom, k = maxima[0]
+    return product(_below_zero(e + (operand - atom) * k) for operand in atom.operands)

@@ -16,9 +16,9 @@ from torch.fx import Graph, Node
 from fusile.aten.aliases import view_base, views_of
 from fusile.aten.graphs import calls_of, traced
 from fusile.aten.support import mutates
-from fusile.compose.attention import ATTEND, MIX, SCORES
+from fusile.compose.attention import ATTEND, MIX, SCORES, WEIGHTS
 from fusile.frontends.torch.attention.editing import Editor, inverse
-from fusile.frontends.torch.attention.nodes import is_cast, is_elementwise, summed_axes
+from fusile.frontends.torch.attention.nodes import is_cast, is_elementwise, is_tensor, summed_axes
 from fusile.frontends.torch.attention.positions import Digit, Positions, exact_quotient, moves_elements, product
 from fusile.torch_api import tracing
 from fusile.torch_api.size_nodes import SizeNodes
@@ -97,16 +97,21 @@ def _views_before(sizes: SizeNodes, node: Any, through_casts: bool) -> list[Node
 def unrepeated(sizes: SizeNodes, operand: Node) -> Node | None:
     """If `operand` repeats each head, return it with each head once. Autocast casts heads after their repeat."""
     editor, chain = Editor(sizes, operand.next, operand), _views_before(sizes, operand, through_casts=True)
-    positions = _followed(Positions.row_major(traced(chain[0]).shape), chain[1:])
-    if positions is None or not positions.axes[1] or not tracing.known_equal(positions.axes[1][-1].step, 0):
-        return None
-    positions = positions.with_axis(1, positions.axes[1][:-1])
-    if positions.slowest_first() is None:
+    if (positions := _each_head_once(chain)) is None:
         return None
     result = editor.arrange(chain[0], positions, positions.shape)
     for cast in filter(is_cast, chain[1:]):
         result = editor.cast(result, traced(cast).dtype)
     return result
+
+
+def _each_head_once(chain: list[Node]) -> Positions | None:
+    """If the end of a chain repeats each head, return where the distinct heads are in the chain's start."""
+    positions = _followed(Positions.row_major(traced(chain[0]).shape), chain[1:])
+    if positions is None or not positions.axes[1] or not _is_repeat(positions.axes[1][-1]):
+        return None
+    positions = positions.with_axis(1, positions.axes[1][:-1])
+    return None if positions.slowest_first() is None else positions
 
 
 def _can_be_read_in_place(chain: list[Node]) -> bool:
@@ -145,10 +150,35 @@ class GroupSum(NamedTuple):
 
 
 def _sum_groups_in_mix(sizes: SizeNodes, mix: Any) -> None:
-    """If the gradient of each head goes only into a sum over its group, have `mix` compute that sum."""
-    if mix.args[2] is not None and (found := group_sum(sizes, mix)):
-        editor = Editor(sizes, found.total)
-        found.replace_by(editor, editor.call(MIX, mix.args[0], mix.args[1], found.groups, mix.args[3]))
+    """If the gradient of each head goes only into a sum over its group, have `mix` compute that sum.
+
+    Its kernel holds one tile of keys and one of values for a whole group, so both must be the same throughout a group.
+    """
+    if mix.args[2] is None or (found := group_sum(sizes, mix)) is None:
+        return
+    for scores in _scores_before(mix.args[0]):
+        once = _each_head_once(_views_before(sizes, scores.args[1], through_casts=True))
+        heads = (once or traced(scores.args[1])).shape[1]
+        if exact_quotient(found.groups, heads) is None:
+            return
+    editor = Editor(sizes, found.total)
+    found.replace_by(editor, editor.call(MIX, mix.args[0], mix.args[1], found.groups, mix.args[3]))
+
+
+def _scores_before(weights: Node) -> list[Any]:
+    """Return the calls of `scores` from which `weights` is computed elementwise."""
+    pending, seen = [weights], {weights: None}
+    while pending:
+        node = pending.pop()
+        if node.target is WEIGHTS or is_elementwise(node) or moves_elements(node):
+            operands = [x for x in node.all_input_nodes if x not in seen and _are_equally_large(x, weights)]
+            seen.update(dict.fromkeys(operands))
+            pending += operands
+    return [node for node in seen if node.target is SCORES]
+
+
+def _are_equally_large(a: Node, b: Node) -> bool:
+    return is_tensor(a) and tracing.known_equal(traced(a).numel(), traced(b).numel())
 
 
 def group_sum(sizes: SizeNodes, gradient: Node) -> GroupSum | None:

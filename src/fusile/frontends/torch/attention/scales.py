@@ -1,6 +1,7 @@
 """Moves a constant factor of an operand or of a gradient onto the scores, where a kernel applies it for nothing.
 
-In `(q * scale) @ k.mT`, the scaled queries would otherwise be stored, and their gradient would take a kernel of its own.
+`(q * scale) @ k.mT` becomes `(q @ k.mT) * scale`. The scaled queries would otherwise be stored, and their gradient
+would take a kernel of its own.
 """
 
 from typing import Any
@@ -14,11 +15,12 @@ from fusile.aten.support import mutates
 from fusile.compose.attention import MIX, SCORES
 from fusile.frontends.torch.attention.editing import Editor
 from fusile.frontends.torch.attention.positions import moves_elements
+from fusile.torch_api import tracing
 from fusile.torch_api.size_nodes import SizeNodes
 
 aten = torch.ops.aten
 
-_LONGEST_CHAIN = 8
+_LONGEST_CHAIN = 8  # Following no more views than this keeps the pass linear in the size of the graph.
 
 
 def move_scales_to_scores(graph: Graph) -> None:
@@ -42,6 +44,7 @@ def _factor(node: Any) -> float | None:
 
 
 def _unscale_operand(sizes: SizeNodes, op: Any, number: int) -> None:
+    """If the argument `number` of a `scores` or a `mix` is a view of `x * factor`, have the op read x itself."""
     chain = [op.args[number]]
     while moves_elements(chain[0]) and len(chain) < _LONGEST_CHAIN:
         chain.insert(0, chain[0].args[0])
@@ -58,12 +61,22 @@ def _unscale_operand(sizes: SizeNodes, op: Any, number: int) -> None:
     if op.target is MIX:
         op.update_arg(0, editor.call(aten.mul.Tensor, op.args[0], factor))
     else:
-        users, scaled = list(op.users), Editor(sizes, op.next, op).call(aten.mul.Tensor, op, factor)
-        for user in users:
-            user.replace_input_with(op, scaled)
+        _scale_scores(sizes, op, factor)
+
+
+def _scale_scores(sizes: SizeNodes, scores: Node, factor: float) -> None:
+    """Multiply in fp32, since the unscaled products might overflow fp16 if no kernel takes them in."""
+    users, dtype = list(scores.users), traced(scores).dtype
+    scores.update_arg(2, torch.float32)
+    scores.meta["val"] = tracing.traced_again(scores)
+    editor = Editor(sizes, scores.next, scores)
+    scaled = editor.cast(editor.call(aten.mul.Tensor, scores, factor), dtype)
+    for user in users:
+        user.replace_input_with(scores, scaled)
 
 
 def _take_in_scale(sizes: SizeNodes, mix: Any) -> None:
+    """If the result of a `mix` is only multiplied by a factor, multiply its weights instead."""
     node = mix
     for _ in range(_LONGEST_CHAIN):
         if len(node.users) != 1:
