@@ -45,7 +45,8 @@ marked †. A convolution gives up only its bias, and the rest of it stays a lib
 - Other matmuls, convolution, attention, sorting, linear algebra and FFTs, which libraries do best
 - Custom ops, higher-order ops, and any other op that is not above. The elementwise ones are:
   {elementwise}
-- Any op on an empty, complex, sparse, nested or lazily negated tensor, or on one whose size depends on data
+- Any op on an empty, complex, sparse, nested or lazily negated tensor, or on one whose size depends on data. But
+  [some work on complex numbers](reference.md#complex-numbers) is rewritten as work on reals
 - Any op whose result has gaps in memory and is no view, or with an integer scalar that its type cannot hold
 - These forms:
 

@@ -33,6 +33,11 @@ def obstacle(tensors: Sequence[torch.Tensor], options: Options) -> str | None:
     for t in tensors:
         if problem := storage_obstacle(t):
             return problem
+    return placement_obstacle(tensors, options)
+
+
+def placement_obstacle(tensors: Sequence[torch.Tensor], options: Options) -> str | None:
+    """Return why the devices or the sizes of these tensors rule out a kernel, or None if they do not."""
     devices = {t.device for t in tensors}
     if len(devices) > 1:
         return "mixes devices"

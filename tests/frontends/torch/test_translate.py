@@ -105,7 +105,7 @@ OUTSIDE = "no generated form for memory that may lie outside the tensor"
         (lambda x: x.char() > 300, "aten.gt", "no generated form for a scalar outside the range of int8"),
         (lambda x: x[:0].sum(0) + x, "aten.sum", "empty tensor"),
         (lambda x: torch.fft.fft(x).conj().imag * 2, "aten.clone", "a lazily negated tensor"),
-        (lambda x: (x * 2j).abs() + 1, "aten.abs", "complex64 is not a kernel type"),
+        (lambda x: (x * 2j / (x + 1j)).abs() + 1, "aten.div", "complex64 is not a kernel type"),
         (lambda x: x.to(torch.float8_e5m2fnuz).float(), "aten._to_copy", "float8_e5m2fnuz is not a kernel type"),
         (lambda x: x + torch.tensor([1.0, 2, 3, 4, 5]), "_tensor_constant0", "constant"),
         (lambda x: halves(x)[1] * 2, "fusile_tests.halves", "custom op"),

@@ -26,6 +26,7 @@ from fusile.frontends.torch.decompose.decompositions import decompositions
 from fusile.frontends.torch.fallback import compile_or_run_through_aten
 from fusile.frontends.torch.large_results import partition_without_large_results
 from fusile.frontends.torch.passes.class_sums import use_known_class_sums
+from fusile.frontends.torch.passes.complex_numbers import split_complex_numbers
 from fusile.frontends.torch.passes.cse import eliminate_common_subexpressions
 from fusile.frontends.torch.passes.expansions import expand_custom_ops
 from fusile.frontends.torch.passes.integer_guards import guard_integers
@@ -163,6 +164,7 @@ def _rewrite(graph: Graph, options: Options) -> None:
     return_views_of_inputs(graph)
     make_ranges_on_the_device(graph)
     draw_seeds(graph, options)
+    split_complex_numbers(graph, options)
     compare_instead_of_scattering(graph, options)
     gather_instead_of_scattering(graph, options)
     use_known_class_sums(graph)
