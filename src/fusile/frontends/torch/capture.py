@@ -22,6 +22,7 @@ from fusile.frontends.torch.attention.saving import save_no_scores
 from fusile.frontends.torch.attention.scales import move_scales_to_scores
 from fusile.frontends.torch.attention.sdpa import write_sdpa
 from fusile.frontends.torch.attention.written.rewriting import rewrite_written_attention
+from fusile.frontends.torch.control_flow import body_graphs
 from fusile.frontends.torch.decompose.decompositions import decompositions
 from fusile.frontends.torch.fallback import compile_or_run_through_aten
 from fusile.frontends.torch.large_results import partition_without_large_results
@@ -160,7 +161,8 @@ def _compile_graph(compiler: Compiler, options: Options, kind: str, gm: GraphMod
 
 def _rewrite(graph: Graph, options: Options) -> None:
     """Turn ops that would run as calls into ones that fuse. Unlike a rule, these passes see several ops at once."""
-    guard_integers(graph)
+    for each in (graph, *body_graphs(graph)):
+        guard_integers(each)
     return_views_of_inputs(graph)
     make_ranges_on_the_device(graph)
     draw_seeds(graph, options)

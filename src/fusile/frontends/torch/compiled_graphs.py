@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
 
 from fusile.errors import CompileError
+from fusile.frontends.torch.control_flow import compile_bodies
 from fusile.frontends.torch.large_results import chunk_large_results
 from fusile.frontends.torch.recordable import Replays, plan_replays
 from fusile.frontends.torch.translate.graph import INTERNAL_ERROR, stays_on_the_cpu, translate, warn_of_the_cpu
 from fusile.host.program import walk
+from fusile.ir.expr import Var
+from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call
 from fusile.options import Options
 from fusile.pipeline import Compiled, compile_fusion, relink
@@ -49,11 +53,9 @@ class GraphCompiler:
     def __call__(self, kind: str, graph: GraphModule) -> "CompiledGraph":
         """Translate a graph to a fusion, run the pipeline, and add CUDA graphs if asked to."""
         options = self.options
-        options.show("aten", graph.graph)
-        fusion, hints = translate(graph, options)
+        fusion, hints = self._translate(kind, graph)
         fusion = chunk_large_results(kind, graph.graph, fusion, hints, options)
-        lazy = self.observe is None and not options.strict
-        compiled = compile_fusion(fusion, hints, options, lazy=lazy, may_take_inputs=kind == "backward")
+        compiled = compile_fusion(fusion, hints, options, lazy=self._is_lazy, may_take_inputs=kind == "backward")
         if self.observe is not None:
             tangents = sum(map(is_tangent, graph.graph.nodes))
             compiled = self.observe(kind, replace(compiled, tangents=tangents)) or compiled
@@ -62,16 +64,36 @@ class GraphCompiler:
             self.unrun_forward_graphs += 1
         return CompiledGraph(self, kind, compiled, replays, stays_on_the_cpu(fusion))
 
+    @property
+    def _is_lazy(self) -> bool:
+        return self.observe is None and not self.options.strict
+
+    def _translate(self, kind: str, graph: GraphModule) -> tuple[Fusion, dict[Var, int]]:
+        self.options.show("aten", graph.graph)
+        bodies = compile_bodies(graph.graph, kind != "inference", self.options, partial(self._compile_body, kind))
+        return translate(graph, self.options, bodies)
+
+    def _compile_body(self, kind: str, body: GraphModule) -> "CompiledGraph":
+        """Compile the body of a higher-order op in a graph of this kind. The observer is not shown it."""
+        compiled = compile_fusion(*self._translate(kind, body), self.options, lazy=self._is_lazy)
+        return CompiledGraph(self, kind, compiled, None, is_on_the_cpu=False, has_run=True)
+
 
 class CompiledGraph:
-    """Call it with a list of arguments, which it empties."""
+    """Call it with a list of arguments, which it empties. Unless it `has_run`, it reports its first run."""
 
     def __init__(
-        self, compiler: GraphCompiler, kind: str, compiled: Compiled, replays: Replays | None, is_on_the_cpu: bool
+        self,
+        compiler: GraphCompiler,
+        kind: str,
+        compiled: Compiled,
+        replays: Replays | None,
+        is_on_the_cpu: bool,
+        has_run: bool = False,
     ) -> None:
         self._compiler, self._compiled, self._replays, self._is_on_the_cpu = compiler, compiled, replays, is_on_the_cpu
         self._run = replays.wrap(compiled.run) if replays else compiled.run
-        self._kind, self._has_run = kind, False
+        self._kind, self._has_run = kind, has_run
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if self._has_run:
@@ -92,7 +114,6 @@ class CompiledGraph:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         compiler, kind, (program, runners, hints), replays, is_on_the_cpu, has_run = state
         compiled = relink(program, runners, hints, compiler.options)
-        CompiledGraph.__init__(self, compiler, kind, compiled, replays, is_on_the_cpu)
-        self._has_run = has_run
+        CompiledGraph.__init__(self, compiler, kind, compiled, replays, is_on_the_cpu, has_run)
         if is_on_the_cpu:
             warn_of_the_cpu()

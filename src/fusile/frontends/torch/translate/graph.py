@@ -7,7 +7,7 @@ source, and any other generated result is a new, dense tensor.
 import functools
 import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -72,9 +72,15 @@ _WRITES = (aten.slice_scatter.default, aten.select_scatter.default, aten.diagona
 _TRACED_WITH_WRONG_SIZES = "aten._unique.default"
 
 
-def translate(gm: GraphModule, options: Options) -> tuple[Fusion, dict[Var, int]]:
-    """Return the fusion that computes `gm`, and an example value for each of its size symbols."""
+def translate(
+    gm: GraphModule, options: Options, attributes: Mapping[Node, object] | None = None
+) -> tuple[Fusion, dict[Var, int]]:
+    """Return the fusion that computes `gm`, and an example value for each of its size symbols.
+
+    `attributes` has the objects that some `get_attr` nodes should give, in place of those that `gm` holds.
+    """
     translator = _Translator(gm, options)
+    translator.values.update(attributes or {})
     fusion = translator.run()
     if stays_on_the_cpu(fusion):
         warn_of_the_cpu()
@@ -115,7 +121,7 @@ class _Translator:
         for node in self.gm.graph.nodes:
             self.b.origin = origin_of(node)
             if node.op == "get_attr":
-                self.values[node] = self._attribute(node)
+                self.values[node] = self.values.get(node) or self._attribute(node)
             elif node.op not in ("placeholder", "output"):
                 self.values[node] = self._operation(node)
         outputs = self._read(self.gm.graph.output_node().args[0])
