@@ -1,7 +1,10 @@
-"""Handles the functional form in which a custom op that writes its arguments is traced.
+"""Handles the functional form in which a custom op or a Triton kernel that writes its arguments is traced.
 
 `write_row(cache[2], row)` becomes `auto_functionalized_v2(write_row, row=row, _all_bases=[cache], ...)`. That clones
 each base, calls the op on views of the clones, and returns the op's results followed by the clones.
+
+Likewise, `add[grid](x, y, out)` becomes `triton_kernel_wrapper_functional(kwargs={...}, tensors_to_clone=["out"],
+...)`. That launches the kernel on clones of the arguments which it may write, and returns those by name.
 """
 
 import operator
@@ -53,3 +56,22 @@ def trace_in_place(call: Any, in_place: Container[int]) -> Graph:
         distinct = [x.detach() if isinstance(x, torch.Tensor) else x for x in values]
         graph: Graph = make_fx(run)(*distinct).graph
     return graph
+
+
+def is_functional_launch(node: Node) -> bool:
+    """Return whether the node launches a Triton kernel on clones, and its results are only taken out by name."""
+    is_launch = getattr(node.target, "__name__", "") == "triton_kernel_wrapper_functional"
+    return is_launch and all(user.target is operator.getitem for user in node.users)
+
+
+def written_arguments(launch: Any) -> dict[str, Node]:
+    return {name: launch.kwargs["kwargs"][name] for name in launch.kwargs["tensors_to_clone"]}
+
+
+def drop_clones(launch: Node) -> None:
+    """Turn a functional launch into one that writes to its own arguments, and returns nothing."""
+    from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
+
+    launch.target = triton_kernel_wrapper_mutation
+    launch.kwargs = {name: value for name, value in launch.kwargs.items() if name != "tensors_to_clone"}
+    launch.meta["val"] = None

@@ -50,6 +50,7 @@ def write_in_place(graph: Graph, options: Options) -> None:
             ready.append(copy)  # there it joins the kernel that computes the value
     _call_in_place(graph, overwritten)
     graph.eliminate_dead_code()
+    _launch_in_place(graph)  # This is last, since FX takes a launch that returns nothing for dead code.
 
 
 def _updates(target: Node, copy: Any) -> list[Any]:
@@ -78,14 +79,21 @@ def _old_value(node: Any) -> Any:
 def _may_overwrite(writer: Node, old: Node, copy: Node | None = None) -> bool:
     """Return whether nothing needs `old` once `writer` starts to change it.
 
-    A generated kernel may also read what it overwrites, since lowering orders that. A custom op must not get it twice.
+    A generated kernel may also read what it overwrites, since lowering orders that. A user's kernel must not get it
+    twice.
     """
     if _last_read(old, copy) is not writer:
         return False
-    if not custom_ops.is_functional_call(writer):
+    if not (custom_ops.is_functional_call(writer) or custom_ops.is_functional_launch(writer)):
         return True
     views = views_of(old)
     return sum(x in views for x in nodes_in(writer.kwargs)) == 1
+
+
+def _is_dead(writer: Node, base: Node, owned: set[Node]) -> bool:
+    """Return whether `base` is an intermediate tensor that nothing needs once `writer` starts to change it."""
+    is_own = base in owned or (base.op == "call_function" and not alias_sources(base))
+    return is_own and _may_overwrite(writer, base) and all(reader.op != "output" for reader in readers(base))
 
 
 def _call_in_place(graph: Graph, overwritten: set[tuple[Node, int]]) -> None:
@@ -94,15 +102,10 @@ def _call_in_place(graph: Graph, overwritten: set[tuple[Node, int]]) -> None:
     That holds for the inputs in `overwritten`, and for an intermediate tensor that nothing reads afterwards.
     """
     owned: set[Node] = set()  # the graph's own tensors, as earlier calls left them
-
-    def is_dead(call: Node, base: Node) -> bool:
-        is_own = base in owned or (base.op == "call_function" and not alias_sources(base))
-        return is_own and _may_overwrite(call, base) and all(reader.op != "output" for reader in readers(base))
-
     for call in list(filter(custom_ops.is_functional_call, graph.nodes)):
         bases = dict(enumerate(custom_ops.bases(call)))
         inputs = {number for number in bases if (call, number) in overwritten}
-        in_place = inputs | {number for number, base in bases.items() if is_dead(call, base)}
+        in_place = inputs | {number for number, base in bases.items() if _is_dead(call, base, owned)}
         users = {user: custom_ops.base_of(user) for user in call.users}
         if not in_place:
             owned.update(users)
@@ -121,6 +124,23 @@ def _call_in_place(graph: Graph, overwritten: set[tuple[Node, int]]) -> None:
                 if base and base[1] not in inputs:
                     owned.add(result)
         graph.erase_node(call)
+
+
+def _launch_in_place(graph: Graph) -> None:
+    """Let a user's Triton kernel write to intermediate tensors themselves, if nothing needs their old values."""
+    owned: set[Node] = set()  # the graph's own tensors, as earlier launches left them
+    for launch in list(filter(custom_ops.is_functional_launch, graph.nodes)):
+        written = custom_ops.written_arguments(launch)
+        if not all(_is_dead(launch, base, owned) for base in written.values()):
+            owned.update(launch.users)
+            continue
+        for user in list(launch.users):
+            with graph.inserting_after(launch):
+                # A view stands for the new value, so that no pass takes the changed tensor for what it was before.
+                result = _add(launch, aten.alias.default, written[str(user.args[1])])
+            replace(user, result)
+            owned.add(result)
+        custom_ops.drop_clones(launch)
 
 
 def _last_read(node: Node, copy: Node | None) -> Node:
