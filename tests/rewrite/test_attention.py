@@ -238,13 +238,15 @@ def soft(hidden, fill, dtype=BF16):
 @pytest.mark.parametrize(
     "function",
     [
-        pytest.param(lambda s, i, j, pad: s.masked_fill(j > i, -INF).masked_fill(pad, -1e9), id="fill_over_a_band"),
+        pytest.param(
+            lambda s, i, j, pad: s.masked_fill(j > i, -INF).masked_fill(pad | (j > 160), -1e9), id="fill_over_a_band"
+        ),
         pytest.param(lambda s, i, j, pad: s - soft(j > i, 1e30) + soft(pad, -1e30), id="subtracted_and_added"),
         pytest.param(
             lambda s, i, j, pad: s + (j - i).clamp(0, 1).to(BF16) * -1e30 + soft(pad, -1e30), id="bias_of_positions"
         ),
         pytest.param(
-            lambda s, i, j, pad: s + soft(i >= 0, -1e12) + soft(pad, -1e9), id="swallowed", marks=pytest.mark.slow
+            lambda s, i, j, pad: s + soft(i < 128, -1e12) + soft(pad, -1e9), id="swallowed", marks=pytest.mark.slow
         ),
     ],
 )
@@ -258,12 +260,20 @@ def test_a_row_that_soft_masks_hide_takes_the_mean_that_eager_takes(function):
     assert_generated(compiled, 1)
 
 
-def test_each_of_two_fp16_masks_swallows_the_scores():
-    """A kernel adds in fp32, where -65504 would leave the differences between the scores of a hidden row."""
-    function = written(lambda s, i, j, first, second: s + first + second)
-    rows = torch.arange(20, device=DEVICE)[:, None].expand(20, 20)
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(lambda s, i, j, low, bias: s + low * (i < 10) + low * (i >= 10), id="two_masks"),
+        pytest.param(lambda s, i, j, low, bias: s + (bias + low), id="in_a_bias"),
+        pytest.param(lambda s, i, j, low, bias: s - low.abs(), id="subtracted", marks=pytest.mark.slow),
+        pytest.param(lambda s, i, j, low, bias: s.masked_fill(low < 0, -65504) + bias, id="before_a_bias"),
+    ],
+)
+def test_an_fp16_mask_swallows_the_scores_of_a_hidden_row(function):
+    """A kernel adds in fp32, where -65504 would leave the differences between them."""
     q, k, v = operands(20, 20, FP16)
-    got = Compilation(function)(q, k, v, soft(rows < 10, -65504, FP16), soft(rows >= 10, -65504, FP16))
+    low = torch.full((20, 20), -65504, dtype=FP16, device=DEVICE)
+    got = Compilation(written(function))(q, k, v, low, normal(H, 20, 20, dtype=FP16))
     torch.testing.assert_close(got, v.mean(2, keepdim=True).expand_as(got), rtol=0, atol=1e-3)
 
 
@@ -285,8 +295,10 @@ def test_a_mask_may_depend_on_the_scores():
 
 def test_positions_wrap_around_in_int32():
     def function(s, i, j):
-        hashed = (i * 16 + j) % 2**40 * 16 % 2**41
-        return s.masked_fill((hashed * 2**20).int() < 0, -INF)
+        hashed = i
+        for n in range(8):
+            hashed = (hashed * 15 + j) % (2**40 + n)
+        return s.masked_fill(hashed.int() < 0, -1e4)
 
     compiled = Compilation(written(function), dynamic=True)
     check_against_eager(compiled, written(function), *operands(24, 40))

@@ -22,7 +22,7 @@ from fusile.ir.expr import Expr, Negative, Var, coefficient, product
 from fusile.ir.ops import Shape, coordinates
 from fusile.rewrite.attention.terms import BOOL, F32, Applied, Load, Position, Product, Term, Terms, Weight
 
-LOW = -1e4  # A fill value counts as a mask from here down.
+LOW = -9e3  # A fill value counts as a mask from here down. That includes BERT's -10,000, which is -9,984 in bf16.
 SMALL = 1e3  # A function of the products with no larger constant than this, such as a soft cap, is no bias.
 
 # The products of one row are taken to differ by less than this, for queries of each type. The first is just within the
@@ -140,7 +140,10 @@ class Masks:
             case "maximum" if is_low and part.products:
                 return terms.apply("maximum", self._level(first, is_floored=True), last)
             case "add":
-                return terms.apply("add", self._level(first, is_floored), self._level(last, is_floored))
+                a, b = self._level(first, is_floored), self._level(last, is_floored)
+                if 0 in (a.number, b.number):
+                    return b if a.number == 0 else a
+                return terms.apply("add", a, b)
             case "sub" if part.products:
                 return terms.apply("sub", self._level(first, is_floored), self._level_of_leaf(last))
             case "mul" if part.products and last.number is not None and 0 < last.number < math.inf:
@@ -179,23 +182,27 @@ class Masks:
 
 
 def rounded_like_eager(masks: Masks, score: Term) -> Term:
-    """Round the sum of a score and a low 16-bit mask to 16 bits, as eager does.
+    """Where a soft mask has lowered a sum that eager computes in 16 bits, round it as eager does.
 
     Adding fp16's lowest number swallows a score in fp16, but not in fp32. Only a row that is hidden altogether shows
-    the difference: its weights are then equal.
+    the difference: its weights are then equal. Whether a sum is rounded depends only on its level, and never holds in a
+    full tile, so kernels with different tiles agree on it.
     """
     terms = masks.terms
 
     def rounded(part: Term) -> Term | None:
-        if not part.call_of("add") or not part.products:
+        if not isinstance(part, Applied) or part.function not in ("add", "sub") or not part.products:
             return None
-        unmasked, mask = part.operands
-        if mask.dtype not in HALVES or not (mask in masks.addends or mask.call_of("where")):
+        first, last = part.operands
+        if last.dtype not in HALVES:
             return None
-        total = terms.apply("add", terms.rewritten(unmasked, rounded), mask)
-        is_low = terms.apply("le", mask, terms.literal(LOW, mask.dtype), dtype=BOOL)
+        own = Masks(terms, masks.extents, part)
+        unmasked_level = masks.in_full_tiles(own.level).number
+        if not own.is_soft or unmasked_level is None or unmasked_level <= LOW:
+            return None
+        total = terms.apply(part.function, terms.rewritten(first, rounded), last)
         # `apply` would drop this cast, as it does every cast of a score to 16 bits.
-        narrow = terms.make(Applied, mask.dtype, (total,), "copy")
-        return terms.apply("where", is_low, narrow, total)
+        narrow = terms.make(Applied, last.dtype, (total,), "copy")
+        return terms.apply("where", terms.apply("le", own.level, terms.literal(LOW), dtype=BOOL), narrow, total)
 
     return terms.rewritten(score, rounded)
