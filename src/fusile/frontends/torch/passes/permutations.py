@@ -109,5 +109,5 @@ def _gather(repeats: int, adds: bool, base: Tensor, inverse: Tensor, rows: Tenso
     if not adds:
         return found.contiguous()
     if repeats > 1:
-        found = found.unflatten(0, (base.shape[0], repeats)).sum(1, dtype=arithmetic_type(base.dtype))
+        found = torch.unflatten(found, 0, (base.shape[0], repeats)).sum(1, dtype=arithmetic_type(base.dtype))
     return (base + found).to(base.dtype).contiguous()

@@ -31,6 +31,7 @@ _FORGET_LAYOUTS = re.compile(
 def rewrite_dynamo_graph(gm: GraphModule) -> None:
     """Apply each rewrite in order. A rewrite yields the nodes that it changed, whose modules must be recompiled."""
     rewrites = (
+        _return_results_once,
         _index_for_expansions,
         _count_list_writes,
         _keep_layouts,
@@ -40,6 +41,34 @@ def rewrite_dynamo_graph(gm: GraphModule) -> None:
     for rewrite in rewrites:
         for module in {node.graph.owning_module or gm for node in rewrite(Aliases(gm))}:
             module.recompile()
+
+
+def _return_results_once(aliases: Aliases) -> Iterator[Node]:
+    """Keep the forward pass of an `autograd.Function` from returning one tensor under two names.
+
+    PyTorch 2.11 has it return its intermediate values after its results, and ignores their gradients. In `y = x * x;
+    return y.contiguous()`, the result is the very tensor `y`. Autograd sends the gradient to the last place where that
+    tensor is returned, so the backward pass would get zeros.
+    """
+    calls: list[Any] = [node for node in aliases.nodes if name_of(node) == "autograd_function_apply"]
+    for call in calls:
+        forward, backward = (getattr(call.graph.owning_module, body.target).graph for body in call.args[:2])
+        output = forward.output_node()
+        returned, saved = output.args[0]
+        if not isinstance(returned, tuple | list) or any(user.target is not operator.getitem for user in call.users):
+            continue
+        gradients = backward.find_nodes(op="placeholder")[: len(returned)]
+        extra = {
+            k for k, gradient in enumerate(gradients) if gradient.name.startswith("unused_") and not gradient.users
+        }
+        extra -= {*call.kwargs["non_differentiable_idx"], *call.kwargs.get("dirty_idx", ())}  # These must stay tensors.
+        examples = [tracing.example_of(x) if isinstance(x, Node) else None for x in returned]
+        for user in call.users:
+            if (k := user.args[1]) in extra and examples[k] is not None:
+                user.update_arg(1, next(first for first, example in enumerate(examples) if example is examples[k]))
+        if unread := extra - {user.args[1] for user in call.users}:
+            output.args = ((tuple(None if k in unread else x for k, x in enumerate(returned)), saved),)
+            yield from (output, call)
 
 
 def _index_for_expansions(aliases: Aliases) -> Iterator[Node]:
