@@ -83,7 +83,7 @@ def masked(x, y):
 
 
 def old_view_through_a_call(x, y):
-    old = torch.view_as_complex(x.view(24, 12, 2)).abs()
+    old = torch.view_as_complex(x.view(24, 12, 2)).sqrt().real
     x.copy_(y)
     return old
 

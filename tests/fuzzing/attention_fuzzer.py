@@ -26,6 +26,7 @@ from schedulers.matmul.harness import AMPERE, HOPPER, NATIVE, Generated, laid_ou
 from support import DEVICE, assert_as_accurate, many, normal
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from fusile.frontends.torch.attention.written.rewriting import LEAST_KEYS_TO_TRAIN
 from fusile.schedulers.attention.plan import AttentionPlan
 from fusile.schedulers.attention.scheduler import AttentionScheduler
 
@@ -334,7 +335,8 @@ def judge(program):
                 subject = f"result or gradient {number}"
                 assert_as_accurate(got[number], rounded[number], exact[number])
             subject = "fusing"
-            _assert_generated(compiled)
+            if program.spelling != "written" or not program.trains or program.calls[call]["N"] >= LEAST_KEYS_TO_TRAIN:
+                _assert_generated(compiled)
         except Exception as error:
             return Verdict(
                 FAILED, f"call {call}, {subject}", "\n".join([_described(error), *map(str, _plans(compiled))])

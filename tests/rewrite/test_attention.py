@@ -356,3 +356,24 @@ def test_check_accepts_the_kernel_and_rejects_one_that_forgets_its_mask(monkeypa
     monkeypatch.setattr(Walk, "_leaves_band", lambda *_: FALSE)
     with pytest.raises(MismatchError):
         Compilation(written(lambda s, i, j: s.masked_fill(j > i + 37, -INF)))(*args)
+
+
+def test_the_gradient_of_the_values_is_right_under_a_huge_fill():
+    attention = written(lambda s, i, j: s.float().masked_fill(j + 5 > i, 1e9) * -0.3)
+    q, k, v = operands()
+    check_against_eager(Compilation(attention), attention, q, k, v.requires_grad_())
+
+
+def test_huge_scores_give_each_row_its_whole_weight_in_the_backward_pass():
+    q, k, v = operands(spread=3e4)
+    out = Compilation(written(lambda s, i, j: s.float() * 0.3))(q, k, v.requires_grad_())
+    (gradient,) = torch.autograd.grad(out, v, torch.ones_like(out))
+    winners = F.one_hot((q.double() @ k.double().mT).argmax(-1), N).sum(2)
+    torch.testing.assert_close(gradient, winners[..., None].expand_as(v).to(BF16), rtol=0, atol=0)
+
+
+def test_a_row_of_nan_leaves_the_gradient_of_its_hidden_scores_zero():
+    attention = written(lambda s, i, j: s.masked_fill(j + 5 > i, -INF))
+    q, k, v = operands(trains=True)
+    gradients = torch.autograd.grad(Compilation(attention)(q, k, v), (q, k), torch.ones_like(q))
+    assert all(x.isfinite().all() for x in gradients)

@@ -49,8 +49,12 @@ def _attend(
     return out, peak.contiguous(), log_total.contiguous()
 
 
-def _weights(scores: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
-    """Compute the softmax of `scores` again, in fp32, from what `attend` returned."""
+def _weights(scores: Tensor, peak: Tensor, log_total: Tensor, may_merge: bool = False) -> Tensor:
+    """Compute the softmax of `scores` again, in fp32, from what `attend` returned.
+
+    With `may_merge`, a kernel subtracts the sum of the two, as the library's kernels subtract the log-sum-exp. That is
+    faster, and its error grows with the scores.
+    """
     return (scores.float() - peak[..., None] - log_total[..., None]).exp().contiguous()
 
 
@@ -83,7 +87,7 @@ def _attend_like(
     return _mix_like(scores, values, None, order), peak, log_total
 
 
-def _weights_like(scores: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
+def _weights_like(scores: Tensor, peak: Tensor, log_total: Tensor, may_merge: bool = False) -> Tensor:
     return scores.new_empty(scores.shape, dtype=torch.float32)
 
 
@@ -101,7 +105,7 @@ for _schema, _meaning, _like in (
         _attend,
         _attend_like,
     ),
-    ("weights(Tensor scores, Tensor peak, Tensor log_total) -> Tensor", _weights, _weights_like),
+    ("weights(Tensor scores, Tensor peak, Tensor log_total, bool may_merge=False) -> Tensor", _weights, _weights_like),
     ("mix(Tensor weights, Tensor values, SymInt? heads, int[] order) -> Tensor", _mix, _mix_like),
 ):
     _name = _library.define(_schema)  # type: ignore[no-untyped-call]

@@ -24,11 +24,8 @@ LEAST_BYTES, MOST_BYTES = 0.25, 1.5
 Example = Callable[[Expr], int]  # the typical value of a size
 
 
-def beats_library(b: Builder, weights: Tensor, example: Example) -> bool:
-    """Return whether a generated kernel beats the library, given few tokens and weights with contiguous K.
-
-    It does if the weights are int8, or are dequantized from narrower data, which the kernel then reads directly.
-    """
+def is_narrow(b: Builder, weights: Tensor, example: Example) -> bool:
+    """Return whether the weights are int8, or are dequantized from narrower data, which a kernel can read directly."""
     if weights.dtype not in HALVES:
         return weights.dtype == torch.int8
     stored = {weights}

@@ -15,7 +15,6 @@ from fusile.torch_api import tracing
 
 MAX_HEAD_SIZE = 256
 HEAD_SIZE_STEP = 8  # A row of a head is loaded in pieces of 16 bytes.
-MIN_QUERIES = 16  # The tensor cores take this many rows at a time, and the kernels do not split the keys among blocks.
 MIN_WORK = 1 << 29  # Each product of a smaller attention takes about as long as a launch.
 LONG = 1024
 
@@ -38,13 +37,13 @@ class Form(Enum):
         return Form.DROPOUT if dropout else Form.CAUSAL if is_causal else Form.PLAIN
 
 
-def why_not_generated(q: Tensor, k: Tensor, v: Tensor, form: Form, options: Options) -> str | None:
+def why_not_generated(q: Tensor, k: Tensor, v: Tensor, form: Form, options: Options, trains: bool) -> str | None:
     """Return why the attention of these traced tensors is not generated, or None if it is.
 
     The last two axes of each tensor are its length and its head size. A dynamic length counts as its example, since the
     kernels are right for every length. They are built for one head size, so an answer of None makes that size static.
     """
-    reason = _obstacle(q, k, v, options) or _preference(q, k, form, options)
+    reason = _obstacle(q, k, v, options, trains) or _preference(q, k, form, options)
     if reason is None:
         for x in (q, k, v):
             int(x.shape[-1])  # This adds the guard.
@@ -63,7 +62,7 @@ def reason_for_library_call(node: Node, options: Options) -> str | None:
     else:
         return None
     q, k, v = map(traced, operands)
-    reason = _obstacle(q, k, v, options) or _preference(q, k, form, options)
+    reason = _obstacle(q, k, v, options, False) or _preference(q, k, form, options) or _one_query(q)
     return reason and f"{support.LIBRARY_OP}: {reason}"
 
 
@@ -71,7 +70,7 @@ def is_flex(node: Node) -> bool:
     return tracing.is_higher_order(node.target) and node.target.__name__.startswith("flex_attention")  # type: ignore[union-attr]
 
 
-def _obstacle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
+def _obstacle(q: Tensor, k: Tensor, v: Tensor, options: Options, trains: bool) -> str | None:
     """Return why no generated kernel can compute this attention."""
     if problem := support.obstacle([q, k, v], options):
         return problem
@@ -82,11 +81,15 @@ def _obstacle(q: Tensor, k: Tensor, v: Tensor, options: Options) -> str | None:
     for size in (tracing.example_size(x.shape[-1]) for x in (q, v)):
         if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
             return f"the head size {size} is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
-    if 1 in (tracing.example_size(x.shape[-2]) for x in (q, k)):
-        return "there is only one query or one key"
+    if tracing.example_size(k.shape[-2]) == 1:
+        return "there is only one key"
     if planned_device(q.device, options).capability < (8, 0):
         return "generated attention needs the tensor cores of sm_80 or later"
-    return None
+    return _one_query(q) if trains else None
+
+
+def _one_query(q: Tensor) -> str | None:
+    return "the gradient of a single query is not generated" if tracing.example_size(q.shape[-2]) == 1 else None
 
 
 def _preference(q: Tensor, k: Tensor, form: Form, options: Options) -> str | None:
@@ -95,8 +98,6 @@ def _preference(q: Tensor, k: Tensor, form: Form, options: Options) -> str | Non
         return 'the option "attention" is "library"' if options.attention == "library" else None
     if not planned_device(q.device, options).has_wgmma:
         return 'generated attention has been timed only on Hopper, and needs the option "attention" elsewhere'
-    if tracing.example_size(q.shape[-2]) < MIN_QUERIES:
-        return f"there are fewer than {MIN_QUERIES} queries"
     if form is Form.DROPOUT:
         return "the library draws dropout with fewer instructions"
     keys, head_size = map(tracing.example_size, k.shape[-2:])

@@ -27,6 +27,7 @@ BYTES_IN_FLIGHT = 32  # Each thread loads this much at once. With a full SM, tha
 WORTH_SHARING = 4  # A thread's vectors share work only if that saves this many instructions for each element.
 MAX_UNROLL = 4
 MOST_WORDS = 96  # A thread's data takes at most this many registers, so that an SM still holds 512 threads.
+FEW_WORDS = 32  # A thread that loads no more than this waits about once for memory.
 
 Apart = tuple[int, int]  # This is an axis and a distance. A thread's vectors lie that far apart, along that axis alone.
 
@@ -115,7 +116,7 @@ def plan_elementwise(analysis: Analysis, device: Device, spilled: bool) -> list[
     flat = ElementwisePlan(vectors.width, min(THREADS, device.threads_per_sm), unroll, vectors.shifted)
     # Twice the threads measure 2% faster than two vectors for each.
     first = replace(flat, threads=2 * THREADS, unroll=1) if unroll == 2 else flat
-    plans = [first, flat]
+    plans = [first, flat] if vectors.shifted else [_narrowed(analysis, first, vectors.count, device), first, flat]
     if vectors.count >= capacity and not vectors.shifted and not spilled:
         plans = [*_sharing(analysis, flat, device), *plans]
     widths = {vectors.width} if vectors.share == 1 else {vectors.width, max(vectors.width // 4, 1)}
@@ -123,6 +124,18 @@ def plan_elementwise(analysis: Analysis, device: Device, spilled: bool) -> list[
         for width in widths:
             plans += [replace(flat, vector_width=width, threads=threads, unroll=n) for n in (1, 2, 4, 8)]
     return list(dict.fromkeys(plans))
+
+
+def _narrowed(analysis: Analysis, plan: ElementwisePlan, threads: int, device: Device) -> ElementwisePlan:
+    """Where SMs would be idle while each thread makes dozens of loads, give the work to more threads.
+
+    The kernel that merges the 16 splits of a decoding step's attention is the example.
+    """
+    words = sum(t.itemsize for t in analysis.full_size if t.is_load) // 4
+    width = plan.vector_width
+    while width > 1 and words * width > FEW_WORDS and threads * plan.vector_width // width < device.sms * THREADS:
+        width //= 2
+    return replace(plan, vector_width=width)
 
 
 def _sharing(analysis: Analysis, flat: ElementwisePlan, device: Device) -> Iterator[ElementwisePlan]:

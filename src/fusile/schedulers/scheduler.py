@@ -12,6 +12,7 @@ from fusile.kernel_ir.kernel import Kernel
 from fusile.lower.passes import lower
 from fusile.schedule.primitives import Schedule
 from fusile.schedulers.analysis import Analysis
+from fusile.schedulers.common.early_weights import with_weights_prefetched
 from fusile.space.outline import Outline
 
 # These are the microseconds that a merge saves by itself. The LAUNCH of the cost model is another number: it is fitted
@@ -74,6 +75,7 @@ class SchedulePlan(Plan):
     def generate(self, analysis: Analysis, verify: bool) -> Generated:
         scheduled = self.schedule(analysis.fusion)
         kernel = lower(scheduled.schedule, analysis.alignments, verify=verify)
+        kernel = with_weights_prefetched(kernel, analysis, scheduled.blocks_per_sm)
         given = {t.name for t in analysis.fusion.output_tensors}
         workspaces = tuple(t for t in scheduled.schedule.fusion.output_tensors if t.name not in given)
         return Generated(kernel, scheduled.schedule, workspaces, scheduled.finish, scheduled.blocks_per_sm)

@@ -52,7 +52,8 @@ class Layouts:
             step = self.width
         elif self.local and columns.isdisjoint(self.local):
             step = self.group
-        return Fragment(self.width, not spanned.isdisjoint(self.axes.rows.axes), step)
+        is_one_row = not self.axes.rows.axes  # The tensor cores still give each thread two.
+        return Fragment(self.width, is_one_row or not spanned.isdisjoint(self.axes.rows.axes), step)
 
 
 class Region:
@@ -240,7 +241,7 @@ class Region:
 
     def _exists(self, shape: Shape, half: Expr, column: Expr) -> Expr:
         axes, spanned = self.layouts.axes, set(coordinates(shape))
-        row = TRUE if spanned.isdisjoint(axes.rows.axes) else self.chunk.has_row(half)
+        row = self.chunk.has_row(half) if self.layouts.of(shape).has_rows else TRUE
         return row if spanned.isdisjoint(axes.columns.axes) else row & self.chunk.has_column(column)
 
     def _transfer(self, fragment: Fragment, move: Callable[[Expr, Expr], Statement]) -> None:

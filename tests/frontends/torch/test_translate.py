@@ -52,7 +52,7 @@ def test_tiny_model(name):
 
     (model, inputs), reference = MODELS[name](), Reference()
     torch.testing.assert_close(step(reference.compile(model)), step(model))
-    assert set(reference.calls.values()) == {"library op"}
+    assert {reason.partition(":")[0] for reason in reference.calls.values()} == {"library op"}
     for fusion in reference.fusions.values():
         assert all(".py:" in op.origin.line for op in fusion.ops)
 

@@ -38,7 +38,7 @@ def test_other_gpus_take_the_library_unless_they_are_told(device):
     assert is_generated(layer, device, "generated")
 
 
-@pytest.mark.parametrize(("fn", "tokens"), [(F.linear, 8192), (layer, 16)])
+@pytest.mark.parametrize(("fn", "tokens"), [(F.linear, 8192), (layer, 24)])
 def test_a_bare_or_small_matmul_is_generated_only_if_that_is_forced(fn, tokens):
     assert not is_generated(fn, H100, "auto", tokens)
     assert is_generated(fn, H100, "generated", tokens)

@@ -15,7 +15,7 @@ from fusile.aten.graphs import traced
 from fusile.aten.registry import Site, Unsupported, rule
 from fusile.aten.support import LIBRARY_OP
 from fusile.compose.matmul import checked_ends, grouped_length, has_long_groups, matmul
-from fusile.compose.skinny_matmul import MOST_TOKENS, Groups, beats_library, multiply
+from fusile.compose.skinny_matmul import MOST_TOKENS, Groups, is_narrow, multiply
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import FALSE, ONE, ZERO, Expr, ceil_div, const, less, product
 from fusile.ir.matmul import FP8, SCALE_BLOCK, Blocks, tensor_cores_take
@@ -31,6 +31,9 @@ MOST_GROWTH = 1.01  # of an axis, to make it well aligned and not just aligned
 LEAST_WORK = 2**31
 # ... and copying one element takes about as long as a misaligned kernel loses on this many.
 WORK_PER_COPY = 256
+
+# With plain 16-bit weights, a skinny matmul is the fastest up to this many tokens, given at least so many weights.
+MOST_PLAIN_TOKENS, LEAST_WEIGHTS = 16, 1 << 17
 
 # These are the layouts of scales for `F.scaled_mm`. They are the same for both operands.
 BLOCK_RECIPES = {
@@ -213,10 +216,22 @@ def groups_of(s: Site, ends: Tensor, rows: Expr) -> Groups:
 def streamed(s: Site, tokens: Any, b: Tensor) -> Tensor | None:
     """The second matrix as [..., N, K], if a generated kernel is the faster. A guard keeps the `tokens` few."""
     *groups, k, n = range(len(b.shape))
-    if b.strides[k] is not ONE or not beats_library(s.b, b, s.sizes.example):
+    if b.strides[k] is not ONE:
         return None
-    most = MOST_TOKENS * s.sizes.example(product(b.shape[:k]))
-    return s.b.permute(b, [*groups, n, k]) if tracing.is_at_most(traced(tokens).shape[0], most) else None
+    count, most = traced(tokens).shape[0], MOST_TOKENS * s.sizes.example(product(b.shape[:k]))
+    is_faster = tracing.is_at_most(count, most) if is_narrow(s.b, b, s.sizes.example) else _is_decoding(s, count, b)
+    return s.b.permute(b, [*groups, n, k]) if is_faster else None
+
+
+def _is_decoding(s: Site, tokens: int | torch.SymInt, b: Tensor) -> bool:
+    """Return whether plain weights meet so few tokens that reading them is all that counts.
+
+    A dynamic count is never taken to be few, since the guard would compile the graph again when it grows.
+    """
+    if not isinstance(tokens, int) or not 0 < tokens <= MOST_PLAIN_TOKENS * s.sizes.example(product(b.shape[:-2])):
+        return False
+    is_large = b.dtype in HALVES and product(b.shape[-2:]).lo >= LEAST_WEIGHTS and s.dtype == b.dtype
+    return is_large and s.chooses_matmuls and s.gpu is not None and s.gpu().has_wgmma  # It was timed only on Hopper.
 
 
 def _padded_product(s: Site, bias: Tensor | None, a: Tensor, b: Tensor, scales: dict[str, Any]) -> Tensor:

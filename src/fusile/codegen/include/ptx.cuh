@@ -276,3 +276,10 @@ FUSILE_DEVICE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "
 FUSILE_DEVICE void release_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 #endif
+
+// Asks for a multiple of 16 bytes, from an address that is aligned to 16. It may come before wait_for_inputs().
+FUSILE_DEVICE void prefetch_to_l2(const void* address, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "r"(bytes));
+#endif
+}

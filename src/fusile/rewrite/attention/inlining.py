@@ -138,9 +138,11 @@ class Inliner:
                     raise Unfit("its scores are moved along the queries or the keys")
                 return terms.make(Product, F32, (), op, at[:2])
             case Call() if step_of(op) == "weights":
-                scores, *row = op.args
-                score = terms.apply("copy", self.element(scores, at))
-                return terms.make(Weight, F32, (score, *(self.element(t, at[:3]) for t in row)))
+                score = terms.apply("copy", self.element(op.args[0], at))
+                peak, log_total = (self.element(t, at[:3]) for t in op.args[1:3])
+                if any(op.args[3:]):
+                    peak, log_total = terms.literal(0), terms.apply("add", peak, log_total)
+                return terms.make(Weight, F32, (score, peak, log_total))
             case Elementwise():
                 return self._applied(op, at)
             case Iota(lookups=()):

@@ -22,7 +22,7 @@ from fusile.ir.segments import KernelCall, Segment
 from fusile.rewrite.attention.emit import Emitter, class_offset, classify
 from fusile.rewrite.attention.inlining import At, Inliner, Program, Unfit, step_of
 from fusile.rewrite.attention.masks import Masks, rounded_like_eager
-from fusile.rewrite.attention.terms import F32, Load, Product, Term, Weight
+from fusile.rewrite.attention.terms import F32, Product, Term, Weight
 from fusile.space.dissolve import with_size_arguments
 
 LOG2_E = math.log2(math.e)
@@ -69,9 +69,12 @@ class KernelBuilder:
 
     def ops(self) -> list[Op]:
         """Return the ops that replace the calls and the producers of the stored tensors, or raise `Unfit`."""
-        if ONE in self.extents[QUERY:] or self.extents[1] * self.extents[GROUP] is not self.calls[0].args[0].shape[1]:
-            raise Unfit("it has one query or one key, or the number of its heads varies")
-        afterwards = self._forward(self.calls[0]) if step_of(self.calls[0]) == "attend" else self._backward()
+        is_forward = step_of(self.calls[0]) == "attend"
+        if ONE in self.extents[KEY if is_forward else QUERY :]:
+            raise Unfit("it has one key, or is the gradient of one query")
+        if self.extents[1] * self.extents[GROUP] is not self.calls[0].args[0].shape[1]:
+            raise Unfit("the number of its heads varies")
+        afterwards = self._forward(self.calls[0]) if is_forward else self._backward()
         inner = Fusion(tuple(self.emitter.inputs.values()), tuple(self.emitter.b.ops), tuple(self.outputs.values()))
         fusion, sizes = with_size_arguments(inner.pruned())
         origins = tuple(dict.fromkeys(call.origin for call in self.calls))
@@ -161,20 +164,21 @@ class KernelBuilder:
         if not masks or not choice or choice[2].number != 0 or not masks.vanishes(choice[1]):
             return None
         value = terms.rewritten(choice[1], partial(self._expanded, masks, has_classes))
-        condition = terms.all_of([c for c in terms.conjuncts(choice[0]) if c not in masks.hard])
-        conditions = condition, masks.in_full_tiles(condition, has_classes)
+        rest = terms.all_of([c for c in terms.conjuncts(choice[0]) if c not in masks.hard])
+        conditions = choice[0], masks.in_full_tiles(rest, has_classes)
         return terms.tiled(*(terms.apply("where", c, value, choice[2]) for c in conditions))
 
     def _exponent(self, score: Term, peak: Term, log_total: Term) -> Term:
-        """Return the logarithm of a weight to base 2. It is one fma, unless the score may be as low as `finfo.min`."""
+        """Return the logarithm of a weight to base 2.
+
+        A peak is subtracted first, as in eager. One fma for it all would be off by 20% at scores of a million.
+        """
         terms = self.terms
-        floats = (part for part in score.parts() if part.dtype.is_floating_point)
-        if any(isinstance(x, Load) or (x.number is not None and -math.inf < x.number < -1e3) for x in floats):
-            score, factor, shift = terms.apply("sub", score, peak), 1.0, log_total
-        else:
-            (score, factor), shift = self._with_positive_factor(score), terms.apply("add", peak, log_total)
-        shift = terms.apply("mul", shift, terms.literal(-LOG2_E))
-        return terms.apply("fma", score, terms.literal(factor * LOG2_E), shift)
+        rest, factor = self._with_positive_factor(score)
+        if peak.number != 0:
+            rest, factor = terms.apply("sub", terms.apply("mul", rest, terms.literal(factor)), peak), 1.0
+        shift = terms.apply("mul", log_total, terms.literal(-LOG2_E))
+        return terms.apply("fma", rest, terms.literal(factor * LOG2_E), shift)
 
     def _promises(self, masks: Masks) -> dict[str, Any]:
         """Return the fields of a `Mix` that describe its masks."""
@@ -245,7 +249,7 @@ class KernelBuilder:
         base, start = self.program.in_memory(t)
         offset, axes = start + t.offset((*at, ZERO)), coordinates(self.extents)
         is_linear = all(coefficient(offset, i) is not None for i in axes if isinstance(i, Var))
-        if t.strides[-1] is ONE and is_linear and not offset.vars.isdisjoint(axes[QUERY:]):
+        if t.strides[-1] is ONE and is_linear and offset.vars >= at[-1].vars:
             return self.emitter.flat(base), offset
         if (t, at) not in self._copies:
             used = frozenset().union(*(i.vars for i in at))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 
@@ -79,7 +80,9 @@ class TileFunction:
         for op in ops:
             fragment = self.layouts.of(op.domain)
             if op.out in self.problem.vectors:
-                self.held[op.out] = self.noted(op.out, fragment)
+                self.held[op.out] = self.noted(
+                    op.out, replace(fragment, has_rows=self.problem.spans(op.out, self.problem.axes.rows))
+                )
             elif isinstance(op, IndexMap) and _is_plain_load(op):
                 self.held[op.out] = Held(self.t.registers(op.out.name, op.out.dtype, fragment.size), fragment)
                 region.load(op, self.held[op.out])

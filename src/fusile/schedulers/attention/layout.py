@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusile.ir.attention import KEY, QUERY, Mix
+from fusile.ir.attention import KEY, Mix
 from fusile.ir.builder import Builder, constant
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ZERO, Expr, const, minimum
@@ -90,8 +90,8 @@ class Result:
     """Scales the sums of one `Mix`, and stores them to `out`, which is its result or a workspace."""
 
     def __init__(self, t: Tiles, problem: Problem, mix: Mix, out: Tensor, buffer: Buffer, tiling: Tiling) -> None:
-        self.t, self.width = t, padded_width(problem.values(mix))
-        self.axes = Axes(*(side_of(out.shape, axes) for axes in (range(QUERY), [QUERY], [KEY])))
+        self.t, self.width, first = t, padded_width(problem.values(mix)), problem.first_row_axis
+        self.axes = Axes(*(side_of(out.shape, axes) for axes in (range(first), range(first, KEY), [KEY])))
         b = Builder(out.device, prefix=f"{out.name}_")
         self.sums = b.tensor(out.shape, mix.weights.dtype)
         scale = [] if mix.scale == 1 else [constant(mix.scale, self.sums.dtype)]

@@ -9,12 +9,13 @@ from functools import cached_property
 
 from fusile.ir.attention import GROUP, KEY, QUERY, BatchSum, ByTile, Mix, Softmax
 from fusile.ir.device import VECTOR_BYTES
-from fusile.ir.expr import ONE, Expr, Var, ceil_div, expr
+from fusile.ir.expr import ONE, Expr, Var, ceil_div, expr, product
 from fusile.ir.matmul import Dot
 from fusile.ir.ops import Elementwise, IndexMap, Op, Shape, Tensor, coordinates
 from fusile.kernel_ir.nodes import Buffer
 from fusile.schedulers.analysis import Analysis
 from fusile.tile.builder import global_buffer
+from fusile.tile.epilogue import BAND_ROWS
 from fusile.tile.fragments import Axes
 from fusile.tile.operands import LINE_BYTES, Operand
 from fusile.tile.views import Side
@@ -87,9 +88,21 @@ class Problem:
         return self.mixes[0].is_transposed
 
     @cached_property
+    def first_row_axis(self) -> int:
+        """In a result, the axes before this one are the batch. With few queries, a group's heads are rows of one tile.
+
+        A decoding step then reads each key once for all the heads that share it.
+        """
+        domain, mix = self.mixes[0].domain, self.mixes[0]
+        are_few = (domain[GROUP] * domain[QUERY]).hi <= BAND_ROWS
+        share_classes = coordinates(domain)[GROUP] not in mix.class_offset.vars
+        return GROUP if self.softmax and are_few and share_classes else QUERY
+
+    @cached_property
     def axes(self) -> Axes:
-        rows, columns = (KEY, QUERY) if self.is_transposed else (QUERY, KEY)
-        return Axes(*(side_of(self.mixes[0].domain, axes) for axes in (range(QUERY), [rows], [columns])))
+        first = self.first_row_axis
+        rows, columns = ([KEY], [QUERY]) if self.is_transposed else (range(first, KEY), [KEY])
+        return Axes(*(side_of(self.mixes[0].domain, axes) for axes in (range(first), rows, columns)))
 
     @property
     def heads(self) -> Expr:
@@ -98,7 +111,7 @@ class Problem:
 
     @property
     def batches(self) -> Expr:
-        return side_of(self.mixes[0].domain, range(GROUP if self.is_transposed else QUERY)).extent
+        return product(self.mixes[0].out.shape[: self.first_row_axis])
 
     # The operands of the products
 

@@ -29,6 +29,7 @@ BLOCKS_WITHOUT_WGMMA = (2, 1), (1, 1)
 BUFFERING = (3, 2, 64, 2), (2, 2, 64, 2), (2, 2, 32, 2), (2, 1, 64, 2), (2, 1, 32, 2), (2, 1, 32, 1), (1, 1, 16, 1)
 SPARE_REGISTERS = 28  # Addresses, counters and the running softmax take about this many.
 RESERVED_BYTES = 1024  # The system takes this much shared memory for each block.
+FEW_ROWS = 4  # With so many times as many columns as rows, a causal mask leaves the items about equally long.
 LONGEST_SECTION = 32
 SPLITS = 2, 4, 8, 16
 MOST_SPLIT_ROUNDS = 4
@@ -75,7 +76,9 @@ class Search:
         problem = self.problem
         items = self._value(problem.batches) * self._down(plan)
         steps = ceil_div(self._value(problem.axes.columns.extent), plan.columns) * self._value(problem.heads)
-        useful = (n for n in SPLITS if n <= steps and items * n <= MOST_SPLIT_ROUNDS * plan.blocks)
+        # A decoding step is bound by memory, which one block on each SM already keeps busy.
+        most = self.device.sms if problem.first_row_axis == GROUP else MOST_SPLIT_ROUNDS * plan.blocks
+        useful = (n for n in SPLITS if n <= steps and items * n <= most)
         return [1, *(useful if can_split(problem) else ())]
 
     def _bufferings(self, plan: AttentionPlan) -> Iterator[AttentionPlan]:
@@ -116,6 +119,8 @@ class Search:
         """Return whether the mask may be causal. One that is data is taken to be, if it has rows and columns."""
         mix, axes = self.problem.mixes[0], self.problem.axes
         sides = len(conjuncts(mix.band))
+        if self._value(axes.rows.extent) * FEW_ROWS <= self._value(axes.columns.extent):
+            return False
         return sides == 1 or (not sides and mix.class_offset.vars.issuperset((*axes.rows.axes, *axes.columns.axes)))
 
     def _section(self, plan: AttentionPlan) -> int:
@@ -124,7 +129,7 @@ class Search:
             return 0
         problem = self.problem
         width = sum(x.length.hi for operands in problem.streamed.values() for x in operands)
-        sharing = 1 if problem.is_transposed else self._value(problem.mixes[0].domain[GROUP])
+        sharing = self._value(problem.mixes[0].out.shape[GROUP]) if problem.first_row_axis > GROUP else 1
         each = 2 * width * self._value(problem.axes.columns.extent * problem.heads) / sharing
         most = L2_BYTES / each * self._down(plan) * plan.splits / plan.blocks
         sections = range(2, min(max(math.ceil(most), 2), LONGEST_SECTION) + 1)
@@ -174,6 +179,8 @@ class Search:
             800 if plan.held_stages > 1 else 1500
         )
         penalty = (1 if plan.stages > 1 else 1.5) * (1 if plan.consumers > 1 else 1.08)  # One consumer shares no loads.
+        if plan.consumers > 1 and self._value(problem.axes.rows.extent) <= plan.rows // plan.consumers:
+            penalty *= 2  # Only one consumer has rows, and the others take its issue slots.
         results = sum(self._value(product(mix.out.shape)) for mix in problem.mixes)
         finishing = 4 + 8 * results * plan.splits / self.device.bytes_per_microsecond if plan.splits > 1 else 0
         return 6 + self._rounds(plan) * item * penalty / CYCLES_PER_MICROSECOND + finishing

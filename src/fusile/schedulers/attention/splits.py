@@ -12,9 +12,9 @@ from functools import cached_property, reduce
 
 import torch
 
-from fusile.ir.attention import QUERY, Softmax
+from fusile.ir.attention import Softmax
 from fusile.ir.builder import Builder, constant
-from fusile.ir.expr import ONE, ZERO, Expr, product
+from fusile.ir.expr import ONE, ZERO, Expr
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Constant, IndexMap, Tensor, coordinates, dense_strides, flat
 from fusile.ir.segments import SPAN
@@ -33,19 +33,18 @@ class Splits:
 
     @cached_property
     def workspaces(self) -> dict[Tensor, Tensor]:
-        """Return the workspace of each result. Its third axis counts the batches, and within each the splits."""
-        softmax, found = self.problem.softmax, {}
+        """Return the workspace of each result. Its first axis counts the batches, and within each the splits."""
+        softmax, first, found = self.problem.softmax, self.problem.first_row_axis, {}
         for t in (*(mix.out for mix in self.problem.mixes), *(softmax.outputs[1:] if softmax else ())):
-            shape = (ONE, ONE, product(t.shape[:QUERY]) * self.count, *t.shape[QUERY:])
+            shape = (self.problem.batches * self.count, *[ONE] * (first - 1), *t.shape[first:])
             found[t] = Tensor(f"{t}_splits", shape, torch.float32, dense_strides(shape), t.device)
         return found
 
     def offset(self, t: Tensor, split: Expr) -> Expr:
         """Return where a split's part of each element of the result `t` lies."""
-        at = coordinates(t.shape)
-        return self.workspaces[t].offset(
-            (ZERO, ZERO, flat(at[:QUERY], t.shape[:QUERY]) * self.count + split, *at[QUERY:])
-        )
+        at, first = coordinates(t.shape), self.problem.first_row_axis
+        batch = flat(at[:first], t.shape[:first]) * self.count + split
+        return self.workspaces[t].offset((batch, *[ZERO] * (first - 1), *at[first:]))
 
     def finishing(self) -> Fusion:
         fusion, b = self.problem.analysis.fusion, Builder(self.problem.mixes[0].out.device, prefix="split")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusile.ir.attention import CELL
+from fusile.ir.attention import CELL, GROUP, QUERY
 from fusile.ir.device import WARP
 from fusile.ir.expr import (
     ONE,
@@ -16,6 +16,7 @@ from fusile.ir.expr import (
     ZERO,
     Expr,
     Negative,
+    Var,
     ceil_div,
     coefficient,
     conjuncts,
@@ -27,6 +28,7 @@ from fusile.ir.expr import (
     total,
     within,
 )
+from fusile.ir.ops import binding, coordinates
 from fusile.kernel_ir.nodes import Access, Buffer, Index, Intrinsic
 from fusile.schedulers.attention.problem import Problem
 from fusile.tile.builder import MOST_COUNTED, Tiles
@@ -173,21 +175,23 @@ class Walk:
                 body(Visit(self.tiles - 1, ZERO, ONE, ONE))
 
     def _sides(self, item: Item) -> Iterator[tuple[Expr, int, int]]:
-        """Yield each comparison of the band as `start + down * row + across * column < 0`. The item has row 0."""
-        axes = self.problem.axes
-        (row,), (column,) = axes.rows.axes, axes.columns.axes
-        origin = axes.batch.at(item.batch * self.problem.heads) | {row: item.row, column: ZERO}
-        for comparison in conjuncts(self.problem.mixes[0].band):
+        """Yield each comparison of the band as `start + x + across * column < 0`, where x runs from 0 to `down`."""
+        problem, domain = self.problem, self.problem.mixes[0].domain
+        row, column = coordinates(domain)[QUERY:][:: -1 if problem.is_transposed else 1]
+        is_packed = problem.first_row_axis == GROUP
+        origin = problem.axes.batch.at(item.batch * problem.heads) | binding((row, column), (item.row, ZERO))
+        for comparison in conjuncts(problem.mixes[0].band):
             assert isinstance(comparison, Negative)
-            down, across = (coefficient(comparison.operands[0], axis) for axis in (row, column))
+            side = comparison.operands[0]
+            down, across = (coefficient(side, i) if isinstance(i, Var) else ZERO for i in (row, column))
             assert down is not None and across is not None
-            yield comparison.operands[0].substitute(origin), down.hi, across.hi
+            yield side.substitute(origin), down.hi * (row.hi if is_packed else self.rows - 1), across.hi
 
     def _bounds(self, t: Tiles, item: Item) -> tuple[Expr, Expr]:
         """Return the first and the last tile in which some row of the item lies inside the band."""
         first, last = ZERO, self.across - 1
         for start, down, across in self._sides(item):
-            least = start + min(down * (self.rows - 1), 0)
+            least = start + min(down, 0)
             if across > 0:
                 last = minimum(last, (-least - 1) // (across * self.columns))
             elif across < 0:
@@ -197,7 +201,7 @@ class Walk:
 
     def _leaves_band(self, item: Item, tile: Expr) -> Expr:
         most = (
-            start + max(down * (self.rows - 1), 0) + across * tile * self.columns + max(across * (self.columns - 1), 0)
+            start + max(down, 0) + across * tile * self.columns + max(across * (self.columns - 1), 0)
             for start, down, across in self._sides(item)
         )
         return TRUE - product(less(side, 0) for side in most)

@@ -18,10 +18,9 @@ from fusile.options import Options
     [
         ("auto", H100, Form.MASKED, 16, 64, torch.bfloat16, None),
         ("auto", H100, Form.FLEX, 16, 80, torch.float16, None),
-        ("auto", H100, Form.MASKED, 15, 64, torch.bfloat16, "fewer than 16 queries"),
         ("auto", A100, Form.MASKED, 16, 64, torch.bfloat16, "only on Hopper"),
         ("generated", A100, Form.PLAIN, 2, 256, torch.bfloat16, None),
-        ("generated", H100, Form.PLAIN, 1, 64, torch.bfloat16, "only one query"),
+        ("generated", H100, Form.PLAIN, 1, 64, torch.bfloat16, "only one key"),
         ("generated", H100, Form.MASKED, 16, 64, torch.float32, "bf16 and fp16"),
         ("generated", H100, Form.MASKED, 16, 20, torch.bfloat16, "head size 20"),
         ("generated", H100, Form.MASKED, 16, 264, torch.bfloat16, "head size 264"),
@@ -31,8 +30,15 @@ from fusile.options import Options
 def test_the_choice(option, device, form, queries, size, dtype, reason):
     options = replace(Options.parse({"attention": option}), device=device)
     q = torch.empty(1, 2, queries, size, dtype=dtype, device=DEVICE)
-    found = why_not_generated(q, q, q, form, options)
+    found = why_not_generated(q, q, q, form, options, trains=True)
     assert found is None if reason is None else reason in found
+
+
+def test_one_query_is_generated_unless_it_needs_a_gradient():
+    options = replace(Options.parse({"attention": "auto"}), device=H100)
+    q, k = (torch.empty(1, 2, length, 64, dtype=torch.bfloat16, device=DEVICE) for length in (1, 100))
+    assert why_not_generated(q, k, k, Form.MASKED, options, trains=False) is None
+    assert "single query" in why_not_generated(q, k, k, Form.MASKED, options, trains=True)
 
 
 def test_the_calls_of_the_library_say_why_they_are_not_generated(monkeypatch):

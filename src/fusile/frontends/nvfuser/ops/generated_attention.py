@@ -28,7 +28,8 @@ def is_generated(ctx: OpContext, query: Value, key: Value, value: Value, form: F
     if q[:-3] != k[:-3] or k[:-1] != v[:-1] or not k[-3] or q[-3] % k[-3]:
         return False
     element = torch.empty((), dtype=query.dtype, device=ctx.b.device)
-    return why_not_generated(element.expand(q), element.expand(k), element.expand(v), form, ctx.options) is None
+    examples = element.expand(q), element.expand(k), element.expand(v)
+    return why_not_generated(*examples, form, ctx.options, trains=True) is None
 
 
 @dataclass

@@ -22,13 +22,15 @@ def scores(q: Tensor, k: Tensor) -> Tensor:
     return _Scores.apply(q, k)  # type: ignore[no-untyped-call, no-any-return]
 
 
-def attend(s: Tensor, v: Tensor, factors: Tensor | None, order: Order) -> tuple[Tensor, Tensor, Tensor]:
+def attend(
+    s: Tensor, v: Tensor, factors: Tensor | None, order: Order, may_merge: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """Return `softmax(s) * factors @ v` for fp32 scores, with each row's peak and the logarithm of its total.
 
     A row that is all minus infinity gives zeros. The peak counts as a constant, so the logarithm of the total has the
-    gradient of the log-sum-exp, which is the sum of the two.
+    gradient of the log-sum-exp, which is the sum of the two. `may_merge` is the argument of `weights`.
     """
-    return _Attend.apply(s, v, factors, order)  # type: ignore[no-untyped-call, no-any-return]
+    return _Attend.apply(s, v, factors, order, may_merge)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _Scores(torch.autograd.Function):
@@ -48,7 +50,10 @@ class _Scores(torch.autograd.Function):
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, s: Tensor, v: Tensor, factors: Tensor | None, order: Order) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        ctx: Any, s: Tensor, v: Tensor, factors: Tensor | None, order: Order, may_merge: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.may_merge = may_merge
         out, peak, log_total = ATTEND(s, v, factors, None, True, order)
         ctx.save_for_backward(s, v, factors, out, peak, log_total)
         ctx.mark_non_differentiable(peak)
@@ -61,7 +66,7 @@ class _Attend(torch.autograd.Function):
         s, v, factors, out, peak, log_total = ctx.saved_tensors
         if grad is None:
             grad = torch.zeros_like(out)
-        weights = WEIGHTS(s, peak, log_total)
+        weights = WEIGHTS(s, peak, log_total, ctx.may_merge)
         grad_s = grad_v = None
         if ctx.needs_input_grad[0]:
             delta = (grad.float() * out.float()).sum(-1, keepdim=True)
@@ -70,7 +75,7 @@ class _Attend(torch.autograd.Function):
             grad_s = weights * (_times(SCORES(grad, v, torch.float32), factors) - delta)
         if ctx.needs_input_grad[1]:
             grad_v = MIX(_times(weights, factors), grad, v.shape[1], memory_order(v))
-        return grad_s, grad_v, None, None
+        return grad_s, grad_v, None, None, None
 
 
 def _times(x: Tensor, factors: Tensor | None) -> Tensor:

@@ -87,11 +87,18 @@ def _views_before(sizes: SizeNodes, node: Any, through_casts: bool) -> list[Node
     chain = [node]
     while len(chain) < _LONGEST_CHAIN and (moves_elements(node) or (through_casts and is_cast(node))):
         source = node.args[0]
-        is_overwritten = any(mutates(user.target) for user in view_base(source).users)
-        if is_overwritten or not all(map(sizes.can_write, (*traced(node).shape, *traced(source).shape))):
+        if _is_overwritten(view_base(source)) or not all(
+            map(sizes.can_write, (*traced(node).shape, *traced(source).shape))
+        ):
             break
         chain.insert(0, node := source)
     return chain
+
+
+def _is_overwritten(base: Node) -> bool:
+    """A cache's new value is copied to the cache at the graph's end. That only reads the new value."""
+    writers = (user for user in base.users if mutates(user.target))
+    return any(user.target is not aten.copy_.default or user.args[0] is base for user in writers)
 
 
 def unrepeated(sizes: SizeNodes, operand: Node) -> Node | None:

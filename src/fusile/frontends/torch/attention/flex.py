@@ -27,7 +27,7 @@ def write_flex(options: Options, library: Callable[..., Any], q: Tensor, k: Tens
     """Trace one call of flex's higher-order op. Under autocast, PyTorch casts the operands and calls this again."""
     is_valid = k.shape[:3] == v.shape[:3] and (tracing.known_equal(k.shape[0], 1) or k.shape[0] == q.shape[0])
     is_cast = not torch.is_autocast_enabled(q.device.type)
-    if is_valid and is_cast and why_not_generated(q, k, v, Form.FLEX, options) is None:
+    if is_valid and is_cast and why_not_generated(q, k, v, Form.FLEX, options, torch.is_grad_enabled()) is None:
         return _generate(q, k, v, *others)
     return library(q, k, v, *others)
 
@@ -52,7 +52,7 @@ def _generate(
         s = _at_each_position(score_mod, [s], positions, score_mod_captures).float()
         if not _shows_everything(block_mask[-1]):
             s = torch.where(_at_each_position(block_mask[-1], [], positions, mask_mod_captures), s, -math.inf)
-    out, peak, log_total = attend(s, v, None, memory_order(q))
+    out, peak, log_total = attend(s, v, None, memory_order(q), may_merge=False)
     is_hidden = log_total == math.inf
     log_sum_exp, largest = (torch.where(is_hidden, -math.inf, x / _LN_2) for x in (peak + log_total, peak))
     return out, log_sum_exp, largest

@@ -48,7 +48,8 @@ def write_sdpa(options: Options, masks: ConstantMasks, library: Library, *args: 
         return given.pass_to(library)
     call = _without_constant_mask(given, masks)
     form = Form.of_sdpa(call.mask, call.dropout, call.is_causal)
-    is_generated = 0 <= call.dropout < 1 and why_not_generated(call.q, call.k, call.v, form, options) is None
+    trains = torch.is_grad_enabled()
+    is_generated = 0 <= call.dropout < 1 and why_not_generated(call.q, call.k, call.v, form, options, trains) is None
     if not is_generated:
         call = _with_keys_adjacent_in_mask(call)
         if call is given:
@@ -124,7 +125,7 @@ def _generate(call: _Call, shape: list[int], expected: Tensor) -> Tensor:
         s = _masked(s, rows.unsqueeze(1) >= columns)
     factors = dropout_factors(s.shape, call.dropout, q.device) if call.dropout else None
     order = memory_order(expected) if expected.dim() == 4 else [0, 1, 2, 3]
-    out, _, _ = attend(s, v, factors, order)
+    out, _, _ = attend(s, v, factors, order, may_merge=call.mask is None or call.mask.dtype == torch.bool)
     return _reshaped(out, [*shape[:-1], v.shape[-1]])
 
 

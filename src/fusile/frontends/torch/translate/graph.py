@@ -204,7 +204,8 @@ class _Translator:
         shapes = [layout(self.sizes, t.shape) for t in traced]
         self.b.device = traced[0].device
         gpu = partial(planned_device, self.b.device, self.options)
-        site = Site(self.b, self.sizes, node, shapes, traced[0].dtype, self.values, self.shared, gpu)
+        chooses = self.options.matmul == "auto"
+        site = Site(self.b, self.sizes, node, shapes, traced[0].dtype, self.values, self.shared, gpu, chooses)
         args, kwargs = map_leaves(self._on_the_device, (args, kwargs))
         start = len(self.b.ops)
         written = rule.write(site, *args, **kwargs)

@@ -108,6 +108,16 @@ void fusile_wait_for_inputs() {
   if (!self->inputs_time) self->inputs_time = now;
 }
 
+// A prefetch changes nothing that a program can see, so it may come before wait_for_inputs().
+void fusile_prefetch(const void* address, unsigned bytes) {
+  const Access access = {{(const char*)address, long(bytes)}, false};
+  access.require_alignment(16);
+  if (bytes % 16) access.reject("prefetch of no multiple of 16 bytes");
+  for (unsigned i = 0; i < launch->inputs; ++i)
+    if (argument(i).holds(access)) return;
+  access.reject("out-of-bounds prefetch");
+}
+
 // False if the access lies in no argument.
 static bool check_argument(const Access& access) {
   for (unsigned i = launch->inputs + launch->outputs; i-- > 0;) {  // outputs first: one may be an input too

@@ -105,3 +105,5 @@ FUSILE_DEVICE void wait_for_inputs() { fusile_wait_for_inputs(); }
 FUSILE_DEVICE void release_dependents() {}
 
 #endif
+
+FUSILE_DEVICE void prefetch_to_l2(const void* address, unsigned bytes) { fusile_prefetch(address, bytes); }

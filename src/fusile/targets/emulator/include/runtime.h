@@ -55,6 +55,7 @@ void fusile_mbarrier_wait(char* mbarrier, int parity);
 void fusile_fence_async_proxy();
 void fusile_load_matrices(unsigned* words, unsigned address, bool transposed);
 void fusile_store_matrices(unsigned address, const unsigned* words, bool transposed);
+void fusile_prefetch(const void* address, unsigned bytes);
 void fusile_copy_async(unsigned to, const void* from, int bytes);
 void fusile_copy_async_arrive(unsigned mbarrier);
 void fusile_tma_load(unsigned to, const TensorMap* map, unsigned mbarrier, unsigned mask, const int* corner, int rank);

@@ -34,6 +34,10 @@ _ROW_MAJOR = [0, 1, 2, 3]  # `copies.py` chooses the order of each result later.
 # keys would be left to very few blocks.
 _MOST_QUERIES_PER_KEY = 64
 
+# With fewer keys the scores take no room, and eager's gradient is the more accurate: it sums dP * P over the keys,
+# where FlashAttention's sums dO times the rounded result over the head.
+LEAST_KEYS_TO_TRAIN = 8
+
 # The rows of a matmul may be the queries of several heads that share their keys. They are told apart if each head has
 # at least this many, since a tile of queries belongs to one head.
 _LEAST_QUERIES_PER_HEAD = 16
@@ -82,8 +86,12 @@ def _is_generated(attention: Attention, sizes: SizeNodes, options: Options) -> b
     q, k = attention.pairing.queries.example, attention.pairing.keys.example
     if not all(t.device == q.device and all(map(sizes.can_write, t.shape)) for t in tensors):
         return False
+    trains = bool(attention.gradient or attention.other_mixings)
+    if trains and tracing.example_size(k.shape[-2]) < LEAST_KEYS_TO_TRAIN:
+        return False
     return all(
-        tracing.example_size(v.numel()) and not why_not_generated(q, k, v, Form.WRITTEN_OUT, options) for v in values
+        tracing.example_size(v.numel()) and not why_not_generated(q, k, v, Form.WRITTEN_OUT, options, trains)
+        for v in values
     )
 
 
