@@ -63,14 +63,17 @@ def test_loss_gradients_and_buffers_agree_with_eager(name, dtype, dynamic):
 
 
 @pytest.mark.download
-def test_a_pretrained_model_generates_eagers_text():
-    name = "distilbert/distilgpt2"
+@pytest.mark.parametrize(
+    ("name", "cache"), [("distilbert/distilgpt2", "dynamic"), ("HuggingFaceTB/SmolLM2-135M", "static")]
+)
+def test_a_pretrained_model_generates_eagers_text(name, cache):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name).to(DEVICE)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(DEVICE)
     prompt = tokenizer("The quickest way to cook an egg is", return_tensors="pt").to(DEVICE)
 
     def text():
-        return tokenizer.decode(model.generate(**prompt, do_sample=False, min_new_tokens=12, max_new_tokens=12)[0])
+        settings = {"do_sample": False, "min_new_tokens": 12, "max_new_tokens": 12, "disable_compile": True}
+        return tokenizer.decode(model.generate(**prompt, cache_implementation=cache, **settings)[0])
 
     want, compiled = text(), Compilation(model.forward, dynamic=None)
     model.forward = compiled.fn

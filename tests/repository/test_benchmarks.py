@@ -162,11 +162,13 @@ def test_decoding_with_a_static_cache_agrees_with_eager(monkeypatch):
     model, inputs = MODELS["llama"](DEVICE)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", torch.cuda.CUDAGraph.replay)  # to undo the counting
     replays = decode.count_replays()
-    ours, eager = (decode.Decoder(model.eval(), name, inputs["input_ids"][:1], 5) for name in ("fusile", "eager"))
+    ours, eager = (decode.Decoder(model.eval(), name, inputs["input_ids"][:1], 37) for name in ("fusile", "eager"))
     tokens = eager.decode(eager.start(), 5)
     torch.testing.assert_close(ours.decode(ours.start(), 5), tokens)
     torch.testing.assert_close(ours.logits_after(tokens), eager.logits_after(tokens))
     assert replays() == (9 if ON_GPU else 0)
+    cached = sum(2 * layer.keys[:, :, 0].nbytes for layer in eager.cache.layers)
+    assert decode.bytes_of_a_step(eager, 4) - decode.bytes_of_a_step(eager, 2) == cached
 
 
 def test_the_scheduling_tutorial_prints_what_it_says():

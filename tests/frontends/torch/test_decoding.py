@@ -1,10 +1,20 @@
 """One step of a decoder with a static cache: its skinny matmuls, its attention, and what they may load early."""
 
+import copy
+import random
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
-from schedulers.matmul.harness import BOTH_PATHS
-from support import DEVICE, Compilation, assert_as_accurate, checkerboard, normal
+import transformers
+from schedulers.matmul.harness import BOTH_PATHS, needs_emulator
+from support import DEVICE, ON_GPU, Compilation, assert_as_accurate, checkerboard, integers, normal
+
+from fusile.errors import SanitizerError
+from fusile.kernel_ir.nodes import WaitForInputs
+from fusile.runtime import variant
+from fusile.schedulers import scheduler
 
 BF16 = torch.bfloat16
 
@@ -50,3 +60,107 @@ def test_few_tokens_stream_plain_weights(tokens, monkeypatch):
     assert_as_accurate(compiled(*args), feed_forward(*args), feed_forward(*(x.double() for x in args)))
     assert not compiled.calls
     assert compiled.launches == 2
+
+
+@needs_emulator
+def test_the_emulator_allows_an_early_prefetch_and_catches_an_early_load(monkeypatch):
+    args = normal(1, 256, dtype=BF16), normal(520, 256, dtype=BF16)
+    compiled = Compilation(F.linear)
+    compiled(*args)
+    (text,) = (source.text for source in sources(compiled))
+    assert text.index("prefetch_to_l2") < text.index("wait_for_inputs")
+
+    def waiting_last(kernel, *_):
+        return replace(kernel, body=(*kernel.body, WaitForInputs()))
+
+    torch.compiler.reset()
+    variant._lowered.cache_clear()
+    monkeypatch.setattr(scheduler, "with_weights_prefetched", waiting_last)
+    with pytest.raises(SanitizerError, match=r"access before wait_for_inputs"):
+        Compilation(F.linear)(*args)
+
+
+def sources(compiled):
+    return [built[0] for runner in compiled.runners for chosen in runner.chosen for built in chosen.built.values()]
+
+
+def test_weights_that_the_kernel_before_has_just_written_are_read_whole():
+    def step(x, weight, gradient):
+        return F.linear(x, weight.sub_(gradient))
+
+    x, weight, gradient = (integers(*shape, dtype=BF16) for shape in ((2, 512), (520, 512), (520, 512)))
+    compiled, eager_weight = Compilation(step), weight.clone()
+    for _ in range(3):
+        torch.testing.assert_close(compiled(x, weight, gradient), step(x, eager_weight, gradient), rtol=0, atol=0)
+    assert not compiled.calls
+
+
+class Decoder:
+    """Decodes three left-padded sequences, and is told each next token."""
+
+    PROMPT = 9
+
+    def __init__(self, model, steps, **compile_options):
+        self.model, room = model, self.PROMPT + steps
+        self.cache = transformers.StaticCache(config=model.config, max_cache_len=room)
+        self.padding = torch.tensor([[0], [3], [8]], device=DEVICE)
+        self.mask = torch.arange(room, device=DEVICE) >= self.padding
+        self.step = torch.compile(self._advance, **compile_options) if compile_options else self._advance
+
+    def _advance(self, tokens, positions):
+        given = {"attention_mask": self.mask, "position_ids": positions, "past_key_values": self.cache}
+        return self.model(tokens, **given).logits[:, -1]
+
+    @torch.no_grad()
+    def logits(self, tokens, before_each=lambda: None):
+        self.cache.reset()
+        positions = (torch.arange(tokens.shape[1], device=DEVICE) - self.padding).clamp(min=0)
+        self._advance(tokens[:, : self.PROMPT], positions[:, : self.PROMPT])
+        found = []
+        for k in range(self.PROMPT, tokens.shape[1]):
+            arguments = [x[:, k : k + 1].clone(memory_format=torch.contiguous_format) for x in (tokens, positions)]
+            before_each()
+            found.append(self.step(*arguments).clone())
+        return torch.stack(found)
+
+
+def llama(steps):
+    sizes = {"hidden_size": 512, "intermediate_size": 640, "vocab_size": 300, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=4)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=BF16).eval().to(DEVICE)
+    return model, torch.randint(300, (3, Decoder.PROMPT + steps), device=DEVICE)
+
+
+@pytest.mark.slow
+def test_a_models_logits_are_as_accurate_as_eagers_up_to_the_caches_last_slot():
+    steps = 256 if ON_GPU else 3
+    model, tokens = llama(steps)
+    compiled = Compilation(None)
+    ours, eager, exact = (
+        Decoder(model, steps, backend=compiled.backend, fullgraph=True).logits(tokens),
+        Decoder(model, steps).logits(tokens),
+        Decoder(copy.deepcopy(model).float(), steps).logits(tokens),
+    )
+    errors = [(x.float() - exact).norm(dim=-1) for x in (ours, eager)]
+    assert errors[0].mean() <= 1.05 * errors[1].mean()
+    assert errors[0].max() <= 1.25 * errors[1].max()
+    assert compiled.launches and not compiled.calls
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_a_thousand_replays_with_random_delays_give_the_same_bits():
+    steps = 250
+    model, tokens = llama(steps)
+    decoder, rng = Decoder(model, steps, backend="fusile", mode="reduce-overhead", fullgraph=True), random.Random(0)
+    wanted, side, busy = decoder.logits(tokens), torch.cuda.Stream(), normal(1 << 26)
+
+    def delay():
+        """Another stream takes SMs and bandwidth at a random moment of the step."""
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(rng.randrange(400_000))
+            busy[: rng.randrange(1, len(busy))].neg_()
+
+    side.wait_stream(torch.cuda.current_stream())
+    for _ in range(4):
+        assert torch.equal(decoder.logits(tokens, delay), wanted)
+    torch.cuda.synchronize()
