@@ -10,7 +10,7 @@ from fusile.frontends.torch.attention import sdpa
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
-QUICK_SEEDS = (18, 38, 37)  # These are one small program of each spelling.
+QUICK_SEEDS = (18, 38, 33)  # These are one small program of each spelling.
 
 
 @pytest.mark.parametrize("seed", [*QUICK_SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
@@ -37,9 +37,9 @@ def test_it_catches_a_planted_fault_in_a_program_that_otherwise_passes(monkeypat
     program = replace(generate(0), calls=(sizes,), **window, **simple)
     attend = sdpa.attend
 
-    def faulty(s, *others):
+    def faulty(s, *others, **named):
         i, j = (torch.arange(n, device=s.device) for n in s.shape[2:])
-        return attend(torch.where(still_seen(i[:, None], j), s, -math.inf), *others)
+        return attend(torch.where(still_seen(i[:, None], j), s, -math.inf), *others, **named)
 
     if still_seen:
         monkeypatch.setattr(sdpa, "attend", faulty)

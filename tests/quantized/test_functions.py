@@ -188,7 +188,7 @@ def test_a_bad_width_is_named_under_compile():
 def test_eager_works_in_pieces(monkeypatch):
     x, overall = normal(3, 5, 32), torch.tensor([1.0, 30.0, 500.0], device=DEVICE)
     whole = nvfp4.dequantize(*nvfp4.quantize(x, overall))
-    monkeypatch.setattr(nvfp4.ops, "_PIECE", 64)
+    monkeypatch.setattr("fusile.quantized.ops._PIECE", 64)
     assert torch.equal(nvfp4.dequantize(*nvfp4.quantize(x, overall)), whole)
 
 

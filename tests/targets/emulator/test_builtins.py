@@ -32,8 +32,9 @@ def emulate(expression, *operands, dtype=torch.int32):
 
 
 def test_both_headers_define_the_same_functions():
+    definition = re.compile(r"^(?:template <.*?> )?FUSILE_DEVICE .*?(\w+)\(", re.M)
     real, twins = (
-        sorted(re.findall(r"^FUSILE_DEVICE .*?(\w+)\(", (files(package) / "include/ptx.cuh").read_text(), re.M))
+        set(definition.findall((files(package) / "include/ptx.cuh").read_text()))
         for package in ("fusile.codegen", "fusile.targets.emulator")
     )
     assert "pack_bf16" in real
