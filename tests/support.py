@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch._dynamo.guards
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusile.codegen.printer import print_kernel
 from fusile.frontends.torch import standalone
@@ -160,6 +161,21 @@ class Compilation:
     @property
     def plans(self):
         return [variant.plan for runner in self.runners for variant in runner.chosen]
+
+
+class StableTies(TorchDispatchMode):
+    """Makes eager's `sort` and `topk` keep equal elements in their order. Eager itself leaves that open."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))  # It raises eager's errors.
+        aten = torch.ops.aten
+        if op not in (aten.topk.default, aten.sort.default, aten.sort.stable) or not args[0].dim():
+            return result
+        given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | (kwargs or {})
+        dim = given.get("dim", -1)
+        descending = given.get("largest", True) if op is aten.topk.default else given.get("descending", False)
+        stable = args[0].sort(dim=dim, descending=descending, stable=True)
+        return tuple(out.copy_(t.narrow(dim, 0, out.shape[dim])) for out, t in zip(result, stable, strict=True))
 
 
 def many(result):

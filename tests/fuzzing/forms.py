@@ -259,8 +259,11 @@ REDUCTIONS = {
         {x}.<max|min>({d}, {B})[{o}]
         {x}.<any|all|count_nonzero>(<|{d}>)
         {f}.sign().<prod|cumprod>({d})
+        {x}.<sort(dim={d}, descending={B}, stable=True)[{o}]|flatten()[:300].argsort(stable=True)>
+        {x}.detach().topk({k}, {d}, {B}).values
+        {f}.detach().float().flatten()[:999].round().histc(<4, -2, 2|16, 0, 15|1, -1, 8>)
     """,
-    Kind.PICK: "{x}.<cummax|cummin>({d})[{o}]",
+    Kind.PICK: "{x}.<cummax({d})|cummin({d})|topk({k}, {d}, {B})|sort({d}, {B})>[{o}]",
     Kind.SUM: """
         {x}.sum(<|({d}, {e}), {B}>)
         {x}.sum({d}, {B})

@@ -42,7 +42,8 @@ marked †. A convolution gives up only its bias, and the rest of it stays a lib
 
 ## Called
 
-- Other matmuls, convolution, attention, sorting, linear algebra and FFTs, which libraries do best
+- Other matmuls, convolution, attention, [larger sorts](manual.md#sorts-and-top-k), linear algebra and FFTs, which
+  libraries do best
 - Custom ops, higher-order ops, and any other op that is not above. The elementwise ones are:
   {elementwise}
 - Any op on an empty, complex, sparse, nested or lazily negated tensor, or on one whose size depends on data. But

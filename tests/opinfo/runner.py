@@ -20,11 +20,12 @@ import time
 import warnings
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 
 import torch
-from support import DEVICE, ON_GPU, assert_as_accurate
+from support import DEVICE, ON_GPU, StableTies, assert_as_accurate
 from torch.utils import _pytree as pytree
 
 from fusile.aten.support import EMPTY, LIBRARY_OP
@@ -46,6 +47,7 @@ RANDOM = """bernoulli cauchy exponential geometric log_normal multinomial normal
     nn.functional.dropout3d nn.functional.feature_alpha_dropout nn.functional.rrelu
     nn.functional.fractional_max_pool2d nn.functional.fractional_max_pool3d"""
 UNINITIALIZED = "empty empty_like empty_permuted empty_strided new_empty new_empty_strided resize_ resize_as_"
+SORTS = ("argsort", "msort", "sort", "topk")
 UNCOMPARED = {*RANDOM.split(), *UNINITIALIZED.split()}
 
 
@@ -172,7 +174,8 @@ def check(op, sample, label, reference):
     try:
         with torch.no_grad():
             results = trial.call(*map(_copy, trial.tensors))
-        want = trial.run(trial.call)
+        with StableTies() if op.name in SORTS else nullcontext():
+            want = trial.run(trial.call)
     except Exception:
         return Tally(Counter(["refused by eager"]))
     got, outcome, empty = None, "not traced", any(t.numel() == 0 for t in (*trial.tensors, *results))

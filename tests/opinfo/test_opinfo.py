@@ -25,6 +25,17 @@ def test_chosen_entry(name):
     assert (tally.failures, tally.notes, tally.kind) == ([], [], "generated kernels")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*runner.SORTS, "histc"])
+def test_sorts_and_histograms(name):
+    """Some samples of these are left to the library."""
+    tally = runner.Tally()
+    for dtype in runner.DTYPES:
+        tally.add(runner.run_part(name, dtype, 0, 12)[0])
+    assert (tally.failures, tally.notes) == ([], [])
+    assert tally.samples["kernels"] >= 2
+
+
 @pytest.mark.parametrize("draw", range(DRAWS))
 def test_drawn_entries(draw):
     tally = runner.Tally()

@@ -14,6 +14,7 @@ DATA_DEPENDENT = "a size depends on data"
 EMPTY = "empty tensor"
 NO_FORM = "no generated form"
 LIBRARY_OP = "library op"
+LIBRARY_BECAUSE = f"{LIBRARY_OP}:"  # What follows it says why an op with a rule was left to the library.
 UPLOAD = "moves a scalar from the CPU"
 
 _LIBRARY = ("mm", "mv", "dot", "attention", "sort", "topk", "histc", "linalg", "fft")

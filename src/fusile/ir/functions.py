@@ -206,6 +206,8 @@ _TABLE = [
     # Moves, checks and bits
     Function("copy", TypeRule.MOVE, "{0}", torch.clone, 0, well_conditioned=True),
     Function("where", TypeRule.MOVE, "({0} ? {1} : {2})", torch.where, packed=True, well_conditioned=True),
+    # It is a copy whose result is always an anchor and is held in registers, for a value with very many uses.
+    Function("computed_once", TypeRule.MOVE, "{0}", torch.clone, 0),
     _check("checked_index", "index out of range"),
     _check("checked_probability", NOT_A_PROBABILITY),
     _check("checked_fill", "a fill value cannot be converted to the type of the tensor without overflow"),
@@ -310,3 +312,4 @@ BIT_CASTS = {
 _QUICK_FORMS = [function.quick for function in _TABLE if function.quick]
 FUNCTIONS = {function.name: function for function in (*_TABLE, *_QUICK_FORMS, *BIT_CASTS.values())}
 COPY, WHERE = FUNCTIONS["copy"], FUNCTIONS["where"]
+COMPUTED_ONCE = FUNCTIONS["computed_once"]

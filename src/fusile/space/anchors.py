@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var
+from fusile.ir.functions import COMPUTED_ONCE
 from fusile.ir.fusion import Fusion
 from fusile.ir.mma import matmul_operands
 from fusile.ir.ops import (
@@ -81,7 +82,7 @@ class Anchors:
                 base, start = self.views.get(op.source, (op.source, ZERO))
                 self.views[op.out] = base, start + at_origin(op.source.offset(op.index), op.domain)
                 continue
-            if isinstance(op, Call | Reduce | Scan):
+            if isinstance(op, Call | Reduce | Scan) or (isinstance(op, Elementwise) and op.function is COMPUTED_ONCE):
                 self.tensors.update(op.outputs)
             elif isinstance(op, Write):
                 self.stored.update((op.out, self.storage(op.target)))

@@ -97,7 +97,7 @@ OUTSIDE = "no generated form for memory that may lie outside the tensor"
     ("fn", "op", "reason"),
     [
         (lambda x: x @ x.t() + 1, "aten.mm", "library op"),
-        (lambda x: x.sort(1)[1] + 1, "aten.sort", "library op"),
+        (lambda x: torch.fft.rfft(x).real + 1, "aten._fft_r2c", "library op"),
         (lambda x: x.abs().igamma(x * x), "aten.igamma", "no generated form"),
         (lambda x: x.view(torch.int16) + 1, "aten.view", "no generated form for a type of another size, or to bool"),
         (lambda x: (x + 1)[1:].as_strided((2, 2), (1, 3), 2) * 2, "aten.as_strided", OUTSIDE),

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from fusile.ir.expr import ONE
+from fusile.ir.functions import COMPUTED_ONCE
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import Dot
 from fusile.ir.ops import Elementwise, Op, Reduce, Shape, Tensor
@@ -115,7 +116,8 @@ def _fewest_bytes(fusion: Fusion, axes: tuple[int, ...], too_costly: float) -> f
             continue
         itself = frozenset(op.outputs)
         final = cost(op) >= too_costly or any(t not in fusion.producers for t in op.inputs)
-        if isinstance(op, Reduce) or (op.domain == whole and final):
+        is_computed_once = isinstance(op, Elementwise) and op.function is COMPUTED_ONCE
+        if isinstance(op, Reduce) or is_computed_once or (op.domain == whole and final):
             best = roots = itself
         else:
             roots = union(loads, op.inputs)
