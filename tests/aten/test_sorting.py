@@ -20,8 +20,9 @@ from fusile.aten.registry import RULES, Site
 from fusile.aten.sizes import Sizes
 from fusile.host.program import LaunchKernel
 from fusile.ir.expr import const
-from fusile.ir.interpret.reference import evaluate
 from fusile.ir.ops import Call, leaves
+from fusile.options import Options
+from fusile.pipeline import compile_fusion
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float64, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.uint8, torch.int16, torch.int8]
@@ -147,17 +148,17 @@ def test_histogram_of_floats(dtype, bins):
     check_exactly(lambda x: x.histc(*bins), x.view(8, 25))
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-@pytest.mark.parametrize(("bins", "low", "high"), [(128, 0, 127), (3, -7, 9), (10, 2, 5), (1, 0, 1)])
-def test_histogram_of_integers(dtype, bins, low, high):
+@checkerboard(dtype=[torch.int32, torch.int64], arguments=[(128, 0, 127), (3, -7, 9), (10, 2, 5), (1, 0, 1)])
+def test_histogram_of_integers(dtype, arguments):
     """Only CUDA has this op, so the rule is called by hand, and is compared with the formula of CUDA's kernel."""
+    bins, low, high = arguments
     x = torch.cat([awkward((20,), dtype), torch.arange(-10, 140, dtype=dtype, device=DEVICE)])
     b = Sketch()
     site = Site(b, Sizes(), None, [(const(bins),)], dtype, {}, {})
     counts = RULES["aten.histc.default"].write(site, b.input(len(x), dtype=dtype), bins, low, high)
     inside = x[(x >= low) & (x <= high)].long()
     wanted = ((inside - low) * bins // (high - low)).clamp(max=bins - 1).bincount(minlength=bins)
-    assert evaluate(b.fusion(counts), [x])[0].tolist() == wanted.tolist()
+    assert compile_fusion(b.fusion(counts), {}, Options.parse()).run([x])[0].tolist() == wanted.tolist()
     if x.is_cuda:
         compiled = compile_traced(lambda x: x.histc(bins, low, high), x)
         assert torch.equal(compiled.run([x])[0], x.histc(bins, low, high)) and not nodes(compiled, Call)
