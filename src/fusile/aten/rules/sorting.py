@@ -34,6 +34,7 @@ LONGEST_ROW = 1024
 MOST_ROUNDS = 8
 SHORT_ROW = 256
 MOST_SHORT_ROUNDS = 16  # This holds for a short row of a type with at most 32 bits.
+MOST_VECTOR_ROUNDS = 4  # In the sort of a lone vector, no other row hides the latency of a round, so ranks win sooner.
 
 _SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 _LOW_BITS = 0xFFFF  # The low half of any key fits in these.
@@ -75,7 +76,10 @@ def _first_in_order(s: Site, x: Tensor, dim: int, descending: bool) -> Iterator[
         return
 
     code = _KeyCode(s.b, x.dtype, descending)
-    if count <= (MOST_SHORT_ROUNDS if code.is_packed and length <= SHORT_ROW else MOST_ROUNDS):
+    most_rounds = MOST_SHORT_ROUNDS if code.is_packed and length <= SHORT_ROW else MOST_ROUNDS
+    if len(x.shape) == 1 and count == length:
+        most_rounds = MOST_VECTOR_ROUNDS
+    if count <= most_rounds:
         keys = _in_rounds(s.b, code.encode(x, axis), axis, count)
     elif len(x.shape) == 1:
         keys = _by_ranks(s.b, code.encode(x, axis), count)
