@@ -32,9 +32,9 @@ def emulate(expression, *operands, dtype=torch.int32):
 
 
 def test_both_headers_define_the_same_functions():
-    definition = re.compile(r"^(?:template <.*?> )?FUSILE_DEVICE .*?(\w+)\(", re.M)
+    definition = re.compile(r"^(?:template <class Vector> )?FUSILE_DEVICE .*?(\w+)\(|^FUSILE_RED\((\w+)", re.M)
     real, twins = (
-        set(definition.findall((files(package) / "include/ptx.cuh").read_text()))
+        set(map("".join, definition.findall((files(package) / "include/ptx.cuh").read_text())))
         for package in ("fusile.codegen", "fusile.targets.emulator")
     )
     assert "pack_bf16" in real
