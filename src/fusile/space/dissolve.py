@@ -32,6 +32,7 @@ from fusile.ir.ops import (
     Write,
     binding,
     coordinates,
+    leaves,
 )
 from fusile.ir.segments import SPAN, Segment
 from fusile.space.body import Accumulator, Compute, Integer, Read, Term
@@ -78,16 +79,10 @@ def with_size_arguments(fusion: Fusion) -> tuple[Fusion, tuple[Var, ...]]:
     Inside, they are renamed n0, n1, ... in order of appearance, so that equal segments come out identical.
     """
     sizes: dict[Var, None] = {}
-
-    def note(leaf: object) -> object:
-        expressions = (*leaf.shape, *leaf.strides) if isinstance(leaf, Tensor) else [leaf]
-        for e in expressions:
-            if isinstance(e, Expr):
+    for leaf in leaves([getattr(op, name) for op in fusion.ops for name in op.__dataclass_fields__]):
+        for e in (*leaf.shape, *leaf.strides) if isinstance(leaf, Tensor) else [leaf]:
+            if isinstance(e, Expr) and e.sizes:
                 sizes.update(dict.fromkeys(sorted(e.sizes - {SPAN}, key=str)))
-        return leaf
-
-    for op in fusion.ops:
-        op.transform(note)
     if sizes:
         names: dict[Var, Expr] = {size: symbol(f"n{k}", size.lo) for k, size in enumerate(sizes)}
         fusion = replace(fusion, inputs=(*fusion.inputs, *sizes)).with_sizes(names)

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fusile.frontends.torch.translate.graph import translate
 from fusile.ir.device import A100, B200, H100, TINY
 from fusile.options import Options
+from fusile.schedulers.matmul import scheduler
 from fusile.segment.cut import cut
 
 
@@ -42,6 +43,21 @@ def test_other_gpus_take_the_library_unless_they_are_told(device):
 def test_a_bare_or_small_matmul_is_generated_only_if_that_is_forced(fn, tokens):
     assert not is_generated(fn, H100, "auto", tokens)
     assert is_generated(fn, H100, "generated", tokens)
+
+
+def test_each_kind_of_layer_is_planned_once_and_for_itself(monkeypatch):
+    def count(*activations):
+        def model(x, w, bias):
+            for activation in activations:
+                x = F.linear(activation(F.linear(x, w, bias)), w.t())
+            return x
+
+        monkeypatch.setattr(scheduler, "_verdicts", {})
+        assert is_generated(model, H100, "auto")
+        return len(scheduler._verdicts)
+
+    assert count(*[F.relu] * 2) == count(*[F.relu] * 6)
+    assert count(lambda y: y * 2, lambda y: y * 2) < count(lambda y: y * 2, lambda y: y * 3)
 
 
 def test_the_library_can_be_forced():

@@ -1,12 +1,10 @@
 """Which matmuls can be generated, and which spaces around them one kernel can compute."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 
 from fusile.ir.device import Device
 from fusile.ir.expr import ZERO, Var, product
-from fusile.ir.identity import Identity
 from fusile.ir.matmul import Dot, Matmul, tensor_cores_take
 from fusile.ir.ops import Write
 from fusile.schedulers.analysis import Analysis
@@ -16,6 +14,7 @@ from fusile.schedulers.matmul.problem import Unfit
 from fusile.schedulers.matmul.search import Search
 from fusile.schedulers.scheduler import NO_COMMON_GRID, Scheduler
 from fusile.space.dissolve import dissolve
+from fusile.space.likeness import likeness
 from fusile.space.outline import Outline
 
 # A smaller matmul is bound by latency, which the library's many small tiles hide better. It would also take a second to
@@ -89,30 +88,28 @@ class MatmulScheduler(Scheduler[MatmulPlan]):
         return Search(analysis, device).microseconds
 
 
-@dataclass(frozen=True)
-class _Question:
-    """This is equal for the same matmul in each layer of a model."""
-
-    fusion: Identity
-    sizes: tuple[int, ...]
-    device: Device
-    analysis: Analysis = field(compare=False)
+MOST_VERDICTS = 1024
+_verdicts: dict[Hashable, float | str] = {}  # The same matmul in each layer of a model is planned once.
 
 
 @lru_cache(1)
 def _judge(outline: Outline, device: Device) -> float | str:
     if not outline.needed:
         return "nothing uses its result"
+    question = likeness(outline.space, outline.needed), tuple(outline.hints.items()), device
+    if (verdict := _verdicts.get(question)) is None:
+        if len(_verdicts) >= MOST_VERDICTS:
+            _verdicts.clear()
+        verdict = _verdicts[question] = _best_time(outline, device)
+    return verdict
+
+
+def _best_time(outline: Outline, device: Device) -> float | str:
     segment = dissolve(outline.space.in_memory_order(outline.hints), outline.needed)
-    sizes = tuple(int(size.evaluate(outline.hints)) for size in segment.sizes)
+    sizes = (int(size.evaluate(outline.hints)) for size in segment.sizes)
     analysis = Analysis(segment.fusion, dict(zip(segment.fusion.sizes, sizes, strict=True)), {})
-    return _best_time(_Question(segment.fusion.identity, sizes, device, analysis))
-
-
-@lru_cache(256)
-def _best_time(question: _Question) -> float | str:
     try:
-        search = Search(question.analysis, question.device)
+        search = Search(analysis, device)
     except Unfit as reason:
         return str(reason)
     return min(map(search.microseconds, search.plans()), default="its epilogue would not fit in registers")
