@@ -115,7 +115,7 @@ class Site:
     values: dict[torch.fx.Node, Any]  # what the earlier nodes became
     shared: dict[Any, Any]  # what a rule made for use at later nodes as well
     gpu: Callable[[], Device] | None = None  # gives the GPU that the kernels are planned for, if the frontend knows it
-    chooses_matmuls: bool = False  # true unless an option forces the tile kernels or the library
+    chooses_matmuls: bool = False  # false if an option forces a kind of matmul, or a fixed order of sums
 
     @property
     def shape(self) -> Shape:

@@ -84,6 +84,15 @@ def sources(compiled):
     return [built[0] for runner in compiled.runners for chosen in runner.chosen for built in chosen.built.values()]
 
 
+def test_weights_may_lie_at_any_address():
+    x, memory = integers(2, 256, dtype=BF16), integers(520 * 256 + 8, dtype=BF16)
+    compiled = Compilation(F.linear)
+    for start in 0, 4, 1, 8:
+        weight = memory[start:][: 520 * 256].view(520, 256)
+        torch.testing.assert_close(compiled(x, weight), F.linear(x, weight), rtol=0, atol=0)
+    assert not compiled.calls
+
+
 def test_weights_that_the_kernel_before_has_just_written_are_read_whole():
     def step(x, weight, gradient):
         return F.linear(x, weight.sub_(gradient))

@@ -17,7 +17,7 @@ from fusile.aten.support import LIBRARY_OP
 from fusile.compose.matmul import checked_ends, grouped_length, has_long_groups, matmul
 from fusile.compose.skinny_matmul import MOST_TOKENS, Groups, is_narrow, multiply
 from fusile.ir.dtypes import HALVES
-from fusile.ir.expr import FALSE, ONE, ZERO, Expr, ceil_div, const, less, product
+from fusile.ir.expr import FALSE, ONE, ZERO, Expr, ceil_div, const, divides, less, product
 from fusile.ir.matmul import FP8, SCALE_BLOCK, Blocks, tensor_cores_take
 from fusile.ir.ops import Shape, Tensor, dense_strides
 from fusile.torch_api import tracing
@@ -230,8 +230,10 @@ def _is_decoding(s: Site, tokens: int | torch.SymInt, b: Tensor) -> bool:
     """
     if not isinstance(tokens, int) or not 0 < tokens <= MOST_PLAIN_TOKENS * s.sizes.example(product(b.shape[:-2])):
         return False
-    is_large = b.dtype in HALVES and product(b.shape[-2:]).lo >= LEAST_WEIGHTS and s.dtype == b.dtype
-    return is_large and s.chooses_matmuls and s.gpu is not None and s.gpu().has_wgmma  # It was timed only on Hopper.
+    if b.dtype not in HALVES or s.dtype != b.dtype or product(b.shape[-2:]).lo < LEAST_WEIGHTS:
+        return False
+    has_vectors = all(divides(ALIGNED, n) for n in (b.shape[-2], b.strides[-1]))
+    return has_vectors and s.chooses_matmuls and s.gpu is not None and s.gpu().has_wgmma  # Only Hopper was timed.
 
 
 def _padded_product(s: Site, bias: Tensor | None, a: Tensor, b: Tensor, scales: dict[str, Any]) -> Tensor:

@@ -206,7 +206,7 @@ class _Translator:
         shapes = [layout(self.sizes, t.shape) for t in traced]
         self.b.device = traced[0].device
         gpu = partial(planned_device, self.b.device, self.options)
-        chooses = self.options.matmul == "auto"
+        chooses = self.options.matmul == "auto" and not self.options.batch_invariant
         site = Site(self.b, self.sizes, node, shapes, traced[0].dtype, self.values, self.shared, gpu, chooses)
         args, kwargs = map_leaves(self._on_the_device, (args, kwargs))
         start = len(self.b.ops)
