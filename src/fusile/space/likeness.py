@@ -26,7 +26,7 @@ def likeness(space: Space, needed: Collection[Tensor]) -> Hashable:
 
 def _pattern(body: Body) -> tuple[Hashable, list[Tensor]]:
     """Return a row for each op, term and tensor of a body, in which parts are named by their rows, and the tensors."""
-    rows: list[Hashable] = []
+    rows: list[tuple[Any, ...]] = []
     places: dict[object, tuple[str, int]] = {}
 
     def named(part: Any) -> Hashable:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from fusile.aten.registry import Site, Unsupported, rule
-from fusile.aten.rules.windows import MOST_UNROLLED, Slide, Tap, Window, slides, window_sum
+from fusile.aten.windows import MOST_UNROLLED, Slide, Tap, Window, slides, window_sum
 from fusile.ir.expr import ONE, ZERO, Expr, const, expr, less, maximum, minimum, product, within
 from fusile.ir.ops import Shape, Tensor, flat
 

@@ -8,7 +8,7 @@ from functools import partial, reduce
 import torch
 
 from fusile.aten.registry import Site, rule
-from fusile.aten.rules.windows import (
+from fusile.aten.windows import (
     Slide,
     Tap,
     Window,

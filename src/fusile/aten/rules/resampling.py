@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusile.aten.registry import Site, Unsupported, rule
-from fusile.aten.rules.windows import ITSELF, Tap, Window, like_result, require_floats, value_over, window_sum
+from fusile.aten.windows import ITSELF, Tap, Window, like_result, require_floats, value_over, window_sum
 from fusile.ir.expr import ONE, ZERO, Expr, ceil_div, const, maximum, minimum, within
 from fusile.ir.ops import Operand, Tensor, coordinates, replaced
 from fusile.torch_api.patches.resampling import RESAMPLINGS

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.fx import Graph
 
 from fusile.aten.graphs import calls_of, insert, traced
-from fusile.aten.rules.windows import Slide, for_each_axis, slides
 from fusile.aten.support import obstacle
+from fusile.aten.windows import Slide, for_each_axis, slides
 from fusile.options import Options
 
 aten = torch.ops.aten
