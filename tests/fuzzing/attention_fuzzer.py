@@ -197,7 +197,7 @@ def generate(seed):
         keys = queries if is_square else length()
         return {"B": rng.randint(1, 2 if queries * keys > 2**15 else 3), "M": queries, "N": keys, **fixed}
 
-    return Program(
+    program = Program(
         seed,
         spelling,
         tuple(masks),
@@ -217,6 +217,10 @@ def generate(seed):
         is_checked=rng.random() < 0.1,
         has_odd_layouts=rng.random() < 0.25,
     )
+    if not program.trains and rng.random() < 0.4:  # This is a decoding step.
+        queries = rng.choice([1, 1, 1, 2, 5])
+        program = replace(program, calls=tuple(sizes | {"M": queries} for sizes in program.calls))
+    return program
 
 
 # Inputs
@@ -330,7 +334,7 @@ def judge(program):
         subject = "compiling or running"
         try:
             with mock.patch.object(AttentionScheduler, "plans", plans), allow_flex_on_the_cpu():
-                got = observe(compiled, inputs, program.seed, program.dtype)
+                got = torch.set_grad_enabled(program.trains)(observe)(compiled, inputs, program.seed, program.dtype)
             for number in range(judged):
                 subject = f"result or gradient {number}"
                 assert_as_accurate(got[number], rounded[number], exact[number])

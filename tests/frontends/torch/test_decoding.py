@@ -85,7 +85,7 @@ def sources(compiled):
 
 
 def test_weights_may_lie_at_any_address():
-    x, memory = integers(2, 256, dtype=BF16), integers(520 * 256 + 8, dtype=BF16)
+    x, memory = integers(1, 256, dtype=BF16), integers(520 * 256 + 8, dtype=BF16)
     compiled = Compilation(F.linear)
     for start in 0, 4, 1, 8:
         weight = memory[start:][: 520 * 256].view(520, 256)
@@ -97,7 +97,7 @@ def test_weights_that_the_kernel_before_has_just_written_are_read_whole():
     def step(x, weight, gradient):
         return F.linear(x, weight.sub_(gradient))
 
-    x, weight, gradient = (integers(*shape, dtype=BF16) for shape in ((2, 512), (520, 512), (520, 512)))
+    x, weight, gradient = (integers(*shape, dtype=BF16) for shape in ((1, 512), (520, 512), (520, 512)))
     compiled, eager_weight = Compilation(step), weight.clone()
     for _ in range(3):
         torch.testing.assert_close(compiled(x, weight, gradient), step(x, eager_weight, gradient), rtol=0, atol=0)

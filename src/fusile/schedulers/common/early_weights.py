@@ -1,4 +1,4 @@
-"""Starts a skinny matmul's weights on their way into the L2 cache, before the kernel waits for the ones before it.
+"""Starts a matrix-vector product's weights on their way into L2, before its kernel waits for the ones before it.
 
 In a decoding step, DRAM would be idle during each norm and most of the attention, which are bound by latency. The next
 matmul's blocks are resident by then. A prefetch changes nothing that a program can see, so it is right even if an
@@ -9,10 +9,11 @@ import math
 from dataclasses import replace
 
 from fusile.ir.device import H100, VECTOR_BYTES
+from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import const, less, minimum
 from fusile.ir.mma import matmul_operands
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Access, Address, If, Intrinsic, WaitForInputs
+from fusile.kernel_ir.nodes import Access, Address, If, Intrinsic, Multiply, WaitForInputs, statements
 from fusile.schedule.stage import BLOCK_X, CLUSTER
 from fusile.schedulers.analysis import Analysis, Transfer, reductions
 
@@ -25,6 +26,8 @@ def with_weights_prefetched(kernel: Kernel, analysis: Analysis, blocks_per_sm: i
     fusion = analysis.fusion
     if fusion.sizes or not any(matmul_operands(op, fusion.producers, converted=True) for op in reductions(fusion)):
         return kernel
+    if any(isinstance(s, Multiply) for s in statements(kernel.body)):
+        return kernel  # With several tokens and tensor cores, it has not been found to pay.
     weights = [t for t in analysis.transfers if _is_large_and_dense(t, analysis)]
     blocks = math.prod(n.hi for n in kernel.grid)
     if not weights or blocks != kernel.grid[0].hi:
@@ -47,7 +50,7 @@ def with_weights_prefetched(kernel: Kernel, analysis: Analysis, blocks_per_sm: i
 
 
 def _is_large_and_dense(t: Transfer, analysis: Analysis) -> bool:
-    if not t.is_plain_load or t.is_masked or analysis.bytes(t) < LEAST_BYTES:
+    if t.memory.dtype not in HALVES or not t.is_plain_load or t.is_masked or analysis.bytes(t) < LEAST_BYTES:
         return False
     is_aligned = math.gcd(analysis.alignments.get(t.memory, VECTOR_BYTES), t.offset.lo * t.itemsize) >= VECTOR_BYTES
     return is_aligned and (t.offset.hi - t.offset.lo + 1) * t.itemsize == analysis.bytes(t)
