@@ -217,7 +217,7 @@ def generate(seed):
         is_checked=rng.random() < 0.1,
         has_odd_layouts=rng.random() < 0.25,
     )
-    if not program.trains and rng.random() < 0.4:  # This is a decoding step.
+    if not program.trains and "i > j" not in masks and rng.random() < 0.4:  # A decoding step's query must see a key.
         queries = rng.choice([1, 1, 1, 2, 5])
         program = replace(program, calls=tuple(sizes | {"M": queries} for sizes in program.calls))
     return program

@@ -48,6 +48,22 @@ def test_few_queries_read_the_cache_where_it_lies(device, shape, monkeypatch):
     assert not any(t.dtype == BF16 and room in (n.value for n in t.shape) for t in compiled.allocated)
 
 
+def test_repeated_heads_are_generated_under_dynamic_sizes(monkeypatch):
+    monkeypatch.setenv("FUSILE_ATTENTION", "generated")
+
+    @torch.no_grad()
+    def attention(q, k):
+        k = k[:, :, None].expand(-1, -1, q.shape[1] // k.shape[1], -1, -1).flatten(1, 2)
+        return F.scaled_dot_product_attention(q, k, k)
+
+    compiled = Compilation(attention, dynamic=True)
+    for batch, keys in (3, 50), (5, 70):
+        q, k = normal(batch, 4, 1, 16, dtype=BF16), normal(batch, 2, keys, 16, dtype=BF16)
+        assert_as_accurate(compiled(q, k), attention(q, k), attention(q.double(), k.double()))
+    assert not compiled.calls
+    assert len(compiled.graphs) == 1
+
+
 def feed_forward(x, gate, up, down):
     return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 

@@ -21,7 +21,7 @@ from fusile.frontends.torch.attention.editing import Editor, inverse
 from fusile.frontends.torch.attention.nodes import is_cast, is_elementwise, is_tensor, summed_axes
 from fusile.frontends.torch.attention.positions import Digit, Positions, exact_quotient, moves_elements, product
 from fusile.torch_api import tracing
-from fusile.torch_api.size_nodes import SizeNodes
+from fusile.torch_api.size_nodes import SizeNodes, divided
 
 aten = torch.ops.aten
 
@@ -45,6 +45,8 @@ def remove_copies(graph: Graph) -> None:
         if key not in sources:
             sources[key] = _source(sizes, *key)
         node.update_arg(number, sources[key])
+        if is_grouped:
+            _fix_size_of_groups(traced(node.args[0]).shape[1], traced(sources[key]).shape[1])
     graph.eliminate_dead_code()
 
 
@@ -57,6 +59,13 @@ def _operands(graph: Graph) -> Iterator[tuple[Any, int, bool]]:
         yield node, 0, False
     for node in calls_of(graph, SCORES, ATTEND, MIX):
         yield node, 1, node.target is not MIX or node.args[2] is None
+
+
+def _fix_size_of_groups(heads: int, key_heads: int) -> None:
+    """A kernel needs the heads as a product of groups and their size. Two unrelated symbols must become static."""
+    size = divided(heads, key_heads)
+    if isinstance(size, torch.SymInt) and not tracing.formula(size).is_polynomial():
+        int(heads), int(key_heads)  # These add the guards.
 
 
 def _source(sizes: SizeNodes, operand: Node, is_grouped: bool) -> Node:
