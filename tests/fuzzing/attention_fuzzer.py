@@ -339,7 +339,8 @@ def judge(program):
                 subject = f"result or gradient {number}"
                 assert_as_accurate(got[number], rounded[number], exact[number])
             subject = "fusing"
-            if program.spelling != "written" or not program.trains or program.calls[call]["N"] >= LEAST_KEYS_TO_TRAIN:
+            fewest_keys = min(sizes["N"] for sizes in program.calls[: call + 1])
+            if program.spelling != "written" or not program.trains or fewest_keys >= LEAST_KEYS_TO_TRAIN:
                 _assert_generated(compiled)
         except Exception as error:
             return Verdict(
