@@ -86,13 +86,11 @@ def test_the_mended_kernel_compiles_without_spills():
     assert (cubin.registers, cubin.local_bytes) == (168, 0)
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "note"),
-    [
-        ("wgmma_wait<1>();", "wgmma_wait<1>(); sums[0] += step;", "serialized"),
-        ("__launch_bounds__(384, 1)", "", "setmaxnreg.* ignored"),
-    ],
-)
-def test_a_kernel_that_ptxas_would_slow_down_is_refused(old, new, note):
-    with pytest.raises(CompileError, match=note):
-        compile_cubin(replace(MENDED, text=MENDED.text.replace(old, new)), H100)
+def test_a_kernel_whose_setmaxnreg_would_be_ignored_is_refused():
+    with pytest.raises(CompileError, match=r"setmaxnreg.* ignored"):
+        compile_cubin(replace(MENDED, text=MENDED.text.replace("__launch_bounds__(384, 1)", "")), H100)
+
+
+def test_serialized_products_count_as_a_spill():
+    text = MENDED.text.replace("wgmma_wait<1>();", "wgmma_wait<1>(); sums[0] += step;")
+    assert compile_cubin(replace(MENDED, text=text), H100).spill_bytes >= 1024

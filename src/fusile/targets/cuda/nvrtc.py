@@ -17,9 +17,10 @@ from fusile.target import Source
 
 _USAGE = struct.Struct("<III")  # precedes the image in a cache entry: registers, local bytes, spill bytes
 # ptxas does not fail, but only prints a note, when it serializes wgmma instructions or ignores a setmaxnreg.
-_SLOWDOWNS = re.compile(r"^.*(?:wgmma.*serialized|setmaxnreg.*ignored).*$", re.MULTILINE)
-# If the cause is a lack of registers, that counts as a spill of this many bytes, so that a smaller plan is tried.
-_STARVED, _STARVED_SPILL = "insufficient register", 1024
+_IGNORED = re.compile(r"^.*setmaxnreg.*ignored.*$", re.MULTILINE)
+# A serialized kernel is right but slow, and whether it happens depends on the release of ptxas. It counts as a spill of
+# this many bytes, so that a smaller plan is tried.
+_SERIALIZED, _SERIALIZED_SPILL = re.compile(r"wgmma.*serialized"), 1024
 _LOADING = threading.Lock()  # older bindings load the library on first use, with no lock of their own
 
 
@@ -97,12 +98,11 @@ def _make_entry(source: Source, options: list[str]) -> bytes:
             raise CompileError(f"NVRTC could not compile {source.name}:\n{log}")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise ToolchainError(f"NVRTC failed with {status.name}; reinstall nvidia-cuda-nvrtc.\n{log}")
-        notes = _SLOWDOWNS.findall(log)
-        if any(_STARVED not in note for note in notes):
+        if notes := _IGNORED.findall(log):
             raise CompileError("\n".join([f"ptxas could not compile {source.name} as it is written:", *notes]))
         registers, local_bytes, spill_bytes = _usage(source.name, log)
-        if notes:
-            spill_bytes = max(spill_bytes, _STARVED_SPILL)
+        if _SERIALIZED.search(log):
+            spill_bytes = max(spill_bytes, _SERIALIZED_SPILL)
         return _USAGE.pack(registers, local_bytes, spill_bytes) + _read(program, "nvrtcGetCUBIN")
     finally:
         nvrtc.nvrtcDestroyProgram(program)
