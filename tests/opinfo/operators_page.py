@@ -107,8 +107,9 @@ def _text(part, function):
 
 
 def _family(function):
-    package, _, module = function.__module__.rpartition(".")
-    return module if package.startswith(("fusile.aten.rules", "fusile.frontends.torch")) else None
+    module = function.__module__.rpartition(".")[2]
+    translators = "fusile.aten.rules.", "fusile.aten.windows", "fusile.frontends.torch."
+    return module if function.__module__.startswith(translators) else None
 
 
 def called_elementwise():
