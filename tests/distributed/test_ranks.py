@@ -42,17 +42,20 @@ def test_definitions_match_one_process(ranks):
     torchrun(ranks, JOBS, *DEFINITIONS.split())
 
 
+@pytest.mark.slow
 def test_meshes_that_need_four_ranks():
     """Two ranks cannot form a mesh with two real axes, or a smaller mesh of several ranks."""
     torchrun(4, JOBS, "a_mesh_has_two_axes", "tensors_move_between_meshes", "products_overlap_with_collectives")
 
 
 @pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.slow
 def test_training_matches_one_process(ranks):
     torchrun(ranks, JOBS, *TRAINING.split())
 
 
 @pytest.mark.parametrize("ranks", RANKS)
+@pytest.mark.slow
 def test_the_example_matches_one_process(ranks):
     printed = torchrun(ranks, ROOT / "examples" / "parallel_block.py")
     assert (
@@ -62,12 +65,14 @@ def test_the_example_matches_one_process(ranks):
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark_for_several_gpus_runs():
     printed = torchrun(2, "-m", "benchmarks.studies.overlap", "--tokens=16", "--width=16", "--calls=1")
     assert all(name in printed for name in ("all-gather", "reduce-scatter", "all-reduce"))
 
 
 @pytest.mark.parametrize("job", ["a_rank_dies", "a_rank_dies_before_the_first_call"])
+@pytest.mark.slow
 def test_a_rank_that_fails_ends_the_other(job):
     """With no torchrun, which would end it anyway."""
     with socket.create_server(("127.0.0.1", 0)) as free:

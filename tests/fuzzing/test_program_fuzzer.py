@@ -148,6 +148,7 @@ def test_a_failure_shrinks_to_its_cause():
 
 
 @pytest.mark.parametrize(("seed", "detail"), [(1, "over 2 s of CPU time"), (2, "over 0.5 GB of memory")])
+@pytest.mark.slow
 def test_a_planted_runaway_is_stopped(seed, detail):
     worker = Worker(Limits(), work_with_a_runaway)
     try:

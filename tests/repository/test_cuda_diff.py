@@ -68,6 +68,7 @@ def test_a_case_that_fails_on_both_sides_is_not_the_same():
     assert differences(Listing(failure="error"), Listing(failure="error"), {})
 
 
+@pytest.mark.slow
 def test_a_planted_change_is_found_in_a_tree_whose_kernels_are_renamed(tmp_path):
     tree = tmp_path / "tree"
     shutil.copytree(ROOT / "src", tree / "src")

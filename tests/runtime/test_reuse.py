@@ -31,6 +31,7 @@ def kernels(runner):
 @pytest.mark.parametrize(
     ("width", "batches", "lengths", "count"), [(256, 33, 1025, 200) if ON_GPU else (16, 7, 90, 50)]
 )
+@pytest.mark.slow
 def test_many_sizes_share_a_few_kernels(width, batches, lengths, count):
     shapes = (width,), (width, 3 * width), (width, 2 * width), (2 * width,)
     parameters = [(normal(*shape) / shape[0] ** 0.5).requires_grad_() for shape in shapes]

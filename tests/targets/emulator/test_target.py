@@ -74,6 +74,7 @@ def test_a_reduction_climbs_warp_block_and_cluster(threads, cluster):
     assert_sums_rows(threads, cluster)
 
 
+@pytest.mark.slow
 def test_the_portable_fibers_work(monkeypatch):
     monkeypatch.setenv("CXX", f"{os.environ.get('CXX') or 'c++'} -DFUSILE_PORTABLE_FIBERS")
     with pytest.raises(LaunchError, match="given up"):
