@@ -11,7 +11,6 @@ import random
 import re
 import time
 import traceback
-import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
 from unittest import mock
@@ -386,15 +385,7 @@ def _simpler(program):
 
 
 def work(pipe):
-    """Serve a `program_fuzzer.Worker`."""
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    for seed in iter(pipe.recv, None):
-        pipe.send(program := generate(seed))
-        pipe.send(verdict := judge(program))
-        if verdict.outcome == FAILED:
-            program = shrink(program)
-            pipe.send((program, judge(program) if device_works() else verdict))
+    program_fuzzer.serve(pipe, generate, judge, shrink)
 
 
 if __name__ == "__main__":

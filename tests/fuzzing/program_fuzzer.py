@@ -239,6 +239,18 @@ def sweep(seeds, seconds, jobs, limits, verbose=False, target=work):
     return tally
 
 
+def serve(pipe, generate, judge, shrink):
+    """Serve a `Worker` of a fuzzer that has programs of its own."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    for seed in iter(pipe.recv, None):
+        pipe.send(program := generate(seed))
+        pipe.send(verdict := judge(program))
+        if verdict.outcome == FAILED:
+            program = shrink(program)
+            pipe.send((program, judge(program) if device_works() else verdict))
+
+
 def main(target=work, description=__doc__):
     """The matmul fuzzer has the same command line, with its own `target` for the workers."""
     parser = argparse.ArgumentParser(description=description)
