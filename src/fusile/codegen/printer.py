@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from fusile.codegen.combiners import combiner_definitions
 from fusile.codegen.scalars import Names, bare, condition, element, extremum, integer, scalar, with_lookups
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import TRUE, ZERO, Atom, Expr, Maximum, Minimum, Quotient, Remainder, Var, const
@@ -98,6 +99,7 @@ def print_kernel(
         '#include "fusile.cuh"',
         *([f'#include "{tiles.header}"'] if tiles else []),
         "",
+        *combiner_definitions(kernel.body),
         *head,
         f'extern "C" __global__ void __launch_bounds__({bounds}) {name}(',
         ",\n".join(f"    {parameter}" for parameter in parameters) + ") {",

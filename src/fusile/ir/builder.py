@@ -177,13 +177,12 @@ class Builder:
         return op.outputs
 
     def scan(
-        self, combiner: Combiner, operands: Sequence[Operand], axes: Sequence[int], shape: Shape
+        self, combiner: Combiner, operands: Sequence[Operand], axes: Sequence[int], shape: Shape, reverse: bool = False
     ) -> Sequence[Tensor]:
         strides = self._strides_like(operands, shape)
         outputs = tuple(self.tensor(shape, t.dtype, strides) for t in operands)
-        self.add(
-            Scan(outputs=outputs, combiner=combiner, operands=tuple(operands), axes=tuple(axes), origin=self.origin)
-        )
+        op = Scan(outputs=outputs, combiner=combiner, operands=tuple(operands), axes=tuple(axes), reverse=reverse)
+        self.add(replace(op, origin=self.origin))
         return outputs
 
     # Index maps

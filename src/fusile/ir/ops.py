@@ -303,18 +303,23 @@ class Reduce(Op):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Scan(Op):
-    """An inclusive scan: each element is combined with all before it along `axes`, of which the last is the fastest."""
+    """An inclusive scan: each element is combined with all before it along `axes`, of which the last is the fastest.
+
+    The combiner need not be commutative. Its first operand is always the state that the scan reached earlier.
+    """
 
     combiner: Combiner
     operands: tuple[Operand, ...]
     axes: tuple[int, ...]
+    reverse: bool = False  # The scan runs from the last element to the first.
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
         return self.operands
 
     def __str__(self) -> str:
-        return f"running {self.combiner}({', '.join(map(str, self.operands))}) along {list(self.axes)}"
+        direction = "backward along" if self.reverse else "along"
+        return f"running {self.combiner}({', '.join(map(str, self.operands))}) {direction} {list(self.axes)}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,18 +1,33 @@
 """Lowers a scan, with the exchange between the threads that share it.
 
-Every combiner is commutative, so a thread's position decides only which states it combines, and not their order.
+A scan's combiner need not be commutative. `Accumulate` takes its state as the earlier operand, so at every level the
+later state is accumulated into the earlier one, or into a copy of it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+
+import torch
 
 from fusile.errors import ScheduleError
 from fusile.ir.combiners import Combiner
-from fusile.ir.expr import TRUE, Expr, Var, index, less
+from fusile.ir.expr import ONE, TRUE, Expr, Var, const, index, less
 from fusile.ir.functions import COPY, Function, TypeRule
 from fusile.ir.ops import Scan
 from fusile.kernel_ir.kernel import ThreadBlock
-from fusile.kernel_ir.nodes import Access, Accumulate, Apply, Assign, Block, Buffer, Declare, Scalar, Statement, loop
+from fusile.kernel_ir.nodes import (
+    Access,
+    Accumulate,
+    Apply,
+    Assign,
+    Block,
+    Buffer,
+    Declare,
+    Index,
+    Scalar,
+    Statement,
+    loop,
+)
 from fusile.lower.cross_thread import ThreadSet
 from fusile.lower.loops import Nest, variables
 from fusile.lower.nesting import Item
@@ -20,6 +35,10 @@ from fusile.lower.storage import accumulator, dense_offset
 from fusile.schedule.stage import CONCURRENT, THREADS, UNROLL, Memory, Parallel
 
 State = Sequence[Buffer]  # It has one tile of registers for each value of the combiner's state.
+
+# These read from the lane whose number is ours xor the second operand, or ours minus it. The whole warp must call them.
+_FROM_LANE = Function("from_lane", TypeRule.BITS, "from_lane({0}, {1})", COPY.reference)
+_FROM_LANE_BELOW = Function("from_lane_below", TypeRule.BITS, "from_lane_below({0}, {1})", COPY.reference)
 
 
 def scan(
@@ -32,17 +51,19 @@ def scan(
 ) -> list[Item]:
     """Return the statements of a scan.
 
-    In each iteration, a thread scans its `own` run, the threads exchange their totals, and each then adds the total of
-    all `before` its run. If three threads hold [1, 2], [3, 4] and [5, 6], they scan to [1, 3], [3, 7] and [5, 11], and
-    add 0, 3 and 10. The `carry` takes 21 into the next iteration.
+    In each iteration, a thread scans its `own` run, the threads exchange their totals, and each then prepends the total
+    of all `before` its run. If three threads of a cumsum hold [1, 2], [3, 4] and [5, 6], they scan to [1, 3], [3, 7]
+    and [5, 11], and add 0, 3 and 10. The `carry` takes 21 into the next iteration.
     """
     stage, loops = nest.stage, nest.loops
     along = [x for x, axis in zip(loops, stage.loop, strict=True) if stage.scans(axis)]
     place = dense_offset([stage.root[k] for k in op.axes], [nest.position[k] for k in op.axes])
     shared = [x for x in along if x.parallel in CONCURRENT and isinstance(x.var, Var)]
-    shift = place - dense_offset([x.axis for x in along], [x.var for x in along])
+    shift = (-place if op.reverse else place) - dense_offset([x.axis for x in along], [x.var for x in along])
     if not shift.vars.isdisjoint(x.var for x in along):
-        raise ScheduleError(f"the loops of {stage} do not follow its scan, from the slowest to the fastest")
+        raise ScheduleError(
+            f"the loops of {stage} do not follow its scan in its direction, from the slowest to the fastest"
+        )
     if len(shared) > 1 or any(x.parallel not in THREADS or x.var.hi + 1 != x.axis.extent.hi for x in shared):
         raise ScheduleError(f"the scan of {stage} can be shared only by all threads along one dimension of a block")
     depth = loops.index(along[0])
@@ -67,51 +88,71 @@ def scan(
     meet = Item(loops[:level], _exchange(op.combiner, buffers, ThreadBlock(places), shared[0].parallel), (run, start))
     # The inner loops are copied, so that they run again after the exchange.
     again = (*loops[:level], *map(replace, loops[level:]))
-    return [start, clear, run, meet, Item(again, (Accumulate(op.combiner, tuple(targets), before),), (meet,))]
+    return [start, clear, run, meet, Item(again, _prepend(op.combiner, before, targets, "result"), (meet,))]
+
+
+def _scalars(like: Sequence[Access], name: str, values: Sequence[Scalar]) -> tuple[tuple[Access, ...], Block]:
+    """Return a new state of scalars, typed and named `like` another, and the statements that set it to `values`."""
+    state = tuple(Access(replace(a.buffer, name=f"{a.buffer.name}_{name}", size=1)) for a in like)
+    definitions = ((Declare(a.buffer), Assign(a, value)) for a, value in zip(state, values, strict=True))
+    return state, tuple(s for definition in definitions for s in definition)
+
+
+def _assign(targets: Sequence[Access], values: Sequence[Scalar], predicate: Expr = TRUE) -> Block:
+    guarded = (replace(target, predicate=target.predicate & predicate) for target in targets)
+    return tuple(map(Assign, guarded, values))
+
+
+def _prepend(
+    combiner: Combiner, earlier: Sequence[Scalar], state: Sequence[Access], name: str, predicate: Expr = TRUE
+) -> Block:
+    """Return the statements of `state = combine(earlier, state)`, which takes effect where `predicate` holds."""
+    both, definition = _scalars(state, name, earlier)
+    return *definition, Accumulate(combiner, both, tuple(state)), *_assign(state, both, predicate)
 
 
 def _exchange(combiner: Combiner, states: Sequence[State], block: ThreadBlock, along: Parallel) -> Block:
-    """Turn each thread's `own` total into the total of all `before` it, by shuffles and then through shared memory.
+    """Turn each thread's `own` total into the total of all `before` it. `carry` gains the totals of all the threads.
 
-    `before` starts as the identity. `carry` is the total of all earlier iterations, and afterwards of this one too.
+    The threads of a scan that lie in one warp form a *group*. Each group scans its totals by shuffles (Kogge-Stone), so
+    that its last lane has the total of the group. The groups then meet through shared memory.
     """
-    own, before, carry = states
     threads, thread = block.threads, block.thread
     member, stride, count = block.places[along], block.strides[along], block.extents[along]
     lanes = ThreadSet(stride, count).lanes(threads)
-    k = index("k", own[0].size)
+    lane = member % lanes
+    k = index("k", states[0][0].size)
+    own, before, carry = (tuple(Access(buffer, k) for buffer in state) for state in states)
 
-    def at(state: State) -> tuple[Access, ...]:
-        return tuple(Access(buffer, k) for buffer in state)
+    def shuffled(function: Function, lanes_apart: Expr) -> tuple[Scalar, ...]:
+        return tuple(Apply(function, (x, Index(lanes_apart * stride, torch.int32)), x.dtype) for x in own)
 
-    def add(state: State, values: tuple[Access, ...], predicate: Expr = TRUE) -> Statement:
-        return Accumulate(combiner, at(state), values, predicate)
+    in_group: list[Statement] = []
+    for distance in (1 << step for step in range(lanes.bit_length() - 1)):
+        theirs = shuffled(_FROM_LANE_BELOW, const(distance))
+        in_group += _prepend(combiner, theirs, own, f"from{distance}", less(distance - 1, lane))
+    in_own_group: Block = ()
+    if lanes > 1:
+        neighbours, definition = _scalars(own, "below", shuffled(_FROM_LANE_BELOW, ONE))
+        in_own_group = *definition, Accumulate(combiner, before, neighbours, less(0, lane))
 
-    def in_warp() -> Iterator[Statement]:
-        for distance in (1 << step for step in range(lanes.bit_length() - 1)):
-            theirs = tuple(Access(replace(b, name=f"{b.name}_from{distance}", size=1)) for b in own)
-            for ours, other in zip(at(own), theirs, strict=True):
-                yield Declare(other.buffer)
-                yield Assign(other, Apply(_swap(distance * stride), (ours,), ours.dtype))
-            yield add(before, theirs, less(0, member // distance % 2))
-            yield add(own, theirs)
-
-    first = loop(k, [*in_warp(), add(before, at(carry))], UNROLL)
     if lanes == count:
-        return *first, *loop(k, [add(carry, at(own))], UNROLL)
+        # Since `lanes` is a power of two, a lane's number xor its distance from the last lane is that lane's number.
+        total = Accumulate(combiner, carry, shuffled(_FROM_LANE, lanes - 1 - lane))
+        return loop(k, [*in_group, *_assign(before, carry), *in_own_group, total], UNROLL)
 
-    shared = [Buffer(f"{b.name}_groups", b.dtype, Memory.SHARED, b.size * threads // lanes) for b in own]
-    group, scans = index("group", count // lanes), threads // count
-    ours = thread // (stride * count) * stride + thread % stride
+    groups, scans = count // lanes, threads // count
+    shared = [Buffer(f"{b.name}_groups", b.dtype, Memory.SHARED, b.size * groups * scans) for b in states[0]]
+    ours, group = thread // (stride * count) * stride + thread % stride, index("group", groups)
 
-    def slots(of: Expr, predicate: Expr = TRUE) -> tuple[Access, ...]:
-        return tuple(Access(b, (k * (count // lanes) + of) * scans + ours, predicate) for b in shared)
+    def slots(of: Expr) -> tuple[Access, ...]:
+        return tuple(Access(b, (k * groups + of) * scans + ours) for b in shared)
 
-    publish = map(Assign, slots(member // lanes, less(member % lanes, 1)), at(own))
-    collect = [add(before, slots(group), less(group, member // lanes)), add(carry, slots(group))]
-    return *first, *map(Declare, shared), *loop(k, publish, UNROLL), *loop(k, loop(group, collect, UNROLL), UNROLL)
-
-
-def _swap(distance: int) -> Function:
-    """Return the function that reads from the lane whose number is ours xor `distance`. The whole warp must call it."""
-    return Function("from_lane", TypeRule.MOVE, f"from_lane({{0}}, {distance})", COPY.reference)
+    publish = _assign(slots(member // lanes), own, less(lanes - 2, lane))
+    # The last of these assignments is the one for the thread's own group.
+    collect = [*_assign(before, carry, less(group - 1, member // lanes)), Accumulate(combiner, carry, slots(group))]
+    return (
+        *map(Declare, shared),
+        *loop(k, [*in_group, *publish], UNROLL),
+        *loop(k, [*loop(group, collect, UNROLL), *in_own_group], UNROLL),
+    )

@@ -4,14 +4,15 @@ Each chunk is scanned alone. The chunks' totals are scanned too, and each chunk 
 before it. With chunks of two, `cumsum([1, 2, 3, 4])` is `[1, 3], [3, 7]` plus `[0], [3]`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fusile.ir.builder import Builder, constant
-from fusile.ir.combiners import PAIRWISE, PROD, SUM
-from fusile.ir.expr import ONE, ZERO, Var, ceil_div, const, divides, product
+from fusile.ir.combiners import PAIRWISE
+from fusile.ir.expr import ONE, ZERO, Expr, Var, ceil_div, const, divides, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Op, Scan, Tensor, replaced
+from fusile.ir.user_combiners import UserCombiner
 
 ENOUGH_BLOCKS = 96  # A scan whose rows or columns fill this many blocks is left whole.
 ROW_CHUNK, COLUMN_CHUNK = 4096, 256  # A chunk has this many elements along the scan.
@@ -25,36 +26,50 @@ def scan_in_chunks(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
 
 def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
     """Return the ops that compute `op` in chunks, or `op` alone if it is not a scan that would gain from that."""
-    if not isinstance(op, Scan) or op.combiner not in (SUM, PROD) or not op.inputs or op.inputs[0].shape != op.domain:
+    if not isinstance(op, Scan) or not (op.combiner in PAIRWISE or isinstance(op.combiner, UserCombiner)):
         return [op]
-    (x,), (axis,), shape = op.inputs, op.axes, op.domain
+    (axis,), shape, combiner = op.axes, op.domain, op.combiner
     length, is_row = shape[axis], op.out.strides[axis] is ONE
     chunk = ROW_CHUNK if is_row else COLUMN_CHUNK
     blocks = product(replaced(shape, axis, ONE)).evaluate(hints) // (1 if is_row else COLUMNS_OF_A_BLOCK)
     if blocks >= ENOUGH_BLOCKS or length.evaluate(hints) < LEAST_CHUNKS * chunk:
         return [op]
 
-    b = Builder(x.device, prefix=f"{op.out.name}c")
+    b = Builder(op.out.device, prefix=f"{op.out.name}c")
     b.origin = op.origin
-    count, identity = ceil_div(length, chunk), constant(op.combiner.identity(x.dtype)[0], x.dtype)
-
-    def moved(t: Tensor, extent: object, by: int) -> Tensor:
-        """Shift `t` by `by` along the scanned axis, and pad it to `extent` with the identity."""
-        zeros = (ZERO,) * len(shape)
-        return b.embed(t, identity, replaced(shape, axis, extent), replaced(zeros, axis, const(by)), [1] * len(shape))
-
+    count, identity = ceil_div(length, chunk), combiner.identity(op.out.dtype)
     split = (*shape[:axis], count, const(chunk), *shape[axis + 1 :])
-    padded = moved(x, count * chunk, 0)
-    parts = b.view(padded, split, lambda *at: (*at[:axis], at[axis] * chunk + at[axis + 1], *at[axis + 2 :]))
-    (inside,) = b.scan(op.combiner, [parts], [axis + 1], split)
-    if divides(chunk, length):
+
+    def moved(state: Sequence[Tensor], extent: Expr, by: int) -> list[Tensor]:
+        """Shift a state by `by` along the scanned axis, and pad it to `extent` with the identity."""
+        padded, starts = replaced(shape, axis, extent), replaced((ZERO,) * len(shape), axis, const(by))
+        pairs = zip(state, identity, strict=True)
+        return [b.embed(t, constant(value, t.dtype), padded, starts, [1] * len(shape)) for t, value in pairs]
+
+    def in_chunks(t: Tensor) -> Tensor:
+        return b.view(t, split, lambda *at: (*at[:axis], at[axis] * chunk + at[axis + 1], *at[axis + 2 :]))
+
+    def at_the_end(t: Tensor) -> Tensor:
+        end = ZERO if op.reverse else const(chunk - 1)
+        return b.view(t, replaced(shape, axis, count), lambda *at: (*at[: axis + 1], end, *at[axis + 1 :]))
+
+    def joined(t: Tensor) -> Tensor:
+        return b.view(t, shape, lambda *at: (*at[:axis], at[axis] // chunk, at[axis] % chunk, *at[axis + 1 :]))
+
+    elements = [b.apply("copy", x, shape=shape) for x in op.operands]
+    parts = list(map(in_chunks, moved(elements, count * chunk, 0)))
+    inside = b.scan(combiner, parts, [axis + 1], split, op.reverse)
+    if combiner in PAIRWISE and divides(chunk, length):
         # The scan inside the chunks then fuses with the final combination. That kernel runs after the totals are
-        # scanned, so the totals cannot be read from its results.
-        (totals,) = b.reduce(op.combiner, [parts], [axis + 1])
+        # scanned, so the totals cannot be read from its results. A reduction would not keep a user's order.
+        totals = list(b.reduce(combiner, parts, [axis + 1]))
     else:
-        last = const(chunk - 1)
-        totals = b.view(inside, replaced(shape, axis, count), lambda *at: (*at[: axis + 1], last, *at[axis + 1 :]))
-    (before,) = b.scan(op.combiner, [moved(totals, count, 1)], [axis], totals.shape)
-    whole = b.apply(PAIRWISE[op.combiner], b.unsqueeze(before, [axis + 1]), inside)
-    result = b.view(whole, shape, lambda *at: (*at[:axis], at[axis] // chunk, at[axis] % chunk, *at[axis + 1 :]))
-    return [new.rewire({result: op.out}) for new in b.ops]
+        totals = list(map(at_the_end, inside))
+    shifted = moved(totals, count, -1 if op.reverse else 1)
+    before = [b.unsqueeze(t, [axis + 1]) for t in b.scan(combiner, shifted, [axis], totals[0].shape, op.reverse)]
+    if isinstance(combiner, UserCombiner):
+        whole = combiner.inlined(b, before, inside)
+    else:
+        whole = [b.apply(PAIRWISE[combiner], before[0], inside[0])]
+    results = dict(zip(map(joined, whole), op.outputs, strict=True))
+    return [new.rewire(results) for new in b.ops]

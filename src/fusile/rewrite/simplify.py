@@ -13,6 +13,7 @@ from fusile.ir.functions import COPY, FUNCTIONS
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Call, Elementwise, IndexMap, Op, Reduce, Scan, Tensor, Write, coordinates, dense_strides
 from fusile.rewrite.chunked_scans import scan_in_chunks
+from fusile.rewrite.reversed_scans import reverse_flipped_scans
 
 SHORT_RUN = 64  # A reduction over fewer adjacent elements than this is better finished in a separate step.
 LOOK_BACK = 12  # The search for the tensor that a reduction reads goes back through at most this many ops.
@@ -20,7 +21,7 @@ LOOK_BACK = 12  # The search for the tensor that a reduction reads goes back thr
 
 def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fusion:
     """Apply all the rewrites, in order. `is_invariant` asks for batch invariance."""
-    fusion = share_conversions(fusion.pruned())
+    fusion = reverse_flipped_scans(share_conversions(fusion.pruned()))
     if is_invariant:  # The other rewrites change a row's bits, and whether they apply depends on sizes and layouts.
         return scan_in_chunks(fusion, hints).pruned()
     fusion = sum_exponentials_online(fusion)

@@ -199,7 +199,7 @@ class _Rebuilder:
             results = [self.builder.unsqueeze(t, axes) for t in outputs]
         elif isinstance(op, Scan):
             axes = list(map(self.space.axes.index, member.scanned))
-            results = list(self.builder.scan(op.combiner, results, axes, self.extents))
+            results = list(self.builder.scan(op.combiner, results, axes, self.extents, op.reverse))
         for (t, offset), result in zip(member.writes, results, strict=True):
             self.values.setdefault(t, {})[offset] = result
         if not isinstance(op, Write):

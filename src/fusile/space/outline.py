@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusile.ir.expr import Var, extent
-from fusile.ir.ops import Tensor
+from fusile.ir.ops import Scan, Tensor
 from fusile.space.space import Access, Space
 
 Axes = frozenset[Var]
@@ -49,8 +49,10 @@ class Outline:
         return [reduced for reduced in self.kinds if self.broadcasts_back(reduced)]
 
     @cached_property
-    def scans(self) -> set[tuple[Var, ...]]:
-        return {member.scanned for member in self.space.members if member.scanned}
+    def scans(self) -> set[tuple[tuple[Var, ...], bool]]:
+        """Return the distinct kinds of scan, each as its axes and whether it runs backward."""
+        anchors = ((member, member.body.anchor) for member in self.space.members)
+        return {(member.scanned, op.reverse) for member, op in anchors if isinstance(op, Scan)}
 
     @cached_property
     def in_memory_order(self) -> tuple[Var, ...]:

@@ -12,8 +12,10 @@ import torch
 
 from fusile.gc_pause import gc_paused
 from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
+from fusile.torch_api.patches.associative_scan import Scanner, scans_written_by
 from fusile.torch_api.patches.attention import AttentionCalls
 from fusile.torch_api.patches.backward_autocast import BackwardAutocast
+from fusile.torch_api.patches.fusible_ops import fusible_ops
 from fusile.torch_api.patches.gradient_writes import GradientWrites
 from fusile.torch_api.patches.input_copies import copies_with_gaps
 from fusile.torch_api.patches.mechanism import Patch, applied, setting
@@ -40,6 +42,7 @@ def aot_compile(
     changes: Changes,
     accepts_missing_tangents: Callable[[torch.fx.Graph], bool],
     attention: AttentionCalls,
+    write_scan: Scanner,
 ) -> tuple[Callable[..., Any], "Wrappers"]:
     """Trace `gm` to ATen graphs, and hand each to `compiler` with its kind, outside fake mode.
 
@@ -49,7 +52,7 @@ def aot_compile(
     `choose_partition` is given the joint graph and the partitioner, which it may run more than once.
     The inputs that the function changes are noted in `changes`. If `accepts_missing_tangents` holds for the backward
     graph, it is called with a `MissingTangent` for each unused output, where it would otherwise get zeros.
-    `attention` is given each call of PyTorch's attention.
+    `attention` is given each call of PyTorch's attention, and `write_scan` each `associative_scan`.
     """
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch.partitioners import min_cut_rematerialization_partition
@@ -107,6 +110,7 @@ def aot_compile(
 
     def trace_with_patches() -> Callable[..., Any]:
         patches = _patches(gm, changes, attention, backward_autocast, gradient_writes, lambda: has_gradients)
+        patches.append(scans_written_by(write_scan))
         # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
         with applied(*patches, *wrappers.recording()) as scope, gc_paused():
             traced: Callable[..., Any] = trace(gm, example_inputs)
@@ -141,6 +145,7 @@ def _patches(
         backward_autocast.patch(has_backward),
         gradient_writes.patch(has_backward),
         *saved_randoms(has_backward),
+        fusible_ops(),
         *python_kernels({**whole_resampling(), **attention.kernels()}, partial(resamples, gm)),
         *attention.patches(),
         # AOTAutogradCache's key ignores the backend. It skips plain functions like ours unless it is forced.

@@ -144,6 +144,9 @@ FUSILE_DEVICE float divide_approx(float a, float b) {
 // Returns the word of the lane whose number is ours xor `lanes`. All 32 lanes must call it.
 FUSILE_DEVICE unsigned shuffle_xor(unsigned word, int lanes) { return __shfl_xor_sync(~0u, word, lanes); }
 
+// Returns the word of the lane whose number is ours minus `lanes`, or our own if there is none. All must call it.
+FUSILE_DEVICE unsigned shuffle_up(unsigned word, int lanes) { return __shfl_up_sync(~0u, word, lanes); }
+
 // Each 4 bits of `choice` pick one of the 8 bytes of a and b. Adding 8 fills the byte with its sign bit instead.
 FUSILE_DEVICE unsigned pick_bytes(unsigned a, unsigned b, unsigned choice) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(choice));

@@ -62,16 +62,20 @@ struct MaxSum {
   }
 };
 
-template <class T> FUSILE_DEVICE T from_lane(T value, int lanes) { return T(shuffle_xor(unsigned(value), lanes)); }
-FUSILE_DEVICE float from_lane(float value, int lanes) { return __uint_as_float(shuffle_xor(__float_as_uint(value), lanes)); }
-FUSILE_DEVICE int64 from_lane(int64 value, int lanes) {
-  const unsigned low = shuffle_xor(unsigned(value), lanes), high = shuffle_xor(unsigned(value >> 32), lanes);
-  return wrapping(int64(high)) << 32 | low;
-}
-FUSILE_DEVICE uint64 from_lane(uint64 value, int lanes) { return from_lane(int64(value), lanes); }
-FUSILE_DEVICE double from_lane(double value, int lanes) {
-  return __longlong_as_double(from_lane(__double_as_longlong(value), lanes));
-}
+// Shuffles a value of any type, one word at a time.
+template <unsigned (*Shuffle)(unsigned, int)> struct Words {
+  template <class T> FUSILE_DEVICE T move(T value, int lanes) { return T(Shuffle(unsigned(value), lanes)); }
+  FUSILE_DEVICE float move(float value, int lanes) { return __uint_as_float(Shuffle(__float_as_uint(value), lanes)); }
+  FUSILE_DEVICE int64 move(int64 value, int lanes) {
+    const unsigned low = Shuffle(unsigned(value), lanes), high = Shuffle(unsigned(value >> 32), lanes);
+    return wrapping(int64(high)) << 32 | low;
+  }
+  FUSILE_DEVICE uint64 move(uint64 value, int lanes) { return move(int64(value), lanes); }
+  FUSILE_DEVICE double move(double value, int lanes) { return __longlong_as_double(move(__double_as_longlong(value), lanes)); }
+};
+
+template <class T> FUSILE_DEVICE T from_lane(T value, int lanes) { return Words<shuffle_xor>::move(value, lanes); }
+template <class T> FUSILE_DEVICE T from_lane_below(T value, int lanes) { return Words<shuffle_up>::move(value, lanes); }
 
 // Both lanes of a pair must get the same bits. A single value combines the same in either order, but a tuple may not,
 // so the upper lane swaps its operands first.

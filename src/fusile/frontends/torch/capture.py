@@ -13,6 +13,7 @@ from torch import SymInt
 from torch.fx import Graph, GraphModule
 
 from fusile.frontends.reproducer import reported
+from fusile.frontends.torch.associative_scan import write_scan
 from fusile.frontends.torch.attention.constant_masks import ConstantMasks
 from fusile.frontends.torch.attention.copies import remove_copies
 from fusile.frontends.torch.attention.flex import write_flex
@@ -30,6 +31,7 @@ from fusile.frontends.torch.passes.class_sums import use_known_class_sums
 from fusile.frontends.torch.passes.complex_numbers import split_complex_numbers
 from fusile.frontends.torch.passes.cse import eliminate_common_subexpressions
 from fusile.frontends.torch.passes.expansions import expand_custom_ops
+from fusile.frontends.torch.passes.flipped_scans import save_scans_unflipped
 from fusile.frontends.torch.passes.integer_guards import guard_integers
 from fusile.frontends.torch.passes.permutations import gather_instead_of_scattering
 from fusile.frontends.torch.passes.randoms import draw_seeds
@@ -101,6 +103,7 @@ def capture(compiler: Compiler, options: Options, lazy_backward: bool) -> Callab
             assumptions.changes,
             has_large_tangents,
             AttentionCalls(partial(write_sdpa, options, ConstantMasks()), partial(write_flex, options)),
+            write_scan,
         )
         with reported(options):
             guard = assumptions.guard(gm, example_inputs)
@@ -128,6 +131,7 @@ def capture(compiler: Compiler, options: Options, lazy_backward: bool) -> Callab
         save_unrepeatable_ops(graph, repeatable)
         ease_recomputation(graph, options)
         save_less_for_windows(graph, options)
+        save_scans_unflipped(graph)
         _rewrite(graph, options)
         eliminate_common_subexpressions(graph)
         preserve_ties(graph)

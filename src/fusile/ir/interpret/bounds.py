@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fusile.ir.attention import BatchSum, ByTile, Mix, Softmax
+from fusile.ir.builder import Builder
 from fusile.ir.combiners import ARG_MAX, ARG_MIN, MAX, MAX_SUM, PROD, SUM, WELFORD, Combiner
+from fusile.ir.expr import const
 from fusile.ir.functions import Accuracy
 from fusile.ir.fusion import Fusion
 from fusile.ir.interpret.attention import batch_sum_bounds, mix_bounds, softmax_bounds
@@ -26,6 +28,7 @@ from fusile.ir.interpret.interval import Bounds, any_of, comparable, hull
 from fusile.ir.interpret.reference import Environment, combine, compute, scatter
 from fusile.ir.matmul import Dot
 from fusile.ir.ops import Constant, Elementwise, IndexMap, Iota, Op, Operand, Reduce, Scan, Tensor, Write
+from fusile.ir.user_combiners import UserCombiner
 
 
 def bound(fusion: Fusion, arguments: Sequence[Any]) -> list[Bounds]:
@@ -51,6 +54,23 @@ def _sum_error(count: int, dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps * (8 + 4 * math.sqrt(count))
 
 
+def _rearranged(move: Callable[..., torch.Tensor], *bounds: Bounds) -> Bounds:
+    """Apply a function that only moves elements to the lower ends, the upper ends and the marks of some intervals."""
+    parts = (torch.broadcast_tensors(b.low, b.high, b.unknown) for b in bounds)
+    return Bounds(*(move(*same) for same in zip(*parts, strict=True)))
+
+
+def _combine_intervals(combiner: UserCombiner, states: Sequence[Bounds], device: torch.device) -> list[Bounds]:
+    """Bound a user's combiner on two tensors of states, whose values are listed one state after the other."""
+    b = Builder(device)
+    inputs = [b.tensor(tuple(map(const, states[0].low.shape)), t.dtype) for t in combiner.body.input_tensors]
+    results = combiner.inlined(b, inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :])
+    known = dict(zip(inputs, states, strict=True))
+    for op in b.ops:
+        known[op.out] = _OpBounds(op, known, Environment()).results()[0].rounded(op.out.dtype)
+    return [known[t] for t in results]
+
+
 @dataclass(frozen=True)
 class _OpBounds:
     """Computes the bounds of one op's results from the `known` bounds of its inputs."""
@@ -65,6 +85,8 @@ class _OpBounds:
                 return [apply(op, [*map(self._operand, op.operands)], functools.partial(self._run, op))]
             case IndexMap() | Iota():
                 return [self._indexed(op)]
+            case Scan(combiner=UserCombiner() as combiner):
+                return self._scanned_by_user(op, combiner)
             case Reduce() | Scan():
                 return self._combined(op)
             case Write():
@@ -157,6 +179,38 @@ class _OpBounds:
                 counts.widened(error * counts.high),
             ]
         return [first]
+
+    def _scanned_by_user(self, op: Scan, combiner: UserCombiner) -> list[Bounds]:
+        """Bound a scan with a user's combiner, by running a Hillis-Steele scan on the intervals.
+
+        A kernel groups the elements in another way, and so rounds other partial results. To cover that, the floats
+        that enter each step are widened, by as much in all as a sum of the whole row may be off.
+        """
+        extents, last = self.sizes.read(op.domain), list(range(-len(op.axes), 0))
+        moved = [*(n for axis, n in enumerate(extents) if axis not in op.axes), *(extents[axis] for axis in op.axes)]
+        length = math.prod(moved[last[0] :])
+        steps = max((length - 1).bit_length(), 1)
+
+        def in_rows(x: torch.Tensor) -> torch.Tensor:
+            rows = x.expand(extents).movedim(op.axes, last).flatten(last[0])
+            return rows.flip(-1) if op.reverse else rows
+
+        def restored(rows: torch.Tensor) -> torch.Tensor:
+            return (rows.flip(-1) if op.reverse else rows).reshape(moved).movedim(last, op.axes)
+
+        def blurred(b: Bounds) -> Bounds:
+            if not b.low.is_floating_point():
+                return b
+            return b.widened(_sum_error(length, b.low.dtype) / steps * b.size + torch.finfo(b.low.dtype).tiny)
+
+        state = [_rearranged(in_rows, self._operand(x)) for x in op.operands]
+        for distance in (1 << step for step in range(steps)):
+            earlier = [_rearranged(lambda x, n=distance: x[..., :-n], blurred(b)) for b in state]
+            later = [_rearranged(lambda x, n=distance: x[..., n:], blurred(b)) for b in state]
+            both = _combine_intervals(combiner, [*earlier, *later], op.out.device)
+            joined = functools.partial(_rearranged, lambda old, new, n=distance: torch.cat((old[..., :n], new), -1))
+            state = list(map(joined, state, both))
+        return [_rearranged(restored, blurred(b)) for b in state]
 
     def _multiplied(self, op: Dot) -> Bounds:
         """Bound a GEMM. Its centre is computed in fp64, which no setting of PyTorch's makes less precise."""

@@ -158,7 +158,11 @@ def combine(op: Reduce | Scan, combiner: Combiner, state: Sequence[torch.Tensor]
     rows = [x.flatten(last[0]) if last else x[..., None] for x in moved]
     if isinstance(op, Reduce):
         return combiner.reference(rows)
-    return [x.reshape(moved[0].shape).movedim(last, op.axes) for x in _running(combiner, rows)]
+    if op.reverse:
+        scanned = [x.flip(-1) for x in _running(combiner, [x.flip(-1) for x in rows])]
+    else:
+        scanned = list(_running(combiner, rows))
+    return [x.reshape(moved[0].shape).movedim(last, op.axes) for x in scanned]
 
 
 def scatter(flat: torch.Tensor, offsets: torch.Tensor, value: torch.Tensor, combiner: Combiner | None) -> torch.Tensor:

@@ -42,6 +42,7 @@ from fusile.aten.sizes import Sizes
 from fusile.frontends.attention_choice import is_flex, reason_for_library_call
 from fusile.frontends.torch.origins import origin_of
 from fusile.frontends.torch.passes import randoms  # noqa: F401
+from fusile.frontends.torch.translate.combine_functions import associative_scan
 from fusile.frontends.torch.translate.runtime_values import UNKNOWN, layout, receive, wanted
 from fusile.host.tensors import upload
 from fusile.ir.builder import Builder
@@ -163,10 +164,11 @@ class _Translator:
         reason = self._obstacle(node, (args, kwargs))
         if name in RULES and reason is None and argument_checks.is_suspect(node):
             reason = argument_checks.REFUSED
-        if name in RULES and reason is None:
+        rule = RULES.get(name) if name else self._higher_order_rule(node)
+        if rule and reason is None:
             start = len(self.b.ops)
             try:
-                return self._generate(node, RULES[name], args, kwargs)
+                return self._generate(node, rule, args, kwargs)
             except Unsupported as unsupported:
                 reason = str(unsupported)
             except Exception as error:
@@ -178,7 +180,7 @@ class _Translator:
             if len(self.b.ops) > start:
                 del self.b.ops[start:]
                 self.shared, self.uploads = {}, {}
-        elif name not in RULES and reason != support.ON_THE_CPU:
+        elif not rule and reason != support.ON_THE_CPU:
             reason = reason_for_library_call(node, self.options) or support.kind_of_call(node.target)
         assert reason is not None
         if is_flex(node):
@@ -187,6 +189,11 @@ class _Translator:
         return self._call(node.target, args, kwargs, wanted(node), reason)
 
     # Generated ops
+
+    def _higher_order_rule(self, node: Node) -> AtenRule | None:
+        if node.target is not torch.ops.higher_order.associative_scan:
+            return None
+        return AtenRule(partial(associative_scan, lambda body: _Translator(body, self.options).run()), alias=False)
 
     def _obstacle(self, node: Node, arguments: Any) -> str | None:
         traced = leaves([n.meta.get("val") for n in (*node.all_input_nodes, node)])

@@ -48,6 +48,10 @@ FUSILE_DEVICE unsigned min_f16x2(unsigned a, unsigned b) { EACH_F16(min_or_nan, 
 FUSILE_DEVICE float divide_approx(float a, float b) { return a / b; }
 
 FUSILE_DEVICE unsigned shuffle_xor(unsigned word, int lanes) { return fusile_shuffle_xor(word, lanes); }
+FUSILE_DEVICE unsigned shuffle_up(unsigned word, int lanes) {
+  const int lane = (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
+  return fusile_shuffle_xor(word, lane < lanes ? 0 : lane ^ (lane - lanes));
+}
 FUSILE_DEVICE void forget_origin(unsigned&) {}
 FUSILE_DEVICE void assume(bool fact) { fact ? void() : __builtin_trap(); }
 
