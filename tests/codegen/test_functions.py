@@ -15,10 +15,11 @@ from fusile.targets.cuda.nvrtc import compile_cubin
 def test_every_function_compiles_with_nvrtc(dtype):
     """The emulator has a math library of its own, and would not notice a name that CUDA's lacks."""
     excluded = TypeRule.INTEGER if dtype.is_floating_point else TypeRule.FLOAT
+    fp32_only = () if dtype == torch.float32 else ("quick", "shared")
     texts = [
         function.cuda.format("x[0]", "x[1]", "x[2]", f="f" * (dtype == torch.float32))
         for name, function in FUNCTIONS.items()
-        if function.rule not in (excluded, TypeRule.BITS) and (dtype == torch.float32 or not name.startswith("quick"))
+        if function.rule not in (excluded, TypeRule.BITS) and not name.startswith(fp32_only)
     ]
     body = "".join(f"y[{k}] = {text};\n" for k, text in enumerate(texts))
     pointer = f"{C_NAMES[dtype]}*"

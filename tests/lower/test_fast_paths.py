@@ -93,6 +93,44 @@ def test_a_quotient_that_is_used_unrounded_is_exact():
     assert "quick_div" not in compiled.runners[0].describe()[0][1].text
 
 
+def shared_quotients(x, y):
+    """Returns `x / y[:, None]` in bf16, and how far the unrounded quotient is from eager's."""
+
+    def fn(x, y, eager):
+        quotient = x / y[:, None]
+        return quotient.bfloat16(), (quotient - eager).bfloat16()
+
+    compiled = Compilation(fn)
+    rounded, error = compiled(x, y, x / y[:, None])
+    assert "shared_div" in compiled.runners[0].describe()[0][1].text
+    return rounded, error.float()
+
+
+def test_a_division_by_a_shared_value_nearly_always_has_eagers_bits():
+    x, y = normal(400, 1024), normal(400)
+    x[:, :512] = y[:, None] * 2.0 ** torch.randint(-9, 9, (512,), device=DEVICE)
+    _, error = shared_quotients(x, y)
+    assert not error[:, :512].any()  # These quotients are exact.
+    assert error.count_nonzero() <= 4
+    assert (error.abs() <= 2**-23 * (x / y[:, None]).abs()).all()
+
+
+def test_a_division_by_a_shared_value_is_right_at_the_ends_of_the_range():
+    sizes = torch.tensor([0, 1e-45, 3e-41, 2e-38, 1e-25, 1e-19, 0.3, 1, 2e19, 1e25, 9e37, 3.3e38, torch.inf, torch.nan])
+    y = torch.cat((sizes, -sizes)).to(DEVICE)
+    x = y.repeat(len(y), 1)
+    rounded, _ = shared_quotients(x, y)
+    eager = (x / y[:, None]).bfloat16()
+    torch.testing.assert_close(rounded, eager, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(rounded.signbit()[eager == 0], eager.signbit()[eager == 0])
+
+
+def test_a_quotient_that_is_seen_in_fp32_is_not_approximated():
+    compiled, x, y = Compilation(lambda x, y: x / y), normal(8, 64), normal(8, 1)
+    assert torch.equal(compiled(x, y), x / y)
+    assert "shared_div" not in compiled.runners[0].describe()[0][1].text
+
+
 @pytest.mark.parametrize("fn", [lambda x, s: x.softmax(-1) * (3 / s), lambda x, s: x * (3 / s).sqrt()])
 def test_no_load_waits_for_arithmetic_on_a_scalar(fn):
     body = last_variant(fn, normal(40, 256), torch.tensor(0.7, device=DEVICE)).kernel.body

@@ -132,3 +132,14 @@ def test_transposes_smaller_than_a_tile(shape, dtype):
     compiled = Compilation(lambda x: x.mT.contiguous())
     assert torch.equal(compiled(x), x.mT)
     assert [type(plan).__name__ for plan in compiled.plans] == ["TransposePlan"]
+
+
+def test_the_pieces_of_a_concatenated_gradient_are_stored_by_the_kernel_that_computes_them():
+    def lstm_cell(gates, cell):
+        entry, candidate, output, forget = gates.chunk(4, 1)
+        cell = forget.sigmoid() * cell + entry.sigmoid() * candidate.tanh()
+        return output.sigmoid() * cell.tanh(), cell
+
+    compiled = Compilation(lstm_cell)
+    check_against_eager(compiled, lstm_cell, *trained((9, 4 * 40), (9, 40)))
+    assert compiled.launches == 2

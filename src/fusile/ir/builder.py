@@ -233,8 +233,10 @@ class Builder:
         """
         at, mask = [], TRUE
         for i, n, start, step in zip(coordinates(shape), x.shape, starts, steps, strict=True):
-            at.append(ZERO if n is ONE else (i - start) // step)
-            mask &= within((i - start) // step, n) & within((i - start) % step, ONE)
+            # Dividing `i` itself, and not `i - start`, keeps these simple once the axis is split at the step.
+            source = i // step - start // step
+            at.append(ZERO if n is ONE else source)
+            mask &= within(source, n) & within(i % step - start % step, ONE)
         out = self.tensor(shape, x.dtype)
         return self.add(
             IndexMap(outputs=(out,), source=x, index=tuple(at), mask=mask, otherwise=background, origin=self.origin)

@@ -23,6 +23,7 @@ C_NAMES: dict[torch.dtype, str] = {
     torch.float64: "double",
 }
 HALVES = (torch.float16, torch.bfloat16)  # Values of these types are computed two to a register.
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 ADDED_IN_VECTORS = (torch.float32, *HALVES)  # These are the types for which vector atomics exist.
 
 

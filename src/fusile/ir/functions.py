@@ -224,6 +224,8 @@ _TABLE = [
     _operator("div", TypeRule.FLOAT, "/", cost=10, accuracy=Accuracy.EXACT, well_conditioned=True),
     # It is within two units in the last place, and serves inside composite functions and for 16-bit quotients.
     _float("quick_div", "quick_div({0}, {1})", torch.div, 3, accuracy=Accuracy.QUICK, well_conditioned=True),
+    # It takes these few instructions if many elements share the divisor, and nearly always rounds correctly.
+    _float("shared_div", "shared_div({0}, {1})", torch.div, 3, accuracy=Accuracy.LIBRARY, well_conditioned=True),
     # It is a term of a softmax's sum: exp(-|x|), but 1 for the NaN that is the difference of two equal infinities.
     _float("shrink", "MaxSum::shrink({0})", lambda x: (-x.abs()).exp().nan_to_num(1), 3, accuracy=Accuracy.QUICK),
     # It is one instruction, which flushes subnormal results to zero.

@@ -22,6 +22,7 @@ from fusile.lower.statements import Emitter
 from fusile.lower.tma.instructions import delay_waits, issue_boxes, with_maps
 from fusile.lower.unswitch import unswitch
 from fusile.lower.vectorize import vectorize
+from fusile.lower.windows import load_windows
 from fusile.schedule.domain import Pad, history
 from fusile.schedule.id_model.model import IdModel
 from fusile.schedule.stage import CONCURRENT, Memory, ScheduleState
@@ -39,8 +40,10 @@ def lower(state: ScheduleState, alignments: Mapping[Tensor, int] | None = None, 
     kernel = insert_barriers(kernel)  # This precedes the all-reduces, which bring their own barriers.
     kernel, maps = issue_boxes(kernel) if has_boxes else (kernel, {})
     kernel = reduce_across_threads(kernel)
+    prefetched = {stage.op.out.name for stage in state if stage.prefetch}
+    kernel = load_windows(kernel, prefetched)
     kernel = vectorize(kernel)
-    kernel = prefetch(kernel, {stage.op.out.name for stage in state if stage.prefetch})
+    kernel = prefetch(kernel, prefetched)
     kernel = unroll_register_loops(kernel)
     kernel = keep_packed(kernel)
     kernel = pair_up(kernel)

@@ -12,7 +12,20 @@ from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.dtypes import ADDED_IN_VECTORS
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Negative, Var, coefficient, conjuncts, divides, index, new_axis
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Access, Assign, Atomic, AtomicAddVector, Block, Copy, For, Statement, loop, rewrite
+from fusile.kernel_ir.nodes import (
+    Access,
+    Assign,
+    Atomic,
+    AtomicAddVector,
+    Block,
+    Buffer,
+    Copy,
+    Declare,
+    For,
+    Statement,
+    loop,
+    rewrite,
+)
 from fusile.schedule.stage import UNROLL, VECTOR, Memory
 
 
@@ -24,7 +37,7 @@ def in_vectors(body: Block) -> Block:
     def visit(block: Block) -> Iterator[Statement]:
         for s in block:
             if isinstance(s, For) and s.parallel is VECTOR and s.extent.value is not None:
-                wide = [_widest(statement, s.var, s.extent.value) for statement in s.body]
+                wide = [_widest(x, s.var, s.extent.value) or _staged(x, s.var, s.extent.value) for x in s.body]
                 if all(wide):
                     yield from (statement for block in wide for statement in block)
                 else:
@@ -33,6 +46,22 @@ def in_vectors(body: Block) -> Block:
                 yield s
 
     return rewrite(body, visit)
+
+
+def is_vectorizable(s: For) -> bool:
+    """Return whether each statement of a loop over a vector can become wide accesses as it stands."""
+    return all(_widest(statement, s.var, s.extent.hi) for statement in s.body)
+
+
+def _staged(statement: Statement, var: Var, count: int) -> Block:
+    """Widen a store whose values do not lie in adjacent registers, such as a fill, by putting them there first."""
+    if not (isinstance(statement, Assign | Atomic) and statement.target.buffer.memory is Memory.GLOBAL):
+        return ()
+    target = statement.target.buffer
+    lanes = Access(Buffer(f"{target}_lanes", target.dtype, Memory.REGISTER, count), var)
+    if not (store := _widest(replace(statement, value=lanes), var, count)):
+        return ()
+    return Declare(lanes.buffer), *loop(var, [Assign(lanes, statement.value)], UNROLL), *store
 
 
 def _widest(statement: Statement, var: Var, count: int) -> Block:

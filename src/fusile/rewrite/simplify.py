@@ -1,13 +1,13 @@
 """The rewrites of a whole fusion: online softmax, reductions in two steps, and quick forms of functions."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
 
 from fusile.ir.builder import Builder, constant
 from fusile.ir.combiners import MAX, MAX_SUM, SUM
-from fusile.ir.dtypes import HALVES
+from fusile.ir.dtypes import FP8, HALVES
 from fusile.ir.expr import Var, product, steps_along
 from fusile.ir.functions import COPY, FUNCTIONS
 from fusile.ir.fusion import Fusion
@@ -16,6 +16,7 @@ from fusile.rewrite.chunked_scans import scan_in_chunks
 from fusile.rewrite.reversed_scans import reverse_flipped_scans
 
 SHORT_RUN = 64  # A reduction over fewer adjacent elements than this is better finished in a separate step.
+SHARED_BY = 4  # A divisor counts as shared if it divides this many elements.
 LOOK_BACK = 12  # The search for the tensor that a reduction reads goes back through at most this many ops.
 
 
@@ -28,7 +29,7 @@ def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fu
     fusion = reduce_rows_first(fusion, hints)
     fusion = reduce_long_axes_first(fusion, hints)
     fusion = scan_in_chunks(fusion, hints)
-    return approximate_unseen_bits(fusion.pruned())
+    return approximate_unseen_bits(fusion.pruned(), hints)
 
 
 def _builder(op: Op, tag: str) -> Builder:
@@ -174,30 +175,50 @@ def _short_run(op: Reduce, steps: Mapping[int, int], hints: Mapping[Var, int]) -
     return run if near < SHORT_RUN <= far * 2 else []
 
 
-def approximate_unseen_bits(fusion: Fusion) -> Fusion:
+def approximate_unseen_bits(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
     """Use the quick form of a function wherever its extra error is hidden by a later rounding to 16 bits.
 
-    That is so if every path from its result passes only through well-conditioned ops before it is rounded. In
-    `(x.float().exp() * 2).half()` the exponential may be quick. In `x.float().exp().floor().half()` it may not.
+    A division by a broadcast value, as in `x / x.norm(dim=-1, keepdim=True)`, has a form so nearly exact that it may
+    also precede a rounding to fp8, where one step is a large error.
+    """
+    in_halves, in_narrow_floats = _hidden_by(HALVES, fusion), _hidden_by((*HALVES, *FP8), fusion)
+    ops = []
+    for op in fusion.ops:
+        if isinstance(op, Elementwise) and op.function.quick and op in in_halves:
+            op = replace(op, function=op.function.quick)
+        elif isinstance(op, Elementwise) and op.function is FUNCTIONS["div"]:
+            if op.out.dtype.itemsize == 2:  # The quotient is rounded at once, which keeps x / x at exactly 1.
+                op = replace(op, function=FUNCTIONS["quick_div"])
+            elif op in in_narrow_floats and _has_shared_divisor(op, fusion, hints):
+                op = replace(op, function=FUNCTIONS["shared_div"])
+        ops.append(op)
+    return replace(fusion, ops=tuple(ops))
+
+
+def _hidden_by(dtypes: Collection[torch.dtype], fusion: Fusion) -> set[Op]:
+    """Return the ops from which every path passes only through well-conditioned ops, until it is rounded to `dtypes`.
+
+    The exponential of `(x.float().exp() * 2).half()` is hidden by fp16. With a `floor` for the `* 2`, it is not.
     """
     seen = {*fusion.output_tensors, *(op.out for op in fusion.ops if isinstance(op, Write))}
-    ops = []
+    hidden: set[Op] = set()
     for op in reversed(fusion.ops):
-        if isinstance(op, Call):
-            hidden = False
-        elif op.out.dtype == torch.float32:
-            hidden = seen.isdisjoint(op.outputs)
-        else:
-            hidden = op.out.dtype in HALVES
-        if not hidden or not _is_well_conditioned(op):
+        if not isinstance(op, Call):
+            is_unseen_float = op.out.dtype == torch.float32 and seen.isdisjoint(op.outputs)
+            if is_unseen_float or op.out.dtype in dtypes:
+                hidden.add(op)
+        if op not in hidden or not _is_well_conditioned(op):
             seen.update(op.inputs)
-        if hidden and isinstance(op, Elementwise) and op.function.quick:
-            op = replace(op, function=op.function.quick)
-        elif isinstance(op, Elementwise) and op.function is FUNCTIONS["div"] and op.out.dtype.itemsize == 2:
-            # The quotient is rounded at once, which keeps x / x at exactly 1.
-            op = replace(op, function=FUNCTIONS["quick_div"])
-        ops.append(op)
-    return replace(fusion, ops=tuple(reversed(ops)))
+    return hidden
+
+
+def _has_shared_divisor(op: Elementwise, fusion: Fusion, hints: Mapping[Var, int]) -> bool:
+    divisor = op.operands[1]
+    if not isinstance(divisor, Tensor):
+        return True
+    while isinstance(source := fusion.producers.get(divisor), IndexMap) and source.only_moves:
+        divisor = source.source
+    return bool(product(op.domain).evaluate(hints) >= SHARED_BY * product(divisor.shape).evaluate(hints))
 
 
 def _is_well_conditioned(op: Op) -> bool:

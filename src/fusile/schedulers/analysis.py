@@ -14,11 +14,12 @@ from functools import cached_property, lru_cache
 from fusile.ir.combiners import SUM
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.dtypes import ADDED_IN_VECTORS
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, divides, index, new_axis, product
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, const, divides, index, new_axis, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import Dot
 from fusile.ir.mma import matmul_operands
 from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, Write, binding, coordinates
+from fusile.lower import windows
 
 # A transpose is tiled only if each of the two layouts has at least this many adjacent elements.
 LEAST_SIDE = 16
@@ -269,17 +270,37 @@ class Analysis:
         total = sum(map(self.bytes, moving))
         large = [t for t in moving if self.bytes(t) * LARGE_PART >= total] or moving
         for vector_width in (16, 8, 4, 2, 1):
-            whole = sum(self.bytes(t) for t in moving if widths[t] >= min(vector_width, VECTOR_BYTES // t.itemsize))
-            fits = vector_width <= widest and all(vector_width * t.itemsize <= 2 * VECTOR_BYTES for t in large)
-            if fits and any(widths[t] >= vector_width for t in large) and whole * GOOD_PART >= total:
+            if vector_width > widest or any(vector_width * t.itemsize > 2 * VECTOR_BYTES for t in large):
+                continue
+            narrow = [t for t in moving if widths[t] < min(vector_width, VECTOR_BYTES // t.itemsize)]
+            windowed = {} if shifted else self._windowed([t for t in narrow if widths[t] == 1], axes, vector_width)
+            whole = sum(self.bytes(t) for t in moving if t not in narrow or t in windowed)
+            filled = [t for t in windowed if vector_width * t.itemsize <= VECTOR_BYTES]
+            if any(widths[t] >= vector_width or t in filled for t in large) and whole * GOOD_PART >= total:
                 break
         if shifted:
             slack = (row_start(self.fusion) % vector_width).hi
             count = self.count(axes[:-1]) * ceil_div(self.count(axes[-1:]) + slack, vector_width)
         else:
             count = ceil_div(self.count(axes), vector_width)
-        accesses = sum(max(vector_width // width, 1) for width in widths.values())
+        accesses = math.ceil(sum(windowed.get(t, max(vector_width // width, 1)) for t, width in widths.items()))
         return Vectors(vector_width, shifted, count, whole / max(total, 1), accesses)
+
+    def _windowed(self, scattered: Sequence[Transfer], axes: Sequence[int], width: int) -> dict[Transfer, float]:
+        """Return the loads among `scattered` that lowering will serve from windows, each with its share of those."""
+        found: dict[Transfer, float] = {}
+        if not divides(width, product(self.shape[axis] for axis in axes)):
+            return found  # Each element would have a predicate of its own.
+        for memory in dict.fromkeys(t.memory for t in scattered if t.memory not in self.fusion.overwritten):
+            loads = [t for t in scattered if t.memory is memory and t.is_plain_load]
+            if not 0 < len(loads) * width <= windows.MOST_ELEMENTS:
+                continue
+            offsets = [offset for t in loads for offset in _lanes(t.offset, self.shape, tuple(axes), width)]
+            widest = self.alignments.get(memory, VECTOR_BYTES) // memory.dtype.itemsize
+            count = len(set(windows.cover(offsets, widest).values()))
+            if windows.is_worthwhile(count, len(offsets)):
+                found.update(dict.fromkeys(loads, count / len(loads)))
+        return found
 
     def best_vectors(self, axes: Sequence[int], *, wide_atomics: bool = False) -> Vectors:
         """Choose between plain vectors and shifted rows.
@@ -304,6 +325,21 @@ class Analysis:
 def _is_vector(offset: Expr, shape: Shape, axes: tuple[int, ...], start: Expr | None, width: int) -> bool:
     """Prove that each vector of `width` elements is contiguous and aligned at `offset`."""
     lane = new_axis("lane", width)
+    offset = _in_vector(offset, shape, axes, start, lane)
+    return coefficient(offset, lane) is ONE and divides(width, offset.substitute({lane: ZERO}))
+
+
+@lru_cache(4096)
+def _lanes(offset: Expr, shape: Shape, axes: tuple[int, ...], width: int) -> tuple[Expr, ...]:
+    """Return the offset of each element of a vector."""
+    lane = new_axis("lane", width)
+    offset = _in_vector(offset, shape, axes, None, lane)
+    return tuple(offset.substitute({lane: const(k)}) for k in range(width))
+
+
+def _in_vector(offset: Expr, shape: Shape, axes: tuple[int, ...], start: Expr | None, lane: Var) -> Expr:
+    """Rewrite an offset for the element `lane` of any vector along the merged `axes`."""
+    width = lane.hi + 1
     rest = index("vector", product(shape[axis] for axis in axes) + 2) * width + lane
     position = list(coordinates(shape))
     if start is not None:
@@ -312,5 +348,4 @@ def _is_vector(offset: Expr, shape: Shape, axes: tuple[int, ...], start: Expr | 
         for axis in reversed(axes[1:]):
             rest, position[axis] = rest // shape[axis], rest % shape[axis]
         position[axes[0]] = rest
-    offset = offset.substitute(binding(coordinates(shape), position))
-    return coefficient(offset, lane) is ONE and divides(width, offset.substitute({lane: ZERO}))
+    return offset.substitute(binding(coordinates(shape), position))

@@ -16,7 +16,7 @@ from fusile.segment.limits import is_manageable, writes_safely
 from fusile.segment.order import can_merge, merge
 from fusile.space.anchors import Anchors
 from fusile.space.outline import Outline
-from fusile.space.pieces import unite_in_pieces
+from fusile.space.pieces import may_unroll, unite_in_pieces
 from fusile.space.space import Space, unite
 
 NEIGHBOURS = 3  # Each reader of a tensor is tried with this many later readers.
@@ -123,7 +123,7 @@ class Merger:
         """Return one space for both if its kernel would take less than `apart` microseconds, or else say why not."""
         if not is_manageable(a, b):
             return "one kernel for both would be too long to compile quickly"
-        if (both := (unite_in_pieces if a.matmuls or b.matmuls else unite)(a, b, self.anchors.hints)) is None:
+        if (both := (unite_in_pieces if may_unroll(a, b) else unite)(a, b, self.anchors.hints)) is None:
             return "one reads the other's result at positions that other threads compute"
         both = Space(both.axes, tuple(sorted(both.members, key=lambda member: self.rank[member.body.anchor])))
         if not writes_safely(both):

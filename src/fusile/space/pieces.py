@@ -1,21 +1,32 @@
-"""Unites spaces in which one element needs several columns of a matmul's result.
+"""Unites spaces in which one element needs several columns of a matmul's result, or yields several of a `cat`.
 
 In `gate, up = (x @ w).chunk(2, -1)`, the element (m, j) of `silu(gate) * up` reads the matmul at both (m, j) and
 (m, j + H). No one position computes both, so the spaces do not unite as they are. But the matmul's N axis is (p, j)
 with p < 2, and unrolling p leaves two copies of each anchor that has it. The two matmuls over (m, j) then share their
 first operand, and each thread holds the gate and the up value of its elements. RoPE's two halves of a head are paired
 in the same way, and so are the two halves of the gradient that is written for such a `chunk`.
+
+The backward pass of an LSTM cell has no matmul, but computes the gradients of four gates at (m, j) from shared values,
+and concatenates them. Unrolling the `cat` lets each thread store its four values straight into the result.
 """
 
 from collections.abc import Iterator, Mapping
 
 from fusile.ir.combiners import PAIRWISE
-from fusile.ir.expr import FALSE, Expr, Var, const, extent, new_axis
+from fusile.ir.expr import FALSE, Expr, Var, coefficient, const, extent, new_axis
 from fusile.ir.matmul import Grouping, Matmul
-from fusile.ir.ops import Reduce, binding, coordinates
+from fusile.ir.ops import Reduce, Scan, Write, binding, coordinates
 from fusile.space.space import Member, Space, join
 
-MOST_PIECES = 3
+MOST_PIECES = 3  # A matmul holds an accumulator for each piece.
+MOST_PLAIN_PIECES = 8  # Without a matmul, a piece costs only its code.
+LEAST_PIECE = 16  # The stores of pieces that lie fewer elements apart would not fill their sectors.
+
+
+def may_unroll(first: Space, second: Space) -> bool:
+    """Return whether a scheduler would take the spaces in pieces: they have a matmul, or are purely elementwise."""
+    anchors = [member.body.anchor for member in first.members + second.members]
+    return bool(first.matmuls or second.matmuls) or not any(isinstance(op, Reduce | Scan | Write) for op in anchors)
 
 
 def unite_in_pieces(first: Space, second: Space, hints: Mapping[Var, int]) -> Space | None:
@@ -26,7 +37,7 @@ def unite_in_pieces(first: Space, second: Space, hints: Mapping[Var, int]) -> Sp
     spans_all = all(member.axes == set(both.axes) for member in both.members if member.is_matmul)
     if both.is_consistent and spans_all:
         return both.renamed("a")
-    for space, axis in _short_axes(both):
+    for space, axis in _short_axes(both) if both.matmuls else _concatenated_axes(both):
         if (unrolled := _unrolled(space, axis)) and unrolled.is_consistent:
             return unrolled.renamed("a")
     return None
@@ -39,6 +50,16 @@ def _short_axes(space: Space) -> Iterator[tuple[Space, Var]]:
     for axis, length in lengths.items():
         if length > MOST_PIECES and length % 2 == 0:
             yield space.split(axis, const(length // 2), "h"), new_axis(f"{axis}ho", 2)
+
+
+def _concatenated_axes(space: Space) -> Iterator[tuple[Space, Var]]:
+    """Yield the short axes that some anchor lacks, unless their pieces would be interleaved in memory."""
+    for axis in space.axes:
+        is_short = 0 < (extent(axis).value or 0) <= MOST_PLAIN_PIECES
+        steps = [coefficient(offset, axis) for _, offset in space.stores if axis in offset.vars]
+        is_apart = all(step is not None and (step.sizes or step.lo >= LEAST_PIECE) for step in steps)
+        if is_short and is_apart and any(axis not in member.axes for member in space.members):
+            yield space, axis
 
 
 def _unrolled(space: Space, axis: Var) -> Space | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -184,6 +185,11 @@ class Space:
         for order in votes:
             if best and best[-1] in order:
                 best += tuple(axis for axis in order[order.index(best[-1]) :] if axis not in best)
+        # An axis that the winner lacks may lie inside one that it has. In `g[:, None] * w[..., None]`, that keeps the
+        # uses of a row of `g` together, so that they find it in the cache.
+        for outer, inner in (pair for order in votes for pair in itertools.pairwise(order)):
+            if outer in best and inner not in best:
+                best = (*best[: best.index(outer) + 1], inner, *best[best.index(outer) + 1 :])
         # In `(x[a] * x[b]).sum(-1)` the indices win the vote, since the offset of a gather shows only one row of it.
         best += tuple(axis for axis in self._gathered_runs()[:1] if axis not in best)
         return Space((*(axis for axis in self.axes if axis not in best), *best), self.members)

@@ -92,6 +92,17 @@ template <class T> FUSILE_DEVICE T real_floor_div(T a, T b) {
 FUSILE_DEVICE float floor_div(float a, float b) { return real_floor_div(a, b); }
 FUSILE_DEVICE double floor_div(double a, double b) { return real_floor_div(a, b); }
 
+// Divides by a `b` that many elements share. The compiler hoists all but the last two lines, which multiply by 1 / b as
+// the sum of two floats, good to 2^-43. So an exact quotient stays exact, and about one in a million others is rounded
+// the other way. Both floats have b's sign, which keeps the sign of a zero and lets no infinities cancel.
+FUSILE_DEVICE float shared_div(float a, float b) {
+  const float scale = fabsf(b) < 0x1p-64f ? 0x1p64f : fabsf(b) > 0x1p64f ? 0x1p-64f : 1;  // It keeps both floats normal.
+  const float rough = reciprocal_flushed(b * scale), high = rough * (1 - 0x1p-21f);
+  const float low = rough * fmaxf(fmaf(b * scale, -high, 1), 0x1p-30f);  // The fma is NaN if b is 0 or infinite.
+  const float scaled = a * scale;
+  return fmaf(scaled, high, scaled * low);
+}
+
 // Inside the composite functions below, multiplies and adds may fuse, and a division may be off by two units in the
 // last place.
 

@@ -37,8 +37,19 @@ template <int Fraction, int Overflow> struct Float8 {
 
   __device__ __forceinline__ explicit Float8(float x) {
     const float size = fabsf(x);
-    const bool fits = E4M3 ? size <= 464 : size < 61440;  // A tie goes to the even code.
-    bits = (fits ? nearest(size) : x != x ? 0x7f : Overflow) | (__float_as_uint(x) >> 24 & 0x80);
+    const bool overflows = E4M3 ? size > 464 : size >= 61440;  // A tie goes to the even code.
+#if __CUDA_ARCH__ >= 890
+    // The instruction keeps a NaN, and saturates at the largest number. If `Overflow` is another code, it is the next one.
+    const unsigned nearest = E4M3 ? round_e4m3(size) : round_e5m2(size);
+    const unsigned code = Overflow != 0x7e && overflows ? nearest + 1 : nearest;
+#else
+    // Adding and subtracting `large` rounds to this type's precision, since the sum's last place is that of the result.
+    const float binade = fmaxf(__uint_as_float(__float_as_uint(size) & 0x7f800000u), REBIAS * 0x1p-126f);
+    const float large = binade * (1 << (23 - Fraction));
+    const unsigned nearest = __float_as_uint((size + large - large) * (1 / REBIAS)) >> (23 - Fraction);
+    const unsigned code = x != x ? 0x7f : overflows ? Overflow : nearest;
+#endif
+    bits = code | (__float_as_uint(x) >> 24 & 0x80);
   }
 
   __device__ __forceinline__ explicit operator float() const {
@@ -48,17 +59,6 @@ template <int Fraction, int Overflow> struct Float8 {
 #else
     const float x = __uint_as_float(unsigned(int8(bits)) << 20 & 0x87f00000u) * REBIAS;
     return fabsf(x) == 480 ? __uint_as_float(__float_as_uint(x) | 0x7f800000u) : x;
-#endif
-  }
-
-  FUSILE_DEVICE unsigned nearest(float size) {
-#if __CUDA_ARCH__ >= 890
-    return E4M3 ? round_e4m3(size) : round_e5m2(size);
-#else
-    // Adding and subtracting `large` rounds to this type's precision, since the sum's last place is that of the result.
-    const float binade = fmaxf(__uint_as_float(__float_as_uint(size) & 0x7f800000u), REBIAS * 0x1p-126f);
-    const float large = binade * (1 << (23 - Fraction));
-    return __float_as_uint((size + large - large) * (1 / REBIAS)) >> (23 - Fraction);
 #endif
   }
 };

@@ -48,7 +48,7 @@ class ColumnScheduler(Scheduler[ColumnPlan]):
     def estimate(self, outline: Outline, device: Device) -> float:
         if persistence.is_persistent(outline):
             return _held(outline, device).estimate()
-        return super().estimate(outline, device)
+        return persistence.one_pass_estimate(outline, device)
 
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[ColumnPlan]:
         if not _reduces_columns(analysis):

@@ -7,10 +7,13 @@ reduction's result is broadcast back, as in softmax, and where rows and columns 
 from dataclasses import dataclass
 
 from fusile.ir.device import Device
-from fusile.ir.expr import ONE, coefficient, extent
+from fusile.ir.expr import ONE, Var, coefficient, extent
+from fusile.schedulers.analysis import LEAST_SIDE
 from fusile.schedulers.scheduler import MIXED_KINDS, NO_COMMON_GRID, SAVED_LAUNCH
 from fusile.space.outline import Axes, Outline
+from fusile.space.space import Access
 
+SECTOR_BYTES = 32  # The caches move no fewer bytes than this.
 HELD_PER_REGISTER = 2  # Data may take half of the registers, so two bytes of each.
 LOOPED_PASSES = 2.5  # The loads count this many times where a row or a column is too long to hold.
 HELD_SHARE = 0.5  # This share of the SMs keeps DRAM busy if they hold their data. Looping takes them all.
@@ -41,6 +44,29 @@ def reduction_reject_reason(outline: Outline) -> str | None:
     if any(member.scatters and not member.lays_out for member in outline.space.members):
         return MIXED_KINDS
     return None
+
+
+def transposed_accesses(outline: Outline) -> list[tuple[Access, Var]]:
+    """Return the full-size accesses that are contiguous along another axis than the fastest, each with that axis."""
+    full_size = [access for access in outline.space.accesses if outline.axes <= access[1].vars]
+    slower = [axis for axis in outline.space.axes if axis is not outline.fastest]
+    return [(access, axis) for access in full_size for axis in slower if coefficient(access[1], axis) is ONE]
+
+
+def one_pass_estimate(outline: Outline, device: Device) -> float:
+    """Estimate the microseconds of a kernel that is not persistent.
+
+    It can coalesce a transposed access if that is contiguous along a reduced axis, or the others are. Otherwise, as for
+    `x.mT.contiguous()` beside `x.sum(0)` of a batch of matrices, each element takes a sector of its own.
+    """
+    moved = outline.loaded_bytes + outline.stored_bytes
+    for (t, _), axis in transposed_accesses(outline):
+        is_tiled = not has_blocks(outline) and not outline.kinds[0].isdisjoint([axis, outline.fastest])
+        is_moved = t in outline.needed or t not in outline.space.writes
+        is_long = min(outline.count(frozenset([side])) for side in (axis, outline.fastest)) >= LEAST_SIDE
+        if is_moved and is_long and not is_tiled:
+            moved += outline.count(outline.axes) * (SECTOR_BYTES - t.dtype.itemsize)
+    return SAVED_LAUNCH + moved / device.bytes_per_microsecond
 
 
 @dataclass(frozen=True)
@@ -76,9 +102,7 @@ class Persistence:
         return any(t in overwritten for t, _ in self.outline.loads)
 
     def transpose_reject_reason(self) -> str | None:
-        outline = self.outline
-        offsets = [offset for _, offset in outline.space.accesses if outline.axes <= offset.vars]
-        if any(coefficient(offset, axis) is ONE for offset in offsets for axis in outline.axes - {outline.fastest}):
+        if transposed_accesses(self.outline):
             return "a kernel that holds whole rows or columns cannot also transpose"
         return None
 

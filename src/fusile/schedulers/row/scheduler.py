@@ -49,7 +49,7 @@ class RowScheduler(Scheduler[RowPlan]):
     def estimate(self, outline: Outline, device: Device) -> float:
         if persistence.is_persistent(outline):
             return Persistence(outline, device, side_by_side=1).estimate()
-        return super().estimate(outline, device)
+        return persistence.one_pass_estimate(outline, device)
 
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[RowPlan]:
         if not kinds(analysis.fusion):
