@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, ON_GPU, Compilation, check_against_eager, normal
+from support import DEVICE, ON_GPU, Compilation, check_against_eager, integers, normal
 
+from fusile.frontends.torch.saving.pickling import dumps, loads
 from fusile.ir.device import TINY
 from fusile.runtime.reuse import MOST_KERNELS
 
@@ -79,3 +80,55 @@ def test_sizes_that_no_kernel_suits_get_their_own(fn, earlier, shape):
         before = len(compiled.plans)
         assert torch.equal(compiled(x), fn(x))
     assert len(compiled.plans) > before
+
+
+def rms_norm(x, weight):
+    return F.rms_norm(x, x.shape[-1:], weight)
+
+
+def weighted_by_row_sums(x):
+    """The reduction down the columns needs the results of the one along the rows."""
+    return (x * x.amax(1, keepdim=True)).sum(0), x - x.amax(1, keepdim=True)
+
+
+def normalized_columns(x):
+    centred = x - x.amax(0)
+    return centred, centred.sum(1)
+
+
+def test_a_norms_backward_pass_is_one_kernel_for_rows_of_dynamic_length():
+    compiled = Compilation(rms_norm, dynamic=True)
+    for shape in (40, 64), (50, 56):
+        check_against_eager(compiled, rms_norm, normal(*shape).requires_grad_(), normal(shape[1]).requires_grad_())
+    assert compiled.launches == 2
+    (plan,) = (variant.plan for variant in compiled.runners[-1].chosen)
+    assert all(described == str(plan) or "finish" in s.name for described, s in compiled.runners[-1].describe())
+
+
+@pytest.mark.parametrize(
+    ("fn", "first", "outgrown"),
+    [(weighted_by_row_sums, (300, 16), (3, 70_001)), (normalized_columns, (8, 4000), (9001, 6))],
+    ids=["rows", "columns"],
+)
+def test_a_length_that_outgrows_the_registers_runs_in_two_halves(fn, first, outgrown):
+    compiled = Compilation(fn, TINY, dynamic=True)
+    for shape in first, outgrown, first:
+        x = integers(*shape)
+        torch.testing.assert_close(compiled(x), fn(x), rtol=0, atol=0)
+    (runner,) = compiled.runners
+    assert compiled.launches == len(runner.chosen) == 1
+    assert len(runner.describe()) >= 3
+    restored = loads(dumps(runner))
+    assert restored.describe() == runner.describe()
+
+
+@pytest.mark.slow
+def test_many_lengths_of_a_norms_rows_share_a_few_kernels():
+    compiled = Compilation(rms_norm, None if ON_GPU else TINY, dynamic=True)
+    rng = random.Random(0)
+    for _ in range(100 if ON_GPU else 25):
+        rows, length = rng.randrange(2, 300), round(2 ** rng.uniform(1, 17 if ON_GPU else 11))
+        x, weight = normal(rows, length).requires_grad_(), normal(length).requires_grad_()
+        check_against_eager(compiled, rms_norm, x, weight)
+    assert len(compiled.graphs) == 2
+    assert max(map(kernels, compiled.runners)) <= 3 * MOST_KERNELS  # The segment has that many, and so has each half.

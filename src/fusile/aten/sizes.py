@@ -2,18 +2,32 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from fusile.ir.expr import LARGEST_SIZE, ONE, Expr, Var, const, maximum, minimum, product, symbol, total
+from fusile.ir.expr import (
+    LARGEST_SIZE,
+    ONE,
+    Expr,
+    Var,
+    ceil_div,
+    const,
+    maximum,
+    minimum,
+    nonnegative,
+    product,
+    symbol,
+    total,
+)
 from fusile.torch_api import tracing
 
 Size = int | torch.SymInt
 
 _STAND_IN = 1024  # the example value of a size that depends on data
 _LONGEST_FORMULA = 512  # symbols and numbers, when it is written out
+_QUOTIENTS, _REMAINDERS = ("FloorDiv", "CleanDiv"), ("Mod", "PythonMod")  # These are the names of SymPy functions.
 
 
 def is_too_large(value: object) -> bool:
@@ -88,11 +102,13 @@ class Sizes:
         hint = tracing.example_value(size)
         # The range of a data-dependent size holds only after its assertions, which it must not fold away.
         bound = None if hint is None else tracing.least_value(size)
-        new = symbol(f"s{len(self.hints)}", max(least, -LARGEST_SIZE if bound is None else bound))
+        least = max(least, -LARGEST_SIZE if bound is None else bound)
+        factor = _guarded_factor(size) if hint and least > 0 else 1
+        new = symbol(f"s{len(self.hints)}", ceil_div(least, factor) * factor)
         self.hints[new] = _STAND_IN if hint is None else hint
         if hint is None:
             self.data_dependent.add(new)
-        self._known[tracing.formula(size)] = new
+        self._known[tracing.formula(size)] = new // factor * factor
         return new
 
     def _convert(self, formula: Any) -> Expr | None:
@@ -111,6 +127,58 @@ class Sizes:
         return self._known[formula]
 
 
+def _guarded_factor(size: torch.SymInt) -> int:
+    """Return a number of which the guards make this size a multiple.
+
+    PyTorch traces 32 groups of s channels as the shape [32, s // 32], and notes only in a guard that nothing is left
+    over. Written as `s // 32 * 32`, the size itself says so. The reshape then needs no division, and its result has
+    the very shape that its source has when it is flattened again.
+    """
+    formula, factor = tracing.formula(size), 1
+    if not formula.is_Symbol:
+        return 1
+    for equation in tracing.guarded_equations(size):
+        if is_too_long(equation):
+            continue
+        for divisor in _divisors(equation, formula):
+            for step in sorted({divisor // math.gcd(divisor, factor), divisor} - {1}):
+                if _rules_out_remainders(equation, size, factor, step):
+                    factor *= step
+                    break
+    return factor
+
+
+def _divisors(formula: Any, dividend: Any) -> Iterator[int]:
+    """Yield the constants by which a SymPy expression divides something that has the symbol `dividend`."""
+    for part in formula.args:
+        yield from _divisors(part, dividend)
+    if type(formula).__name__ in (*_QUOTIENTS, *_REMAINDERS):
+        divided, divisor = formula.args
+        if dividend in divided.free_symbols and divisor.is_Integer and divisor > 1:
+            yield int(divisor)
+
+
+def _rules_out_remainders(equation: Any, size: torch.SymInt, factor: int, step: int) -> bool:
+    """Prove that a size, which is a multiple of `factor`, meets the equation only as a multiple of `factor * step`.
+
+    The size is written as `factor * (step * q + r)` with 0 < r < step. For `b * s == b * 64 * (s // 64)` and a step of
+    64, the two sides then differ by `b * r`, which is positive.
+    """
+    trial = Sizes()
+    for other in equation.free_symbols:
+        least = tracing.least_value(size, other)
+        trial._known[other] = new = symbol(other.name, -LARGEST_SIZE if least is None else least)
+        trial.hints[new] = 1
+    quotient, rest = symbol("quotient", 0), symbol("rest", 0, max(step - 2, 1))
+    trial.hints.update({quotient: 1, rest: 0})
+    remainder = ONE if step == 2 else rest + 1
+    trial._known[tracing.formula(size)] = (quotient * step + remainder) * factor
+    left, right = map(trial._convert, equation.args)
+    if left is None or right is None:
+        return False
+    return nonnegative(left - right - 1) or nonnegative(right - left - 1)
+
+
 def _combine(operation: str, parts: list[Expr]) -> Expr | None:
     match operation, parts:
         case "Add", _:
@@ -121,8 +189,8 @@ def _combine(operation: str, parts: list[Expr]) -> Expr | None:
             return functools.reduce(maximum if operation == "Max" else minimum, parts)
         case "Pow" | "PowByNatural", [base, exponent] if exponent.value is not None and exponent.value >= 0:
             return product([base] * exponent.value)
-        case "FloorDiv" | "CleanDiv", [a, b] if b.lo > 0:
+        case _, [a, b] if operation in _QUOTIENTS and b.lo > 0:
             return a // b
-        case "Mod" | "PythonMod", [a, b] if b.lo > 0:
+        case _, [a, b] if operation in _REMAINDERS and b.lo > 0:
             return a % b
     return None

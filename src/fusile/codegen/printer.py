@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from fusile.codegen.combiners import combiner_definitions
+from fusile.codegen.divisors import Divisor, divisors_of
 from fusile.codegen.scalars import Names, bare, condition, element, extremum, integer, scalar, with_lookups
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import TRUE, ZERO, Atom, Expr, Maximum, Minimum, Quotient, Remainder, Var, const
@@ -72,6 +73,8 @@ def print_kernel(
         "outputs": {b.name: _pointer(b, "", restricted=True) for b in kernel.outputs},
         "sizes": {size.text: "int64" if count > 1 else index for size in kernel.sizes},
     }
+    divisors = {divisor: f"d{k}" for k, divisor in enumerate(divisors_of(kernel, wide, count))}
+    groups["sizes"] |= {f"{d}_{part}": index for d in divisors.values() for part in ("multiplier", "shift")}
     parameters = [f"{kind} {name}" for group in groups.values() for name, kind in group.items()]
     tiles = kernel.tiles
     if tiles:
@@ -85,13 +88,14 @@ def print_kernel(
         parameters, body = ["const __grid_constant__ Batch batch"], body + unpacking
         places = {var: text.replace(BLOCK_X.value, "(blockIdx.x - batch.starts[run])") for var, text in places.items()}
     body += (f"const Index {var} = {text};" for var, text in places.items())
+    body += (f"const Divisor {d}{{{integer(x.size, {})}, {d}_multiplier, {d}_shift}};" for x, d in divisors.items())
     # With these bounds, the compiler drops the predicates of all but the last iterations of an unrolled loop. It also
     # recomputes each address, for which a matmul has no instructions to spare.
     if not tiles and not any(isinstance(s, Multiply) for s in statements(kernel.body)):
         body += [f"__builtin_assume(0 <= {var} && {var} <= {var.hi});" for var in places if not var.sizes]
     if dependent and not any(isinstance(s, WaitForInputs) for s in kernel.body):
         body += _WAIT
-    body += _Printer(kernel, dependent).block(kernel.body, {}, frozenset([*places, *kernel.sizes]))
+    body += _Printer(kernel, dependent).block(kernel.body, dict(divisors.items()), frozenset([*places, *kernel.sizes]))
     # Without a count of blocks, ptxas ignores setmaxnreg.
     bounds = f"{kernel.threads}, {blocks_per_sm}" if blocks_per_sm > 1 or tiles else kernel.threads
     lines = [
@@ -187,7 +191,7 @@ class _Printer:
             elif not _initializes(s, following):
                 yield self.statement(s, names)
 
-    def _name(self, atoms: Sequence[Atom], names: dict[Atom, str], bound: frozenset[Var]) -> Iterator[str]:
+    def _name(self, atoms: Sequence[Atom], names: dict[Atom | Divisor, str], bound: frozenset[Var]) -> Iterator[str]:
         for atom in atoms:
             if atom not in names and atom.vars <= bound:
                 text = bare(integer(atom, names))

@@ -7,6 +7,7 @@ from functools import reduce
 
 import torch
 
+from fusile.codegen.divisors import Divisor
 from fusile.ir.builder import constant
 from fusile.ir.dtypes import C_NAMES, arithmetic_type
 from fusile.ir.expr import (
@@ -28,7 +29,7 @@ from fusile.ir.ops import Constant
 from fusile.kernel_ir.nodes import Access, Address, Apply, Buffer, Index, Intrinsic, Scalar
 from fusile.schedule.stage import Memory
 
-Names = Mapping[Atom, str]  # The kernel already has a variable for each of these atoms.
+Names = Mapping[Atom | Divisor, str]  # The kernel already has a variable for each of these.
 
 
 def integer(e: Expr, names: Names) -> str:
@@ -50,9 +51,12 @@ def integer(e: Expr, names: Names) -> str:
         if isinstance(a, Factor):
             return operand(a.operands[0])
         x, divisor = a.operands
+        prepared = names.get(Divisor(divisor))
         if nonnegative(x):
-            return f"({operand(x)} {'/' if isinstance(a, Quotient) else '%'} {operand(divisor)})"
+            return f"({operand(x)} {'/' if isinstance(a, Quotient) else '%'} {prepared or operand(divisor)})"
         function = "floor_div" if isinstance(a, Quotient) else "floor_mod"
+        if prepared:
+            return f"{function}({integer(x, names)}, {prepared})"
         return f"{function}<Index>({integer(x, names)}, {integer(divisor, names)})"
 
     return render(e, atom)

@@ -258,6 +258,8 @@ def _variable(name: str, bounds: Range, extent: Expr | None) -> Var:
 def _atom(kind: type[Atom], *operands: Expr) -> Expr:
     if (found := _interned.get((kind, operands))) is None:
         lo, hi = kind.range(*((e.lo, e.hi) for e in operands))
+        if kind is Quotient and lo < 0 and operands[0].sizes and nonnegative(operands[0]):
+            lo = 0  # With dynamic sizes, the range of `n - 1 - i` does not show that it is never negative.
         if lo == hi:
             return const(lo)
         new = kind()

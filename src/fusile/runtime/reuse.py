@@ -3,6 +3,8 @@
 A new size takes an existing kernel, unless the cost model finds another clearly faster. The last kernel within the
 limit is a general one: it is correct at all sizes, and is planned for larger ones too. After that, a size gets a new
 kernel only if all existing ones would be far slower.
+
+A segment that can outgrow its kernels (`schedulers/halves.py`) has no general kernel. Its two halves take that place.
 """
 
 import math
@@ -12,6 +14,7 @@ from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.runtime.specialization import Sizes, Specialization, Specializer
 from fusile.runtime.variant import Variant
 from fusile.schedulers.common.recompute import may_leave_partials
+from fusile.schedulers.halves import fits_in_registers
 from fusile.schedulers.registry import microseconds
 from fusile.schedulers.row.batch_invariant import keeps_order
 
@@ -33,8 +36,11 @@ class Reuse:
     is_complete: bool = False
     _settled: dict[object, Variant] = field(default_factory=dict, init=False)
 
-    def choose(self, sizes: Sizes) -> tuple[Specialization, Variant | None]:
-        """Return an existing variant with its specialization, or the specialization to compile for and None."""
+    def choose(self, sizes: Sizes) -> tuple[Specialization, Variant | None] | None:
+        """Return an existing variant with its specialization, or the specialization to compile for and None.
+
+        There is no result if the segment should run as its two halves.
+        """
         # Sizes within a quarter of an octave of each other, and with the same divisibility, share one decision.
         nearby = tuple((round(4 * math.log2(abs(n) + 1)), math.gcd(n, VECTOR_BYTES)) for n in sizes)
         known = self._settled.get(nearby)
@@ -43,11 +49,14 @@ class Reuse:
         usable = {v: specialization for v in self.kept if (specialization := self._served(v, sizes))}
         times = {v: microseconds(v.plan, specialization.analysis, self.device) for v, specialization in usable.items()}
         best = min(times, key=times.__getitem__, default=None)
+        wanted = self._next(sizes)
         if best is None:
-            return self._next(sizes), None
-        ratio, margin = FAR_SLOWER if self.is_complete else CLEARLY_SLOWER
-        if times[best] > margin and times[best] > self._time(wanted := self._next(sizes)) * ratio + margin:
+            return (wanted, None) if wanted and not (self.specializer.halves and self._is_full) else None
+        if wanted and self._is_slower(times[best], [wanted], FAR_SLOWER if self._is_full else CLEARLY_SLOWER):
             return wanted, None
+        halves = [half.at(sizes) for half in self.specializer.halves] if self._is_full or not wanted else []
+        if halves and self._is_slower(times[best], halves, CLEARLY_SLOWER):
+            return None
         self._settled[nearby] = best
         return usable[best], best
 
@@ -66,16 +75,30 @@ class Reuse:
         )
         return specialization if serves else None
 
-    def _next(self, sizes: Sizes) -> Specialization:
-        """Return the specialization for a new kernel.
+    @property
+    def _room(self) -> int:
+        """Return how many more variants the limit allows, with their finishing kernels."""
+        used = sum(2 if variant.finish else 1 for variant in self.kept)
+        return (MOST_KERNELS - used) // (2 if may_leave_partials(self.specializer.fusion) else 1)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._room < 1 if self.specializer.halves else self.is_complete
+
+    def _next(self, sizes: Sizes) -> Specialization | None:
+        """Return the specialization for a new kernel, or None if the segment has outgrown all kernels.
 
         It is the general one if no further kernel would fit the limit.
         """
-        used = sum(2 if variant.finish else 1 for variant in self.kept)
-        each = 2 if may_leave_partials(self.specializer.fusion) else 1
-        if not self.is_complete and (self.specializer.is_finish or used + 2 * each > MOST_KERNELS):
+        if self.specializer.halves:
+            specialization = self.specializer.at(sizes, self.alignments)
+            return specialization if fits_in_registers(specialization.analysis, self.device) else None
+        if not self.is_complete and (self.specializer.is_finish or self._room <= 1):
             return self.specializer.general(sizes, self.alignments)
         return self.specializer.at(sizes, self.alignments)
 
-    def _time(self, specialization: Specialization) -> float:
-        return microseconds(specialization.plans(self.device)[0], specialization.analysis, self.device)
+    def _is_slower(self, time: float, others: list[Specialization], limit: tuple[float, float]) -> bool:
+        """Return whether `time` is past the limit, compared with the best kernels of `others` one after another."""
+        ratio, margin = limit
+        times = (microseconds(other.plans(self.device)[0], other.analysis, self.device) for other in others)
+        return time > margin and time > sum(times) * ratio + margin

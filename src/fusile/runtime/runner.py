@@ -7,6 +7,8 @@ A call whose sizes were seen before costs one dictionary lookup. New sizes take 
 3. If that kernel spills registers, plans with lower register use are compiled too. With autotuning, several are timed.
 4. The winner is bound to the sizes, which gives a `Launch`.
 
+A segment that reduces both rows and columns may run as two halves instead, each with a runner of its own.
+
 If compilation fails outside strict mode, the segment runs through the reference interpreter, with a warning.
 
 A runner can be pickled. The copy has the same kernels, and takes none of these steps for the sizes that were seen.
@@ -25,16 +27,20 @@ from typing import Any, TypeVar
 import torch
 
 from fusile.errors import CompileError, ToolchainError
-from fusile.host.subprograms import Subprogram
+from fusile.host.program import BoxedFunction
+from fusile.host.subprograms import Subprogram, build_subprogram
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import Expr
 from fusile.ir.fusion import Fusion
 from fusile.ir.interpret.reference import evaluate, flattened
 from fusile.ir.ops import Origin, Write
+from fusile.ir.segments import Segment
+from fusile.runtime.linking import link
 from fusile.runtime.reuse import Reuse
 from fusile.runtime.specialization import Sizes, Specialization, Specializer
 from fusile.runtime.tuning import fastest, shortlist
-from fusile.runtime.variant import REMEMBERED_SIZES, Context, InUse, Variant, alignments_of, kernel_name
+from fusile.runtime.variant import REMEMBERED_SIZES, Context, InUse, Variant, alignments_of, kernel_name, parameters
+from fusile.schedulers.halves import halves_of
 from fusile.schedulers.scheduler import Plan
 from fusile.target import AddressedLaunch, Launch, Source
 
@@ -58,6 +64,7 @@ class SegmentRunner:
         self._reuse: dict[Sizes | None, Reuse] = {}  # by alignments
         self._variants: dict[tuple[Plan, Sizes, Sizes], Variant] = {}
         self._finishers: dict[Variant, SegmentRunner] = {}
+        self._halves: HalvesRunner | None = None
         self._choices: dict[object, tuple[Variant, Sizes]] = {}  # the kernel of each launch, and its size arguments
         self._launches: dict[object, Launch] = {}
         self._pending: dict[object, Callable[[], Launch]] = {}
@@ -102,7 +109,10 @@ class SegmentRunner:
         def start() -> Callable[[], Launch]:
             if (choice := self._choices.get(key)) and choice[0] in self.chosen:  # Any other still awaits its tuning.
                 return partial(self._bound, *choice)
-            specialization, variant = reuse.choose(sizes)
+            if (found := reuse.choose(sizes)) is None:
+                self._halves = self._halves or HalvesRunner(self.fusion, self.origins, self.context)
+                return self._halves.prepare(sizes)
+            specialization, variant = found
             if variant:
                 return partial(self._choose, key, specialization, variant)
             return partial(self._settle, specialization, next(self.candidates(specialization)), reuse, key)
@@ -128,6 +138,8 @@ class SegmentRunner:
             found += [(str(variant.plan), source) for source, _ in variant.built.values()]
             if variant.finish:
                 found += self._finishers[variant].describe()
+        for half in self._halves.runners if self._halves else ():
+            found += half.describe()
         return found
 
     def in_use(self, sizes: Sizes, alignments: Sizes = ()) -> InUse | None:
@@ -136,7 +148,7 @@ class SegmentRunner:
         if (key := (sizes, odd) if odd else sizes) not in self._launches:
             self.prepare(sizes, odd)()
         if key not in self._choices:
-            return None
+            return self._halves.runners[0].in_use(sizes) if self._halves and self.failure is None else None
         variant, _ = self._choices[key]
         at = self.specializer.at(sizes, odd, variant.factors)
         return variant.in_use(at.sizes, lambda: variant.plan.generate(at.analysis, False).schedule)
@@ -258,3 +270,39 @@ class SegmentRunner:
             for t, out, result in zip(self.fusion.output_tensors, given[count:], results, strict=True):
                 if not isinstance(self.fusion.producers[t], Write):
                     out.as_strided(result.shape, result.stride()).copy_(result)
+
+
+class HalvesRunner:
+    """Runs a segment as its two halves, through a host program that allocates the workspaces between them."""
+
+    def __init__(self, fusion: Fusion, origins: Sequence[Origin], context: Context) -> None:
+        halves = halves_of(fusion)
+        tensors = {t.name: t for t in (*parameters(fusion), *halves.workspaces)}
+        segments = []
+        for half in halves.first, halves.second:
+            inputs, outputs = (
+                tuple(tensors[t.name] for t in side) for side in (half.input_tensors, half.output_tensors)
+            )
+            segments.append(Segment(half, inputs, outputs, fusion.sizes, tuple(origins)))
+        self._program = build_subprogram(fusion.sizes, parameters(fusion), halves.workspaces, segments, zeroed=False)
+        self._options = context.options
+        self._run: BoxedFunction | None = None
+        self._runners = {segment: SegmentRunner(segment.fusion, origins, context) for segment in segments}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None}
+
+    @property
+    def runners(self) -> list[SegmentRunner]:
+        return list(self._runners.values())
+
+    def prepare(self, sizes: Sizes) -> Callable[[], Launch]:
+        """Start compiling both halves for these sizes, and return a function that gives the `Launch`."""
+        for runner in self.runners:
+            runner.prepare(sizes)
+        run = self._run = self._run or link(self._program, self._runners.__getitem__, self._options)
+
+        def launch(*tensors: torch.Tensor) -> None:
+            run([*sizes, *tensors])
+
+        return lambda: launch

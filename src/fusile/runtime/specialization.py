@@ -8,18 +8,22 @@ the kernel serves every multiple of 8.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from fusile.ir.device import VECTOR_BYTES, Device
-from fusile.ir.expr import Expr, Var, ceil_div, symbol
+from fusile.ir.expr import Expr, Quotient, Var, ceil_div, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
 from fusile.ir.segments import runs
-from fusile.schedulers.analysis import Analysis
+from fusile.schedulers.analysis import Analysis, transfers
+from fusile.schedulers.halves import can_outgrow, halves_of
 from fusile.schedulers.registry import rank_general_plans, rank_plans
 from fusile.schedulers.scheduler import Plan
 
 Sizes = tuple[int, ...]
+
+LARGEST_DIVISOR = 1024  # A size that a segment divides by more than this gets no greater factor for that.
 
 _T = TypeVar("_T")
 
@@ -56,6 +60,14 @@ class Specializer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Specializer, (self.fusion, self.count, self.is_finish, self.is_invariant)
 
+    @cached_property
+    def halves(self) -> "tuple[Specializer, ...]":
+        """Return the specializers of the segment's two halves if it can outgrow its kernels, and otherwise nothing."""
+        if not can_outgrow(self.fusion):
+            return ()
+        halves = halves_of(self.fusion)
+        return tuple(Specializer(half, 1, False, self.is_invariant) for half in (halves.first, halves.second))
+
     def each_run(self, sizes: Sizes, tensors: Sequence[_T]) -> Iterator[tuple[Sequence[int], Sequence[_T]]]:
         """Yield the sizes and the tensors of each of the `count` runs."""
         return zip(runs(sizes, self.count), self.pointers(tensors), strict=True)
@@ -90,10 +102,27 @@ class Specializer:
         return replace(self.at(sizes, alignments, (1,) * len(self.fusion.sizes)), is_general=bool(sizes))
 
     def _useful_factors(self, sizes: Sizes, alignments: Sizes) -> Sizes:
-        residues = tuple(math.gcd(size, VECTOR_BYTES) for size in sizes), alignments
-        if residues not in self._useful:
-            self._useful[residues] = _least_factors(self.fusion, sizes, alignments)
-        return self._useful[residues]
+        greatest = tuple(map(math.gcd, sizes, self._greatest_factors))
+        if (greatest, alignments) not in self._useful:
+            self._useful[greatest, alignments] = _least_factors(self.fusion, sizes, alignments, greatest)
+        return self._useful[greatest, alignments]
+
+    @cached_property
+    def _greatest_factors(self) -> Sizes:
+        """Return the greatest divisibility of each size that could widen a vector.
+
+        That is the length of a vector of bytes, unless the segment divides the size: heads of `n // 32` elements hold
+        whole vectors only if `n` is a multiple of 32 vectors.
+        """
+        divisors = dict.fromkeys(self.fusion.sizes, 1)
+        accesses = transfers(self.fusion) if divisors else []
+        for e in {e for t in accesses for e in (t.offset, *t.op.domain)}:
+            for atom in e.atoms():
+                if isinstance(atom, Quotient) and atom.is_size and (divisor := atom.operands[1].value):
+                    divisors.update({n: math.lcm(divisors[n], divisor) for n in atom.vars if n in divisors})
+        return tuple(
+            VECTOR_BYTES * divisor if divisor <= LARGEST_DIVISOR else VECTOR_BYTES for divisor in divisors.values()
+        )
 
 
 def _specialize(fusion: Fusion, factors: Sizes) -> Fusion:
@@ -110,10 +139,10 @@ def _analysis_at(fusion: Fusion, sizes: Sizes, factors: Sizes, alignments: Sizes
     return Analysis(fusion, values, pointers)
 
 
-def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes) -> Sizes:
+def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes, greatest: Sizes) -> Sizes:
     """Return the least divisibility of each size that keeps every vector as wide as it can be.
 
-    The search starts from the greatest useful factors, and lowers one at a time while no vector gets narrower.
+    The search starts from the `greatest` useful factors, and lowers one at a time while no vector gets narrower.
     """
 
     def widths(factors: Sizes) -> list[int]:
@@ -122,9 +151,9 @@ def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes) -> Sizes:
         vectors = [analysis.width(t, axes) for axes in merges if axes for t in analysis.transfers]
         return vectors + analysis.operand_alignments
 
-    factors = tuple(math.gcd(size, VECTOR_BYTES) for size in sizes)
+    factors = greatest
     best = widths(factors) if factors else []
-    for k, most in enumerate(factors):
-        weaker = ((*factors[:k], factor, *factors[k + 1 :]) for factor in (1, 2, 4, 8) if factor < most)
+    for k, most in enumerate(greatest):
+        weaker = ((*factors[:k], factor, *factors[k + 1 :]) for factor in range(1, most) if most % factor == 0)
         factors = next((candidate for candidate in weaker if widths(candidate) == best), factors)
     return factors

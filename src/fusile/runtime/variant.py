@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from fusile.codegen.divisors import divisors_of, multiplier_and_shift
 from fusile.codegen.printer import print_kernel
 from fusile.errors import CompileError
 from fusile.host.program import BoxedFunction, Program
@@ -166,6 +167,8 @@ class Launcher:
         layouts = self.kernel.tiles.maps.values() if self.kernel.tiles else ()
         maps = [self._tensor_map(layout, read) for layout in layouts]
         arguments = (*sizes, *self._starts(sizes)[:-1]) if self.count > 1 else sizes
+        for divisor in divisors_of(self.kernel, self._is_wide(sizes), self.count):
+            arguments += multiplier_and_shift(read(divisor.size))
         return self.compile(sizes).result().bind(self.geometry(sizes), arguments, maps)
 
     def in_use(self, sizes: Sizes, schedule: Callable[[], object]) -> InUse:

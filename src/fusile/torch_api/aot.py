@@ -23,6 +23,7 @@ from fusile.torch_api.patches.nested_compiles import only_the_outermost_compile
 from fusile.torch_api.patches.python_kernels import python_kernels
 from fusile.torch_api.patches.resampling import resamples, whole_resampling
 from fusile.torch_api.patches.saved_randoms import saved_randoms
+from fusile.torch_api.patches.tangent_strides import order_tangents_in_graph, permuted_tangents, tangents_like_results
 from fusile.torch_api.tracing import example_of, is_dense, may_alias
 
 if TYPE_CHECKING:
@@ -61,12 +62,14 @@ def aot_compile(
 
     user_results = 0  # these come first among a forward graph's results; the rest are saved for the backward
     has_gradients = False
+    traced_backward: torch.fx.GraphModule | None = None  # AOTAutograd keeps this one, and `compiler` gets a copy
     backward_autocast, gradient_writes = BackwardAutocast(), GradientWrites()
     is_plain, count = _is_plain_call(example_inputs), len(example_inputs)  # the closures must not keep those alive
     wrappers = Wrappers(is_under_autocast=torch._C._is_any_autocast_enabled())
 
     def compiler_of(kind: str) -> Callable[..., Any]:
         def compile_graph(graph: torch.fx.GraphModule, _: Any) -> Callable[[list[Any]], list[Any]]:
+            orders = permuted_tangents(graph) if kind == "backward" else {}
             with outside_fake_mode(), gc_paused():
                 run = compiler(kind, graph)
             _donate_nothing()
@@ -75,8 +78,10 @@ def aot_compile(
             exposed = [i for i, node in enumerate(seen) if isinstance(node, torch.fx.Node) and may_alias(node.target)]
             inputs = graph.graph.find_nodes(op="placeholder") if kind == "backward" else ()
             gradients = [i for i, node in enumerate(inputs) if node.name.startswith("tangents")]
-            wrapped = WrappedGraph(run, kind == "backward", exposed, gradients)
+            wrapped = WrappedGraph(run, kind == "backward", exposed, gradients, orders)
             if kind == "backward":
+                assert traced_backward is not None
+                order_tangents_in_graph(traced_backward, orders)
                 wrappers.backward = wrapped
             else:
                 wrappers.forward = wrapped
@@ -86,7 +91,7 @@ def aot_compile(
         return compile_graph
 
     def partition(joint: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        nonlocal user_results, has_gradients
+        nonlocal user_results, has_gradients, traced_backward
         user_results = kwargs["num_fwd_outputs"]
         results: Any = joint.graph.output_node().args[0]
         has_gradients = any(gradient is not None for gradient in results[user_results:])
@@ -97,6 +102,7 @@ def aot_compile(
         forward, backward = choose_partition(joint.graph, min_cut)
         fix_partition(forward.graph, backward.graph, user_results)
         wrappers.tangents_may_be_missing = accepts_missing_tangents(backward.graph)
+        traced_backward = backward
         return forward, backward
 
     trace = aot_autograd(
@@ -158,6 +164,7 @@ def _patches(
     # expects the gradient of an expanded result to overlap too. Only speed depends on whether PyTorch reads it.
     if _results_are_dense(gm):
         patches.append(setting(config, "guess_tangent_strides_as_outputs", True, is_needed=lambda: False))
+        patches.append(tangents_like_results())
     return patches
 
 

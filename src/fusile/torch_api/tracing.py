@@ -272,10 +272,17 @@ def is_ragged(value: object) -> bool:
     return isinstance(value, torch.SymInt) and value.node.is_nested_int()
 
 
-def least_value(size: torch.SymInt) -> int | None:
-    """Return the lower bound that the guards ensure for a size, or None."""
-    bound = size.node.shape_env.bound_sympy(size.node.expr).lower
+def least_value(size: torch.SymInt, other: Any = None) -> int | None:
+    """Return the lower bound that the guards ensure for a size, or for an `other` formula of its trace, or None."""
+    bound = size.node.shape_env.bound_sympy(size.node.expr if other is None else other).lower
     return int(bound) if bound.is_Integer else None
+
+
+def guarded_equations(size: torch.SymInt) -> list[Any]:
+    """Return the SymPy equations that the guards ensure, and that have the symbol which this size is."""
+    conditions = dict.fromkeys(guard.expr for guard in size.node.shape_env.guards)
+    equations = (size.node.shape_env.replace(condition) for condition in conditions if condition.is_Equality)
+    return [equation for equation in equations if equation.is_Equality and size.node.expr in equation.free_symbols]
 
 
 def is_positive(value: object) -> bool:

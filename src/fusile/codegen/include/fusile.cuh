@@ -5,6 +5,7 @@
 
 #include "types.cuh"
 
+#include "divisors.cuh"
 #include "functions.cuh"
 #include "memory.cuh"
 #include "pairs.cuh"

@@ -109,10 +109,10 @@ class Persistence:
     def can_hold_both(self, held_bytes: int) -> bool:
         """Return whether there is room for `held_bytes` and the second kind's partial results, at each held position.
 
-        Such a kernel cannot loop, so a dynamic size, which could outgrow the registers, rules it out.
+        Such a kernel cannot loop. If a dynamic size outgrows the registers later, the segment runs in two halves.
         """
         other = self.other_axes
-        if not self.is_static or not other or self.axes & other or other in self.outline.normalized:
+        if not other or self.axes & other or other in self.outline.normalized:
             return False
         partials = sum(t.dtype.itemsize for m in self.outline.space.members if m.reduced == other for t, _ in m.writes)
         return self._fits(held_bytes + partials)

@@ -18,6 +18,7 @@ from fusile.torch_api.patches.autograd_function import changed_autograd_function
 from fusile.torch_api.patches.double_backward import refuse_double_backward
 from fusile.torch_api.patches.mechanism import Attribute, Hook, Patch, applied, setting
 from fusile.torch_api.patches.missing_tangents import pass_missing_tangents
+from fusile.torch_api.patches.tangent_strides import Order, in_order, order_tangents_in_graph, permuted_tangents
 from fusile.torch_api.tracing import is_lazy
 
 
@@ -25,17 +26,26 @@ class WrappedGraph(OutputCode):
     """A `WrappedGraph` is a compiled graph in the form in which AOTAutograd calls it."""
 
     def __init__(
-        self, run: Callable[[list[Any]], list[Any]], is_backward: bool, exposed: list[int], gradients: list[int]
+        self,
+        run: Callable[[list[Any]], list[Any]],
+        is_backward: bool,
+        exposed: list[int],
+        gradients: list[int],
+        orders: dict[int, Order],
     ) -> None:
         self.run, self.is_backward = run, is_backward
         self.exposed = exposed  # the results that the user sees, and that may be views
         self.gradients = gradients  # the arguments that are tangents
+        self.orders = orders  # the tangents whose strides AOTAutograd leaves as they come
         self._boxed_call = True
 
     def __call__(self, arguments: Any) -> list[Any]:
         for i in self.gradients:  # nothing guards on these
             if is_lazy(arguments[i]):
                 arguments[i] = torch.empty_like(arguments[i]).copy_(arguments[i])
+        for i, order in self.orders.items():
+            if isinstance(arguments[i], torch.Tensor):  # It may be missing.
+                arguments[i] = in_order(arguments[i], order)
         if self.is_backward and torch._C._is_any_autocast_enabled():
             with torch._C._DisableAutocast():  # The graph keeps its traced types wherever it is called.
                 return self.run(arguments)
@@ -132,6 +142,7 @@ class _BackwardGraph:
 
     def deserialize(self) -> GraphModule:
         gm = self.copy()
+        order_tangents_in_graph(gm, permuted_tangents(gm))
         for node in gm.graph.nodes:
             node.meta = {}  # Compiled autograd traces with fake tensors of its own.
         return gm
