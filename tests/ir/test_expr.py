@@ -131,8 +131,8 @@ def test_a_bound_visits_each_shared_subexpression_once(monkeypatch):
     e = index("x", n)
     for divisor in (3, 5, 7, 11, 13, 17, 19, 23):
         e = e // divisor * 2 + e % divisor * n
-    visits, term_range = [], E._term_range
-    monkeypatch.setattr(E, "_term_range", lambda *args: visits.append(None) or term_range(*args))
+    visits, term_range = [], E.queries.term_range
+    monkeypatch.setattr(E.queries, "term_range", lambda *args: visits.append(None) or term_range(*args))
     assert E.magnitude(e, {n: 1000}) >= max(e.evaluate({n: 1000, index("x", n): x}) for x in range(0, 1000, 97))
     assert len(visits) < 200
 
