@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fusile.errors import ScheduleError
-from fusile.ir.expr import Expr, Var
+from fusile.ir.expr import Expr, Var, conjuncts, product
 from fusile.ir.ops import (
     Elementwise,
     Reduce,
@@ -27,7 +27,7 @@ from fusile.kernel_ir.nodes import (
 )
 from fusile.lower.elements import Element
 from fusile.lower.fragments import multiply
-from fusile.lower.loops import Nest, variables
+from fusile.lower.loops import Loop, Nest, variables
 from fusile.lower.nesting import Item
 from fusile.lower.scans import scan
 from fusile.lower.storage import ChipStorage, accumulator, write_global
@@ -111,7 +111,7 @@ class Emitter:
                 declared += room
         else:
             values = tuple(self._element(nest).operand(x) for x in op.operands)
-            accumulate = Accumulate(op.combiner, state, values, nest.predicate, variables(nest.reducing))
+            accumulate = Accumulate(op.combiner, state, values, _of_terms(nest, inner), variables(nest.reducing))
         start = Item(outer, declared)
         update = Item(loops, (replace(accumulate, for_all=self._is_for_all(nest)),), (*needs, start))
 
@@ -147,3 +147,12 @@ class Emitter:
         if t in self.parameters:
             return Access(self.parameters[t], t.offset(at), predicate)
         return self.storage[self.model.state[t]].read(t, at, nest, predicate)
+
+
+def _of_terms(nest: Nest, inner: Sequence[Loop]) -> Expr:
+    """Return a reduction's predicate without the conditions that only rule out slots of a thread's accumulator tile.
+
+    Such a slot is never stored, so it may accumulate anything, and testing it would cost more than the update.
+    """
+    slots, terms = variables([x for x in inner if x.parallel not in CONCURRENT]), variables(nest.reducing)
+    return product(c for c in conjuncts(nest.predicate) if c.vars.isdisjoint(slots) or not c.vars.isdisjoint(terms))

@@ -15,7 +15,7 @@ from fusile.kernel_ir.nodes import loop as repeat
 from fusile.lower.indexer import Indexer
 from fusile.lower.loops import Loop, Nest
 from fusile.lower.tma.boxes import BOX_ALIGNMENT, SWIZZLE_ALIGNMENT
-from fusile.schedule.domain import IterDomain, history
+from fusile.schedule.domain import IterDomain, Pad, history
 from fusile.schedule.id_model.model import IdModel
 from fusile.schedule.stage import BLOCKS, CONCURRENT, THREADS, UNROLL, Memory, Parallel
 
@@ -64,6 +64,15 @@ def layout_offset(
 def _xor(a: Expr, b: Expr, extent: int) -> Expr:
     """Return the XOR of two indices below a power of two. Each of its bits is the sum of theirs, modulo two."""
     return total((a // 2**bit + b // 2**bit) % 2 * 2**bit for bit in range(extent.bit_length() - 1))
+
+
+def _ancestors(axes: Sequence[IterDomain]) -> set[IterDomain]:
+    """Return the axes, and all those that they were made from."""
+    return {ancestor for axis in axes for ancestor in axis.lineage}
+
+
+def _unpadded(axis: IterDomain) -> IterDomain:
+    return axis.definition.inputs[0] if axis.definition and isinstance(axis.definition.rule, Pad) else axis
 
 
 def write_global(nest: Nest, buffer: Buffer, places: dict[Parallel, Expr]) -> Access:
@@ -118,9 +127,12 @@ class ChipStorage:
         if self.stage.allocation is None and not self._swizzles:
             return None
         loops = dict(zip(self.stage.loop, self.nest.loops, strict=True))
-        if not all(self.model.almost_exact.same(axis, loop.axis) for axis, loop in loops.items()):
-            raise ScheduleError(f"{self.stage} has an allocation domain, and is inlined into a larger loop")
         allocation = self.stage.loop if self.stage.allocation is None else self.stage.allocation
+        # The index of a promoted loop is not the stage's own, so the layout must follow from the other loops alone.
+        promoted = [axis for axis, loop in loops.items() if not self.model.almost_exact.same(axis, loop.axis)]
+        inner = _ancestors(self.stage.loop[self.stage.position :]) - _ancestors(promoted)
+        if promoted and not inner.issuperset(map(_unpadded, allocation)):
+            raise ScheduleError(f"{self.stage} has an allocation domain, and is inlined into a larger loop")
         stored = [axis for axis in allocation if axis not in loops or loops[axis] in self.slots]
         if missing := [axis for pair in self._swizzles.items() for axis in pair if axis not in stored]:
             raise ScheduleError(

@@ -11,6 +11,7 @@ from fusile.schedulers.attention.scheduler import AttentionScheduler
 from fusile.schedulers.column.scheduler import ColumnScheduler
 from fusile.schedulers.elementwise import ElementwiseScheduler
 from fusile.schedulers.matmul.scheduler import MatmulScheduler
+from fusile.schedulers.pairwise.scheduler import PairwiseScheduler
 from fusile.schedulers.row.batch_invariant import keeps_order
 from fusile.schedulers.row.scheduler import RowScheduler
 from fusile.schedulers.scan import ScanScheduler
@@ -27,6 +28,7 @@ SCHEDULERS: tuple[Scheduler[Any], ...] = (
     TransposeScheduler(),
     ElementwiseScheduler(),
     SkinnyMatmulScheduler(),
+    PairwiseScheduler(),
     ColumnScheduler(),
     RowScheduler(),
 )

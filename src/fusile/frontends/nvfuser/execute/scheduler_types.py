@@ -6,6 +6,7 @@ from fusile.schedulers.analysis import kinds
 from fusile.schedulers.column.plan import ColumnPlan
 from fusile.schedulers.common.recompute import passes
 from fusile.schedulers.elementwise import ElementwisePlan
+from fusile.schedulers.pairwise.plan import PairwisePlan
 from fusile.schedulers.row.plan import RowPlan
 from fusile.schedulers.scan import ScanPlan
 from fusile.schedulers.scheduler import Plan
@@ -21,6 +22,8 @@ def scheduler_type(plan: Plan, segment: Fusion) -> SchedulerType:
             return SchedulerType.transpose
         case ScanPlan():
             return SchedulerType.scan
+        case PairwisePlan():
+            return SchedulerType.reduction
         case RowPlan() | ColumnPlan():
             reduced = kinds(segment)
             if len(reduced) > 1:
