@@ -154,7 +154,7 @@ def test_a_clamped_index_is_proven_to_be_in_range():
 def test_proofs_about_many_sizes_multiply_nothing_out(monkeypatch):
     sizes = [symbol(f"n{k}", 2) for k in range(30)]
     whole, part = E.product(sizes), E.product(sizes[1:])
-    monkeypatch.setattr(E, "_substitute", None)
+    monkeypatch.setattr(E.simplify, "substitute", None)
     assert E.nonnegative(whole - 2 * part)
     assert not E.nonnegative(whole - 3 * part)
     assert not E.nonnegative(whole - 2 * part - 1)
