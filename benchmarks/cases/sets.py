@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchmarks.cases import attention, drawn, epilogues, long_tail, matmuls, models, products, quantized, suite
+from benchmarks.cases import attention, drawn, epilogues, fuzzed, long_tail, matmuls, models, products, quantized, suite
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.kernels import KernelBench
 from benchmarks.harness.models import ModelBench
 from benchmarks.harness.rivals import RivalBench
+from benchmarks.harness.survey import SurveyBench
 
 COMPILERS = ("inductor", "fusile")
 WITH_EAGER = ("eager", *COMPILERS)
@@ -29,6 +30,7 @@ SETS = {
     "suite": CaseSet("memory-bound pieces of real models", KernelBench, COMPILERS, lambda _: suite.WORKLOADS),
     "dynamic": CaseSet("the suite, compiled for dynamic sizes", KernelBench, COMPILERS, lambda _: DYNAMIC),
     "drawn": CaseSet("memory-bound pieces at sizes that a seed draws", KernelBench, COMPILERS, drawn.draw),
+    "fuzzed": CaseSet("200 random functions from the fuzzer's forms", SurveyBench, WITH_EAGER, fuzzed.draw),
     "products": CaseSet("matmuls with the work around them", KernelBench, COMPILERS, lambda _: products.WORKLOADS),
     "matmuls": CaseSet("bare matmuls at shapes that a seed draws", KernelBench, ("fusile",), matmuls.draw),
     "epilogues": CaseSet("matmuls with epilogues, at drawn shapes", KernelBench, COMPILERS, epilogues.draw),

@@ -89,7 +89,7 @@ class KernelBench(Bench):
     def compile(self, case: Workload) -> Compiled:
         data, compiled = Data(case), {}
         for peer in self.peers:
-            with reported(peer, case.name), without_tuning(), _reusable_backward():
+            with reported(peer, case.name), without_tuning(), reusable_backward():
                 start = time.perf_counter()
                 function = compile_with(peer, case.function, dynamic=case.dynamic)
                 if peer != "eager":
@@ -102,7 +102,7 @@ class KernelBench(Bench):
         data, rows = Data(case), self.empty_rows(case)
         exact = data.run_in_fp32()
         for peer, (function, seconds) in compiled.items():
-            with reported(peer, case.name), _reusable_backward():
+            with reported(peer, case.name), reusable_backward():
                 with without_compiling(peer, function):
                     passes = zip(data.passes(peer, function), exact, strict=True)
                     measured = [_figures(peer, call, expected) for call, expected in passes]
@@ -136,7 +136,7 @@ class KernelBench(Bench):
         return report.is_right(row, "fusile")
 
 
-def _reusable_backward() -> contextlib.AbstractContextManager:
+def reusable_backward() -> contextlib.AbstractContextManager:
     """Inductor's backward passes run many times on one graph, so they must not overwrite what was saved."""
     return torch._functorch.config.patch(donated_buffer=False)
 

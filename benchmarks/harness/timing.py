@@ -12,6 +12,8 @@ TIMED_CALLS = 15
 GPU_CALLS = 2 + TIMED_CALLS  # the first two warm up
 FLUSH_FLOATS = 40 << 20  # 160 MiB, over three times an H100's L2
 STALL_CYCLES = 4_000_000  # about 2 ms, in which the host enqueues the whole call
+BRIEF_CALLS, BRIEF_STALL_CYCLES = 5, 1_600_000  # for a set of hundreds of functions, each of a few ops
+LONG_MICROSECONDS = 5_000  # a call that takes this long is timed exactly enough by one sample
 SUSTAINED_MICROSECONDS = 30_000  # of calls to warm up, and as many again to time
 
 
@@ -19,6 +21,14 @@ def gpu_microseconds(call: Callable[[], object], calls: int = TIMED_CALLS) -> fl
     """Return the median GPU time of `call` with a cold L2. The host's time is left out."""
     samples = [_one_cold_call(call) for _ in range(GPU_CALLS - TIMED_CALLS + calls)]
     return statistics.median(samples[-calls:])
+
+
+def brief_microseconds(call: Callable[[], object]) -> float:
+    """Return what `gpu_microseconds` does, from fewer samples. The call must have run before."""
+    samples = [_one_cold_call(call, BRIEF_STALL_CYCLES)]
+    while len(samples) < BRIEF_CALLS and min(samples[1:], default=0) < LONG_MICROSECONDS:
+        samples.append(_one_cold_call(call, BRIEF_STALL_CYCLES))
+    return statistics.median_low(samples)
 
 
 def sustained_microseconds(call: Callable[[], object]) -> float:
@@ -33,11 +43,11 @@ def sustained_microseconds(call: Callable[[], object]) -> float:
     return start.elapsed_time(end) * 1e3 / calls
 
 
-def copy_microseconds(moved: int) -> float:
+def copy_microseconds(moved: int, timer: Callable[..., float] | None = None) -> float:
     """Return the time of an elementwise kernel whose reads and writes add up to `moved` bytes."""
     source = torch.randn(max(moved // 8, 1), device=DEVICE)
     result = torch.empty_like(source)
-    return gpu_microseconds(lambda: torch.neg(source, out=result))
+    return (timer or gpu_microseconds)(lambda: torch.neg(source, out=result))
 
 
 def host_microseconds(call: Callable[[], object], rounds: int = 8, calls: int = 300) -> float:
@@ -73,10 +83,10 @@ def step_milliseconds_and_gib(step: Callable[[], object], calls: int = TIMED_CAL
     return median_seconds(step, calls) * 1e3, torch.cuda.max_memory_allocated() / 2**30
 
 
-def _one_cold_call(call: Callable[[], object]) -> float:
+def _one_cold_call(call: Callable[[], object], stall_cycles: int = STALL_CYCLES) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     _flush_buffer().sum()  # a read, since a write would leave dirty lines for `call` to evict
-    torch.cuda._sleep(STALL_CYCLES)
+    torch.cuda._sleep(stall_cycles)
     start.record()
     call()
     end.record()

@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 
 import benchmarks
 from benchmarks import chart, report, run
-from benchmarks.cases import attention, long_tail, models, products
+from benchmarks.cases import attention, fuzzed, long_tail, models, products
 from benchmarks.cases.drawn import draw, moved_bytes
 from benchmarks.cases.quantized import CHECKPOINT_FORMATS, int8_weights, loaded
 from benchmarks.cases.sets import SETS, CaseSet
@@ -26,6 +26,7 @@ from benchmarks.harness.kernels import KernelBench
 from benchmarks.harness.models import ModelBench
 from benchmarks.harness.rivals import RivalBench
 from benchmarks.harness.step import Model, Step
+from benchmarks.harness.survey import Listed, SurveyBench, wrong_share
 from benchmarks.harness.workload import Workload, as_tuple
 from benchmarks.studies import decode, tutorial
 
@@ -74,6 +75,7 @@ def run_set(monkeypatch, tmp_path):
         return run.main(), json.loads((tmp_path / "rows.json").read_text())
 
     monkeypatch.setattr(timing, "gpu_microseconds", count)
+    monkeypatch.setattr(timing, "brief_microseconds", count)
     monkeypatch.setattr(timing, "step_milliseconds_and_gib", lambda step: (count(step), 1.0))
     monkeypatch.setattr(profiling, "launches_in", lambda step: [("fusile_add", 2000.0), ("nvjet_tst", 3000.0)])
     monkeypatch.setattr(run, "prepare_process", lambda: None)
@@ -101,6 +103,28 @@ def test_a_wrong_result_fails_the_run(run_set):
     workload = Workload("wrong", differs_when_compiled, lambda: [torch.zeros(8)], dynamic=True)
     status, (row,) = run_set(KernelBench, ("fusile",), [workload])
     assert (status, row["fusile error"]) == (1, 0.5)
+
+
+def test_a_survey_lists_the_functions_that_are_slower_than_eager(run_set, capsys):
+    logs = Listed("logs", torch.log, lambda: [torch.randn(64)], trained=1, listing="the source")
+    status, (forward, backward) = run_set(SurveyBench, ("eager", "fusile"), [logs])
+    assert (status, forward["eager"], forward["fusile"], backward["fusile error"]) == (0, 3, 5, 0)
+    printed = capsys.readouterr().out
+    assert "logs fwd: 1.67 times eager's time\nthe source" in printed
+    assert "1 of 1 functions take over 1.1 times as long as under eager" in printed
+
+
+def test_a_survey_counts_the_elements_that_match_no_reference():
+    eager, wide = torch.tensor([1, torch.nan, 2, 3]), torch.tensor([1, torch.nan, 2.5, 3])
+    assert wrong_share(torch.tensor([1.01, torch.nan, 2.5, 4]), eager, wide) == 0.25
+    assert wrong_share(torch.tensor([1, 0]), torch.tensor([1, 1])) == 0.5
+
+
+def test_fuzzed_functions_follow_their_seed_and_have_real_sizes():
+    drawn = fuzzed.draw(1, count=20)
+    listings = [workload.listing for workload in drawn]
+    assert [w.listing for w in fuzzed.draw(1, count=5)] == listings[:5] != [w.listing for w in fuzzed.draw(2, count=5)]
+    assert all(moved_bytes(workload)[0] >= 8e6 for workload in drawn)
 
 
 def test_a_rival_is_timed_beside_fusile(run_set):
