@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, Compilation, check_against_eager, normal
 
-from fusile.ir.device import TINY
+from fusile.ir.device import H100, TINY
 from fusile.kernel_ir.nodes import Access, Apply, Copy, If, statements, walk
 from fusile.schedule.stage import Memory
 from fusile.schedulers.row.plan import RowPlan
+from fusile.targets.cuda.nvrtc import compile_cubin
 
 
 def bf16(*shape):
@@ -125,6 +126,14 @@ def test_a_division_by_a_shared_value_is_right_at_the_ends_of_the_range():
     assert torch.equal(rounded.signbit()[eager == 0], eager.signbit()[eager == 0])
 
 
+def test_the_backward_pass_of_a_composed_norm_has_no_slow_division_for_each_element():
+    compiled = Compilation(F.cosine_similarity)
+    args = [normal(200, 64).requires_grad_() for _ in range(2)]
+    check_against_eager(compiled, F.cosine_similarity, *args)
+    divisions = [op for runner in compiled.runners for op in runner.fusion.ops if "div" in str(op)]
+    assert {op.function.name for op in divisions} == {"shared_div"}
+
+
 def test_a_quotient_that_is_seen_in_fp32_is_not_approximated():
     compiled, x, y = Compilation(lambda x, y: x / y), normal(8, 64), normal(8, 1)
     assert torch.equal(compiled(x, y), x / y)
@@ -154,3 +163,23 @@ def test_the_quick_tanh_gelu_and_its_gradient_round_every_16_bit_value_well(dtyp
     for result, exact in zip(results, (wide.tanh(), wide * cdf, cdf + wide * density), strict=True):
         rtol = 0.51 * torch.finfo(dtype).eps
         torch.testing.assert_close(result.double(), exact, rtol=rtol, atol=1e-6, equal_nan=True)
+
+
+def test_isolated_passes_recompute_instead_of_spilling():
+    def fn(x, peak):
+        weights = (x.float() - peak).exp()
+        return (weights * (weights * x).sum(-1, keepdim=True)).bfloat16()
+
+    plan = RowPlan(vector_width=8, threads_per_row=128, rows_per_block=1, unroll=16, isolated=True, blocks_per_sm=4)
+    ((source, _),) = last_variant(fn, bf16(2, 128 * 128), normal(2, 1), plan=plan).built.values()
+    assert compile_cubin(source, H100).spill_bytes == 0
+    assert compile_cubin(replace(source, text=source.text.replace("unknown_zero()", "0")), H100).spill_bytes > 0
+
+
+def test_the_gradient_of_a_bilinear_upsampling_stores_nothing_between_its_axes():
+    def fn(x):
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+    compiled, x = Compilation(fn), bf16(4, 4, 8, 16).requires_grad_()
+    check_against_eager(compiled, fn, x)
+    assert not [t for t in compiled.allocated if t.dtype == torch.float32 and len(t.shape) == 4]

@@ -5,14 +5,19 @@ values stay packed.
 from collections.abc import Iterator
 from dataclasses import replace
 
+from fusile.ir.expr import less, new_axis
 from fusile.kernel_ir.kernel import Kernel
 from fusile.kernel_ir.nodes import (
     Access,
+    Accumulate,
     Block,
     Buffer,
     Declare,
     For,
+    If,
+    Intrinsic,
     KeepPacked,
+    Let,
     Statement,
     read,
     rewrite,
@@ -64,3 +69,28 @@ def keep_packed(kernel: Kernel) -> Kernel:
             yield s
 
     return replace(kernel, body=tuple(visit(kernel.body, frozenset())))
+
+
+def isolate_passes(kernel: Kernel) -> Kernel:
+    """Make the later passes over a persistent row really recompute what the schedule says that they recompute.
+
+    ptxas sees that they repeat the arithmetic of an earlier pass, and keeps its results instead, even if it must spill
+    them. It cannot if the earlier pass might not have run, so each pass that reduces gets a branch,
+    which is always taken.
+    """
+    zero = new_axis("zero", 2)
+
+    def visit(block: Block) -> Iterator[Statement]:
+        for s in block:
+            if isinstance(s, For) and s.parallel is SERIAL:
+                yield replace(s, body=tuple(visit(s.body)))
+            elif isinstance(s, For | If) and _reduces_a_row(s):
+                yield If(less(zero, 1), (s,))
+            else:
+                yield s
+
+    return replace(kernel, body=(Let(zero, Intrinsic("unknown_zero")), *visit(kernel.body)))
+
+
+def _reduces_a_row(s: Statement) -> bool:
+    return any(isinstance(x, Accumulate) and x.over for x in statements([s]))

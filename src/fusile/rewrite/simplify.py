@@ -1,6 +1,6 @@
 """The rewrites of a whole fusion: online softmax, reductions in two steps, and quick forms of functions."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
@@ -179,24 +179,37 @@ def approximate_unseen_bits(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
     """Use the quick form of a function wherever its extra error is hidden by a later rounding to 16 bits.
 
     A division by a broadcast value, as in `x / x.norm(dim=-1, keepdim=True)`, has a form so nearly exact that it may
-    also precede a rounding to fp8, where one step is a large error.
+    also precede a rounding to fp8, where one step is a large error. A sum hides its error too, since the last bits of
+    a sum, and of all that follows from it, depend on the order of the terms anyway.
     """
-    in_halves, in_narrow_floats = _hidden_by(HALVES, fusion), _hidden_by((*HALVES, *FP8), fusion)
+    after_sums = _after_sums(fusion)
+    hides_quick_form = _hidden_by(lambda t: t.dtype in HALVES, fusion)
+    hides_last_bit = _hidden_by(lambda t: t.dtype in (*HALVES, *FP8) or t in after_sums, fusion)
     ops = []
     for op in fusion.ops:
-        if isinstance(op, Elementwise) and op.function.quick and op in in_halves:
+        if isinstance(op, Elementwise) and op.function.quick and op in hides_quick_form:
             op = replace(op, function=op.function.quick)
         elif isinstance(op, Elementwise) and op.function is FUNCTIONS["div"]:
             if op.out.dtype.itemsize == 2:  # The quotient is rounded at once, which keeps x / x at exactly 1.
                 op = replace(op, function=FUNCTIONS["quick_div"])
-            elif op in in_narrow_floats and _has_shared_divisor(op, fusion, hints):
+            elif op.out.dtype == torch.float32 and op in hides_last_bit and _has_shared_divisor(op, fusion, hints):
                 op = replace(op, function=FUNCTIONS["shared_div"])
         ops.append(op)
     return replace(fusion, ops=tuple(ops))
 
 
-def _hidden_by(dtypes: Collection[torch.dtype], fusion: Fusion) -> set[Op]:
-    """Return the ops from which every path passes only through well-conditioned ops, until it is rounded to `dtypes`.
+def _after_sums(fusion: Fusion) -> set[Tensor]:
+    """Return the floats that are computed, in generated code, from a reduction whose bits depend on its order."""
+    found: set[Tensor] = set()
+    for op in fusion.ops:
+        is_sum = isinstance(op, Reduce) and op.rounds
+        if is_sum or (isinstance(op, Elementwise | IndexMap) and not found.isdisjoint(op.inputs)):
+            found.update(t for t in op.outputs if t.dtype.is_floating_point)
+    return found
+
+
+def _hidden_by(is_rounded: Callable[[Tensor], bool], fusion: Fusion) -> set[Op]:
+    """Return the ops from which every path passes only through well-conditioned ops, up to a result that is rounded.
 
     The exponential of `(x.float().exp() * 2).half()` is hidden by fp16. With a `floor` for the `* 2`, it is not.
     """
@@ -205,7 +218,7 @@ def _hidden_by(dtypes: Collection[torch.dtype], fusion: Fusion) -> set[Op]:
     for op in reversed(fusion.ops):
         if not isinstance(op, Call):
             is_unseen_float = op.out.dtype == torch.float32 and seen.isdisjoint(op.outputs)
-            if is_unseen_float or op.out.dtype in dtypes:
+            if is_unseen_float or is_rounded(op.out):
                 hidden.add(op)
         if op not in hidden or not _is_well_conditioned(op):
             seen.update(op.inputs)
@@ -215,7 +228,7 @@ def _hidden_by(dtypes: Collection[torch.dtype], fusion: Fusion) -> set[Op]:
 def _has_shared_divisor(op: Elementwise, fusion: Fusion, hints: Mapping[Var, int]) -> bool:
     divisor = op.operands[1]
     if not isinstance(divisor, Tensor):
-        return True
+        return False  # NVRTC works out the reciprocal of a constant by itself.
     while isinstance(source := fusion.producers.get(divisor), IndexMap) and source.only_moves:
         divisor = source.source
     return bool(product(op.domain).evaluate(hints) >= SHARED_BY * product(divisor.shape).evaluate(hints))

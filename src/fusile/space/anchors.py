@@ -152,12 +152,17 @@ class Anchors:
             cost = max(op.function.cost, 1) if isinstance(op, Elementwise) else steps
             cone = cones[op.out] = Cone(
                 frozenset().union(*(part.reads for part in parts)),
-                sum(part.cost for part in parts) + cost,
+                sum(self._amortized(part.cost, t, op) for part, t in zip(parts, op.inputs, strict=True)) + cost,
                 max((part.depth for part in parts), default=0) + steps,
             )
             unwieldy = cone.depth > MAX_DEPTH or len(cone.reads) > MAX_READS
             if unwieldy or (op.out not in self.views and self._pays(op.out, cone, uses[op.out], op.out in repeated)):
                 self.tensors.add(self.storage(op.out))
+
+    def _amortized(self, cost: int, operand: Tensor, op: Op) -> int:
+        """Return what an operand costs for each element of `op`. A thread computes a broadcast one once for many."""
+        is_broadcast = self.elements(op.domain) >= MANY_REPEATS * self.elements(operand.shape)
+        return math.ceil(cost / MANY_REPEATS) if is_broadcast else cost
 
     def _pays(self, t: Tensor, cone: Cone, uses: int, repeated: bool) -> bool:
         """Return whether storing `t` is likely to be faster than recomputing it at each of its uses."""

@@ -11,6 +11,9 @@ template <int N, class T> using Vector = typename Bits<N * sizeof(T)>::Type;
 
 template <class T> FUSILE_DEVICE T* shared_array(int offset) { return reinterpret_cast<T*>(shared_memory() + offset); }
 
+// Returns a zero that no compiler can foresee, in a kernel whose grid is flat.
+FUSILE_DEVICE int unknown_zero() { return gridDim.z - 1; }
+
 // Finds a block's run in a multi-tensor launch, by a binary search for the last of `starts` that is not past `block`.
 template <int N> FUSILE_DEVICE int last_start(const int64 (&starts)[N], unsigned block) {
   int found = 0;

@@ -1,17 +1,18 @@
 """`RowPlan`, and the schedule of a kernel that reduces along the fastest axis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusile.errors import ScheduleError
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
+from fusile.lower.registers import isolate_passes
 from fusile.schedule.stage import BLOCK_X, BLOCK_Y, CLUSTER, THREAD_X, THREAD_Y
-from fusile.schedulers.analysis import block_axes, kinds, transfers, widest_op
+from fusile.schedulers.analysis import Analysis, block_axes, kinds, transfers, widest_op
 from fusile.schedulers.common.partials import finish_later
 from fusile.schedulers.common.recompute import cheapest_to_hold, recompute
 from fusile.schedulers.common.steps import cut_runs, cut_vectors, hoisted, merged, move_in_vectors, start
 from fusile.schedulers.common.two_passes import in_two_passes
-from fusile.schedulers.scheduler import Scheduled, SchedulePlan
+from fusile.schedulers.scheduler import Generated, Scheduled, SchedulePlan
 
 
 def roles(fusion: Fusion) -> tuple[tuple[int, ...], tuple[int, ...], list[int]]:
@@ -45,11 +46,16 @@ class RowPlan(SchedulePlan):
     shifted: bool = False  # Each row starts its vectors from an aligned address.
     keeps_weights: bool = False  # Small operands are loaded together with the row, instead of after the all-reduce.
     prefetch: bool = False  # The next row is loaded while this one is worked on.
+    isolated: bool = False  # The compiler may not keep one pass's values for the next. This is tried after a spill.
     blocks_per_sm: int = 1  # This many blocks must fit on an SM together.
 
     @property
     def threads(self) -> int:
         return self.threads_per_row * self.rows_per_block
+
+    def generate(self, analysis: Analysis, verify: bool) -> Generated:
+        generated = super().generate(analysis, verify)
+        return replace(generated, kernel=isolate_passes(generated.kernel)) if self.isolated else generated
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Give each row to some threads, which hold it or loop over it. To reduce columns too, they walk many rows."""

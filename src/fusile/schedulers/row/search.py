@@ -63,7 +63,8 @@ class RowSearch(Search[RowPlan]):
 
     def plans(self, pressure: int) -> Iterator[RowPlan]:
         for vectors in self.vectors.values():
-            plans = list(self._persistent(vectors))
+            is_isolated = pressure > 0 and self.two_passes.passes > 1
+            plans = [replace(plan, isolated=is_isolated) for plan in self._persistent(vectors)]
             if self.may_loop:
                 plans += self._looped(vectors)
             for plan in plans:
