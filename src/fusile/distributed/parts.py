@@ -22,6 +22,7 @@ from fusile.ir.ops import (
     Reduce,
     Scan,
     Shape,
+    Sort,
     Tensor,
     Write,
     binding,
@@ -86,7 +87,7 @@ def strategies(op: Op, parts: Parts) -> list[Strategy]:
     """Return all strategies for computing `op` in these parts."""
     if isinstance(op, Call):
         return _labelled_strategies(op, parts)
-    if isinstance(op, Write) and op.scatters:
+    if isinstance(op, Sort) or (isinstance(op, Write) and op.scatters):
         return []
     found = []
     for k, n in enumerate(op.domain):

@@ -26,6 +26,7 @@ from fusile.ir.ops import (
     Reduce,
     Scan,
     Shape,
+    Sort,
     Tensor,
     Write,
     coordinates,
@@ -182,6 +183,15 @@ class Builder:
         strides = self._strides_like(operands, shape)
         outputs = tuple(self.tensor(shape, t.dtype, strides) for t in operands)
         op = Scan(outputs=outputs, combiner=combiner, operands=tuple(operands), axes=tuple(axes), reverse=reverse)
+        self.add(replace(op, origin=self.origin))
+        return outputs
+
+    def sort(
+        self, keys: Sequence[Operand], axes: Sequence[int], result_axis: int, extents: Shape
+    ) -> tuple[Tensor, ...]:
+        shape = tuple(ONE if axis in axes else n for axis, n in enumerate(extents))
+        outputs = tuple(self.tensor(shape, key.dtype) for key in keys)
+        op = Sort(outputs=outputs, operands=tuple(keys), extents=extents, axes=tuple(axes), result_axis=result_axis)
         self.add(replace(op, origin=self.origin))
         return outputs
 

@@ -200,6 +200,7 @@ def _ldexp(x: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
 
 
 NOT_A_PROBABILITY = "a probability is not between 0 and 1"
+NOT_A_DISTRIBUTION = "the weights of a multinomial are negative, infinite, NaN, or all zero"
 
 _ATEN = torch.ops.aten
 _TABLE = [
@@ -210,6 +211,7 @@ _TABLE = [
     Function("computed_once", TypeRule.MOVE, "{0}", torch.clone, 0),
     _check("checked_index", "index out of range"),
     _check("checked_probability", NOT_A_PROBABILITY),
+    _check("checked_distribution", NOT_A_DISTRIBUTION),
     _check("checked_fill", "a fill value cannot be converted to the type of the tensor without overflow"),
     _check("checked_offset", "the offsets of the groups do not ascend, are not aligned, or leave their rows"),
     Function("round_e2m1", TypeRule.BITS, "round_e2m1({0})", e2m1.encode, 8),  # It turns fp32 into a uint8 code.

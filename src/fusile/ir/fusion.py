@@ -25,6 +25,7 @@ from fusile.ir.ops import (
     Operand,
     Reduce,
     Scan,
+    Sort,
     Tensor,
     Value,
     Write,
@@ -164,6 +165,13 @@ def _problem(op: Op, defined: set[Tensor]) -> str | None:
         case Write(target=target, value=value):
             fits = len(op.index) == len(target.shape) and closed(op.index, op.lookups) and broadcasts([value])
             return None if fits and value.dtype == target.dtype else "the index or the value does not fit the target"
+        case Sort(operands=keys):
+            types = [key.dtype for key in keys]
+            typed = types in ([torch.int32], [torch.int64], [torch.float64], [torch.int64, torch.int32])
+            kept = tuple(ONE if axis in op.axes else n for axis, n in enumerate(op.domain))
+            fits = [(t.dtype, t.shape) for t in op.outputs] == [(dtype, kept) for dtype in types] and broadcasts(keys)
+            apart = all(t.shape[op.result_axis] is ONE for t in op.inputs)
+            return None if typed and fits and apart else "the keys do not fit the result"
         case Reduce(operands=operands) | Scan(operands=operands):
             kept = tuple(n for axis, n in enumerate(op.domain) if isinstance(op, Scan) or axis not in op.axes)
             typed = [t.dtype for t in operands] == [t.dtype for t in op.outputs]

@@ -1,8 +1,8 @@
 """The tensors and ops of the tensor IR.
 
 A program is a flat list of ops in SSA form: each tensor is defined once, and only a `Write` or a mutating `Call`
-changes it afterwards. The kinds of op are `Elementwise`, `IndexMap`, `Iota`, `Reduce`, `Scan`, `Write` and `Call`, and
-the GEMM `Dot` of `matmul.py`.
+changes it afterwards. The kinds of op are `Elementwise`, `IndexMap`, `Iota`, `Reduce`, `Scan`, `Sort`, `Write` and
+`Call`, and the GEMM `Dot` of `matmul.py`.
 """
 
 from __future__ import annotations
@@ -320,6 +320,37 @@ class Scan(Op):
     def __str__(self) -> str:
         direction = "backward along" if self.reverse else "along"
         return f"running {self.combiner}({', '.join(map(str, self.operands))}) {direction} {list(self.axes)}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Sort(Op):
+    """Finds the largest keys along `axes`, and lists them in descending order along `result_axis`.
+
+    Like a reduction, it consumes its axes, on which its results have one element. The operands in turn have one element
+    along `result_axis`. The top 8 of each row of [M, 128] thus has the extents [M, 128, 8], and gives [M, 1, 8].
+    A whole sort is the case in which the two lengths are equal. With an axis of its own, the result can be fused with
+    consumers of any length, in the same space as the producers.
+
+    A key is one int32, one int64 or one positive float64, or else an int64 followed by an int32 that breaks ties. There
+    is a result for each part.
+    """
+
+    operands: tuple[Operand, ...]
+    extents: Shape
+    axes: tuple[int, ...]
+    result_axis: int
+
+    @property
+    def domain(self) -> Shape:
+        return self.extents
+
+    @property
+    def arguments(self) -> tuple[Operand, ...]:
+        return self.operands
+
+    def __str__(self) -> str:
+        keys = ", ".join(map(str, self.operands))
+        return f"sort({keys}) from {list(self.axes)} to {self.result_axis} of {list(self.extents)}"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -11,6 +11,7 @@ from fusile.ir.ops import (
     Elementwise,
     Reduce,
     Scan,
+    Sort,
     Tensor,
     Write,
     binding,
@@ -30,6 +31,7 @@ from fusile.lower.fragments import multiply
 from fusile.lower.loops import Loop, Nest, variables
 from fusile.lower.nesting import Item
 from fusile.lower.scans import scan
+from fusile.lower.sorts import sort
 from fusile.lower.storage import ChipStorage, accumulator, write_global
 from fusile.lower.tma import copies
 from fusile.schedule.id_model.model import IdModel
@@ -71,6 +73,11 @@ class Emitter:
         elif isinstance(op, Scan):
             values = tuple(map(self._element(nest).operand, op.operands))
             items = scan(nest, op, values, targets, (*needs, *declarations), self.places)
+        elif isinstance(op, Sort):
+            source = self.nests[self.model.state[op.inputs[0]]]
+            keys = tuple(map(self._element(source).operand, op.operands))
+            *items, results = sort(nest, op, source, keys, targets, tuple(needs), self.places)
+            items.append(replace(results, needs=(*results.needs, *declarations)))
         elif isinstance(op, Write):
             items = [Item(nest.loops, (self._scatter(nest, op, targets[0]),), tuple(needs))]
         else:

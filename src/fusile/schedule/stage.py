@@ -10,7 +10,7 @@ from fusile.errors import ScheduleError
 from fusile.ir.expr import ONE, Expr, expr
 from fusile.ir.fusion import Fusion
 from fusile.ir.mma import MMA, Instruction
-from fusile.ir.ops import IndexMap, Op, Reduce, Scan, Tensor, Write, binding, coordinates, reshape_groups
+from fusile.ir.ops import IndexMap, Op, Reduce, Scan, Sort, Tensor, Write, binding, coordinates, reshape_groups
 from fusile.schedule.domain import (
     Flip,
     IterDomain,
@@ -101,7 +101,8 @@ class Stage:
         def axes(shape: Sequence[Expr]) -> tuple[IterDomain, ...]:
             return tuple(IterDomain(f"i{k}", n, broadcast=n is ONE) for k, n in enumerate(shape))
 
-        root, source = axes(op.domain), None
+        # A sort loops only over its results. It takes its keys all at once, from the loops that compute them.
+        root, source = axes(op.out.shape if isinstance(op, Sort) else op.domain), None
         if isinstance(op, IndexMap) and op.reshapes:
             source, made = axes(op.source.shape), dict(enumerate(root))
             for old, new in reshape_groups(op.source.shape, op.domain):
@@ -287,6 +288,9 @@ def axis_pairs(producer: Stage, consumer: Stage) -> Sequence[tuple[IterDomain, I
     op = consumer.op
     if isinstance(op, Write) and op.target in producer.op.outputs:
         return []
+    if isinstance(op, Sort):
+        pairs = list(zip(producer.logical, consumer.root, strict=True))
+        return [pair for k, pair in enumerate(pairs) if k not in (*op.axes, op.result_axis)]
     if consumer.source is not None:
         return list(zip(producer.logical, consumer.source, strict=True))
     if not (isinstance(op, IndexMap) and op.source in producer.op.outputs):

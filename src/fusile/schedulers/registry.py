@@ -17,6 +17,7 @@ from fusile.schedulers.row.scheduler import RowScheduler
 from fusile.schedulers.scan import ScanScheduler
 from fusile.schedulers.scheduler import Plan, Scheduler
 from fusile.schedulers.skinny_matmul.scheduler import SkinnyMatmulScheduler
+from fusile.schedulers.sort import SortScheduler
 from fusile.schedulers.transpose import TransposeScheduler
 from fusile.space.outline import Outline
 
@@ -24,6 +25,7 @@ from fusile.space.outline import Outline
 SCHEDULERS: tuple[Scheduler[Any], ...] = (
     AttentionScheduler(),
     MatmulScheduler(),
+    SortScheduler(),
     ScanScheduler(),
     TransposeScheduler(),
     ElementwiseScheduler(),

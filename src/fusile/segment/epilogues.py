@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import pairwise
 
 from fusile.ir.matmul import Matmul
-from fusile.ir.ops import Call, Op, Reduce, Scan
+from fusile.ir.ops import Call, Op, Reduce, Scan, Sort
 from fusile.schedulers.matmul.cost import library_microseconds
 from fusile.segment.merging import Merger, Pair
 from fusile.space.space import Space
@@ -34,7 +34,8 @@ class Epilogues:
 
         In `norm(x + linear(h))`, the sum would otherwise join the norm's kernel, whose rows are too long for a tile.
         """
-        readers = {op: [x for x in found if not isinstance(x, Reduce | Scan)] for op, found in self.readers.items()}
+        across = Reduce | Scan | Sort
+        readers = {op: [x for x in found if not isinstance(x, across)] for op, found in self.readers.items()}
         self.merger.merge([pair for found in readers.values() for pair in pairwise(found)])
         self.merger.merge([(op, x) for op, found in readers.items() for x in found], self._if_others_could_fuse)
         for op in self.readers:  # The next round weighs these pairs differently.

@@ -22,6 +22,7 @@ from fusile.ir.ops import (
     Reduce,
     Scan,
     Shape,
+    Sort,
     Tensor,
     Write,
     at_origin,
@@ -72,7 +73,7 @@ class Anchors:
         return math.prod(n.evaluate(self.hints) for n in shape)
 
     def _mark_required(self) -> None:
-        """Mark reductions, scans, writes, and the values that a call, the caller or a later epoch needs."""
+        """Mark reductions, scans, sorts, writes, and the values that a call, the caller or a later epoch needs."""
         epoch = 0
         for op in self.fusion.ops:
             self.epochs[op] = epoch
@@ -82,7 +83,8 @@ class Anchors:
                 base, start = self.views.get(op.source, (op.source, ZERO))
                 self.views[op.out] = base, start + at_origin(op.source.offset(op.index), op.domain)
                 continue
-            if isinstance(op, Call | Reduce | Scan) or (isinstance(op, Elementwise) and op.function is COMPUTED_ONCE):
+            is_computed_once = isinstance(op, Elementwise) and op.function is COMPUTED_ONCE
+            if isinstance(op, Call | Reduce | Scan | Sort) or is_computed_once:
                 self.tensors.update(op.outputs)
             elif isinstance(op, Write):
                 self.stored.update((op.out, self.storage(op.target)))

@@ -27,6 +27,7 @@ from fusile.ir.ops import (
     Origin,
     Reduce,
     Scan,
+    Sort,
     Tensor,
     Write,
     binding,
@@ -98,9 +99,11 @@ class Body:
         self._terms: dict[tuple[Tensor, Position, Expr], Term] = {}
         at = coordinates(anchor.domain)
         element = [i for k, i in enumerate(at) if not (isinstance(anchor, Reduce) and k in anchor.axes)]
+        if isinstance(anchor, Sort):
+            element = list(coordinates(anchor.out.shape))
         self.offsets = [t.offset(element) for t in anchor.outputs]  # The results are written at these offsets.
         self.target: Tensor | None = None  # If the anchor is a write, this is the storage that it changes.
-        if isinstance(anchor, Reduce | Scan):
+        if isinstance(anchor, Reduce | Scan | Sort):
             self.results = [self._operand(x, at, TRUE) for x in anchor.operands]
         elif isinstance(anchor, Write):
             self.results = [self._operand(anchor.value, at, TRUE)]

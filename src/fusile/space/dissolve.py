@@ -28,6 +28,7 @@ from fusile.ir.ops import (
     Reduce,
     Scan,
     Shape,
+    Sort,
     Tensor,
     Write,
     binding,
@@ -108,7 +109,7 @@ def _coalesced(space: Space) -> Space:
     """
     for k in reversed(range(len(space.axes) - 1)):
         outer, inner = space.axes[k : k + 2]
-        roles = [axes for m in space.members for axes in (m.axes, m.reduced, m.scanned)]
+        roles = [axes for m in space.members for axes in (m.axes, m.reduced, m.scanned, m.ranked)]
         if any((outer in axes) != (inner in axes) for axes in roles):
             continue
         merged = new_axis(f"m{k}", extent(outer) * extent(inner))
@@ -197,9 +198,13 @@ class _Rebuilder:
             axes = [k for k, axis in enumerate(self.space.axes) if axis in member.reduced]
             outputs = self.builder.reduce(op.combiner, results, axes, self._shape(member.axes))
             results = [self.builder.unsqueeze(t, axes) for t in outputs]
+        elif isinstance(op, Sort):
+            axes = [k for k, axis in enumerate(self.space.axes) if axis in member.reduced]
+            (result_axis,) = map(self.space.axes.index, member.ranked)
+            results = list(self.builder.sort(results, axes, result_axis, self.extents))
         elif isinstance(op, Scan):
             axes = list(map(self.space.axes.index, member.scanned))
-            results = list(self.builder.scan(op.combiner, results, axes, self.extents, op.reverse))
+            results = list(self.builder.scan(op.combiner, results, axes, self._shape(member.axes), op.reverse))
         for (t, offset), result in zip(member.writes, results, strict=True):
             self.values.setdefault(t, {})[offset] = result
         if not isinstance(op, Write):

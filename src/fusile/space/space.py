@@ -22,7 +22,7 @@ from fusile.ir.expr import (
     steps_along,
 )
 from fusile.ir.matmul import Matmul
-from fusile.ir.ops import Reduce, Scan, Tensor, Write, binding, coordinates
+from fusile.ir.ops import Reduce, Scan, Sort, Tensor, Write, binding, coordinates
 from fusile.space.body import Body
 
 Access = tuple[Tensor, Expr]  # This is a tensor and an offset in it.
@@ -43,8 +43,15 @@ class Member:
 
     @cached_property
     def reduced(self) -> frozenset[Var]:
+        """Return the axes that a reduction or a sort consumes."""
         op = self.body.anchor
-        return _indices(self.position[k] for k in op.axes) if isinstance(op, Reduce) else frozenset()
+        return _indices(self.position[k] for k in op.axes) if isinstance(op, Reduce | Sort) else frozenset()
+
+    @cached_property
+    def ranked(self) -> frozenset[Var]:
+        """Return the axes along which a sort lists its results."""
+        op = self.body.anchor
+        return _indices([self.position[op.result_axis]]) if isinstance(op, Sort) else frozenset()
 
     @cached_property
     def combined(self) -> tuple[Var, ...]:

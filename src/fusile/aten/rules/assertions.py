@@ -1,6 +1,6 @@
 """Checks a tensor's values with device-side assertions inside the kernel that uses those values.
 
-The op `fusile::check_probabilities` takes a tensor of conditions, fails unless all hold, and gives them back. A
+An op such as `fusile::check_probabilities` takes a tensor of conditions, fails unless all hold, and gives them back. A
 decomposition computes its result from what the op gives, so no pass can remove the check and keep the result.
 """
 
@@ -12,26 +12,27 @@ from torch import Tensor
 from fusile.aten.graphs import fill_value
 from fusile.aten.registry import Argument, Site, rule
 from fusile.ir import ops
-from fusile.ir.functions import NOT_A_PROBABILITY
+from fusile.ir.functions import NOT_A_DISTRIBUTION, NOT_A_PROBABILITY
 from fusile.torch_api.launching import assert_on_device
 
 _library = torch.library.Library("fusile", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define("check_probabilities(Tensor valid) -> Tensor")  # type: ignore[no-untyped-call]
 
 
-def _check_by_aten(valid: Tensor) -> Tensor:
-    assert_on_device(valid.all(), NOT_A_PROBABILITY)
-    return valid.clone()
+def _define_check(name: str, function: str, message: str) -> None:
+    """Define the op `fusile::name`, which a kernel computes by that `function` of ir/functions.py."""
+
+    def by_aten(valid: Tensor) -> Tensor:
+        assert_on_device(valid.all(), message)
+        return valid.clone()
+
+    _library.define(f"{name}(Tensor valid) -> Tensor")  # type: ignore[no-untyped-call]
+    _library.impl(name, by_aten, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"fusile::{name}", lambda valid: torch.empty_like(valid), lib=_library)
+    rule(f"fusile.{name}.default")(lambda s, valid: _asserted(s, function, valid))
 
 
-_library.impl("check_probabilities", _check_by_aten, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-torch.library.register_fake("fusile::check_probabilities", lambda valid: torch.empty_like(valid), lib=_library)
-
-
-@rule("fusile.check_probabilities.default")
-def _check_in_kernel(s: Site, valid: ops.Tensor) -> ops.Tensor:
-
-    return _asserted(s, "checked_probability", valid)
+_define_check("check_probabilities", "checked_probability", NOT_A_PROBABILITY)
+_define_check("check_distributions", "checked_distribution", NOT_A_DISTRIBUTION)
 
 
 def _asserted(s: Site, check: str, valid: ops.Tensor) -> ops.Tensor:
@@ -76,3 +77,10 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 def as_probabilities(x: Tensor) -> Tensor:
     """Return the values of `x`. Using one that is NaN or outside [0, 1] fails a device-side assertion."""
     return torch.where(torch.ops.fusile.check_probabilities((x >= 0) & (x <= 1)), x, 0)
+
+
+def are_distributions(weights: Tensor) -> Tensor:
+    """Return true for each row of `weights`. Using it asserts that they are finite, not negative and not all zero."""
+    largest = torch.where(weights >= 0, weights, math.inf).amax(-1, keepdim=True)
+    valid: Tensor = torch.ops.fusile.check_distributions((largest > 0) & (largest < math.inf))
+    return valid

@@ -16,4 +16,5 @@
 #include "atomics.cuh"
 #include "e2m1.cuh"
 #include "mma.cuh"
+#include "sort.cuh"
 #include "uint4.cuh"

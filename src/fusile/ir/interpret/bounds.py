@@ -27,7 +27,20 @@ from fusile.ir.interpret.function_bounds import ULPS, apply
 from fusile.ir.interpret.interval import Bounds, any_of, comparable, hull
 from fusile.ir.interpret.reference import Environment, combine, compute, scatter
 from fusile.ir.matmul import Dot
-from fusile.ir.ops import Constant, Elementwise, IndexMap, Iota, Op, Operand, Reduce, Scan, Tensor, Write
+from fusile.ir.ops import (
+    Constant,
+    Elementwise,
+    IndexMap,
+    Iota,
+    Op,
+    Operand,
+    Reduce,
+    Scan,
+    Sort,
+    Tensor,
+    Write,
+    replaced,
+)
 from fusile.ir.user_combiners import UserCombiner
 
 
@@ -89,6 +102,8 @@ class _OpBounds:
                 return self._scanned_by_user(op, combiner)
             case Reduce() | Scan():
                 return self._combined(op)
+            case Sort():
+                return self._sorted(op)
             case Write():
                 return [self._scattered(op)]
             case Dot():
@@ -211,6 +226,14 @@ class _OpBounds:
             joined = functools.partial(_rearranged, lambda old, new, n=distance: torch.cat((old[..., :n], new), -1))
             state = list(map(joined, state, both))
         return [_rearranged(restored, blurred(b)) for b in state]
+
+    def _sorted(self, op: Sort) -> list[Bounds]:
+        """Bound a sort. A row's results are known only if all its keys are."""
+        keys = {t: self.known[t] for t in op.inputs}
+        results = compute(op, Environment(self.sizes | {t: b.low for t, b in keys.items()}))
+        is_open = any_of([self._operand(x).is_open for x in op.operands])
+        row_shape = replaced(self.sizes.read(op.domain), op.result_axis, 1)
+        return [Bounds.exactly(x).unless(is_open.expand(row_shape).any(op.axes, keepdim=True)) for x in results]
 
     def _multiplied(self, op: Dot) -> Bounds:
         """Bound a GEMM. Its centre is computed in fp64, which no setting of PyTorch's makes less precise."""

@@ -25,12 +25,14 @@ from fusile.ir.ops import (
     Operand,
     Reduce,
     Scan,
+    Sort,
     Tensor,
     Write,
     at_origin,
     coordinates,
     has_strides,
     map_leaves,
+    replaced,
     span,
 )
 
@@ -143,6 +145,8 @@ def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
             return [torch.where(mask, source[tuple(grid(i) * mask for i in op.index)], background)]
         case Reduce() | Scan():
             return combine(op, op.combiner, [operand(x).expand(extents) for x in op.operands])
+        case Sort():
+            return _sorted(op, [operand(x).expand(replaced(extents, op.result_axis, 1)) for x in op.operands], extents)
         case Write():
             target, value = values[op.target], operand(op.value).expand(extents)
             offsets = grid(sum((i * step for i, step in zip(op.index, target.stride(), strict=True)), ZERO))
@@ -185,6 +189,18 @@ def _running(combiner: Combiner, state: Sequence[torch.Tensor]) -> Sequence[torc
         state = [torch.cat((x[..., :distance], y), -1) for x, y in zip(state, later, strict=True)]
         distance *= 2
     return state
+
+
+def _sorted(op: Sort, keys: Sequence[torch.Tensor], extents: Sequence[int]) -> Sequence[torch.Tensor]:
+    """Sort by the last part of the keys, and then stably by each earlier part."""
+    consumed = [*op.axes, op.result_axis]
+    last = list(range(-len(consumed), 0))
+    rows = [x.movedim(consumed, last).flatten(last[0]) for x in keys]
+    for part in reversed(range(len(rows))):
+        order = rows[part].argsort(dim=-1, descending=True, stable=True)
+        rows = [x.gather(-1, order) for x in rows]
+    count = extents[op.result_axis]
+    return [x[..., :count].unflatten(-1, [*[1] * len(op.axes), count]).movedim(last, consumed) for x in rows]
 
 
 def _as_strided(op: IndexMap, source: torch.Tensor, values: Environment) -> torch.Tensor | None:

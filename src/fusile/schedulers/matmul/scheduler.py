@@ -6,7 +6,6 @@ from functools import lru_cache
 from fusile.ir.device import Device
 from fusile.ir.expr import ZERO, Var, product
 from fusile.ir.matmul import Dot, Matmul, tensor_cores_take
-from fusile.ir.ops import Write
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.matmul.cost import library_microseconds
 from fusile.schedulers.matmul.plan import MatmulPlan
@@ -66,8 +65,8 @@ class MatmulScheduler(Scheduler[MatmulPlan]):
 
     def reject_reason(self, outline: Outline, device: Device) -> str | None:
         space = outline.space
-        if outline.scans or any(isinstance(m.body.anchor, Write) or m.body.matmul_operands for m in space.members):
-            return "an epilogue has no scan, no write in place and no skinny matmul"
+        if any(m.scanned or m.ranked or m.body.target or m.body.matmul_operands for m in space.members):
+            return "an epilogue has no scan, no sort, no write in place and no skinny matmul"
         if any(t in space.writes for member in space.members if member.is_matmul for t, _ in member.reads):
             return "a matmul reads its operands from memory"
         if not outline.fits_one_grid or any(m.is_matmul and m.axes != outline.axes for m in space.members):

@@ -15,7 +15,7 @@ from torch.fx import Graph
 from fusile.aten.argument_checks import overflows
 from fusile.aten.graphs import calls_of, traced
 from fusile.aten.registry import Site, decomposes, rule
-from fusile.aten.rules.assertions import as_probabilities
+from fusile.aten.rules.assertions import are_distributions, as_probabilities
 from fusile.aten.support import obstacle
 from fusile.ir import ops
 from fusile.ir.dtypes import arithmetic_type
@@ -27,6 +27,7 @@ from fusile.torch_api import partitioning
 aten = torch.ops.aten
 
 WORDS = 2**32
+MOST_CLASSES = 2**24  # Eager's `multinomial` refuses more.
 
 _library = torch.library.Library("fusile", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define("random_words(Tensor seeds, int number, SymInt[] size) -> Tensor")  # type: ignore[no-untyped-call]
@@ -131,6 +132,19 @@ def _exponential(x: Tensor, rate: float = 1, generator: object = None) -> Any:
     wide = arithmetic_type(x.dtype)
     positive = _fraction(x, wide).clamp(min=torch.finfo(wide).eps / 2)  # samplers divide by the result
     return ((-positive).log1p() / -rate).to(x.dtype)
+
+
+@decomposes(aten.multinomial.default)
+def _multinomial(weights: Tensor, count: int, replacement: bool = False, generator: object = None) -> Any:
+    """Draw without replacement as eager does: the classes race exponential clocks, whose rates are their weights."""
+    if generator is not None or weights.dim() not in (1, 2) or weights.dtype.itemsize == 1:
+        return NotImplemented
+    if not isinstance(count, int) or (replacement and count > 1) or not 0 < count <= weights.shape[-1] <= MOST_CLASSES:
+        return NotImplemented
+    wide = weights.to(arithmetic_type(weights.dtype))
+    scores = wide / _exponential(wide)
+    drawn = scores.argmax(-1, keepdim=True) if count == 1 else scores.topk(count).indices
+    return torch.where(are_distributions(wide), drawn, 0).contiguous()
 
 
 def _integers(like: Tensor, low: int, high: int) -> Any:

@@ -2,8 +2,11 @@
 
 That is how the gradient of `x.gather(-1, label)` or `x[arange, label]` is traced. As a comparison it fuses with
 its consumers, and the tensor that is nearly all zeros is never stored.
+
+The gradient of a small top-k scatters a few values for each row, and becomes one such `where` for each of them.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -15,10 +18,14 @@ from fusile.aten.graphs import calls_of, counts_along, fill_value, insert, padde
 from fusile.aten.support import obstacle
 from fusile.ir.ops import replaced
 from fusile.options import Options
+from fusile.torch_api import partitioning, tracing
 
 aten = torch.ops.aten
 
 _SCATTERS = (aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+
+# Each label costs two instructions for each element. With more labels, filling the tensor and scattering is faster.
+MOST_LABELS = 8
 
 
 def classes_along(x: Tensor, axis: int) -> Tensor:
@@ -44,7 +51,7 @@ def _scatter(node: Node, base: Node, dim: int, labels: Node, source: Node | floa
     rows = replaced(traced(base).shape, axis, 1)
     tensors = [n for n in (labels, source) if isinstance(n, Node)]
     if not all(same_sizes(traced(n).shape, rows) for n in tensors):
-        return None
+        return _scatter_of_top_k(node, base, axis, labels, source)
 
     def compare(x: Tensor, label: Tensor, values: Tensor | None = None) -> Tensor:
         classes = classes_along(x, axis)
@@ -53,6 +60,39 @@ def _scatter(node: Node, base: Node, dim: int, labels: Node, source: Node | floa
         return _where(base, x, classes == checked, values, adds=node.target is aten.scatter_add.default)
 
     return insert(node, compare, base, *tensors)
+
+
+def _scatter_of_top_k(node: Node, base: Node, axis: int, labels: Any, source: Node | float) -> Node | None:
+    """Rewrite a scatter by the positions that a top-k found in rows like those of `base`.
+
+    Such labels all differ and are all in range, so they need neither a sum nor a check.
+    """
+    if labels.target is not operator.getitem or labels.args[0].target is not aten.topk.default or labels.args[1] != 1:
+        return None
+    top_k, shape = tracing.named_arguments(labels.args[0]), traced(base).shape
+    count = traced(labels).shape[axis]
+    same_rows = same_sizes(traced(top_k["self"]).shape, shape) and top_k.get("dim", -1) % len(shape) == axis
+    tensors = [n for n in (labels, source) if isinstance(n, Node)]
+    fits = all(same_sizes(traced(n).shape, traced(labels).shape) for n in tensors)
+    if not (same_rows and fits and isinstance(count, int) and count <= MOST_LABELS):
+        return None
+
+    def compare(x: Tensor, label: Tensor, values: Tensor | None = None) -> Tensor:
+        classes = classes_along(x, axis)
+        result = background = _constant(x, fill_value(base))
+        for k in range(count):
+            value = _constant(x, source) if values is None else values.narrow(axis, k, 1)
+            if node.target is aten.scatter_add.default:
+                value = value + background
+            result = torch.where(classes == label.narrow(axis, k, 1).to(classes.dtype), value, result)
+        return result.contiguous()
+
+    earlier_users = set(labels.users)
+    new = insert(node, compare, base, *tensors)
+    if not partitioning.is_forward(node):  # The partitioner would rather save each label as a tensor of its own.
+        for part in labels.users.keys() - earlier_users:
+            partitioning.never_save(part)
+    return new
 
 
 def _index_put(node: Node, base: Node, indices: list[Node | None], source: Node, adds: bool = False) -> Node | None:
