@@ -57,6 +57,11 @@ class Options:
         dump = frozenset(_check("a stage in FUSILE_DUMP", stage, STAGES) for stage in stages)
         return Options(target, dump=dump, **flags)
 
+    @property
+    def generates_convolutions(self) -> bool:
+        """Return whether narrow convolutions are generated. The order of their terms may depend on the batch."""
+        return self.matmul != "library" and not self.batch_invariant
+
     def show(self, stage: str, value: object) -> None:
         """Print the IR of a stage, if the user asked for it."""
         if stage in self.dump:

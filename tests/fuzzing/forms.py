@@ -144,6 +144,7 @@ ARITHMETIC = {
         {f} <+|-|*> {u}
         {x} <+|*> {x}.<flip({d})|transpose({d}, {e})>
         {f} <+|-|*> {s}
+        {f}[<..., 2:] - {f}[..., 1:-1] + {f}[..., :-2|2:] - {f}[1:-1] + {f}[:-2>]
         {a}.to({t})
     """,
     Kind.BITS: "{x} / <{y}|{u}>",
@@ -296,6 +297,11 @@ REDUCTIONS = {
         F.soft_margin_loss({f}.clamp(-4, 4), {w}.detach().clamp(-1, 1), reduction={R})
         {f}.<dist({u})|flatten().dot({w}.flatten())|renorm(2, {d}, 1.5)|cross({w}, {d})>
         {f} @ {r}<|[:, None]>
+        {f}[..., :{k}, :4] @ {w}[..., :3, :4].mT
+        F.conv<|_transpose>1d({f}, {w}[0, :, None, : {k} + {k}], <None|{c}>, {k}, 0, groups={f}.shape[1])
+        F.conv<|_transpose>2d({f}, {w}[0, :, None, :{k}, :3], <None|{c}>, {k}, 0, groups={f}.shape[1])
+        F.conv1d({f}, {w}[0, :, None, : {k} + 1].nan_to_num(0, 1, -1), padding={k}, groups={f}.shape[1])[..., :-1]
+        F.grid_sample({f}, {w}[:, 0, :, :2, None].mT.detach().nan_to_num().clamp(-2, 2), <'bilinear'|'bicubic'>)
         torch.<var_mean|std_mean>({f}, <{d}|({d}, {e})>, correction=0)[1]
     """,
     Kind.BITS: """

@@ -15,6 +15,8 @@ from fusile.aten.registry import DECOMPOSITIONS, RULES
 PATH = Path(__file__).parents[2] / "docs" / "operators.md"
 
 FAMILIES = {
+    "convolutions": "[narrow convolutions](manual.md#convolutions-and-small-matrices)",
+    "grid_sampling": "resampling",
     "matmul": "[some matmuls](manual.md#matmuls)",
     "randoms": "random numbers",
     "special": "elementwise",
@@ -36,13 +38,13 @@ sees them, so they are not listed. `make operators` writes this page.
 ## Decomposed
 
 These are taken apart while tracing, and their parts are generated. Only floats take that path, but for the ops
-marked †. A convolution gives up only its bias, and the rest of it stays a library call.
+marked †. A convolution gives up only its bias.
 
 {decomposed}
 
 ## Called
 
-- Other matmuls, convolution, attention, [larger sorts](manual.md#sorts-and-top-k), linear algebra and FFTs, which
+- Other matmuls and convolutions, attention, [larger sorts](manual.md#sorts-and-top-k), linear algebra and FFTs, which
   libraries do best
 - Custom ops, higher-order ops, and any other op that is not above. The elementwise ones are:
   {elementwise}

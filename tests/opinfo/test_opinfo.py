@@ -36,6 +36,21 @@ def test_sorts_and_histograms(name):
     assert tally.samples["kernels"] >= 2
 
 
+STENCILS = """bmm baddbmm grid_sampler_2d nn.functional.grid_sample nn.functional.conv1d nn.functional.conv2d
+    nn.functional.conv_transpose1d nn.functional.conv_transpose2d"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STENCILS.split())
+def test_sums_of_products(name):
+    """The samples with many channels in a group are left to the library."""
+    tally = runner.Tally()
+    for dtype in runner.DTYPES[:2]:
+        tally.add(runner.run_part(name, dtype, 0, 6)[0])
+    assert (tally.failures, tally.notes) == ([], [])
+    assert tally.samples["kernels"] >= 1
+
+
 @pytest.mark.parametrize("draw", range(DRAWS))
 def test_drawn_entries(draw):
     tally = runner.Tally()

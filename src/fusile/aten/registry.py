@@ -116,6 +116,7 @@ class Site:
     shared: dict[Any, Any]  # what a rule made for use at later nodes as well
     gpu: Callable[[], Device] | None = None  # gives the GPU that the kernels are planned for, if the frontend knows it
     chooses_matmuls: bool = False  # false if an option forces a kind of matmul, or a fixed order of sums
+    generates_convolutions: bool = False  # false if an option asks for the library, or for a fixed order of sums
 
     @property
     def shape(self) -> Shape:

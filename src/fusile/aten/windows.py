@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fusile.aten.graphs import tensors_of
 from fusile.aten.registry import Site, Unsupported
 from fusile.ir.combiners import SUM
 from fusile.ir.expr import FALSE, ONE, TRUE, Expr, ceil_div, const, less, nonnegative, product, within
@@ -168,11 +169,15 @@ def _inside(position: Expr, extent: Expr) -> Expr:
     return position * within(position, extent)
 
 
+def memory_order(s: Site, result: int = 0) -> list[int]:
+    """Return the axes of one of the node's results, from the slowest to the fastest."""
+    strides = s.sizes.find_all(tensors_of(s.node)[result].stride()) or dense_strides(s.shapes[result])
+    return sorted(range(len(strides)), key=lambda axis: -s.sizes.example(strides[axis]))
+
+
 def like_result(s: Site, x: Tensor) -> Tensor:
     """Lay out the latest op's result with the axis order of the node's result. Any extra axes become slowest."""
-    strides = s.sizes.find_all(next(leaves(s.node.meta["val"])).stride()) or dense_strides(s.shape)
-    order = sorted(range(len(s.shape)), key=lambda axis: -s.sizes.example(strides[axis]))
-    return s.b.lay_out(x, dense_strides(x.shape, [*range(len(s.shape), len(x.shape)), *order]))
+    return s.b.lay_out(x, dense_strides(x.shape, [*range(len(s.shape), len(x.shape)), *memory_order(s)]))
 
 
 def taps(s: Site, windows: Sequence[Window], most: int) -> list[Tap]:

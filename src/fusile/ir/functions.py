@@ -195,6 +195,10 @@ def _first_max(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return a.where(a >= b, a.max(b))
 
 
+def _dot_term(a: torch.Tensor, b: torch.Tensor, is_live: torch.Tensor) -> torch.Tensor:
+    return (a * b).where(is_live != 0, 0)
+
+
 def _ldexp(x: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
     return torch.ldexp(x, power.clamp(-9999, 9999).int())
 
@@ -235,6 +239,9 @@ _TABLE = [
     # It is one instruction, with a relative error of up to 2^-11. It stands for a tanh that eager rounds to 16 bits.
     _float("rough_tanh", "tanh_approx({0})", torch.tanh, 2, accuracy=Accuracy.ROUGH),
     _float("fma", "fma{f}({0}, {1}, {2})", lambda a, b, c: torch.addcmul(c, a, b), well_conditioned=True),
+    # It is a term of a sum that a library would compute in its own way: the product {0} * {1} where {2} is true, and
+    # zero elsewhere. Unlike a user's multiply, it may be contracted with that sum into an fma.
+    _float("dot_term", "({2} != 0 ? {0} * {1} : 0)", _dot_term, accuracy=Accuracy.EXACT, well_conditioned=True),
     _division("floor_div", "floor_div", torch.floor_divide, 30),
     _division("trunc_div", "trunc_div", partial(torch.div, rounding_mode="trunc"), 20),
     _division("remainder", "floor_mod", torch.remainder, 30, curve=Curve.JUMPY),
@@ -316,4 +323,4 @@ BIT_CASTS = {
 _QUICK_FORMS = [function.quick for function in _TABLE if function.quick]
 FUNCTIONS = {function.name: function for function in (*_TABLE, *_QUICK_FORMS, *BIT_CASTS.values())}
 COPY, WHERE = FUNCTIONS["copy"], FUNCTIONS["where"]
-COMPUTED_ONCE = FUNCTIONS["computed_once"]
+COMPUTED_ONCE, DOT_TERM = FUNCTIONS["computed_once"], FUNCTIONS["dot_term"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from fusile.ir.combiners import SUM
-from fusile.ir.functions import COPY, FUNCTIONS, Function
+from fusile.ir.functions import COPY, DOT_TERM, FUNCTIONS, Function
 from fusile.ir.ops import Elementwise, Op, Operand, Reduce, Tensor
 
 # For each type of operand, this is the accumulator's type, in which the products are exact.
@@ -43,6 +43,12 @@ MMA = Instruction("mma", tuple(SUM_TYPES), words=2, lanes=4)
 DP4A = Instruction("dp4a", (torch.int8,), words=1, lanes=1)
 INSTRUCTIONS = {instruction.name: instruction for instruction in (MMA, DP4A)}
 QUADS = 8
+
+
+def sums_dot_terms(op: Op, producers: Mapping[Tensor, Op]) -> bool:
+    """Return whether `op` is a sum of products that is too narrow for these instructions, and takes fmas instead."""
+    term = producers.get(op.inputs[0]) if isinstance(op, Reduce) and op.inputs else None
+    return isinstance(term, Elementwise) and term.function is DOT_TERM
 
 
 def matmul_operands(op: Op, producers: Mapping[Tensor, Op], *, converted: bool = False) -> tuple[Tensor, Tensor] | None:

@@ -11,6 +11,7 @@ from fusile.ir.dtypes import FP8, HALVES
 from fusile.ir.expr import Var, product, steps_along
 from fusile.ir.functions import COPY, FUNCTIONS
 from fusile.ir.fusion import Fusion
+from fusile.ir.mma import sums_dot_terms
 from fusile.ir.ops import Call, Elementwise, IndexMap, Op, Reduce, Scan, Tensor, Write, coordinates, dense_strides
 from fusile.rewrite.chunked_scans import scan_in_chunks
 from fusile.rewrite.reversed_scans import reverse_flipped_scans
@@ -108,7 +109,7 @@ def reduce_long_axes_first(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
     """
     ops: list[Op] = []
     for op in fusion.ops:
-        if isinstance(op, Reduce):
+        if isinstance(op, Reduce) and not sums_dot_terms(op, fusion.producers):
             steps = _steps_in_memory(op, fusion, hints)
             if short := _short_run(op, steps, hints):
                 ops += _in_two_steps(op, [axis for axis in op.axes if axis not in short], steps)
@@ -126,7 +127,9 @@ def reduce_rows_first(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
     ops: list[Op] = []
     for op in fusion.ops:
         earlier = next((rows[t] for t in op.inputs if t in rows), None)
-        if isinstance(op, Reduce) and op.axes == (len(op.extents) - 1,):
+        if sums_dot_terms(op, fusion.producers):
+            pass  # A stencil kernel adds up its terms, and holds no row.
+        elif isinstance(op, Reduce) and op.axes == (len(op.extents) - 1,):
             if op.extents[-1].evaluate(hints) >= SHORT_RUN:
                 rows.update(dict.fromkeys(op.outputs, op))
         elif earlier and isinstance(op, Elementwise | IndexMap):

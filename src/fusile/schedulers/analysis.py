@@ -17,7 +17,7 @@ from fusile.ir.dtypes import ADDED_IN_VECTORS
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, const, divides, index, new_axis, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import Dot
-from fusile.ir.mma import matmul_operands
+from fusile.ir.mma import matmul_operands, sums_dot_terms
 from fusile.ir.ops import IndexMap, Op, Reduce, Shape, Tensor, Write, binding, coordinates
 from fusile.lower import windows
 
@@ -184,8 +184,13 @@ class Analysis:
 
     @cached_property
     def operand_alignments(self) -> list[int]:
-        """Return the alignment in bytes, up to that of a vector, of each stride and each start of a GEMM's operands."""
+        """Return the alignment in bytes, up to that of a vector, of each stride and each start of a GEMM's operands.
+
+        A stencil kernel may take vectors along any axis, so there the strides of all transfers count.
+        """
         found = []
+        if any(sums_dot_terms(op, self.fusion.producers) for op in self.fusion.ops):
+            found = [math.gcd(k * t.itemsize, VECTOR_BYTES) for t in self.transfers for k in t.offset.terms.values()]
         for op in (op for op in self.fusion.ops if isinstance(op, Dot)):
             for t, offset, step in zip(op.operands, op.offsets, op.steps, strict=True):
                 factors = (*offset.terms.values(), *step.terms.values(), *op.group.terms.values())

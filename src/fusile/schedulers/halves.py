@@ -12,6 +12,7 @@ from fusile.ir.device import Device
 from fusile.ir.expr import ONE
 from fusile.ir.functions import COPY
 from fusile.ir.fusion import Fusion
+from fusile.ir.mma import sums_dot_terms
 from fusile.ir.ops import Elementwise, IndexMap, Op, Reduce, Tensor, coordinates, dense_strides
 from fusile.ir.segments import SPAN
 from fusile.schedulers.analysis import Analysis, kinds, widest_op
@@ -34,6 +35,8 @@ class Halves:
 
 def can_outgrow(fusion: Fusion) -> bool:
     """Return whether the segment has two kinds of reduction, and the length that its kernels hold is dynamic."""
+    if any(sums_dot_terms(op, fusion.producers) for op in fusion.ops):
+        return False  # A stencil kernel holds only its tile.
     return len(kinds(fusion)) > 1 and any(widest_op(fusion).domain[axis].sizes for axis in _held_axes(fusion))
 
 

@@ -18,6 +18,7 @@ from fusile.schedulers.scan import ScanScheduler
 from fusile.schedulers.scheduler import Plan, Scheduler
 from fusile.schedulers.skinny_matmul.scheduler import SkinnyMatmulScheduler
 from fusile.schedulers.sort import SortScheduler
+from fusile.schedulers.stencil.scheduler import StencilScheduler
 from fusile.schedulers.transpose import TransposeScheduler
 from fusile.space.outline import Outline
 
@@ -27,6 +28,7 @@ SCHEDULERS: tuple[Scheduler[Any], ...] = (
     MatmulScheduler(),
     SortScheduler(),
     ScanScheduler(),
+    StencilScheduler(),
     TransposeScheduler(),
     ElementwiseScheduler(),
     SkinnyMatmulScheduler(),

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var
-from fusile.ir.functions import COMPUTED_ONCE
+from fusile.ir.functions import COMPUTED_ONCE, DOT_TERM
 from fusile.ir.fusion import Fusion
 from fusile.ir.mma import matmul_operands
 from fusile.ir.ops import (
@@ -35,6 +35,7 @@ COSTLY = 60  # To save this many instructions for each element, a trip through m
 COSTLY_TO_REPEAT = 8
 WIDE_READ = 2.5  # A value with several users is stored if computing it reads this many times its own bytes.
 MANY_REPEATS = 4  # A broadcast counts as repeating a value if it grows it by this factor.
+MANY_SHARED_REPEATS = 10  # In a sum of products it takes this factor, since a thread's tile shares most of the repeats.
 # These two bound the work of inlining into one anchor. `Body` has a third budget, for the index expressions.
 MAX_DEPTH = 48
 MAX_READS = 32
@@ -62,6 +63,7 @@ class Anchors:
         self.stored: set[Tensor] = set()  # Calls and the caller need these in memory.
         self.tensors = set(fusion.input_tensors)  # These are the anchors, the inputs and the results of calls.
         self.matmuls = {op: pair for op in fusion.ops if (pair := matmul_operands(op, fusion.producers))}
+        self.terms = _terms_and_windows(fusion)
         self._mark_required()
         self._mark_outdated()
         self._mark_profitable(self._mark_matmul_operands())
@@ -157,6 +159,8 @@ class Anchors:
                 sum(self._amortized(part.cost, t, op) for part, t in zip(parts, op.inputs, strict=True)) + cost,
                 max((part.depth for part in parts), default=0) + steps,
             )
+            if op.out in self.terms:  # It has an element for each term of a sum, and so is far too large to store.
+                continue
             unwieldy = cone.depth > MAX_DEPTH or len(cone.reads) > MAX_READS
             if unwieldy or (op.out not in self.views and self._pays(op.out, cone, uses[op.out], op.out in repeated)):
                 self.tensors.add(self.storage(op.out))
@@ -191,7 +195,8 @@ class Anchors:
                     varies = any(v in i.vars for i in op.index for v in last)
                 else:
                     varies = bool(t.shape) and t.shape[-1] is not ONE
-                grows = varies and self.elements(op.domain) >= MANY_REPEATS * self.elements(t.shape)
+                repeats = MANY_SHARED_REPEATS if op.out in self.terms else MANY_REPEATS
+                grows = varies and self.elements(op.domain) >= repeats * self.elements(t.shape)
                 if t not in shared and (grows or (_moves(op) and op.out in repeated)):
                     repeated.add(t)
         return uses, repeated
@@ -200,6 +205,13 @@ class Anchors:
 def is_fence(call: Call) -> bool:
     """Return whether nothing may move past the call, because it writes memory or reveals a size."""
     return call.mutates or bool(call.measures) or any(isinstance(leaf, Var) for leaf in leaves(call.result))
+
+
+def _terms_and_windows(fusion: Fusion) -> set[Tensor]:
+    """Return the terms of the sums that stencil kernels compute, and the index maps that give them their factors."""
+    terms = [op for op in fusion.ops if isinstance(op, Elementwise) and op.function is DOT_TERM]
+    windows = (t for op in terms for t in op.inputs if isinstance(fusion.producers.get(t), IndexMap))
+    return {*(op.out for op in terms), *windows}
 
 
 def _gathers_single_elements(op: IndexMap) -> bool:

@@ -48,6 +48,12 @@ def never_save(node: Node) -> None:
     node.meta["fusile_never_saved"] = True
 
 
+def prefer_recomputing(node: Node) -> None:
+    """Have the backward pass compute `node` again, unless it has a policy already."""
+    if "recompute" not in node.meta:
+        never_save(node)
+
+
 def is_never_saved(node: Node) -> bool:
     return "fusile_never_saved" in node.meta
 

@@ -1,7 +1,8 @@
 """Rules for matmuls.
 
-An outer product, or a skinny matmul with narrow weights, becomes elementwise ops and a sum. Any other matmul of
-floats becomes a `Matmul`. Its operands are padded first if their rows are misaligned and it is large.
+An outer product, a batch of small matrices, or a skinny matmul with narrow weights, becomes elementwise ops and a sum.
+Any other matmul of floats becomes a `Matmul`. Its operands are padded first if their rows are misaligned and it is
+large.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,7 @@ from torch.nn.functional import ScalingType
 from fusile.aten.graphs import traced
 from fusile.aten.registry import Site, Unsupported, rule
 from fusile.aten.support import LIBRARY_OP
+from fusile.compose.dot_products import are_small_matrices, rounded, small_matmuls
 from fusile.compose.matmul import checked_ends, grouped_length, has_long_groups, matmul
 from fusile.compose.skinny_matmul import MOST_TOKENS, Groups, is_narrow, multiply
 from fusile.ir.dtypes import HALVES
@@ -44,14 +46,23 @@ BLOCK_RECIPES = {
 
 @rule("bmm")
 def _bmm(s: Site, a: Tensor, b: Tensor) -> Tensor:
-    return _outer_product(s, a, b) if a.shape[-1] is ONE else _matmul(s, a=a, b=b)
+    if a.shape[-1] is ONE:
+        return _outer_product(s, a, b)
+    return rounded(s.b, small_matmuls(s.b, a, b, s.shape), s.dtype) if _are_small(s, a) else _matmul(s, a=a, b=b)
 
 
 @rule("baddbmm")
 def _baddbmm(s: Site, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     if scales:
         raise Unsupported(reason=LIBRARY_OP)
+    if bias.dtype == a.dtype == b.dtype and _are_small(s, a):
+        return rounded(s.b, s.b.apply("add", small_matmuls(s.b, a, b, s.shape), s.fit(bias, s.shape)), s.dtype)
     return _matmul(s, bias=bias, a=a, b=b)
+
+
+def _are_small(s: Site, a: Tensor) -> bool:
+    is_float = s.dtype.is_floating_point and s.dtype.itemsize > 1
+    return is_float and s.chooses_matmuls and are_small_matrices(a.shape[1], a.shape[2], s.shape[2], s.dtype)
 
 
 @rule("mm")

@@ -45,7 +45,7 @@ from fusile.frontends.torch.passes.rewrites import (
 )
 from fusile.frontends.torch.passes.scatters import compare_instead_of_scattering
 from fusile.frontends.torch.passes.ties import compares_computed_values, preserve_ties
-from fusile.frontends.torch.passes.window_saving import save_less_for_windows
+from fusile.frontends.torch.passes.window_saving import recompute_short_convolutions, save_less_for_windows
 from fusile.frontends.torch.regions.inlining import inline_regions
 from fusile.frontends.torch.unused_outputs import BackwardVersions, has_large_tangents
 from fusile.frontends.torch.workarounds.changed_inputs import return_views_of_inputs, save_old_values
@@ -135,6 +135,7 @@ def capture(compiler: Compiler, options: Options, lazy_backward: bool) -> Callab
         _rewrite(graph, options)
         eliminate_common_subexpressions(graph)
         preserve_ties(graph)
+        recompute_short_convolutions(graph, options)
         scatter_after_mixing(graph)
         save_no_scores(graph)
 

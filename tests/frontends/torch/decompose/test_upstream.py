@@ -29,7 +29,9 @@ def check(fn, *args, dynamic=False):
 
 
 def test_each_exists_and_none_shadows_a_rule():
-    assert not {str(op) for op in DECOMPOSITIONS} & RULES.keys()
+    # A convolution gives up only its bias, and the op that is left reaches its rule.
+    both = {str(op) for op in DECOMPOSITIONS} & RULES.keys()
+    assert both == {"aten.convolution.default", "aten.convolution_backward.default"}
     borrowed = [op for op, entry in DECOMPOSITIONS.items() if getattr(entry.parts, "func", None) is _upstream]
     assert borrowed and all(callable(decomposition(op)) for op in borrowed)
 

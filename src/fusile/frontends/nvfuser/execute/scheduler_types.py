@@ -10,13 +10,14 @@ from fusile.schedulers.pairwise.plan import PairwisePlan
 from fusile.schedulers.row.plan import RowPlan
 from fusile.schedulers.scan import ScanPlan
 from fusile.schedulers.scheduler import Plan
+from fusile.schedulers.stencil.plan import StencilPlan
 from fusile.schedulers.transpose import TransposePlan
 
 
 def scheduler_type(plan: Plan, segment: Fusion) -> SchedulerType:
     """nvFuser calls a reduction persistent if its result is broadcast back, even where Fusile would loop twice."""
     match plan:
-        case ElementwisePlan():
+        case ElementwisePlan() | StencilPlan():
             return SchedulerType.pointwise
         case TransposePlan():
             return SchedulerType.transpose

@@ -1,7 +1,8 @@
 """Takes the bias out of a convolution, so that its add and its gradient's sum can fuse with their neighbors.
 
 cuDNN's convolution has no bias in ATen. Eager adds the bias with a second kernel, and sums its gradient with a third,
-each of which makes a pass over the whole result. The convolution itself stays a library call.
+each of which makes a pass over the whole result. The convolution itself stays a library call, unless
+aten/rules/spatial/convolutions.py generates it.
 """
 
 from typing import Any
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from fusile.aten.graphs import same_sizes
 from fusile.aten.registry import decomposes
-from fusile.torch_api import decompositions
+from fusile.aten.rules.spatial.convolutions import is_written_out, why_library
+from fusile.torch_api import decompositions, tracing
 
 aten = torch.ops.aten
 
@@ -22,11 +24,21 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
 
     ATen's own kernels, such as the depthwise one, add the bias to their fp32 accumulator at no cost, and keep it.
     """
+    _fix_narrow_weight(weight, groups=settings[-1])
     if bias is None or bias.dim() != 1 or bias.dtype != x.dtype:
         return NotImplemented
     if not decompositions.untraced(_can_split, x, weight, bias, *settings):
         return NotImplemented
     return _add_bias(aten.convolution.default(x, weight, None, *settings), bias)
+
+
+def _fix_narrow_weight(weight: Tensor, groups: int) -> None:
+    """Guard the shape of a weight that is dynamic, if knowing it lets the convolution be generated."""
+    sizes = (*weight.shape, groups)
+    *shape, count = (n if isinstance(n, int) else tracing.example_value(n) for n in sizes)
+    if why_library(shape, count) is None:
+        for n in sizes:
+            int(n)  # This adds the guard.
 
 
 def _can_split(x: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> bool:
@@ -43,9 +55,13 @@ def _add_bias(y: Tensor, bias: Tensor) -> Tensor:
 
 @decomposes(aten.convolution_backward.default)
 def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
-    """Split off the gradient of the bias. It is a plain sum on every backend, whose order of terms may change."""
+    """Split off the gradient of the bias. It is a plain sum on every backend, whose order of terms may change.
+
+    A very short convolution keeps it. Its `grad` is never stored, so one kernel must compute all three gradients.
+    """
     *operands, (wants_input, wants_weight, wants_bias) = arguments
-    if not wants_bias:
+    _, weight, _, _, _, _, transposed, _, groups = operands
+    if not wants_bias or (wants_weight and is_written_out(weight.shape, transposed, groups)):
         return NotImplemented
     dx = dweight = None
     if wants_input or wants_weight:

@@ -1,7 +1,7 @@
 """Rewrites pooling and padding so that their gradients need little saved: no input, and no 64-bit indices.
 
 For max pooling, the forward pass saves one byte for each result, which holds the number of the chosen tap in its
-window.
+window. A very short convolution saves no result at all.
 """
 
 import math
@@ -14,9 +14,11 @@ from torch import Tensor
 from torch.fx import Graph
 
 from fusile.aten.graphs import calls_of, insert, traced
+from fusile.aten.rules.spatial.convolutions import is_written_out
 from fusile.aten.support import obstacle
 from fusile.aten.windows import Slide, for_each_axis, slides
 from fusile.options import Options
+from fusile.torch_api import partitioning
 
 aten = torch.ops.aten
 
@@ -83,6 +85,20 @@ def save_less_for_windows(graph: Graph, options: Options) -> None:
         for node in calls_of(graph, forward):
             if obstacle([traced(node.args[0])], options) is None:
                 _save_taps(node, rank, backward)
+
+
+def recompute_short_convolutions(graph: Graph, options: Options) -> None:
+    """Let the backward pass compute a convolution of a few taps again, if it keeps that convolution's input anyway."""
+    if not options.generates_convolutions:
+        return
+    operands = {node.args[1:3] for node in calls_of(graph, aten.convolution_backward.default) if node.args[-1][1]}
+    for node in calls_of(graph, aten.convolution.default):
+        x, weight, *_, transposed, _, groups = node.args
+        is_short = is_written_out(
+            traced(weight).shape, transposed, groups if isinstance(groups, int) else groups.meta["val"]
+        )
+        if is_short and (x, weight) in operands and obstacle([traced(node)], options) is None:
+            partitioning.prefer_recomputing(node)
 
 
 def _stand_in(result: Tensor, x: Tensor) -> Tensor:

@@ -28,16 +28,15 @@ from fusile.aten.rules import (  # noqa: F401
     indexing,
     matmul,
     padding,
-    pooling,
     quantized,
     reductions,
-    resampling,
     scans,
     sorting,
     special,
     views,
     writes,
 )
+from fusile.aten.rules.spatial import convolutions, grid_sampling, pooling, resampling  # noqa: F401
 from fusile.aten.sizes import Sizes
 from fusile.frontends.attention_choice import is_flex, reason_for_library_call
 from fusile.frontends.torch.origins import origin_of
@@ -209,12 +208,13 @@ class _Translator:
 
     def _generate(self, node: Node, rule: AtenRule, args: Any, kwargs: Any) -> Any:
         """Run a node's rule, and give each result the traced type and strides."""
-        traced = list(leaves(node.meta["val"]))
+        traced = [t for t in leaves(node.meta["val"]) if t is not None]  # A gradient that is not wanted is None.
         shapes = [layout(self.sizes, t.shape) for t in traced]
         self.b.device = traced[0].device
         gpu = partial(planned_device, self.b.device, self.options)
         chooses = self.options.matmul == "auto" and not self.options.batch_invariant
         site = Site(self.b, self.sizes, node, shapes, traced[0].dtype, self.values, self.shared, gpu, chooses)
+        site = replace(site, generates_convolutions=self.options.generates_convolutions)
         args, kwargs = map_leaves(self._on_the_device, (args, kwargs))
         start = len(self.b.ops)
         written = rule.write(site, *args, **kwargs)
@@ -230,7 +230,10 @@ class _Translator:
                 strides = dense_strides(shape)
             results.append(self._new_tensor(site, x, shape, t.dtype, strides, start))
         self._track_memory(start)
-        return results[0] if isinstance(node.meta["val"], torch.Tensor) else tuple(results)
+        if isinstance(node.meta["val"], torch.Tensor):
+            return results[0]
+        remaining = iter(results)
+        return tuple(None if t is None else next(remaining) for t in leaves(node.meta["val"]))
 
     def _on_the_device(self, leaf: Any) -> Any:
         """Move a CPU scalar to the GPU as the argument of a fill, which does not synchronize."""

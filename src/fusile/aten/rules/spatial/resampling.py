@@ -25,6 +25,12 @@ _MOST_CONTRIBUTIONS = 128  # the most terms that one element of a gradient sums 
 Values = Callable[[Expr, torch.dtype], Operand]
 
 
+def cubic_polynomials() -> tuple[list[float], list[float]]:
+    """Return the coefficients of a cubic weight as a polynomial of the distance: up to 1, and then from 1 to 2."""
+    a = _SHARPNESS
+    return [a + 2, -a - 3, 0, 1], [a, -5 * a, 8 * a, -4 * a]
+
+
 @dataclass(frozen=True)
 class _Axis:
     """An `_Axis` describes the resampling of one axis.
@@ -119,11 +125,11 @@ class _Axis:
             assert isinstance(result, Tensor)
             return result
 
-        rest, a = self.compute("sub", 1, t), _SHARPNESS
+        rest, (inner, outer) = self.compute("sub", 1, t), cubic_polynomials()
         if self.mode != "cubic":
             return [self.s.constant(1, self.dtype)] if self.picks else [rest, t]
-        near = [polynomial(x, a + 2, -a - 3, 0, 1) for x in (t, rest)]
-        far = [polynomial(self.compute("add", x, 1), a, -5 * a, 8 * a, -4 * a) for x in (t, rest)]
+        near = [polynomial(x, *inner) for x in (t, rest)]
+        far = [polynomial(self.compute("add", x, 1), *outer) for x in (t, rest)]
         return far[0], *near, far[1]
 
     def contributors(self) -> Window:

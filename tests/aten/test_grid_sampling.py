@@ -1,0 +1,80 @@
+"""`grid_sample` is generated in all its modes, forward and backward."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, Compilation, check_against_eager, checkerboard, compile_traced, normal
+
+MODES, PADDINGS = ["bilinear", "nearest", "bicubic"], ["zeros", "border", "reflection"]
+
+
+def check(sample, x, grid, dynamic=False):
+    """Compare in fp64, where rounding never moves a sample into another pixel."""
+
+    def step(run):
+        y = run(x, grid)
+        upstream = torch.arange(y.numel(), device=DEVICE).sin().view(y.shape).double()
+        return y, *torch.autograd.grad(y, [t for t in (x, grid) if t.requires_grad], upstream)
+
+    compiled = Compilation(lambda x, grid: sample(x, grid), dynamic=dynamic)
+    torch.testing.assert_close(step(compiled), step(sample), check_stride=True)
+    assert not compiled.calls
+
+
+@checkerboard(one_in=4, mode=MODES, padding=PADDINGS, align_corners=[False, True])
+def test_images(mode, padding, align_corners):
+    """Eight channels are first made adjacent, and three are not. A third of the coordinates lie outside."""
+    sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=align_corners)
+    x, grid = normal(2, 3 if align_corners else 8, 5, 6).double(), normal(2, 7, 4, 2).double()
+    check(sample, x.requires_grad_(), grid.requires_grad_())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_accuracy(dtype):
+    def sample(x, grid):
+        return F.grid_sample(x, grid / 2, align_corners=False).relu()
+
+    check_against_eager(Compilation(sample), sample, normal(2, 16, 9, 8, dtype=dtype), normal(2, 6, 8, 2, dtype=dtype))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "padding"), [("bilinear", "zeros"), ("nearest", "reflection")])
+def test_volumes(mode, padding):
+    sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=False)
+    check(sample, normal(2, 4, 3, 5, 6).double().requires_grad_(), normal(2, 3, 7, 4, 3).double().requires_grad_())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trained", [0, 1], ids=["input", "grid"])
+def test_one_gradient_with_dynamic_sizes(trained):
+    operands = normal(2, 3, 5, 6).double(), normal(2, 7, 4, 2).double()
+    operands[trained].requires_grad_()
+    check(partial(F.grid_sample, padding_mode="reflection", align_corners=True), *operands, dynamic=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_an_input_of_one_pixel(padding):
+    sample = partial(F.grid_sample, padding_mode=padding, align_corners=True)
+    check(sample, normal(2, 3, 1, 1).double().requires_grad_(), normal(2, 1, 4, 2).double().requires_grad_())
+
+
+@pytest.mark.parametrize(("padding", "expected"), [("zeros", [0, 0, 0, 0]), ("border", [1, 3, 1, 3])])
+def test_coordinates_that_are_not_finite(padding, expected):
+    """These are the results of PyTorch's CUDA kernel. Its CPU kernel gives NaN for some of them."""
+    x = torch.tensor([1.0, 2, 3], device=DEVICE).view(1, 1, 1, 3)
+    grid = torch.tensor([[at, 0] for at in (torch.nan, torch.inf, -torch.inf, 1e30)], device=DEVICE).view(1, 1, 4, 2)
+    sample = partial(F.grid_sample, padding_mode=padding, align_corners=False)
+    (y,) = compile_traced(lambda x, grid: sample(x, grid), x, grid).run([x, grid])
+    assert y.flatten().tolist() == expected
+
+
+def test_a_tap_outside_reads_nothing():
+    """Such a tap's position is moved to the border, where this input is infinite."""
+    x = torch.full((1, 1, 2, 2), torch.inf, device=DEVICE)
+    grid = torch.tensor([[3.0, 0], [0, 0]], device=DEVICE).view(1, 1, 2, 2)
+    (y,) = compile_traced(lambda x, grid: F.grid_sample(x, grid, align_corners=False), x, grid).run([x, grid])
+    assert y.flatten().tolist() == [0, torch.inf]
