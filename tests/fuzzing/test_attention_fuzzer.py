@@ -11,9 +11,10 @@ from fusile.frontends.torch.attention import sdpa
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
 QUICK_SEEDS = (18, 38, 33)  # These are one small program of each spelling.
+SLOW_SEEDS = (*range(2, 8), 3057)  # The last sums the gradient of a table of biases over rows with one large weight.
 
 
-@pytest.mark.parametrize("seed", [*QUICK_SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", [*QUICK_SEEDS, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW_SEEDS)])
 def test_random_attention_is_generated_and_accurate(seed):
     verdict = judge(program := generate(seed))
     assert verdict.outcome == PASSED and verdict.launches, f"{verdict}\n{program}"

@@ -28,7 +28,14 @@ def _scores(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _attend(
-    scores: Tensor, values: Tensor, factors: Tensor | None, sinks: Tensor | None, zeroes_hidden_rows: bool, order: Order
+    scores: Tensor,
+    values: Tensor,
+    factors: Tensor | None,
+    sinks: Tensor | None,
+    zeroes_hidden_rows: bool,
+    order: Order,
+    *,
+    is_wide: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return `softmax(scores) * factors @ values`, and the two fp32 [B, H, M] from which `weights` gives that softmax.
 
@@ -36,7 +43,8 @@ def _attend(
     which has no value. A row whose scores are all minus infinity gives zeros or NaN. Its peak is 0, and the logarithm
     of its total is plus infinity or NaN.
 
-    The peak and the total stay apart because their sum would lose the total where every score is `finfo.min`.
+    The peak and the total stay apart because their sum would lose the total where every score is `finfo.min`. With
+    `is_wide`, the result is in fp32.
     """
     columns = scores.float() if sinks is None else torch.cat([scores.float(), sinks.float()[..., None]], -1)
     peak = columns.amax(-1)
@@ -45,7 +53,8 @@ def _attend(
     log_total = (columns - peak[..., None]).exp().sum(-1).log()
     log_total = log_total.masked_fill(is_hidden, math.inf if zeroes_hidden_rows else math.nan)
     weights = _weights(scores, peak, log_total)
-    out = _mix(weights if factors is None else weights * factors, values, None, order)
+    weights = (weights if factors is None else weights * factors).to(values.dtype)
+    out = _mix(weights, values.float() if is_wide else values, None, order)
     return out, peak.contiguous(), log_total.contiguous()
 
 
@@ -81,10 +90,17 @@ def _scores_like(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _attend_like(
-    scores: Tensor, values: Tensor, factors: Tensor | None, sinks: Tensor | None, zeroes_hidden_rows: bool, order: Order
+    scores: Tensor,
+    values: Tensor,
+    factors: Tensor | None,
+    sinks: Tensor | None,
+    zeroes_hidden_rows: bool,
+    order: Order,
+    *,
+    is_wide: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     peak, log_total = (scores.new_empty(scores.shape[:3], dtype=torch.float32) for _ in range(2))
-    return _mix_like(scores, values, None, order), peak, log_total
+    return _mix_like(scores, peak.new_empty(values.shape) if is_wide else values, None, order), peak, log_total
 
 
 def _weights_like(scores: Tensor, peak: Tensor, log_total: Tensor, may_merge: bool = False) -> Tensor:
@@ -100,8 +116,8 @@ def _mix_like(weights: Tensor, values: Tensor, heads: int | None, order: Order) 
 for _schema, _meaning, _like in (
     ("scores(Tensor a, Tensor b, ScalarType dtype) -> Tensor", _scores, _scores_like),
     (
-        "attend(Tensor scores, Tensor values, Tensor? factors, Tensor? sinks, bool zeroes_hidden_rows, int[] order)"
-        " -> (Tensor, Tensor, Tensor)",
+        "attend(Tensor scores, Tensor values, Tensor? factors, Tensor? sinks, bool zeroes_hidden_rows, int[] order,"
+        " *, bool is_wide=False) -> (Tensor, Tensor, Tensor)",
         _attend,
         _attend_like,
     ),

@@ -16,6 +16,7 @@ from fusile.frontends.reproducer import reported
 from fusile.frontends.torch.associative_scan import write_scan
 from fusile.frontends.torch.attention.constant_masks import ConstantMasks
 from fusile.frontends.torch.attention.copies import remove_copies
+from fusile.frontends.torch.attention.exact_delta import widen_results_for_bias_gradients
 from fusile.frontends.torch.attention.flex import write_flex
 from fusile.frontends.torch.attention.library_calls import remove_copies_around_library_calls
 from fusile.frontends.torch.attention.ordering import scatter_after_mixing
@@ -181,4 +182,5 @@ def _rewrite(graph: Graph, options: Options) -> None:
     rewrite_written_attention(graph, options)
     move_scales_to_scores(graph)
     remove_copies(graph)
+    widen_results_for_bias_gradients(graph)
     remove_copies_around_library_calls(graph)

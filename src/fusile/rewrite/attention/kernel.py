@@ -240,7 +240,7 @@ class KernelBuilder:
         width = t.shape[-1].value
         if (
             t.dtype not in HALVES
-            or t.dtype != self.calls[0].out.dtype
+            or t.dtype != self.calls[0].args[1].dtype
             or not width
             or width % 8
             or width > LARGEST_HEAD
