@@ -234,7 +234,7 @@ def gated(x, w):
     return gate.relu() * up
 
 
-def two_pieces(x, w, y):
+def two_pieces(y, x, w):  # A graph takes its arguments in the order of their first use.
     gate, up = y.chunk(2, -1)
     return torch.cat([(product := x @ w) * up, product * gate], -1)
 
@@ -251,7 +251,7 @@ def explained(fn, *args, **options):
         (F.linear, [(40, 16), (24, 16), (24,)], 40 * 16 + 24 * 16 + 24, 40 * 24, 40 * 24 * 16),
         (lambda x, w: x[:, :16] @ w[:16], [(40, 64), (32, 24)], 40 * 16 + 16 * 24, 40 * 24, 40 * 24 * 16),
         (gated, [(40, 16), (16, 128)], 40 * 16 + 16 * 128, 40 * 64, 40 * 128 * 16),
-        (two_pieces, [(40, 16), (16, 64), (40, 128)], 40 * 16 + 16 * 64 + 40 * 128, 40 * 128, 40 * 64 * 16),
+        (two_pieces, [(40, 128), (40, 16), (16, 64)], 40 * 16 + 16 * 64 + 40 * 128, 40 * 128, 40 * 64 * 16),
     ],
     ids=["bias", "slices", "siblings", "pieces"],
 )

@@ -8,7 +8,7 @@ from fusile.frontends.torch.control_flow import Body
 from fusile.frontends.torch.saving import pickling
 from fusile.host.program import LaunchKernel
 from fusile.ir.ops import Call
-from tests.support import DEVICE, Compilation, many, normal
+from tests.support import DEVICE, ON_GPU, Compilation, many, normal
 
 slow = pytest.mark.slow
 
@@ -89,7 +89,7 @@ def test_the_gradient_of_a_loop():
     bodies = assert_like_eager(
         lambda x: looped(x)[0], lambda x: looped_in_python(x)[0], [normal(4, 8).requires_grad_()]
     )
-    assert len(bodies) == 4
+    assert len(bodies) == (3 if ON_GPU else 4)  # The backward loop's condition compares two counts on the CPU.
 
 
 @slow
