@@ -126,9 +126,9 @@ def compile_traced(fn, *args, device=None, dynamic=False, pinned_plans=()):
 class Compilation:
     """Calls `fn` through Fusile, and tells what ran where. `device` is the description to plan for."""
 
-    def __init__(self, fn, device=None, dynamic=False, fullgraph=True, pinned_plans=()):
+    def __init__(self, fn, device=None, dynamic=False, fullgraph=True, pinned_plans=(), **given):
         self.graphs = []
-        options = replace(Options.parse(), device=device, pinned_plans=dict(pinned_plans))
+        options = replace(Options.parse(given), device=device, pinned_plans=dict(pinned_plans))
         self.backend = make_backend(options, lambda _, graph: self.graphs.append(graph))
         self.fn = torch.compile(fn, backend=self.backend, dynamic=dynamic, fullgraph=fullgraph)
 
@@ -149,6 +149,11 @@ class Compilation:
     @property
     def launches(self):
         return len(self._nodes(LaunchKernel))
+
+    @property
+    def saved_launches(self):
+        """Count the launches that bundles save."""
+        return sum(len(b.joint) - 1 for graph in self.graphs for b in graph.bundles.values() if b.launch)
 
     @property
     def allocated(self):

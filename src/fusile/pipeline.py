@@ -12,8 +12,8 @@ _link              turns the host program into a Python function          (runti
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import torch
 
@@ -31,6 +31,7 @@ from fusile.ir.segments import Segment, Segmented
 from fusile.options import Options
 from fusile.rewrite.attention.fuse import fuse_attention
 from fusile.rewrite.simplify import simplify
+from fusile.runtime.bundle import Bundle
 from fusile.runtime.by_hand import HandRunner
 from fusile.runtime.check import Checked
 from fusile.runtime.linking import link
@@ -43,16 +44,20 @@ from fusile.target import Target
 from fusile.targets.cuda.driver import Gpu
 from fusile.targets.emulator.target import Emulator
 
+Runners = Mapping[Segment, SegmentRunner | HandRunner]
+Bundles = Mapping[tuple[Segment, ...], Bundle]
+
 
 @dataclass(frozen=True)
 class Compiled:
     """A compiled fusion. `run` takes the list of its arguments, and returns the list of its results."""
 
     program: Program
-    runners: Mapping[Segment, SegmentRunner | HandRunner]  # Segments of equal structure share one runner.
+    runners: Runners  # Segments of equal structure share one runner.
     run: BoxedFunction
     hints: Mapping[Var, int]  # Each size symbol had this value in the first call.
     tangents: int = 0  # For an observer of a backward graph, this says how many of the last inputs are tangents.
+    bundles: Bundles = field(default_factory=dict)
 
     @property
     def whole_program(self) -> Program:
@@ -85,7 +90,10 @@ def compile_fusion(
     if options.strict:
         for segment in segments:
             segment.fusion.verify()
-    return _link(program, _compile_kernels(segments, hints, options, lazy), hints, options)
+    runners = _compile_kernels(segments, hints, options, lazy)
+    bundle = cache(Bundle)  # The bundles of a model's layers have the same runners, and so share one kernel.
+    bundles = {members: bundle(tuple(runners[s] for s in members)) for members in program.bundles if not options.check}
+    return _link(program, runners, bundles, hints, options)
 
 
 def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
@@ -93,14 +101,14 @@ def compile_schedule(schedule: HandSchedule, options: Options) -> Compiled:
     segmented, states = schedule.divide()
     program = build_program(segmented, checked=True)
     runners = {s: HandRunner(state, s.origins, _context(s, options)) for s, state in states.items()}
-    return _link(program, runners, {}, options)
+    return _link(program, runners, {}, {}, options)
 
 
 def relink(
-    program: Program, runners: Mapping[Segment, SegmentRunner | HandRunner], hints: Mapping[Var, int], options: Options
+    program: Program, runners: Runners, bundles: Bundles, hints: Mapping[Var, int], options: Options
 ) -> Compiled:
     """Make the parts of a `Compiled` callable again after they were unpickled. They were verified when compiled."""
-    return _link(program, runners, hints, replace(options, strict=False))
+    return _link(program, runners, bundles, hints, replace(options, strict=False))
 
 
 def stored_tensors(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> list[Tensor]:
@@ -138,9 +146,7 @@ def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segm
     return tuner.best_cut(partial(cut, fusion, hints, device, options))
 
 
-def _link(
-    program: Program, runners: Mapping[Segment, SegmentRunner | HandRunner], hints: Mapping[Var, int], options: Options
-) -> Compiled:
+def _link(program: Program, runners: Runners, bundles: Bundles, hints: Mapping[Var, int], options: Options) -> Compiled:
     """Connect the host program's launches to their runners, and make it callable."""
 
     def launcher(segment: Segment) -> Callable[..., None]:
@@ -149,7 +155,7 @@ def _link(
             return Checked(runner, segment)
         return runner.__call__  # A bound method is quicker to call than the object.
 
-    compiled = Compiled(program, runners, link(program, launcher, options), hints)
+    compiled = Compiled(program, runners, link(program, launcher, options, bundles), hints, bundles=bundles)
     if options.strict or "host" in options.dump:
         whole = compiled.whole_program
         options.show("host", whole)

@@ -236,6 +236,20 @@ def test_each_size_has_its_own_recording(spy):
     assert spy.counts == (3, 6)
 
 
+@pytest.mark.parametrize(("sliced", "counts"), [(False, (1, 6)), (True, (0, 0))])
+def test_one_recording_serves_every_value_of_a_counter(spy, sliced, counts):
+    def fn(x, position, steps):
+        at = torch.arange(position, position + 8, device=x.device)
+        return x * at + (position - 3) + (x[position % 8] if sliced else 1), position + 1, steps * 2
+
+    fast = torch.compile(fn, backend="fusile", mode="reduce-overhead", fullgraph=True)
+    x = normal(8)
+    fast(x, 2, 3)  # The second call makes the integers dynamic.
+    for position in range(10, 17):
+        torch.testing.assert_close(fast(x, position, position + 5), fn(x, position, position + 5))
+    assert spy.counts == counts
+
+
 def test_a_tensor_in_place_may_change_its_shape(spy):
     fast, whole = compiled(lambda x: x.add_(1).sum(), dynamic=True), torch.zeros(8, device=DEVICE)
     for n in [4, 6] * 3:

@@ -8,6 +8,7 @@ import torch
 from fusile.codegen.combiners import combiner_definitions
 from fusile.codegen.divisors import Divisor, divisors_of
 from fusile.codegen.scalars import Names, bare, condition, element, extremum, integer, scalar, with_lookups
+from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import TRUE, ZERO, Atom, Expr, Maximum, Minimum, Quotient, Remainder, Var, const
 from fusile.ir.functions import WHERE, TypeRule
@@ -91,13 +92,14 @@ def print_kernel(
     body += (f"const Divisor {d}{{{integer(x.size, {})}, {d}_multiplier, {d}_shift}};" for x, d in divisors.items())
     # With these bounds, the compiler drops the predicates of all but the last iterations of an unrolled loop. It also
     # recomputes each address, for which a matmul has no instructions to spare.
-    if not tiles and not any(isinstance(s, Multiply) for s in statements(kernel.body)):
+    multiplies = bool(tiles) or any(isinstance(s, Multiply) for s in statements(kernel.body))
+    if not multiplies:
         body += [f"__builtin_assume(0 <= {var} && {var} <= {var.hi});" for var in places if not var.sizes]
     if dependent and not any(isinstance(s, WaitForInputs) for s in kernel.body):
         body += _WAIT
     body += _Printer(kernel, dependent).block(kernel.body, dict(divisors.items()), frozenset([*places, *kernel.sizes]))
-    # Without a count of blocks, ptxas ignores setmaxnreg.
-    bounds = f"{kernel.threads}, {blocks_per_sm}" if blocks_per_sm > 1 or tiles else kernel.threads
+    # Without a count of blocks, ptxas ignores setmaxnreg, and saves registers by delaying a matmul's loads.
+    bounds = f"{kernel.threads}, {blocks_per_sm}" if blocks_per_sm > 1 or multiplies else kernel.threads
     lines = [
         *(f"// {_comment(note)}" for note in notes),
         '#include "fusile.cuh"',
@@ -306,6 +308,8 @@ def _copy(s: Copy, names: Names) -> str:
             extremum("minimum", ends or [const(s.width)], names),
         ]
     function = "load" if s.target.buffer.memory is Memory.REGISTER else "store"
+    if s.source.buffer.is_streamed and not ragged and s.width * s.source.dtype.itemsize == VECTOR_BYTES:
+        function = "load_once"
     if isinstance(s, AtomicAddVector):
         function = "add_atomically"
     template = f"{s.width}, Index" if ragged else s.width

@@ -20,6 +20,7 @@ from typing import Any
 from fusile.host.donation import taken_over
 from fusile.host.program import (
     Allocate,
+    Bundles,
     Compiler,
     Conform,
     Deallocate,
@@ -54,8 +55,9 @@ class Jit:
     `run` takes a list of arguments and empties it, so that each input can be freed after its last use.
     """
 
-    def __init__(self, program: Program, compiler: Compiler) -> None:
+    def __init__(self, program: Program, compiler: Compiler, bundles: Bundles | None = None) -> None:
         self._compiler = compiler
+        self._bundles = {segment: (members, run) for members, run in (bundles or {}).items() for segment in members}
         self._globals: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self._exposed = _exposed(program)
@@ -81,6 +83,11 @@ class Jit:
                 yield f"{t} = {take}({donor}, {text(t.shape)}, {text(t.strides)}, {node.is_exposed})"
             case Deallocate():
                 yield f"del {node.value}"
+            case LaunchKernel(segment=segment) if segment in self._bundles:
+                members, run = self._bundles[segment]
+                if segment is members[0]:
+                    tensors = [t for s in members for t in s.inputs] + [t for s in members for t in s.outputs]
+                    yield f"{self._global(run, 'bundle')}({', '.join(map(text, tensors))})"
             case LaunchKernel(segment=segment):
                 arguments = ", ".join(map(text, (segment.sizes, *segment.inputs, *segment.outputs)))
                 yield f"{self._global(self._compiler(segment), 'kernel')}({arguments})"

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from fusile.host.bundles import gather_bundles
 from fusile.host.program import (
     Allocate,
     Conform,
@@ -41,6 +42,7 @@ def build_program(segmented: Segmented, checked: bool = False) -> Program:
     program = separate(program, segmented)
     program = conform(program, checked)
     program = deallocate(program)
+    program = gather_bundles(program, segmented.bundles)
     return assign_streams(program)
 
 

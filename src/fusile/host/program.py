@@ -10,7 +10,7 @@ A `Program` is the list of nodes that the CPU executes for one call:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ from fusile.ir.segments import Segment
 
 # A `Compiler` takes a segment, and returns the function that runs it as run(sizes, *inputs, *outputs).
 Compiler = Callable[[Segment], Callable[..., None]]
+# `Bundles` has the function that runs the segments of each bundle, as run(*all inputs, *all outputs).
+Bundles = Mapping[tuple[Segment, ...], Callable[..., None]]
 # A program is called in PyTorch's boxed convention. It takes one list of arguments and empties that list, so that each
 # argument can be freed after its last use.
 BoxedFunction = Callable[[list[Any]], list[Any]]
@@ -269,9 +271,15 @@ class Program:
     measures: tuple[Measure, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Any, ...]
+    bundles: tuple[tuple[Segment, ...], ...] = ()  # The launches of each are adjacent, and may be made as one.
 
     def __str__(self) -> str:
-        lines = [*map(str, self.measures), *map(_line, self.nodes), f"return {self.outputs}"]
+        joined = {segment for members in self.bundles for segment in members[1:]}
+
+        def line(node: Node) -> str:
+            return f"and {node}" if isinstance(node, LaunchKernel) and node.segment in joined else _line(node)
+
+        lines = [*map(str, self.measures), *map(line, self.nodes), f"return {self.outputs}"]
         return "\n".join([f"program{self.inputs}:", *lines]).replace("\n", "\n  ")
 
     def verify(self) -> None:

@@ -13,8 +13,18 @@ from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Call, Origin, Tensor
 
 SPAN = symbol("span")  # This is the extent of every flat input. No kernel needs to know its value.
+_OFFSET = "start"
 
 _T = TypeVar("_T")
+
+
+def offset_argument(number: int) -> Var:
+    """Return a kernel's argument that stands for a constant, in which the segments that share the kernel differ."""
+    return symbol(f"{_OFFSET}{number}", 0)
+
+
+def is_offset(size: Var) -> bool:
+    return size.text.startswith(_OFFSET)
 
 
 def runs(items: Sequence[_T], count: int) -> list[Sequence[_T]]:
@@ -106,6 +116,7 @@ class Segmented:
     steps: tuple[Segment | Call, ...]
     views: Mapping[Tensor, tuple[Tensor, Expr]]  # For each view, this gives its storage and its offset there.
     bodies: Mapping[Call, Segmented] = field(default_factory=dict)  # The body of each loop is cut on its own.
+    bundles: tuple[tuple[Segment, ...], ...] = ()  # These adjacent steps are independent, and may share a launch.
 
     def __str__(self) -> str:
         def show(step: Segment | Call) -> str:

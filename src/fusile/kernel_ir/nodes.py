@@ -28,6 +28,7 @@ class Buffer:
     size: int = 0  # An on-chip buffer has this many elements.
     alignment: int = VECTOR_BYTES
     is_aliased: bool = False  # Another parameter points to the same memory.
+    is_streamed: bool = False  # It is read once, so the caches should evict it first.
 
     def __repr__(self) -> str:
         return self.name

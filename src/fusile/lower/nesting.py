@@ -17,6 +17,7 @@ class Item:
     loops: tuple[Loop, ...]
     body: Block
     needs: tuple[Item, ...] = ()
+    is_urgent: bool = False  # It comes as early as it can, and not just before its first user.
 
 
 def nest(items: Sequence[Item], depth: int = 0) -> Block:
@@ -35,7 +36,8 @@ def nest(items: Sequence[Item], depth: int = 0) -> Block:
         needs[part] = [other for other in others if other is not part]
 
     block: list[Statement] = []
-    for part in _ordered(needs):
+    urgent = [part for part, inside in members.items() if any(item.is_urgent for item in inside)]
+    for part in _ordered(needs, urgent):
         if isinstance(part, Item):
             block += part.body
         else:
@@ -44,14 +46,14 @@ def nest(items: Sequence[Item], depth: int = 0) -> Block:
     return tuple(block)
 
 
-def _ordered(needs: dict[Loop | Item, list[Loop | Item]]) -> Iterator[Loop | Item]:
-    """Yield each part after those that it needs, by a depth-first search.
+def _ordered(needs: dict[Loop | Item, list[Loop | Item]], urgent: list[Loop | Item]) -> Iterator[Loop | Item]:
+    """Yield each part after those that it needs, by a depth-first search that starts from the `urgent` ones.
 
     A part that needs nothing, such as a load, comes just before its first user, which keeps register pressure low.
     """
     done: set[Loop | Item] = set()
     needed = {other for others in needs.values() for other in others}
-    for start in (part for part in needs if needs[part] or part not in needed):
+    for start in (*urgent, *(part for part in needs if needs[part] or part not in needed)):
         path = {} if start in done else {start: iter(needs[start])}
         while path:
             part, rest = next(reversed(path.items()))

@@ -82,10 +82,10 @@ def _check_overwrites(fusion: Fusion) -> None:
     of the store.
     """
     for source in fusion.overwritten:
-        (store,) = (t for t in fusion.output_tensors if t.overwrites == source.name)
+        store, *other_pieces = (t for t in fusion.output_tensors if t.overwrites == source.name)
         needed = {store}
         for op in reversed(fusion.ops):
             if not needed.isdisjoint(op.outputs):
                 needed.update(op.inputs)
-        if late := [op.out for op in fusion.consumers[source] if op.out not in needed]:
+        if late := [op.out for op in fusion.consumers[source] if op.out not in (*needed, *other_pieces)]:
             raise ScheduleError(f"{late[0]} could read {source} after {store} has overwritten it")

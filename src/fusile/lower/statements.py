@@ -81,7 +81,8 @@ class Emitter:
         elif isinstance(op, Write):
             items = [Item(nest.loops, (self._scatter(nest, op, targets[0]),), tuple(needs))]
         else:
-            items = [Item(nest.loops, (Assign(targets[0], self._element(nest).value(op)),), (*needs, *declarations))]
+            assign = Assign(targets[0], self._element(nest).value(op))
+            items = [Item(nest.loops, (assign,), (*needs, *declarations), stage.is_urgent)]
         self.results[stage] = items[-1]
         yield from (*declarations, *items)
 

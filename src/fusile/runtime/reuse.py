@@ -42,7 +42,8 @@ class Reuse:
         There is no result if the segment should run as its two halves.
         """
         # Sizes within a quarter of an octave of each other, and with the same divisibility, share one decision.
-        nearby = tuple((round(4 * math.log2(abs(n) + 1)), math.gcd(n, VECTOR_BYTES)) for n in sizes)
+        extents = self.specializer.extents_among(sizes)
+        nearby = tuple((round(4 * math.log2(abs(n) + 1)), math.gcd(n, VECTOR_BYTES)) for n in extents)
         known = self._settled.get(nearby)
         if known and (specialization := self._served(known, sizes)):
             return specialization, known

@@ -15,7 +15,7 @@ from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.ir.expr import Expr, Quotient, Var, ceil_div, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
-from fusile.ir.segments import runs
+from fusile.ir.segments import is_offset, runs
 from fusile.schedulers.analysis import Analysis, transfers
 from fusile.schedulers.halves import can_outgrow, halves_of
 from fusile.schedulers.registry import rank_general_plans, rank_plans
@@ -67,6 +67,10 @@ class Specializer:
             return ()
         halves = halves_of(self.fusion)
         return tuple(Specializer(half, 1, False, self.is_invariant) for half in (halves.first, halves.second))
+
+    def extents_among(self, sizes: Sizes) -> list[int]:
+        """Return the sizes but for the offsets of `segment/offsets.py`, which have no bearing on a kernel's speed."""
+        return [n for n, size in zip(sizes, self.fusion.sizes * self.count, strict=True) if not is_offset(size)]
 
     def each_run(self, sizes: Sizes, tensors: Sequence[_T]) -> Iterator[tuple[Sequence[int], Sequence[_T]]]:
         """Yield the sizes and the tensors of each of the `count` runs."""

@@ -81,6 +81,7 @@ class Stage:
     memory: Memory = Memory.REGISTER
     position: int = 0  # This many outer loops are shared with the consumers.
     prefetch: bool = False  # The load is issued one iteration ahead, in the serial loop that it is inlined into.
+    is_urgent: bool = False  # The load is issued as early as it can be, and not just before its first use.
     # This is set for a tensorized sum, whose operands are then those of the matmul.
     instruction: Instruction | None = None
     is_tma: bool = False  # The op is a copy between global and shared memory, which TMA does.

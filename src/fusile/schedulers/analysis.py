@@ -108,6 +108,11 @@ def block_axes(fusion: Fusion) -> set[int]:
     return {axis for op in fusion.ops if isinstance(op, Reduce) and op not in whole for axis in op.axes}
 
 
+def has_matmul(fusion: Fusion) -> bool:
+    """Return whether one of a segment's reductions is a skinny matmul."""
+    return any(matmul_operands(op, fusion.producers, converted=True) for op in reductions(fusion))
+
+
 def kinds(fusion: Fusion) -> list[tuple[int, ...]]:
     """Return the distinct sets of reduced axes. If there are two, that of the columns comes before that of the rows."""
     return sorted({op.axes for op in reductions(fusion)}, key=max)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from fusile.ir.device import WARP, Device
+from fusile.ir.device import MAX_BLOCK_THREADS, WARP, Device
 from fusile.ir.expr import conjuncts, divides, less, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, coordinates
@@ -42,6 +42,10 @@ class ElementwisePlan(SchedulePlan):
     shifted: bool = False  # Each row starts its vectors from an aligned address.
     apart: Apart | None = None  # This places a thread's vectors so that they share loads or arithmetic.
     blocks_per_sm: int = 1  # This goes into the launch bounds. Without it, ptxas delays loads to save registers.
+
+    def in_blocks_of(self, threads: int, cluster: int) -> "ElementwisePlan":
+        """The launch bounds hold for all kernels of a launch, so this one leaves room for half a full SM."""
+        return replace(self, threads=threads, blocks_per_sm=MAX_BLOCK_THREADS // threads)
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Flatten the space, and give each thread a few vectors of it."""

@@ -63,7 +63,7 @@ def rank_general_plans(analysis: Analysis, device: Device, pressure: int = 0) ->
         general = [plan for plan in rank_plans(at, device, pressure) if _owner(plan).serves_all_sizes(plan, at)]
         shortlist.update(dict.fromkeys(general[:SHORTLIST]))
     plans = [plan for plan in shortlist if keeps_order(plan, analysis, device)]
-    timers = [_timer(analysis, device), _timer(larger, device)]
+    timers = [timer(analysis, device), timer(larger, device)]
     best = [min(map(time, plans), default=0) for time in timers]
     return sorted(plans, key=lambda plan: max(time(plan) / least for time, least in zip(timers, best, strict=True)))
 
@@ -77,6 +77,7 @@ def _owner(plan: Plan) -> Scheduler[Any]:
     return next(scheduler for scheduler in SCHEDULERS if isinstance(plan, scheduler.plan_type))
 
 
-def _timer(analysis: Analysis, device: Device) -> Callable[[Plan], float]:
+def timer(analysis: Analysis, device: Device) -> Callable[[Plan], float]:
+    """Return `microseconds` for one analysis and device. It is quicker for many plans."""
     timers = cache(lambda scheduler: scheduler.timer(analysis, device))
     return lambda plan: timers(_owner(plan))(plan)

@@ -12,7 +12,7 @@ from fusile.kernel_ir.kernel import Kernel
 from fusile.lower.passes import lower
 from fusile.schedule.primitives import Schedule
 from fusile.schedulers.analysis import Analysis
-from fusile.schedulers.common.early_weights import with_weights_prefetched
+from fusile.schedulers.common.early_weights import with_weights_streamed
 from fusile.space.outline import Outline
 
 # These are the microseconds that a merge saves by itself. The LAUNCH of the cost model is another number: it is fitted
@@ -51,6 +51,13 @@ class Plan(ABC):
         """Return a key that is equal for plans that differ only in details. The tuner times several tilings."""
         return self
 
+    def in_blocks_of(self, threads: int, cluster: int) -> "Plan | None":
+        """Return this plan with so many threads in a block, if it could then share a launch with other kernels.
+
+        That launch has clusters of the given size.
+        """
+        return None
+
     def __str__(self) -> str:
         plan: Any = self
         given = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(plan) if getattr(self, f.name) != f.default)
@@ -75,7 +82,7 @@ class SchedulePlan(Plan):
     def generate(self, analysis: Analysis, verify: bool) -> Generated:
         scheduled = self.schedule(analysis.fusion)
         kernel = lower(scheduled.schedule, analysis.alignments, verify=verify)
-        kernel = with_weights_prefetched(kernel, analysis, scheduled.blocks_per_sm)
+        kernel = with_weights_streamed(kernel, analysis, scheduled.blocks_per_sm)
         given = {t.name for t in analysis.fusion.output_tensors}
         workspaces = tuple(t for t in scheduled.schedule.fusion.output_tensors if t.name not in given)
         return Generated(kernel, scheduled.schedule, workspaces, scheduled.finish, scheduled.blocks_per_sm)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 
 from fusile.ir.device import Device
 from fusile.ir.expr import Var
@@ -13,11 +14,13 @@ from fusile.ir.ops import Call, Tensor
 from fusile.ir.segments import KernelCall, Segment, Segmented
 from fusile.options import Options
 from fusile.schedulers.matmul.scheduler import why_library
+from fusile.segment.bundles import in_bundles
 from fusile.segment.epilogues import Epilogues
 from fusile.segment.groups import Group
 from fusile.segment.merging import Merger
 from fusile.segment.multi_tensor import gather_batches
 from fusile.segment.offsets import offsets_as_arguments
+from fusile.segment.prologues import copy_norms_into_matmuls
 from fusile.space.anchors import Anchors
 from fusile.space.dissolve import dissolve
 from fusile.space.space import Space
@@ -52,14 +55,30 @@ def cut(
     gather_batches(merger.ordered(), merger.stored(), anchors)
     batched = {t for group in merger.ordered() if isinstance(group.work, Segment) for t in group.work.inputs}
     merger.merge([*merger.lookalikes(), *sharing])
+    if not options.batch_invariant:
+        copy_norms_into_matmuls(merger)
 
     stored = merger.stored() | batched
-    steps = [step for group in merger.ordered() if (step := _step(group, merger, stored))]
+    found = {group: step for group in merger.ordered() if (step := _step(group, merger, stored))}
+    launches = in_bundles(found, merger) if _wants_bundles(options) else [[step] for step in found.values()]
+    steps = [step for launch in launches for step in launch]
     segments = offsets_as_arguments([step for step in steps if isinstance(step, Segment)])
     pieces = {piece: place for segment in segments for piece, place in segment.pieces.items()}
     remaining = iter(segments)
-    steps = [next(remaining) if isinstance(step, Segment) else step for step in steps]
-    return Segmented(fusion, tuple(steps), anchors.views | pieces)
+    launches = [[next(remaining) if isinstance(step, Segment) else step for step in launch] for launch in launches]
+    constant = ([s for s in launch if isinstance(s, Segment) and not s.sizes] for launch in launches)
+    bundles = tuple(
+        tuple(members) for members, launch in zip(constant, launches, strict=True) if len(members) == len(launch) > 1
+    )
+    return Segmented(fusion, tuple(chain(*launches)), anchors.views | pieces, bundles=bundles)
+
+
+def _wants_bundles(options: Options) -> bool:
+    """A bundle is one more kernel to compile, which pays where the user has asked for less overhead.
+
+    Its members get other plans than they would alone, which pinned plans and batch invariance forbid.
+    """
+    return options.cuda_graphs and not options.batch_invariant and not options.pinned_plans
 
 
 def _step(group: Group, merger: Merger, stored: set[Tensor]) -> Segment | Call | None:

@@ -20,7 +20,9 @@ def writes_safely(space: Space) -> bool:
     """
     writes = [member for member in space.members if member.body.target]
     targets = {member.body.target for member in writes} - space.writes.keys()
-    return len(targets) == len(writes) and all(_is_read_only_for_itself(write, space) for write in writes)
+    # The pieces of one scatter fill different elements, so they count as one write.
+    distinct = {member.body if member.scatters else member for member in writes}
+    return len(targets) == len(distinct) and all(_is_read_only_for_itself(write, space) for write in writes)
 
 
 def _is_read_only_for_itself(write: Member, space: Space) -> bool:

@@ -16,7 +16,7 @@ from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import LARGEST_SIZE, Expr, Negative, Var, conjuncts, const, less, product, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Iota, Op, Write
-from fusile.ir.segments import Segment
+from fusile.ir.segments import Segment, offset_argument
 
 LEAST_VARIANTS = 3  # Fewer kernels than this are compiled each for its own constants.
 MOST_ARGUMENTS = 32
@@ -74,7 +74,7 @@ def _parameterized(segments: list[Segment]) -> dict[Segment, Segment]:
         least = min(values)
         step = math.gcd(VECTOR_BYTES, *(value - least for value in values))
         counts = tuple((value - least) // step for value in values)
-        argument = arguments.setdefault(counts, symbol(f"start{len(arguments)}", 0))
+        argument = arguments.setdefault(counts, offset_argument(len(arguments)))
         offsets.append(argument * step + least)
     if len(arguments) > MOST_ARGUMENTS:
         return {}

@@ -56,8 +56,8 @@ def dissolve(space: Space, stored: Collection[Tensor], any_length: bool = False)
     rebuilder = _Rebuilder(space, stored)
     for member in space.members:
         rebuilder.add(member)
-    outputs = rebuilder.outputs
-    fusion = Fusion(tuple(rebuilder.inputs.values()), tuple(rebuilder.builder.ops), tuple(outputs.values())).pruned()
+    outputs, stores = ([pair[k] for pair in rebuilder.outputs] for k in (0, 1))
+    fusion = Fusion(tuple(rebuilder.inputs.values()), tuple(rebuilder.builder.ops), tuple(stores)).pruned()
     fusion, sizes = with_size_arguments(fusion)
     origins = dict.fromkeys(origin for member in space.members for origin in member.body.origins)
     given = tuple(arguments.get(size, size) for size in sizes)
@@ -144,7 +144,8 @@ class _Rebuilder:
         self.extents = tuple(map(extent, space.axes))
         self.builder = Builder(next(iter(space.writes)).device)
         self.inputs: dict[Tensor, Tensor] = {}
-        self.outputs: dict[Tensor, Tensor] = {}
+        # Each tensor that is stored comes with its output of the segment. A scatter in pieces has one for each piece.
+        self.outputs: list[tuple[Tensor, Tensor]] = []
         self.in_place: list[Tensor] = []
         self.pieces: dict[Tensor, tuple[Tensor, Expr]] = {}
         self.values: dict[Tensor, dict[Expr, Operand]] = {}  # Each anchor has one value for each piece, by its offset.
@@ -266,8 +267,9 @@ class _Rebuilder:
         if storage:
             self.in_place.append(t)
         overwrites = self.inputs[storage].name if storage in self.inputs else ""
-        self.outputs[t] = replace(like, name=f"out{len(self.outputs)}", overwrites=overwrites)
-        return self.outputs[t]
+        out = replace(like, name=f"out{len(self.outputs)}", overwrites=overwrites)
+        self.outputs.append((t, out))
+        return out
 
     def _flat(self, t: Tensor) -> Tensor:
         """Return the flat input of the segment that stands for `t`."""

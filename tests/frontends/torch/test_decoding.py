@@ -78,6 +78,64 @@ def test_few_tokens_stream_plain_weights(tokens, monkeypatch):
     assert compiled.launches == 2
 
 
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
+def project(x, scale, wq, wk, wv, cos, sin, keys, values, position):
+    """This is the first part of a layer: the norm, the three projections, RoPE and the write into the cache."""
+    x = F.rms_norm(x, x.shape[-1:], scale, 1e-6)
+    q, k, v = (F.linear(x, w).unflatten(-1, (-1, cos.shape[-1])).transpose(1, 2) for w in (wq, wk, wv))
+    keys.index_copy_(2, position, rotated(k, cos, sin))
+    values.index_copy_(2, position, v)
+    return rotated(q, cos, sin)
+
+
+@pytest.mark.parametrize(("batch", "launches", "checked"), [(1, 1, False), (3, 2, False), (1, 3, True)])
+def test_the_projections_share_a_launch_with_their_norm_rope_and_cache(batch, launches, checked, monkeypatch):
+    monkeypatch.setenv("FUSILE_MATMUL", "auto")
+    weights = [normal(rows, 704, dtype=BF16) / 16 for rows in (576, 192, 192)]
+    angles, caches = normal(2, batch, 1, 1, 64, dtype=BF16), normal(2, batch, 3, 10, 64, dtype=BF16)
+    args = normal(batch, 1, 704, dtype=BF16), normal(704, dtype=BF16), *weights, *map(torch.clone, angles)
+
+    def results(fn, dtype):
+        written = [cache.to(dtype, copy=True) for cache in caches]
+        return fn(*(x.to(dtype) for x in args), *written, torch.tensor([9], device=DEVICE)), *written
+
+    compiled = Compilation(project, cuda_graphs=True, check=checked)
+    for found in zip(results(compiled, BF16), results(project, BF16), results(project, torch.float64), strict=True):
+        assert_as_accurate(*found)
+    assert not compiled.calls
+    assert compiled.launches - compiled.saved_launches == launches
+
+
+def test_a_norm_that_is_also_returned_keeps_its_kernel(monkeypatch):
+    monkeypatch.setenv("FUSILE_MATMUL", "auto")
+
+    def both(x, weight):
+        x = F.layer_norm(x, x.shape[-1:])
+        return F.linear(x, weight), x
+
+    args = normal(1, 264, dtype=BF16), normal(520, 264, dtype=BF16)
+    for fn, launches in (both, 2), (lambda *args: both(*args)[:1], 1):
+        compiled = Compilation(fn)
+        assert_as_accurate(compiled(*args)[0], fn(*args)[0], fn(*(x.double() for x in args))[0])
+        assert (compiled.calls, compiled.launches) == (set(), launches)
+
+
+def test_a_norm_is_not_recomputed_from_memory_that_has_changed(monkeypatch):
+    monkeypatch.setenv("FUSILE_MATMUL", "auto")
+
+    def step(x, weight):
+        normalized = F.rms_norm(x, x.shape[-1:], eps=1e-6)
+        x.add_(3)
+        return F.linear(normalized, weight)
+
+    x, weight = normal(1, 264, dtype=BF16), normal(520, 264, dtype=BF16)
+    assert_as_accurate(Compilation(step)(x.clone(), weight), step(x.clone(), weight), step(x.double(), weight.double()))
+
+
 @needs_emulator
 def test_the_emulator_allows_an_early_prefetch_and_catches_an_early_load(monkeypatch):
     args = normal(1, 256, dtype=BF16), normal(520, 256, dtype=BF16)
@@ -91,7 +149,7 @@ def test_the_emulator_allows_an_early_prefetch_and_catches_an_early_load(monkeyp
 
     torch.compiler.reset()
     variant._lowered.cache_clear()
-    monkeypatch.setattr(scheduler, "with_weights_prefetched", waiting_last)
+    monkeypatch.setattr(scheduler, "with_weights_streamed", waiting_last)
     with pytest.raises(SanitizerError, match=r"access before wait_for_inputs"):
         Compilation(F.linear)(*args)
 

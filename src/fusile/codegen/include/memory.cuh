@@ -31,6 +31,13 @@ template <int N, class T> FUSILE_DEVICE void load(T* to, const T* from, bool exi
   *reinterpret_cast<Vector<N, T>*>(to) = bits;
 }
 
+// The same for 16 bytes that nothing will read again soon.
+template <int N, class T> FUSILE_DEVICE void load_once(T* to, const T* from, bool exists = true) {
+  uint4 bits = {};
+  if (exists) bits = load_evicting_first(reinterpret_cast<const uint4*>(from));
+  *reinterpret_cast<uint4*>(to) = bits;
+}
+
 template <int N, class T> FUSILE_DEVICE void store(T* to, const T* from, bool exists = true) {
   if (exists) *reinterpret_cast<Vector<N, T>*>(to) = *reinterpret_cast<const Vector<N, T>*>(from);
 }

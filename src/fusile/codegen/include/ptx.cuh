@@ -280,9 +280,19 @@ FUSILE_DEVICE void release_dependents() { asm volatile("griddepcontrol.launch_de
 
 #endif
 
+// Being volatile keeps it after wait_for_inputs().
+FUSILE_DEVICE uint4 load_evicting_first(const uint4* from) {
+  uint4 bits;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w) : "l"(__cvta_generic_to_global(from)) : "memory");
+  return bits;
+}
+
 // Asks for a multiple of 16 bytes, from an address that is aligned to 16. It may come before wait_for_inputs().
 FUSILE_DEVICE void prefetch_to_l2(const void* address, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "r"(bytes));
+  asm volatile("{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;"
+               "cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, once; }"
+               ::"l"(__cvta_generic_to_global(address)), "r"(bytes));
 #endif
 }

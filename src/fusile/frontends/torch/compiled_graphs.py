@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from fusile.errors import CompileError
 from fusile.frontends.torch.control_flow import compile_bodies
+from fusile.frontends.torch.counters import take_out_counters
 from fusile.frontends.torch.large_results import chunk_large_results
 from fusile.frontends.torch.recordable import Replays, plan_replays
 from fusile.frontends.torch.translate.graph import INTERNAL_ERROR, stays_on_the_cpu, translate, warn_of_the_cpu
@@ -54,12 +55,13 @@ class GraphCompiler:
         """Translate a graph to a fusion, run the pipeline, and add CUDA graphs if asked to."""
         options = self.options
         fusion, hints = self._translate(kind, graph)
+        fusion, counters = take_out_counters(fusion) if options.cuda_graphs else (fusion, None)
         fusion = chunk_large_results(kind, graph.graph, fusion, hints, options)
         compiled = compile_fusion(fusion, hints, options, lazy=self._is_lazy, may_take_inputs=kind == "backward")
         if self.observe is not None:
             tangents = sum(map(is_tangent, graph.graph.nodes))
             compiled = self.observe(kind, replace(compiled, tangents=tangents)) or compiled
-        replays = plan_replays(kind, graph.graph, compiled, self.static) if options.cuda_graphs else None
+        replays = plan_replays(kind, graph.graph, compiled, self.static, counters) if options.cuda_graphs else None
         if kind != "backward":
             self.unrun_forward_graphs += 1
         return CompiledGraph(self, kind, compiled, replays, stays_on_the_cpu(fusion))
@@ -108,12 +110,12 @@ class CompiledGraph:
         for node in walk(compiled.program.nodes):
             if isinstance(node, Call) and node.reason.startswith(INTERNAL_ERROR):
                 raise CompileError(f"{node.name} met an {node.reason}")
-        parts = compiled.program, compiled.runners, compiled.hints
+        parts = compiled.program, compiled.runners, compiled.bundles, compiled.hints
         return self._compiler, self._kind, parts, self._replays, self._is_on_the_cpu, self._has_run
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        compiler, kind, (program, runners, hints), replays, is_on_the_cpu, has_run = state
-        compiled = relink(program, runners, hints, compiler.options)
+        compiler, kind, (program, runners, bundles, hints), replays, is_on_the_cpu, has_run = state
+        compiled = relink(program, runners, bundles, hints, compiler.options)
         CompiledGraph.__init__(self, compiler, kind, compiled, replays, is_on_the_cpu, has_run)
         if is_on_the_cpu:
             warn_of_the_cpu()

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from fusile.aten import support
 from fusile.aten.aliases import aliased_inputs
 from fusile.aten.graphs import nodes_in, tensors_of
+from fusile.frontends.torch.counters import Counters
 from fusile.host.program import BoxedFunction, LaunchKernel
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.ops import Call
@@ -36,17 +37,19 @@ class Replays:
     obstacle: str | None = None
     launches: int = 0
     signature: Signature = field(default_factory=Signature)
+    counters: Counters | None = None  # These were taken out of the program, whether or not it can be replayed.
 
     def wrap(self, run: BoxedFunction) -> BoxedFunction:
         """Return `run`, wrapped to replay CUDA graphs if that is safe."""
         if self.obstacle:
             warn_unrecorded(self.obstacle)
-            return run
-        recorder = recorder_for(self.device)
-        return run if recorder is None else Replayer(run, self.launches, self.signature, recorder)
+        elif recorder := recorder_for(self.device):
+            signature = self.counters.signature(self.signature) if self.counters else self.signature
+            run = Replayer(run, self.launches, signature, recorder)
+        return self.counters.wrap(run) if self.counters else run
 
 
-def plan_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) -> Replays:
+def plan_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str], counters: Counters | None) -> Replays:
     """Decide how to replay the program that was compiled from `graph`.
 
     `static` names the values whose addresses seldom change, such as parameters. A forward graph adds to it, so that its
@@ -55,17 +58,17 @@ def plan_replays(kind: str, graph: Graph, compiled: Compiled, static: set[str]) 
     devices = {t.device for node in graph.nodes for t in tensors_of(node)}
     device = min(devices, key=lambda d: (d.type != "cuda", d.type == "cpu"), default=torch.device("cpu"))
     if recorder_for(device) is None:
-        return Replays(device)
+        return Replays(device, counters=counters)
     calls = [node.target for node in compiled.program.nodes if isinstance(node, Call)]
     if reason := obstacle(graph, device, set(calls)):
-        return Replays(device, reason)
+        return Replays(device, reason, counters=counters)
     if kind != "backward":
         inputs = graph.find_nodes(op="placeholder")
         fixed = {inputs[i] for i in recording.static_inputs()}
         static.update(node.name for node, bases in aliased_inputs(graph).items() if bases and bases <= fixed)
     launches = sum(isinstance(node, LaunchKernel) for node in compiled.whole_program.nodes)
     launches += sum(tracing.aten_name(target) is not None or tracing.is_higher_order(target) for target in calls)
-    return Replays(device, None, launches, signature(graph, device, static))
+    return Replays(device, None, launches, signature(graph, device, static), counters)
 
 
 def signature(graph: Graph, device: torch.device, static: set[str]) -> Signature:

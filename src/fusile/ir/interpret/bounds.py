@@ -49,13 +49,16 @@ def bound(fusion: Fusion, arguments: Sequence[Any]) -> list[Bounds]:
     sizes = Environment()
     sizes.bind(fusion.inputs, arguments)
     known = {t: Bounds.exactly(sizes.pop(t)) for t in fusion.input_tensors}
+    stores = [fusion.producers[t] for t in fusion.output_tensors]
+    results = [op.target if isinstance(op, Write) else t for op, t in zip(stores, fusion.output_tensors, strict=True)]
     for op in fusion.ops:
-        results = _OpBounds(op, known, sizes).results()
-        known.update((t, b.rounded(t.dtype)) for t, b in zip(op.outputs, results, strict=True))
+        changed = [op.target] if isinstance(op, Write) else op.outputs  # A scatter in pieces is several writes.
+        found = _OpBounds(op, known, sizes).results()
+        known.update((t, b.rounded(t.dtype)) for t, b in zip(changed, found, strict=True))
         for t in op.inputs:
-            if fusion.consumers[t][-1] is op and t not in fusion.output_tensors:
+            if fusion.consumers[t][-1] is op and t not in results:
                 del known[t]
-    return [known[t] for t in fusion.output_tensors]
+    return [known[t] for t in results]
 
 
 def _sum_error(count: int, dtype: torch.dtype) -> float:
@@ -245,7 +248,8 @@ class _OpBounds:
     def _scattered(self, op: Write) -> Bounds:
         """Bound the whole target of a write. An element that is overwritten more than once is unknown."""
         offsets = self._indexed(Iota(outputs=op.outputs, value=op.index[0], lookups=op.lookups))
-        target, value = comparable(self.known[op.target].low), self._operand(op.value)
+        before, value = self.known[op.target], self._operand(op.value)
+        target = comparable(before.low)
         extents = self.sizes.read(op.domain)
 
         def written(start: torch.Tensor, x: torch.Tensor, combiner: Combiner | None) -> torch.Tensor:
@@ -255,8 +259,9 @@ class _OpBounds:
             return written(torch.zeros_like(target, dtype=torch.int32), mask.int(), SUM)
 
         count = hits(torch.tensor(True, device=target.device))
-        ends = (written(target, x, op.combiner) for x in (value.low, value.high))
-        result = hull(ends, (hits(value.is_open if op.combiner is PROD else value.unknown) > 0) | offsets.unknown.any())
+        ends = written(target, value.low, op.combiner), written(comparable(before.high), value.high, op.combiner)
+        is_hit_by_unknown = hits(value.is_open if op.combiner is PROD else value.unknown) > 0
+        result = hull(iter(ends), before.unknown | is_hit_by_unknown | offsets.unknown.any())
         if op.combiner is SUM and target.is_floating_point():
             limits, size = torch.finfo(op.target.dtype), written(target.abs(), value.size, SUM)
             if op.target.dtype != target.dtype:  # A 16-bit target rounds even a lone sum, and may overflow on the way.

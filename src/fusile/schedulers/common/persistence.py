@@ -8,15 +8,17 @@ from dataclasses import dataclass
 
 from fusile.ir.device import Device
 from fusile.ir.expr import ONE, Var, coefficient, extent
+from fusile.ir.ops import Write
 from fusile.schedulers.analysis import LEAST_SIDE
 from fusile.schedulers.scheduler import MIXED_KINDS, NO_COMMON_GRID, SAVED_LAUNCH
 from fusile.space.outline import Axes, Outline
-from fusile.space.space import Access
+from fusile.space.space import Access, Member
 
 SECTOR_BYTES = 32  # The caches move no fewer bytes than this.
 HELD_PER_REGISTER = 2  # Data may take half of the registers, so two bytes of each.
 LOOPED_PASSES = 2.5  # The loads count this many times where a row or a column is too long to hold.
 HELD_SHARE = 0.5  # This share of the SMs keeps DRAM busy if they hold their data. Looping takes them all.
+FEW_STORES = 1 << 16  # A scatter of at most this many elements may share a kernel with reductions.
 
 CANNOT_HOLD_BOTH = "one kernel cannot hold both its rows and its columns"
 MUST_FIT_TO_OVERWRITE = "memory that is read and overwritten must fit in registers"
@@ -41,9 +43,18 @@ def reduction_reject_reason(outline: Outline) -> str | None:
     """Return the reason, if there is one, why neither a row kernel nor a column kernel can compute the space."""
     if len(outline.kinds) > 2 or not outline.fits_one_grid:
         return NO_COMMON_GRID
-    if any(member.scatters and not member.lays_out for member in outline.space.members):
+    if any(member.scatters and not _may_follow_a_reduction(member, outline) for member in outline.space.members):
         return MIXED_KINDS
     return None
+
+
+def _may_follow_a_reduction(scatter: Member, outline: Outline) -> bool:
+    """A reduction's plans are not made for atomics or scattered stores. But for a few stores, as of a token's key into
+    a cache, the launch counts for more than the plan.
+    """
+    op = scatter.body.anchor
+    is_few = outline.count(scatter.axes) <= FEW_STORES and not any(extent(axis).sizes for axis in scatter.axes)
+    return scatter.lays_out or (is_few and isinstance(op, Write) and op.combiner is None)
 
 
 def transposed_accesses(outline: Outline) -> list[tuple[Access, Var]]:

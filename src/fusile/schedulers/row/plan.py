@@ -7,7 +7,7 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
 from fusile.lower.registers import isolate_passes
 from fusile.schedule.stage import BLOCK_X, BLOCK_Y, CLUSTER, THREAD_X, THREAD_Y
-from fusile.schedulers.analysis import Analysis, block_axes, kinds, transfers, widest_op
+from fusile.schedulers.analysis import Analysis, block_axes, has_matmul, kinds, transfers, widest_op
 from fusile.schedulers.common.partials import finish_later
 from fusile.schedulers.common.recompute import cheapest_to_hold, recompute
 from fusile.schedulers.common.steps import cut_runs, cut_vectors, hoisted, merged, move_in_vectors, start
@@ -56,6 +56,12 @@ class RowPlan(SchedulePlan):
     def generate(self, analysis: Analysis, verify: bool) -> Generated:
         generated = super().generate(analysis, verify)
         return replace(generated, kernel=isolate_passes(generated.kernel)) if self.isolated else generated
+
+    def in_blocks_of(self, threads: int, cluster: int) -> "RowPlan | None":
+        if self.cluster not in (1, cluster) or self.parts > 1 or threads % self.threads_per_row:
+            return None
+        blocks_per_sm = max(self.blocks_per_sm * self.threads // threads, 1)
+        return replace(self, rows_per_block=threads // self.threads_per_row, blocks_per_sm=blocks_per_sm)
 
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Give each row to some threads, which hold it or loop over it. To reduce columns too, they walk many rows."""
@@ -106,6 +112,11 @@ class RowPlan(SchedulePlan):
             limits |= {stage: depth for stage, depth in hoisted(twins, iterations).items() if stage in limits}
             for stage in limits:
                 stage.prefetch = self.prefetch
+        elif has_matmul(fusion):  # A block lives for about one trip to memory, which all its loads must share.
+            for stage in limits:
+                stage.is_urgent = True
+                if stage.op.domain == reference.op.domain:  # A norm of the token is outside the loops over rows.
+                    limits[stage] = 0
         scheduled = finish_later(s, twins, parts, run[-1]) if self.parts > 1 else Scheduled(s)
         s.inline_most(limits)
         return Scheduled(s, scheduled.finish, self.blocks_per_sm)

@@ -22,6 +22,8 @@ from fusile.schedulers.analysis import reductions, transfers
 from fusile.schedulers.common.steps import cut_runs, hoisted, merged, move_run, start
 from fusile.schedulers.scheduler import Scheduled, SchedulePlan
 
+MOST_TILES_FOR_EARLY_LOADS = 4  # With more, the epilogue's inputs would take too many registers in the main loop.
+
 
 def sources(fusion: Fusion, wanted: Iterable[Tensor]) -> set[Tensor]:
     """Return these tensors and all that they are computed from, without looking past a matmul's sum."""
@@ -68,6 +70,9 @@ class SkinnyMatmulPlan(SchedulePlan):
         """Return the rows and the columns of one instruction's tile, and how many lanes lie along K."""
         return (2 * QUADS, 2 * MMA.lanes, MMA.lanes) if self.instruction == MMA.name else (1, 1, WARP)
 
+    def in_blocks_of(self, threads: int, cluster: int) -> "SkinnyMatmulPlan | None":
+        return self if self.cluster in (1, cluster) and self.warps * WARP == threads else None
+
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Give each block some tiles of the result.
 
@@ -100,8 +105,21 @@ class SkinnyMatmulPlan(SchedulePlan):
                 stage.bind({twins[stage][loops.unroll]: UNROLL})
                 is_weight = transfer.spans(self.n_axes[-1:])
                 stage.prefetch = self.prefetch >= (1 if is_weight else 2)
+        for stage in self._early_epilogue_loads(s, prologue):
+            limits[stage], stage.is_urgent = 1, True
         s.inline_most({stage: stage.loop.index(twins[stage][loops.tiles]) + 1 for stage in operands} | limits)
         return Scheduled(s, blocks_per_sm=self.blocks_per_sm)
+
+    def _early_epilogue_loads(self, s: Schedule, prologue: set[Tensor]) -> list[Stage]:
+        """Return the loads to issue before the main loop. After it, each would wait for the store before it.
+
+        A load with only some of the axes of N or of M gets its positions from its consumer's loops, and stays there.
+        """
+        if self.n_tiles * self.m_tiles > MOST_TILES_FOR_EARLY_LOADS:
+            return []
+        loads = (t for t in transfers(s.fusion) if t.is_plain_load and t.op.out not in prologue)
+        sides = self.n_axes, self.m_axes
+        return [s[t.op.out] for t in loads if all(len({t.spans([axis]) for axis in side}) <= 1 for side in sides)]
 
     def _cut(self, reference: Stage, unpacks: bool) -> _Loops:
         """Tile the reference along N, M and K."""

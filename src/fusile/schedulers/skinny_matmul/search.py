@@ -11,7 +11,7 @@ import torch
 from fusile.ir.device import VECTOR_BYTES, WARP, Device
 from fusile.ir.expr import ONE, ceil_div
 from fusile.ir.mma import INSTRUCTIONS, MMA, WORD_BYTES, Instruction, matmul_operands
-from fusile.ir.ops import Tensor, Write
+from fusile.ir.ops import Tensor
 from fusile.schedulers.analysis import Analysis, Transfer, kinds, reductions
 from fusile.schedulers.common import cost_model
 from fusile.schedulers.common.cost_model import GridCost, Search
@@ -81,7 +81,7 @@ class SkinnyMatmulSearch(Search[SkinnyMatmulPlan]):
             return None
         dtype, n_axes, m_axes = forms.pop()
         k_axes = sums[0].axes
-        if not n_axes or set(k_axes) & {*n_axes, *m_axes} or any(isinstance(op, Write) for op in fusion.ops):
+        if not n_axes or set(k_axes) & {*n_axes, *m_axes}:
             return None
 
         # The weights, the tokens and the epilogue lie differently across a warp's lanes. A value that two of them use

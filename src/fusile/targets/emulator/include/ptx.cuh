@@ -110,4 +110,5 @@ FUSILE_DEVICE void release_dependents() {}
 
 #endif
 
+FUSILE_DEVICE uint4 load_evicting_first(const uint4* from) { return *from; }
 FUSILE_DEVICE void prefetch_to_l2(const void* address, unsigned bytes) { fusile_prefetch(address, bytes); }
