@@ -109,6 +109,17 @@ def test_dynamic_lengths_keep_their_vectors():
     assert all(8 in variant.factors for variant in first_kernels if isinstance(variant.plan, StencilPlan))
 
 
+def test_a_spread_sum_in_which_every_thread_has_a_tile():
+    """No branch then encloses any part of the kernel."""
+
+    def weight_gradient(x, grad):
+        return torch.nn.grad.conv1d_weight(x, (4, 1, 2), grad, groups=4)
+
+    operands = integers(3, 4, 41), integers(3, 4, 40)
+    compiled = compile_traced(weight_gradient, *operands, pinned_plans={StencilPlan: StencilPlan((1, 1, 1, 1), 8)})
+    assert torch.equal(compiled.run(list(operands))[0], weight_gradient(*operands))
+
+
 def test_an_element_is_loaded_once_and_in_an_aligned_vector():
     x, weight = normal(4, 64, dtype=torch.bfloat16)[None], normal(4, 1, 4, dtype=torch.bfloat16)
     compiled = compile_traced(lambda x, w: F.conv1d(x.exp(), w, padding=3, groups=4)[..., :64] * 2, x, weight)

@@ -102,10 +102,10 @@ class _Writer:
             body = _when(exists, [*lets, *self._tile(origin)])
         else:
             start = self._zeroed(stencil.spread_sums)
-            adding = _when(exists, [*lets, *self._spread_loop(origin)])
+            adding = _when(exists, self._spread_loop(origin))
             totals = self._block_totals()
             is_first = less(self.places[self.sum_threads], 1)
-            body = *start, *adding, *totals, *_when(exists & is_first, [*lets, *self._store_partials(origin)])
+            body = *lets, *start, *adding, *totals, *_when(exists & is_first, self._store_partials(origin))
         inputs = tuple(self.parameters[t] for t in self.fusion.input_tensors)
         outputs = tuple(self.parameters[t] for t in (*stencil.early_outputs, *self.workspaces.values()))
         return reduce_across_threads(Kernel(inputs, outputs, self.fusion.sizes, self.extents, TRUE, body))
