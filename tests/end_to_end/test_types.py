@@ -164,3 +164,9 @@ def test_extremes_of_16_bit_floats_are_taken_in_pairs(dtype):
     a, b = a[:65000], a[torch.randperm(len(a))[:65000].to(DEVICE)]
     (source,) = check_bits(lambda a, b: (a.maximum(b), a.minimum(b), a.relu()), a, b, any_nan=True)
     assert "maximum_pair" in source.text and "minimum_pair" in source.text
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_packed_absolute_value_of_every_16_bit_float(dtype):
+    (source,) = check_bits(torch.abs, every(dtype), any_nan=True)
+    assert "abs_pair" in str(source)

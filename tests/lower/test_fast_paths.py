@@ -134,6 +134,16 @@ def test_the_backward_pass_of_a_composed_norm_has_no_slow_division_for_each_elem
     assert {op.function.name for op in divisions} == {"shared_div"}
 
 
+def test_a_quotient_that_is_rounded_to_an_integer_keeps_its_ties():
+    def fn(x, scale):
+        return (x / scale).round().to(torch.int8)
+
+    scale = torch.arange(1.0, 50, device=DEVICE)[:, None]
+    compiled, x = Compilation(fn), torch.arange(-128, 128, device=DEVICE) / 2 * scale
+    assert torch.equal(compiled(x, scale), fn(x, scale))
+    assert "shared_div" in compiled.runners[0].describe()[0][1].text
+
+
 def test_a_quotient_that_is_seen_in_fp32_is_not_approximated():
     compiled, x, y = Compilation(lambda x, y: x / y), normal(8, 64), normal(8, 1)
     assert torch.equal(compiled(x, y), x / y)

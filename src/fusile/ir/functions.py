@@ -266,7 +266,7 @@ _TABLE = [
     # It is a maximum that gives the first of two zeros, whatever their signs.
     _float("first_max", "({0} >= {1} ? {0} : maximum({0}, {1}))", _first_max, accuracy=Accuracy.EXACT),
     Function("neg", TypeRule.NUMBER, "(-{0})", torch.neg, wraps=True, packed=True, well_conditioned=True),
-    Function("abs", TypeRule.NUMBER, "absolute({0})", torch.abs, well_conditioned=True),
+    Function("abs", TypeRule.NUMBER, "absolute({0})", torch.abs, packed=True, well_conditioned=True),
     Function("sign", TypeRule.NUMBER, "sign({0})", torch.sign, 3),
     # Logic and comparisons
     _operator("bitwise_and", TypeRule.INTEGER, "&"),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from fusile.errors import ScheduleError
-from fusile.ir.expr import Expr, Var, conjuncts, product
+from fusile.ir.expr import Expr, Var, conjuncts, less, product
 from fusile.ir.ops import (
     Elementwise,
     Reduce,
@@ -35,7 +35,7 @@ from fusile.lower.sorts import sort
 from fusile.lower.storage import ChipStorage, accumulator, write_global
 from fusile.lower.tma import copies
 from fusile.schedule.id_model.model import IdModel
-from fusile.schedule.stage import CONCURRENT, FRAGMENT, TMA, UNROLL, VECTOR, Memory, Parallel, Stage
+from fusile.schedule.stage import CLUSTER, CONCURRENT, FRAGMENT, THREAD_X, TMA, UNROLL, VECTOR, Memory, Parallel, Stage
 
 
 class Emitter:
@@ -120,13 +120,26 @@ class Emitter:
         else:
             values = tuple(self._element(nest).operand(x) for x in op.operands)
             accumulate = Accumulate(op.combiner, state, values, _of_terms(nest, inner), variables(nest.reducing))
+            accumulate = self._sent_once(accumulate, nest)
         start = Item(outer, declared)
-        update = Item(loops, (replace(accumulate, for_all=self._is_for_all(nest)),), (*needs, start))
+        update = Item(loops, (replace(accumulate, for_all=self._is_for_all(nest, accumulate)),), (*needs, start))
 
         unrolled = (FRAGMENT, VECTOR) if nest.stage.memory is Memory.REGISTER else (FRAGMENT,)
         own = [replace(x, parallel=UNROLL if x.parallel in unrolled else x.parallel) for x in inner]
         finish = Item((*outer, *own), tuple(map(Assign, targets, state)), (update, *declarations))
         return [start, update, finish]
+
+    def _sent_once(self, update: Accumulate, nest: Nest) -> Accumulate:
+        """Where all threads of a block repeat a reduction across the cluster, let only the first one contribute.
+
+        The others then take part in an ordinary all-reduce, instead of each sending its own copy to every block.
+        """
+        thread = self.places[THREAD_X]
+        if self.places[CLUSTER] not in update.over or not isinstance(thread, Var):
+            return update
+        if thread in update.over or thread in nest.element_vars:
+            return update
+        return replace(update, predicate=update.predicate & less(thread, 1), over=(*update.over, thread))
 
     def _scatter(self, nest: Nest, op: Write, element: Access) -> Assign | Atomic:
         offset = op.target.offset(op.index).substitute(binding(coordinates(op.domain), nest.position))
@@ -134,11 +147,11 @@ class Emitter:
         value = self._element(nest).operand(op.value)
         return Atomic(op.combiner, target, value, variables(nest.loops)) if op.combiner else Assign(target, value)
 
-    def _is_for_all(self, reduction: Nest) -> bool:
+    def _is_for_all(self, reduction: Nest, update: Accumulate) -> bool:
         """Return whether all the threads of a reduction need its result, because a later stage runs or
         asserts on them.
         """
-        places = {x.var for x in reduction.reducing if x.parallel in CONCURRENT and isinstance(x.var, Var)}
+        places = {var for var in self.places.values() if var in update.over}
         following = {reduction.stage}
         for stage, nest in self.nests.items():
             if not following.isdisjoint(self.model.state.producers(stage)):

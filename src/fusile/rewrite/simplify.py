@@ -182,12 +182,12 @@ def approximate_unseen_bits(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
     """Use the quick form of a function wherever its extra error is hidden by a later rounding to 16 bits.
 
     A division by a broadcast value, as in `x / x.norm(dim=-1, keepdim=True)`, has a form so nearly exact that it may
-    also precede a rounding to fp8, where one step is a large error. A sum hides its error too, since the last bits of
-    a sum, and of all that follows from it, depend on the order of the terms anyway.
+    also precede a rounding to fp8 or to an integer, where one step is a large error. A sum hides its error too, since
+    the last bits of a sum, and of all that follows from it, depend on the order of the terms anyway.
     """
     after_sums = _after_sums(fusion)
-    hides_quick_form = _hidden_by(lambda t: t.dtype in HALVES, fusion)
-    hides_last_bit = _hidden_by(lambda t: t.dtype in (*HALVES, *FP8) or t in after_sums, fusion)
+    hides_quick_form = _hidden_by(lambda op: op.out.dtype in HALVES, fusion)
+    hides_last_bit = _hidden_by(lambda op: _is_rounded_coarsely(op, fusion) or op.out in after_sums, fusion)
     ops = []
     for op in fusion.ops:
         if isinstance(op, Elementwise) and op.function.quick and op in hides_quick_form:
@@ -201,6 +201,13 @@ def approximate_unseen_bits(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
     return replace(fusion, ops=tuple(ops))
 
 
+def _is_rounded_coarsely(op: Op, fusion: Fusion) -> bool:
+    """Return whether the op's result has a narrow type, or is only used rounded to an integer."""
+    users = fusion.consumers[op.out]
+    only_rounded = all(isinstance(user, Elementwise) and user.function is FUNCTIONS["round"] for user in users)
+    return op.out.dtype in (*HALVES, *FP8) or (only_rounded and op.out not in fusion.output_tensors)
+
+
 def _after_sums(fusion: Fusion) -> set[Tensor]:
     """Return the floats that are computed, in generated code, from a reduction whose bits depend on its order."""
     found: set[Tensor] = set()
@@ -211,7 +218,7 @@ def _after_sums(fusion: Fusion) -> set[Tensor]:
     return found
 
 
-def _hidden_by(is_rounded: Callable[[Tensor], bool], fusion: Fusion) -> set[Op]:
+def _hidden_by(rounds: Callable[[Op], bool], fusion: Fusion) -> set[Op]:
     """Return the ops from which every path passes only through well-conditioned ops, up to a result that is rounded.
 
     The exponential of `(x.float().exp() * 2).half()` is hidden by fp16. With a `floor` for the `* 2`, it is not.
@@ -221,7 +228,7 @@ def _hidden_by(is_rounded: Callable[[Tensor], bool], fusion: Fusion) -> set[Op]:
     for op in reversed(fusion.ops):
         if not isinstance(op, Call):
             is_unseen_float = op.out.dtype == torch.float32 and seen.isdisjoint(op.outputs)
-            if is_unseen_float or is_rounded(op.out):
+            if is_unseen_float or rounds(op):
                 hidden.add(op)
         if op not in hidden or not _is_well_conditioned(op):
             seen.update(op.inputs)

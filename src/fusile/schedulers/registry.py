@@ -13,6 +13,7 @@ from fusile.schedulers.elementwise import ElementwiseScheduler
 from fusile.schedulers.matmul.scheduler import MatmulScheduler
 from fusile.schedulers.pairwise.scheduler import PairwiseScheduler
 from fusile.schedulers.row.batch_invariant import keeps_order
+from fusile.schedulers.row.groups import RowGroupScheduler
 from fusile.schedulers.row.scheduler import RowScheduler
 from fusile.schedulers.scan import ScanScheduler
 from fusile.schedulers.scheduler import Plan, Scheduler
@@ -32,6 +33,7 @@ SCHEDULERS: tuple[Scheduler[Any], ...] = (
     TransposeScheduler(),
     ElementwiseScheduler(),
     SkinnyMatmulScheduler(),
+    RowGroupScheduler(),
     PairwiseScheduler(),
     ColumnScheduler(),
     RowScheduler(),

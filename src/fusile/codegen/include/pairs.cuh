@@ -62,6 +62,7 @@ template <> struct Pairs<half> {
 // Each of these takes every operand twice: for the low half, and then for the high half.
 template <class T> FUSILE_DEVICE unsigned round_pair(float a0, float a1) { return Pairs<T>::round(a0, a1); }
 template <class T> FUSILE_DEVICE unsigned neg_pair(T a0, T a1) { return joined(a0, a1) ^ SIGNS; }
+template <class T> FUSILE_DEVICE unsigned abs_pair(T a0, T a1) { return joined(a0, a1) & ~SIGNS; }
 
 template <class T> FUSILE_DEVICE unsigned add_pair(T a0, T a1, T b0, T b1) {
   return Pairs<T>::fma(joined(b0, b1), Pairs<T>::ONES, joined(a0, a1));

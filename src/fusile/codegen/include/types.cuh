@@ -39,8 +39,8 @@ template <int Fraction, int Overflow> struct Float8 {
     const float size = fabsf(x);
     const bool overflows = E4M3 ? size > 464 : size >= 61440;  // A tie goes to the even code.
 #if __CUDA_ARCH__ >= 890
-    // The instruction keeps a NaN, and saturates at the largest number. If `Overflow` is another code, it is the next one.
-    const unsigned nearest = E4M3 ? round_e4m3(size) : round_e5m2(size);
+    // The instruction keeps a NaN but not its sign, and saturates at the largest number. If `Overflow` is another code, it is the next one.
+    const unsigned nearest = E4M3 ? round_e4m3(x) : round_e5m2(x);
     const unsigned code = Overflow != 0x7e && overflows ? nearest + 1 : nearest;
 #else
     // Adding and subtracting `large` rounds to this type's precision, since the sum's last place is that of the result.

@@ -22,6 +22,7 @@ FEW_STORES = 1 << 16  # A scatter of at most this many elements may share a kern
 
 CANNOT_HOLD_BOTH = "one kernel cannot hold both its rows and its columns"
 MUST_FIT_TO_OVERWRITE = "memory that is read and overwritten must fit in registers"
+TOO_FEW_BLOCKS = "a kernel that reduces its own results would have too few blocks"
 BLOCKS_END_ROWS = "blocks are reduced, and scales laid out, only at the end of a row that is normalized"
 
 
@@ -37,6 +38,22 @@ def main_axes(outline: Outline) -> Axes:
 def has_blocks(outline: Outline) -> bool:
     """Return whether the space quantizes: it reduces small blocks of a row, or stores their scales in a layout."""
     return bool(outline.blocks) or any(member.lays_out for member in outline.space.members)
+
+
+def reduces_twice(outline: Outline) -> bool:
+    """Return whether the second of two kinds reduces the results of the first, as in `x.sum(2).amax(1)`."""
+    if len(outline.kinds) != 2 or outline.blocks or outline.scans:
+        return False
+    first, second = outline.kinds
+    kept, nothing = outline.axes - first, frozenset[Var]()
+    shapes = (outline.axes, first), (outline.axes, nothing), (kept, second), (kept, nothing), (kept - second, nothing)
+    return all((m.axes, m.reduced) in shapes and not isinstance(m.body.anchor, Write) for m in outline.space.members)
+
+
+def element_bytes(outline: Outline) -> int:
+    """Return the bytes that are loaded for each element of the space."""
+    full_size = {t for t, offset in outline.loads if outline.axes <= offset.vars}
+    return sum(t.dtype.itemsize for t in full_size)
 
 
 def reduction_reject_reason(outline: Outline) -> str | None:
@@ -103,9 +120,7 @@ class Persistence:
 
     @property
     def element_bytes(self) -> int:
-        """Return the bytes that are loaded for each element of the space."""
-        full_size = {t for t, offset in self.outline.loads if self.outline.axes <= offset.vars}
-        return sum(t.dtype.itemsize for t in full_size)
+        return element_bytes(self.outline)
 
     @property
     def overwrites_a_load(self) -> bool:

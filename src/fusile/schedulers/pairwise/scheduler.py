@@ -7,7 +7,7 @@ from fusile.ir.device import Device
 from fusile.ir.expr import ONE, Var, ceil_div
 from fusile.ir.ops import Scan, Shape, Write
 from fusile.schedulers.analysis import Analysis, block_axes, reductions
-from fusile.schedulers.common import cost_model
+from fusile.schedulers.common import cost_model, persistence
 from fusile.schedulers.common.recompute import instructions, passes, varies
 from fusile.schedulers.common.steps import power_of_two
 from fusile.schedulers.pairwise.plan import Axes, PairwisePlan
@@ -33,22 +33,17 @@ class PairwiseScheduler(Scheduler[PairwisePlan]):
     plan_type = PairwisePlan
 
     def claims(self, outline: Outline) -> bool:
-        members = outline.space.members
-        if len(outline.kinds) != 2 or outline.blocks or outline.normalized or outline.scans:
+        if not persistence.reduces_twice(outline) or outline.normalized:
             return False
-        k, n = outline.kinds
-        kept = outline.axes - k
-        allowed = (outline.axes, k), (kept, n), (kept, frozenset()), (kept - n, frozenset())
-        if any((m.axes, m.reduced) not in allowed or isinstance(m.body.anchor, Write) for m in members):
-            return False
-        return not any(m.body.lookups for m in members if m.reduced == k) and bool(_m_of(outline))
+        whole = [member for member in outline.space.members if member.axes == outline.axes]
+        return all(member.reduced and not member.body.lookups for member in whole) and bool(_m_of(outline))
 
     def reject_reason(self, outline: Outline, device: Device) -> str | None:
         k, n = outline.kinds
         if min(outline.count(_m_of(outline)), outline.count(n)) < LEAST_SIDE:
             return "too few results share each operand to reduce them twice in one kernel"
         if outline.count(outline.axes - k - n) < ROWS_PER_SM * device.sms:
-            return "a kernel that reduces its own results would have too few blocks"
+            return persistence.TOO_FEW_BLOCKS
         return None
 
     def plans(self, analysis: Analysis, device: Device, pressure: int) -> Sequence[PairwisePlan]:

@@ -7,6 +7,7 @@ from fusile.schedulers.column.plan import ColumnPlan
 from fusile.schedulers.common.recompute import passes
 from fusile.schedulers.elementwise import ElementwisePlan
 from fusile.schedulers.pairwise.plan import PairwisePlan
+from fusile.schedulers.row.groups import RowGroupPlan
 from fusile.schedulers.row.plan import RowPlan
 from fusile.schedulers.scan import ScanPlan
 from fusile.schedulers.scheduler import Plan
@@ -25,6 +26,8 @@ def scheduler_type(plan: Plan, segment: Fusion) -> SchedulerType:
             return SchedulerType.scan
         case PairwisePlan():
             return SchedulerType.reduction
+        case RowGroupPlan():
+            return SchedulerType.inner_persistent
         case RowPlan() | ColumnPlan():
             reduced = kinds(segment)
             if len(reduced) > 1:
