@@ -43,6 +43,7 @@ class Kind(Enum):
 
 CHOICES = {
     "k": (1, 2, 3),
+    "K": (1, 2, 3, 5, 8, 13, 33, 100),
     "n": (-5, -2, -1, 0, 1, 2, 3, 8),
     "o": (0, 1),
     "s": (-3, -1, 0, 1, 2, 7, 0.5, -1.5, 0.25, 2.0),  # every float type holds these
@@ -386,6 +387,61 @@ TIES = {
     """,
 }
 
+# A top-k may take any of several equal elements, so its positions are seen only through what they point to.
+SORTS = {
+    Kind.SIGNED: """
+        {x}.detach().<sort({d}, {B})|topk({K}, {d}, {B})|flatten().topk({K}, 0, {B})>.values
+        {x}.detach().gather({d}, {x}.topk({K}, {d}, {B}).indices)
+        {x}.detach().sort({d}).values <-|*> {w}.detach().amax({d}, True)
+    """,
+    Kind.STEP: """
+        {x}.sort(dim={d}, descending={B}, stable=True)[{o}]
+        {x}.argsort(dim={d}, stable=True).<argsort({d})|cumsum({d})|amin({d})|flip({d})>
+        {x}.topk({K}, {d}, {B}).indices.sort({d}).values.diff(dim={d}).bool()
+        {x}.ge({x}.topk({K}, {d}).values.narrow({d}, -1, 1))
+    """,
+    Kind.PICK: """
+        {x}.topk({K}, {d}, {B})[{o}]
+        torch.zeros_like({x}).scatter({d}, {x}.topk({k}, {d}).indices, {w}.narrow({d}, 0, {k}))
+    """,
+}
+
+SCANS = {
+    Kind.EXACT: """
+        scan(recurrence, ({i} * 2 + 1, {w}), {d}, {B})[{o}]
+        scan(matrix_product, ({i}, {w}, {w} + 1, {i} * 3), {d}, {B})[{k}]
+        scan(last_marked, ({m}.expand_as({x}), {x}.detach()), {d}, {B})[{o}]
+    """,
+    Kind.SIGNED: "{x}.detach().flip({d}).<cummax|cummin>({d})[0].flip({d})",
+    Kind.SUM: """
+        {x}.flip({d}).cumsum({d}).flip(<{d}|{e}>)
+        scan(segmented_sum, ({m}.expand_as({f}), {f}), {d}, {B})[1]
+    """,
+    Kind.COMPOSED: "scan(recurrence, ({f}.sigmoid(), {w}), {d}, {B})[{o}]",
+}
+
+SCATTER_ADDS = {
+    Kind.SUM: """
+        {x}.index_add(0, {j} % {x}.shape[0], {w}[{j}.flip(0) % {x}.shape[0]]<|.abs()>)
+        torch.zeros_like({x}).index_add({d}, {j} % <2 % |>{x}.shape[{d}], {w}.index_select({d}, {j} % {x}.shape[{d}]))
+        {x}.scatter_add({d}, {J}.argsort(dim={d}, stable=True) // {k}, {w})
+        {x}.index_put(({j} % {x}.shape[0],), {w}[{j} // 2 % {x}.shape[0]], accumulate=True)
+    """,
+}
+
+COMPLEX = {
+    Kind.SIGNED: """
+        <-|>torch.complex({f}, {w}).<conj().|flip({d}).|>imag.clone()
+        torch.view_as_real(torch.view_as_complex(torch.stack([{f}, {w}], -1)).transpose({d}, {e}).neg())
+    """,
+    Kind.SUM: "torch.view_as_real(torch.complex({f}, {w}).sum({d}))",
+    Kind.COMPOSED: """
+        torch.view_as_real(torch.complex({f}, {w}) <+|-|*> <torch.complex({u}, {f})|{u}|{s}>)
+        torch.view_as_real(torch.complex({f}, {w}).conj() * torch.polar({w}.abs() + 1, {u}.clamp(-8, 8)))
+        torch.complex({f}.abs() + 1, {w}).<abs|angle>()
+    """,
+}
+
 
 def _rows(table):
     return [(kind, row.strip()) for kind, text in table.items() for row in text.strip().splitlines()]
@@ -395,3 +451,4 @@ FAMILIES = [_rows(table) for table in (VIEWS, COPIES, ARITHMETIC, ELEMENTWISE, F
 SHARES = 17, 17, 15, 15, 9, 17, 10  # of all lines, in percent
 CHAINS = [_rows(PADS), _rows(RESAMPLINGS), _rows(PADS) + _rows(RESAMPLINGS)]
 SIZE_ROWS, PRODUCT_ROWS, TIE_ROWS = _rows(SIZES), _rows(PRODUCTS), _rows(TIES)
+IRREGULAR = [_rows(table) for table in (SORTS, SCANS, SCATTER_ADDS, COMPLEX)]

@@ -14,6 +14,7 @@ from functools import lru_cache, partial
 
 import torch
 import torch.nn.functional as F
+from associative_scans import last_marked, matrix_product, recurrence, scan, segmented_sum
 from fuzzing.forms import (
     ACCIDENTS,
     CHAINS,
@@ -21,6 +22,7 @@ from fuzzing.forms import (
     COARSE_IN_FP64,
     FAMILIES,
     INTERPOLATIONS,
+    IRREGULAR,
     PRODUCT_ROWS,
     SHARES,
     SIZE_ROWS,
@@ -35,6 +37,7 @@ from fusile import nvfp4
 
 NAME = re.compile(r"\b[xv]\d+\b")
 SCOPE = {"torch": torch, "F": F, "nvfp4": nvfp4, "checkpoint": checkpoint}
+SCOPE |= {f.__name__: f for f in (scan, last_marked, matrix_product, recurrence, segmented_sum)}
 HALVES = torch.float16, torch.bfloat16
 FLOATS = *HALVES, torch.float32, torch.float32, torch.float32, torch.float64
 INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
@@ -50,8 +53,8 @@ ELEMENTS = 20_000  # of an input; a computed value may have three times as many
 HUGE = 1e9  # the cubes of larger terms could overflow a sum in one order and not in another
 ALIASING = 5  # one input in so many lies in the memory of another, if there is one of its type
 ATTEMPTS = 4  # to apply a form to a known value
-THEMES = "checkpoints", "autocast", "chains", "sizes"
-THEMED = 0.16  # the share of programs that have each theme; about half have none
+THEMES = "checkpoints", "autocast", "chains", "sizes", "irregular"
+THEMED = 0.16  # the share of programs that have each theme; two in five have none
 LONGEST_CHAIN = 6
 
 
@@ -177,6 +180,7 @@ class Program:
         """A script, to be run with `tests` on the path."""
         script = [
             "import torch, torch.nn.functional as F",
+            "from associative_scans import *",
             "from fusile import nvfp4",
             "from fusile.ir.device import TINY",
             "from fuzzing.programs import given, observe",
@@ -235,6 +239,9 @@ class Trace:
             for line in program.lines:
                 with program.autocast_of(line, device):
                     self._step(line)
+            scans = (line for line in program.lines if line.text.startswith("scan("))
+            is_tracked = any(self.values[name].requires_grad for line in scans for name in line.operands)
+            _require(program.calls == 1 or not is_tracked, "Dynamo refuses the gradient of a scan with dynamic sizes")
             self.seen = observe(lambda *_: [self.values[name] for name in program.outputs], **self._inputs)
             for t in (t for title, t in self.seen.items() if "gradient" in title):
                 _require(_is_moderate(t) and t.isfinite().all(), "0 times infinity depends on a gradient's formula")
@@ -378,6 +385,8 @@ def generate(seed):
         grower.regions = next_regions(rng, lines[-1].regions if lines else (), region_choices, len(lines))
         if "chains" in themes and rng.random() < 0.3:
             grower.add_chain(rng.choice(CHAINS))
+        elif "irregular" in themes and rng.random() < 0.4:
+            grower.add_one_of(rng.choice(IRREGULAR))
         elif favoured_rows and rng.random() < 0.35:
             grower.add_one_of(rng.choice(favoured_rows))
         else:

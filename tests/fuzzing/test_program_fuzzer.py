@@ -45,6 +45,7 @@ def test_random_programs_run_as_in_eager():
         ("checkpoints", [r"\n        \[.*\] = checkpoint"]),
         ("autocast", [r"\n        with torch.autocast", "enabled=False", "F.linear"]),
         ("chains", [r"(v\d+) = F.pad.*\s+v\d+ = F.pad\(\1,", r"(v\d+) = F.interp.*\s+v\d+ = F.interpolate\(\1,"]),
+        ("irregular", [r"= scan\(", r"\.topk\(", r"\.index_add\(", r"torch\.complex\("]),
         ("sizes", [r"min\(.*shape", r"max\(.*shape", r"\] // x", r"\] \* x\d+\.shape"]),
     ],
 )

@@ -25,6 +25,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 import torch
+from opinfo.variants import VARIANTS
 from support import DEVICE, ON_GPU, StableTies, assert_as_accurate
 from torch.utils import _pytree as pytree
 
@@ -235,12 +236,13 @@ def turn(count):
     return LONG_TURN if count > MANY else TURN
 
 
-def run_part(name, dtype, start, stop, seed=0, reference=False, deadline=float("inf")):
+def run_part(name, dtype, start, stop, seed=0, reference=False, deadline=float("inf"), variants=()):
     """Checks some of an entry's shuffled samples. Also gives how many it has, and whether the device still works."""
     op, kind, tally = entries()[name], getattr(torch, dtype), Tally()
     if kind not in op.supported_dtypes(DEVICE.type):
         return tally, 0, True
-    tracked = op.supports_autograd and kind.is_floating_point and kind in op.supported_backward_dtypes(DEVICE.type)
+    has_gradient = kind.is_floating_point or (kind.is_complex and "pairs" in variants)
+    tracked = op.supports_autograd and has_gradient and kind in op.supported_backward_dtypes(DEVICE.type)
     with warnings.catch_warnings(action="ignore"):
         torch.manual_seed(seed)
         samples = list(enumerate(op.sample_inputs(str(DEVICE), kind, requires_grad=tracked, set_seed=False)))
@@ -253,7 +255,10 @@ def run_part(name, dtype, start, stop, seed=0, reference=False, deadline=float("
                 tally.samples["out of time"] += 1
                 continue
             torch.manual_seed(k)
-            tally.add(check(op, sample, f"{name} {dtype} #{k}", reference))
+            varied = op, sample
+            for variant in variants:
+                varied = VARIANTS[variant](*varied)
+            tally.add(check(*varied, f"{name} {dtype} #{k}", reference))
             if not _device_works():
                 tally.failures.append(f"{name} {dtype} #{k}: the device failed, and the rest of this turn was lost")
                 return tally, len(samples), False
@@ -279,6 +284,7 @@ def sweep(arguments):
         while True:
             start, _, name, dtype, stop = tasks.get()
             task = name, dtype, start, min(stop, arguments.samples), arguments.seed, arguments.reference, deadline
+            task += (arguments.variants,)
             process, pid = processes[slot]
             try:
                 if time.time() > deadline:
@@ -340,6 +346,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="entries, such as sum or nn.functional.elu; by default all")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
+    parser.add_argument("--variants", nargs="+", default=(), choices=VARIANTS, help="change the samples, in this order")
     parser.add_argument("--samples", type=int, default=sys.maxsize, help="at most, for each entry and type")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no sample after this long")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))

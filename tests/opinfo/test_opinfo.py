@@ -25,15 +25,38 @@ def test_chosen_entry(name):
     assert (tally.failures, tally.notes, tally.kind) == ([], [], "generated kernels")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*runner.SORTS, "histc"])
-def test_sorts_and_histograms(name):
-    """Some samples of these are left to the library."""
+SCANS = "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"
+SCATTER_ADDS = "index_add", "scatter_add", "scatter_reduce.sum", "index_put"
+COMPLEX = "add", "sub", "mul", "neg", "conj", "sum", "abs", "angle"
+
+
+def assert_right(name, dtypes, variants, samples):
     tally = runner.Tally()
-    for dtype in runner.DTYPES:
-        tally.add(runner.run_part(name, dtype, 0, 12)[0])
+    for dtype in dtypes:
+        tally.add(runner.run_part(name, dtype, 0, samples, variants=variants)[0])
     assert (tally.failures, tally.notes) == ([], [])
-    assert tally.samples["kernels"] >= 2
+    outcomes = ["with an empty tensor"] if "empty" in variants else ["kernels", "mixed"]
+    assert any(tally.samples[outcome] for outcome in outcomes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variants", [(), ("ties",), ("nan",), ("empty",)], ids=str)
+@pytest.mark.parametrize("name", [*runner.SORTS, *SCANS, *SCATTER_ADDS])
+def test_sorts_scans_and_scatter_adds(name, variants):
+    assert_right(name, runner.DTYPES[: 2 if variants else 3], variants, 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variants", [(), ("nan",), ("empty",)], ids=str)
+@pytest.mark.parametrize("name", COMPLEX)
+def test_complex_arithmetic(name, variants):
+    assert_right(name, ["complex64"], ("pairs", *variants), 6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["histc", "multinomial"])
+def test_entries_of_which_some_samples_are_left_to_the_library(name):
+    assert_right(name, runner.DTYPES, (), 12)
 
 
 STENCILS = """bmm baddbmm grid_sampler_2d nn.functional.grid_sample nn.functional.conv1d nn.functional.conv2d

@@ -80,6 +80,7 @@ def mutates(target: Any) -> bool:
     """Return whether calling the target may write to one of its arguments."""
     name = tracing.aten_name(target)
     if name is None:
-        return tracing.is_higher_order(target) and "functional" not in target.__name__
+        is_pure = tracing.is_higher_order(target) and target.__name__ == "associative_scan"  # Dynamo sees to that.
+        return tracing.is_higher_order(target) and "functional" not in target.__name__ and not is_pure
     # These update running statistics, which their schemas do not say.
     return tracing.writes_argument(target) or name.endswith("_batch_norm.default")

@@ -6,46 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from associative_scans import matrix_product, recurrence, scan, segmented_sum, step_by_step
 from schedulers.planted import lose_the_last_element
 from support import Compilation, check_against_eager, checkerboard, integers, normal
-from torch._higher_order_ops.associative_scan import associative_scan_op, wrap_combine_fn_flat
-from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 from fusile.errors import MismatchError
 from fusile.frontends.torch.associative_scan import write_scan
 from fusile.frontends.torch.backend import make_backend
 from fusile.options import Options
-
-
-def scan(combine, xs, dim, reverse=False):
-    """Does what `associative_scan` does with `combine_mode="pointwise"`, which refuses tensors on the CPU."""
-    leaves, spec = pytree.tree_flatten(xs)
-    leaves = [x.movedim(dim, 0).flip(0) if reverse else x.movedim(dim, 0) for x in leaves]
-    flat = functools.partial(wrap_combine_fn_flat, combine_fn=combine, spec=spec, num_leaves=len(leaves))
-    results = associative_scan_op(flat, leaves, additional_inputs=())
-    return pytree.tree_map(lambda y: (y.flip(0) if reverse else y).movedim(0, dim), results)
-
-
-def step_by_step(combine, xs, dim, reverse=False):
-    """The definition of a scan, which autograd differentiates rightly. PyTorch's own gradient mixes up leaves."""
-    steps = list(zip(*(x.unbind(dim) for x in xs), strict=True))
-    states = []
-    for step in reversed(steps) if reverse else steps:
-        states.append(combine(states[-1], step) if states else step)
-    return tuple(torch.stack(leaf, dim) for leaf in zip(*(states[::-1] if reverse else states), strict=True))
-
-
-def recurrence(p, q):
-    return p[0] * q[0], p[1] * q[0] + q[1]
-
-
-def matrix_product(p, q):
-    (a, b, c, d), (e, f, g, h) = p, q
-    return a * e + b * g, a * f + b * h, c * e + d * g, c * f + d * h
-
-
-def segmented_sum(p, q):
-    return p[0] | q[0], torch.where(q[0], q[1], p[1] + q[1])
 
 
 def odd_numbers(*shape):
@@ -105,11 +74,17 @@ def captured(scanner, a, b):
     return scanner(lambda p, q: (p[0] + q[0] + weight * p[0] * q[0],), (a / 4,), 1)[0]
 
 
+def checkpointed(scanner, a, b):
+    return checkpoint(functools.partial(gated, scanner), a, b, use_reentrant=False).sin()
+
+
 def broadcast(scanner, a, b):
     return scanner(recurrence, (a[..., :1].sigmoid(), b), 1)[1]
 
 
-@checkerboard(fn=[gated, gated_backward, matrices, restarted, broadcast], dtype=[torch.float32, torch.bfloat16])
+@checkerboard(
+    fn=[gated, gated_backward, matrices, checkpointed, restarted, broadcast], dtype=[torch.float32, torch.bfloat16]
+)
 def test_gradients(fn, dtype):
     compiled = Compilation(functools.partial(fn, scan))
     args = [normal(2, 21, 12, dtype=dtype).requires_grad_() for _ in range(2)]
@@ -161,6 +136,17 @@ def test_a_combiner_that_moves_elements_is_written_out():
     compiled, x = Compilation(lambda x: scan(first_scales, (x,), 0)), integers(5, 4)
     torch.testing.assert_close(compiled(x), step_by_step(first_scales, (x,), 0))
     assert not compiled.calls
+
+
+@pytest.mark.slow
+def test_a_scan_in_a_branch_is_generated(capsys, monkeypatch):
+    def fn(a, b):
+        return torch.cond(a.sum() < math.inf, lambda a, b: gated(scan, a, b) * 2, torch.add, (a, b))
+
+    monkeypatch.setenv("FUSILE_DUMP", "cuda")
+    a, b = normal(2, 9, 4), normal(2, 9, 4)
+    torch.testing.assert_close(Compilation(fn)(a, b), gated(step_by_step, a, b) * 2)
+    assert "ScanPlan" in "".join(capsys.readouterr())
 
 
 def test_the_option_check_follows_a_users_combiner(monkeypatch):

@@ -48,6 +48,7 @@ def attention(x, dropout):
         lambda x, s: plain(x) + torch.rand_like(x),
         lambda x, s: aten._assert_async.msg(x.sum() > 0, "on the device"),
         lambda x, s: attention(x, 0.0),
+        lambda x, s: torch.ops.higher_order.associative_scan(lambda p, q: [p + q], [x], ()),
     ],
 )
 def test_recordable(fn):

@@ -20,7 +20,8 @@ from fusile.targets.cuda.graphs import recorder_for
 from fusile.torch_api import distributed, recording, tracing
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-_WRAPPERS = ("auto_functionalized", "triton_kernel_wrapper")  # the higher-order ops that only launch
+# These higher-order ops only launch kernels.
+_WRAPPERS = ("auto_functionalized", "triton_kernel_wrapper", "associative_scan")
 # These ops synchronize with the host, although they have no tag that says so.
 _SYNCING = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "_fused_moving_avg_obs_fq_helper")
 # Like pointwise ops, these take a CPU scalar by value, and do not copy it to the device.

@@ -4,7 +4,8 @@ PyTorch's own gradient stores a T x T matrix for each scan of length T. It also 
 if the others did not depend on it, which is wrong for a linear recurrence.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -27,12 +28,25 @@ def scans_written_by(write: Scanner) -> Patch:
             return original(op, combine, xs, additional_inputs)
         is_writing = True
         try:
-            return tuple(write(combine, xs, additional_inputs))
+            with _outside_checkpoint_modes():
+                return tuple(write(combine, xs, additional_inputs))
         finally:
             is_writing = False
 
     # Most graphs have no scan. If PyTorch went around this patch, a scan's gradient would be the one of eager.
     return Hook(AssociativeScanOp, "__call__", call, is_needed=lambda: False)
+
+
+@contextmanager
+def _outside_checkpoint_modes() -> Iterator[None]:
+    """Suspend the dispatch modes by which a checkpoint marks its ops, since they refuse higher-order ones."""
+    from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+    from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+    with ExitStack() as stack:
+        while isinstance(_get_current_dispatch_mode(), _CachingTorchDispatchMode | _CachedTorchDispatchMode):
+            stack.enter_context(_pop_mode_temporarily())  # type: ignore[no-untyped-call]
+        yield
 
 
 def scan(combine: Combine, xs: Sequence[torch.Tensor], captured: Sequence[Any]) -> Sequence[torch.Tensor]:
