@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import DEVICE, Compilation, check_against_eager, compile_traced, normal
+from support import DEVICE, Compilation, check_against_eager, checkerboard, compile_traced, normal
 
 from fusile.ir.device import TINY
-from fusile.ir.ops import leaves
+from fusile.ir.ops import Scan, leaves
 from fusile.schedulers.scan import ScanPlan
 
 
@@ -48,6 +48,33 @@ def test_sums_are_exact(shape, dim, device):
 def test_a_long_scan_goes_in_chunks(shape, dim):
     compiled = check(lambda x: (x.cumsum(dim), (x.sign() + (x == 0)).cumprod(dim)), whole(*shape))
     assert len(compiled.runners) > 1
+
+
+@checkerboard(one_in=4, layout=[((2100, 3), 0), ((2, 33_001), 1)], reverse=[False, True])
+def test_long_scans_of_tuples_go_in_chunks(layout, reverse):
+    shape, dim = layout
+
+    def fn(x):
+        results = (*x.flip(dim).cummax(dim), x.flip(dim).logcumsumexp(dim))
+        return [t.flip(dim) if reverse else t for t in results]
+
+    x = (normal(*shape, dtype=torch.float64) * 3).round()
+    x[0, 1] = torch.nan
+    assert len(check(fn, x).runners) > 2
+
+
+@checkerboard(one_in=3, layout=[((9, 1001), 1), ((700, 24), 0), ((3, 5, 40), 1)], device=[None, TINY])
+def test_a_scan_between_flips_is_one_kernel_that_runs_backward(layout, device):
+    shape, dim = layout
+    compiled = check(lambda x: (x * 2).flip(dim).cumsum(dim).flip(dim) + x, whole(*shape), device=device)
+    (segment,) = compiled.runners
+    assert [op.reverse for op in segment.fusion.ops if isinstance(op, Scan)] == [True]
+
+
+def test_the_operand_of_a_scan_is_not_saved_for_the_gradient():
+    compiled, x = Compilation(lambda x: x.exp().cumsum(1)), normal(4, 50).requires_grad_()
+    check_against_eager(compiled, lambda x: x.exp().cumsum(1), x)
+    assert (compiled.launches, len(compiled.allocated)) == (2, 2)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from fusile.ir.builder import Builder, constant
-from fusile.ir.combiners import PAIRWISE
+from fusile.ir.combiners import PAIRWISE, Combiner
 from fusile.ir.expr import ONE, ZERO, Expr, Var, ceil_div, const, divides, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Op, Scan, Tensor, replaced
@@ -26,7 +26,7 @@ def scan_in_chunks(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
 
 def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
     """Return the ops that compute `op` in chunks, or `op` alone if it is not a scan that would gain from that."""
-    if not isinstance(op, Scan) or not (op.combiner in PAIRWISE or isinstance(op.combiner, UserCombiner)):
+    if not isinstance(op, Scan):
         return [op]
     (axis,), shape, combiner = op.axes, op.domain, op.combiner
     length, is_row = shape[axis], op.out.strides[axis] is ONE
@@ -61,15 +61,22 @@ def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
     inside = b.scan(combiner, parts, [axis + 1], split, op.reverse)
     if combiner in PAIRWISE and divides(chunk, length):
         # The scan inside the chunks then fuses with the final combination. That kernel runs after the totals are
-        # scanned, so the totals cannot be read from its results. A reduction would not keep a user's order.
+        # scanned, so the totals cannot be read from its results. A user's combiner may not be used in a reduction.
         totals = list(b.reduce(combiner, parts, [axis + 1]))
     else:
         totals = list(map(at_the_end, inside))
     shifted = moved(totals, count, -1 if op.reverse else 1)
     before = [b.unsqueeze(t, [axis + 1]) for t in b.scan(combiner, shifted, [axis], totals[0].shape, op.reverse)]
-    if isinstance(combiner, UserCombiner):
-        whole = combiner.inlined(b, before, inside)
-    else:
-        whole = [b.apply(PAIRWISE[combiner], before[0], inside[0])]
-    results = dict(zip(map(joined, whole), op.outputs, strict=True))
+    results = dict(zip(map(joined, _combined(b, combiner, before, inside)), op.outputs, strict=True))
     return [new.rewire(results) for new in b.ops]
+
+
+def _combined(b: Builder, combiner: Combiner, earlier: Sequence[Tensor], later: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Combine two tensors of states, element by element. The earlier one broadcasts."""
+    if isinstance(combiner, UserCombiner):
+        return combiner.inlined(b, earlier, later)
+    if combiner in PAIRWISE:
+        return [b.apply(PAIRWISE[combiner], earlier[0], later[0])]
+    # The other combiners have no elementwise form, so the two states are stacked and reduced.
+    pairs = ([b.expand(x, y.shape), y] for x, y in zip(earlier, later, strict=True))
+    return b.reduce(combiner, [b.cat([b.unsqueeze(t, [0]) for t in pair], 0) for pair in pairs], [0])

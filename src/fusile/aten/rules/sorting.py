@@ -170,7 +170,7 @@ class _Code:
     def _nan(self) -> int:
         """Return the magnitude that stands for every NaN. It is that of the first quiet NaN, and above infinity's."""
         fraction_bits = -round(math.log2(torch.finfo(self.dtype).eps))
-        return 2 ** (self.dtype.itemsize * 8 - 1) - 2 ** (fraction_bits - 1)
+        return (1 << self.dtype.itemsize * 8 - 1) - (1 << fraction_bits - 1)
 
     def _directed(self, word: Tensor) -> Tensor:
         """Invert the order for an ascending sort. Doing so again restores it."""

@@ -72,7 +72,7 @@ def _sum_error(count: int, dtype: torch.dtype) -> float:
 
 def _rearranged(move: Callable[..., torch.Tensor], *bounds: Bounds) -> Bounds:
     """Apply a function that only moves elements to the lower ends, the upper ends and the marks of some intervals."""
-    parts = (torch.broadcast_tensors(b.low, b.high, b.unknown) for b in bounds)
+    parts = (torch.broadcast_tensors(b.low, b.high, b.unknown) for b in bounds)  # type: ignore[no-untyped-call]
     return Bounds(*(move(*same) for same in zip(*parts, strict=True)))
 
 

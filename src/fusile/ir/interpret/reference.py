@@ -200,7 +200,8 @@ def _sorted(op: Sort, keys: Sequence[torch.Tensor], extents: Sequence[int]) -> S
         order = rows[part].argsort(dim=-1, descending=True, stable=True)
         rows = [x.gather(-1, order) for x in rows]
     count = extents[op.result_axis]
-    return [x[..., :count].unflatten(-1, [*[1] * len(op.axes), count]).movedim(last, consumed) for x in rows]
+    shape = *rows[0].shape[:-1], *[1] * len(op.axes), count
+    return [x[..., :count].reshape(shape).movedim(last, consumed) for x in rows]
 
 
 def _as_strided(op: IndexMap, source: torch.Tensor, values: Environment) -> torch.Tensor | None:

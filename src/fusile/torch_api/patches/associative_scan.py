@@ -45,7 +45,7 @@ def _outside_checkpoint_modes() -> Iterator[None]:
 
     with ExitStack() as stack:
         while isinstance(_get_current_dispatch_mode(), _CachingTorchDispatchMode | _CachedTorchDispatchMode):
-            stack.enter_context(_pop_mode_temporarily())  # type: ignore[no-untyped-call]
+            stack.enter_context(_pop_mode_temporarily())
         yield
 
 
