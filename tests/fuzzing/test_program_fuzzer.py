@@ -192,9 +192,9 @@ def truncates_to_16_bits(call, function, text):
 BUGS = {
     "indexing": (scalars, "render", masks_for_a_remainder, 23),
     "predicates": (Negative, "sides", admits_one_more, 44),
-    "barriers": (cross_thread, "_all_reduce", does_not_wait, 1964),
-    "aliasing": (writes, "_new", scatters_into_its_operand, 291),
-    "rounding": (scalars, "_call", truncates_to_16_bits, 743),
+    "barriers": (cross_thread, "_all_reduce", does_not_wait, 1976),
+    "aliasing": (writes, "_new", scatters_into_its_operand, 298),
+    "rounding": (scalars, "_call", truncates_to_16_bits, 746),
 }
 
 
