@@ -9,7 +9,7 @@ from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, coordinates
 from fusile.schedule.stage import BLOCK_X, THREAD_X
 from fusile.schedulers.analysis import Analysis, Transfer, full_size_transfers, reductions, transfers, widest_op
-from fusile.schedulers.common import cost_model
+from fusile.schedulers.common import cache_reuse, cost_model
 from fusile.schedulers.common.recompute import cost, varies
 from fusile.schedulers.common.steps import (
     cut_runs,
@@ -122,6 +122,8 @@ def plan_elementwise(analysis: Analysis, device: Device, spilled: bool) -> list[
     first = replace(flat, threads=2 * THREADS, unroll=1) if unroll == 2 else flat
     plans = [first, flat] if vectors.shifted else [_narrowed(analysis, first, vectors.count, device), first, flat]
     if vectors.count >= capacity and not vectors.shifted and not spilled:
+        if slab := cache_reuse.slab(analysis, device, flat.vector_width):
+            plans.insert(0, replace(flat, threads=2 * THREADS, unroll=1, apart=slab))
         plans = [*_sharing(analysis, flat, device), *plans]
     widths = {vectors.width} if vectors.share == 1 else {vectors.width, max(vectors.width // 4, 1)}
     for threads in (128, 256):

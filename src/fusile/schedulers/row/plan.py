@@ -46,6 +46,7 @@ class RowPlan(SchedulePlan):
     shifted: bool = False  # Each row starts its vectors from an aligned address.
     keeps_weights: bool = False  # Small operands are loaded together with the row, instead of after the all-reduce.
     prefetch: bool = False  # The next row is loaded while this one is worked on.
+    batch_axes: int = 0  # Neighbouring blocks differ along so many of the slowest axes, to share a broadcast operand.
     isolated: bool = False  # The compiler may not keep one pass's values for the next. This is tried after a spill.
     blocks_per_sm: int = 1  # This many blocks must fit on an SM together.
 
@@ -84,15 +85,18 @@ class RowPlan(SchedulePlan):
         per_thread, cluster = reference.split(per_thread, self.cluster)
 
         # Divide the rows among the blocks.
-        outer = [merged(reference, others)] if others else []
         if walked:
+            outer = [merged(reference, others)] if others else []
             iterations, rows = reference.split(merged(reference, walked), self.rows_per_block)
             iterations, parts = reference.split(iterations, self.parts)
             reference.bind(dict.fromkeys(outer, BLOCK_X) | {parts: BLOCK_Y, rows: THREAD_Y})
             outer += parts, rows, iterations
         elif others:
-            outer = [*reference.split(outer[0], self.rows_per_block)]
-            reference.bind({outer[0]: BLOCK_X, outer[1]: THREAD_Y})
+            blocks, rows = reference.split(merged(reference, others[self.batch_axes :]), self.rows_per_block)
+            outer = [reference.merge(blocks, *(reference.root[axis] for axis in others[: self.batch_axes])), rows]
+            reference.bind({outer[0]: BLOCK_X, rows: THREAD_Y})
+        else:
+            outer = []
 
         # A thread either loops over its vectors, or holds them all.
         if self.looped:

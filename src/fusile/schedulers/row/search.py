@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from fusile.ir.device import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP, Device
 from fusile.ir.expr import ceil_div
 from fusile.schedulers.analysis import Analysis, Vectors, block_axes
-from fusile.schedulers.common import cost_model
+from fusile.schedulers.common import cache_reuse, cost_model
 from fusile.schedulers.common.cost_model import Demand, GridCost, Search
 from fusile.schedulers.common.steps import power_of_two
 from fusile.schedulers.row.plan import RowPlan, roles
 
+MANY_ROWS = 1024  # A sample with this many rows may have blocks of its own, of which the last is ragged.
 LONG_ROW = 4096  # In a row of this many elements, the ragged edges that shifting makes cost nothing.
 # In a row with blocks, a thread takes this many adjacent bytes, and does the scalar work once for them.
 RUN_BYTES = 2 * VECTOR_BYTES
@@ -40,6 +41,7 @@ class RowSearch(Search[RowPlan]):
     one_pass: Demand
     two_passes: Demand
     may_loop: bool
+    batch_axes: int
 
     @staticmethod
     def of(analysis: Analysis, device: Device, shifted: bool | None = None) -> RowSearch:
@@ -59,7 +61,10 @@ class RowSearch(Search[RowPlan]):
         # A second pass would read what the first has overwritten.
         rereads = demands[0].passes > 1 and any(t.memory in analysis.fusion.overwritten for t in analysis.full_size)
         may_loop = not walked and not rereads
-        return RowSearch(device, {cut.shifted: cut for cut in cuts}, len(row), *counts, *demands, may_loop)
+        batch = cache_reuse.batch_axes(analysis, device)
+        if walked or others[: batch + 1] != list(range(batch + 1)) or analysis.count(others[batch:]) < MANY_ROWS:
+            batch = 0
+        return RowSearch(device, {cut.shifted: cut for cut in cuts}, len(row), *counts, *demands, may_loop, batch)
 
     def plans(self, pressure: int) -> Iterator[RowPlan]:
         for vectors in self.vectors.values():
@@ -70,7 +75,7 @@ class RowSearch(Search[RowPlan]):
             for plan in plans:
                 blocks_per_sm = cost_model.occupancy(self.device, plan.threads, self._registers(plan) + pressure)
                 if blocks_per_sm:
-                    yield from self._spread(replace(plan, blocks_per_sm=blocks_per_sm))
+                    yield from self._spread(replace(plan, batch_axes=self.batch_axes, blocks_per_sm=blocks_per_sm))
 
     def _demand(self, plan: RowPlan) -> Demand:
         return self.one_pass if plan.looped or plan.online else self.two_passes

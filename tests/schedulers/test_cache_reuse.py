@@ -1,0 +1,37 @@
+"""Blocks that use the same memory run together. The tiny device has a cache of a few hundred kilobytes."""
+
+import pytest
+import torch
+from support import DEVICE, compile_traced, integers
+
+from fusile.ir.device import TINY
+
+
+def last_plan(fn, *args, dynamic=False):
+    """Checks the function against eager, and returns the plan of its longest segment."""
+    compiled = compile_traced(fn, *args, device=TINY, dynamic=dynamic)
+    assert torch.equal(compiled.run(list(args))[0], fn(*args))
+    (variant,) = max(compiled.runners.values(), key=lambda runner: len(runner.fusion.ops)).chosen
+    return variant.plan
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_rows_that_share_a_large_bias_go_to_neighbouring_blocks(dynamic):
+    def fn(x, bias):
+        return x + bias - (x + bias).amax(-1, keepdim=True)
+
+    assert last_plan(fn, integers(3, 1031, 16), integers(1031, 16), dynamic=dynamic).batch_axes == 1
+
+
+def test_an_elementwise_kernel_takes_a_large_bias_in_slabs():
+    assert last_plan(torch.add, integers(3, 70000), integers(70000)).apart == (1, 4096)
+    assert last_plan(torch.add, integers(300, 700), integers(700)).apart is None
+
+
+@pytest.mark.parametrize(("rows", "apart"), [(1000, (1, 32)), (100, None)])
+def test_messages_pass_in_slabs_of_columns_if_their_tables_outgrow_the_cache(rows, apart):
+    def fn(x, sources, targets):
+        return torch.zeros_like(x).index_add(0, targets, x[sources].relu())
+
+    sources, targets = torch.randint(rows, (2, 2500), device=DEVICE)
+    assert last_plan(fn, integers(rows, 96), sources, targets).apart == apart
