@@ -132,3 +132,14 @@ def test_many_lengths_of_a_norms_rows_share_a_few_kernels():
         check_against_eager(compiled, rms_norm, x, weight)
     assert len(compiled.graphs) == 2
     assert max(map(kernels, compiled.runners)) <= 3 * MOST_KERNELS  # The segment has that many, and so has each half.
+
+
+def test_a_length_is_known_to_hold_whole_vectors_if_an_operand_is_broadcast_along_it():
+    def fn(x, scale):
+        return x * scale[:, None]
+
+    compiled = Compilation(fn, dynamic=True)
+    for shape in (5, 64), (3, 72), (7, 9):
+        check_against_eager(compiled, fn, normal(*shape), normal(shape[0]))
+    (runner,) = compiled.runners
+    assert [variant.factors for variant in runner.chosen] == [(1, 4), (1, 1)]

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from fusile.ir.device import VECTOR_BYTES, Device
-from fusile.ir.expr import Expr, Quotient, Var, ceil_div, symbol
+from fusile.ir.expr import Expr, Quotient, Var, ceil_div, product, symbol
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Tensor
 from fusile.ir.segments import is_offset, runs
@@ -146,14 +146,15 @@ def _analysis_at(fusion: Fusion, sizes: Sizes, factors: Sizes, alignments: Sizes
 def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes, greatest: Sizes) -> Sizes:
     """Return the least divisibility of each size that keeps every vector as wide as it can be.
 
-    The search starts from the `greatest` useful factors, and lowers one at a time while no vector gets narrower.
+    The search starts from the `greatest` useful factors, and lowers one at a time while no vector gets narrower, and
+    none begins to straddle two rows.
     """
 
     def widths(factors: Sizes) -> list[int]:
         analysis = _analysis_at(_specialize(fusion, factors), sizes, factors, alignments)
         merges = analysis.axes, analysis.axes[-1:], *(analysis.crossing or ())
         vectors = [analysis.width(t, axes) for axes in merges if axes for t in analysis.transfers]
-        return vectors + analysis.operand_alignments
+        return vectors + analysis.operand_alignments + _unbroken_runs(analysis)
 
     factors = greatest
     best = widths(factors) if factors else []
@@ -161,3 +162,14 @@ def _least_factors(fusion: Fusion, sizes: Sizes, alignments: Sizes, greatest: Si
         weaker = ((*factors[:k], factor, *factors[k + 1 :]) for factor in range(1, most) if most % factor == 0)
         factors = next((candidate for candidate in weaker if widths(candidate) == best), factors)
     return factors
+
+
+def _unbroken_runs(analysis: Analysis) -> list[int]:
+    """For each axis but the last, return the widest vector that provably stays at one position along it.
+
+    In `x * scale[:, None]`, `x` moves in whole vectors at any length of its rows. But unless that length is known to be
+    a multiple of the vector's, each element needs a division and a load of its own to find its scale.
+    """
+    widest = VECTOR_BYTES // min((t.itemsize for t in analysis.full_size), default=VECTOR_BYTES)
+    tails = (product(analysis.shape[axis:]) for axis in analysis.axes[1:])
+    return [math.gcd(widest, *tail.terms.values()) for tail in tails]

@@ -43,9 +43,14 @@ GROWTH = 4  # A general plan should also suit sizes this many times as large.
 SHORTLIST = 12  # This many of the best general plans at each size are compared.
 
 
+def claimant(outline: Outline) -> Scheduler[Any]:
+    """Return the scheduler that judges a space."""
+    return next(scheduler for scheduler in SCHEDULERS if scheduler.claims(outline))
+
+
 def judge(outline: Outline, device: Device) -> float | str:
     """Return the estimated microseconds of one kernel for a space, or the reason why there can be no such kernel."""
-    scheduler = next(scheduler for scheduler in SCHEDULERS if scheduler.claims(outline))
+    scheduler = claimant(outline)
     return scheduler.reject_reason(outline, device) or scheduler.estimate(outline, device)
 
 

@@ -14,6 +14,7 @@ from fusile.schedulers.registry import judge
 from fusile.segment.groups import Group, single_groups
 from fusile.segment.limits import is_manageable, writes_safely
 from fusile.segment.order import can_merge, merge
+from fusile.segment.second_opinion import SecondOpinion
 from fusile.space.anchors import Anchors
 from fusile.space.outline import Outline
 from fusile.space.pieces import may_unroll, unite_in_pieces
@@ -41,6 +42,7 @@ class Merger:
                 for t in dict.fromkeys(t for t, _ in group.work.accesses):
                     self.users.setdefault(t, []).append(op)
         self._times: dict[Space, float | str] = {}
+        self._second_opinion = SecondOpinion(anchors.hints, device)
 
     def ordered(self) -> list[Group]:
         return sorted(set(self.groups.values()), key=lambda group: (group.epoch, group.place))
@@ -135,7 +137,11 @@ class Merger:
                 return "for batch invariance, all reductions of a kernel go along the same axes"
         if isinstance(together := self.judge(both), str):
             return together
-        return both if together < apart else f"one kernel would take about {together:.1f} µs, and two {apart:.1f}"
+        if together >= apart:
+            return f"one kernel would take about {together:.1f} µs, and two {apart:.1f}"
+        if math.isinf(apart):
+            return both
+        return self._second_opinion.objection(*map(self._outline, (both, a, b))) or both
 
     def microseconds(self, space: Space) -> float:
         time = self.judge(space)
@@ -144,10 +150,13 @@ class Merger:
     def judge(self, space: Space) -> float | str:
         """Ask the schedulers how long a kernel for the space would take, or why there can be none."""
         if space not in self._times:
-            inside = {member.body.anchor for member in space.members}
-            needed = {t for t in space.writes if t in self.anchors.stored or not inside.issuperset(self.users[t])}
-            self._times[space] = judge(Outline(space, self.anchors.hints, frozenset(needed)), self.device)
+            self._times[space] = judge(self._outline(space), self.device)
         return self._times[space]
+
+    def _outline(self, space: Space) -> Outline:
+        inside = {member.body.anchor for member in space.members}
+        needed = {t for t in space.writes if t in self.anchors.stored or not inside.issuperset(self.users[t])}
+        return Outline(space, self.anchors.hints, frozenset(needed))
 
 
 def _matmuls(group: Group) -> tuple[Matmul, ...]:

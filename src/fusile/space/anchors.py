@@ -7,6 +7,7 @@ compute the exponential from `x`. An anchor reaches memory only if something out
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,6 +37,8 @@ COSTLY_TO_REPEAT = 8
 WIDE_READ = 2.5  # A value with several users is stored if computing it reads this many times its own bytes.
 MANY_REPEATS = 4  # A broadcast counts as repeating a value if it grows it by this factor.
 MANY_SHARED_REPEATS = 10  # In a sum of products it takes this factor, since a thread's tile shares most of the repeats.
+RANDOM_LOAD_BYTES = 16  # A load of one element from a cache takes about as long as streaming this many bytes.
+LEAST_GATHERED = 1 << 20  # Storing fewer elements for a gather would not repay the launch.
 # These two bound the work of inlining into one anchor. `Body` has a third budget, for the index expressions.
 MAX_DEPTH = 48
 MAX_READS = 32
@@ -50,6 +53,7 @@ class Cone:
     reads: frozenset[Tensor]
     cost: int = 0
     depth: int = 0
+    is_masked: bool = False  # Each element may then need only some of the reads, as in a `cat`.
 
 
 class Anchors:
@@ -144,6 +148,7 @@ class Anchors:
     def _mark_profitable(self, shared: set[Tensor]) -> None:
         """Mark the values that are cheaper to store than to recompute, or whose inlining would grow too large."""
         uses, repeated = self._demand(shared)
+        gathered = self._gathered()
         cones: dict[Tensor, Cone] = {}
         for op in self.fusion.ops:
             if isinstance(op, Call | Reduce) or self.storage(op.out) in self.tensors:
@@ -158,12 +163,15 @@ class Anchors:
                 frozenset().union(*(part.reads for part in parts)),
                 sum(self._amortized(part.cost, t, op) for part, t in zip(parts, op.inputs, strict=True)) + cost,
                 max((part.depth for part in parts), default=0) + steps,
+                any(part.is_masked for part in parts) or (isinstance(op, IndexMap) and op.mask is not TRUE),
             )
             if op.out in self.terms:  # It has an element for each term of a sum, and so is far too large to store.
                 continue
             unwieldy = cone.depth > MAX_DEPTH or len(cone.reads) > MAX_READS
             if unwieldy or (op.out not in self.views and self._pays(op.out, cone, uses[op.out], op.out in repeated)):
                 self.tensors.add(self.storage(op.out))
+            elif op.out in gathered and self._pays_for_gathers(op.out, cone, gathered[op.out]):
+                self.tensors.add(op.out)
 
     def _amortized(self, cost: int, operand: Tensor, op: Op) -> int:
         """Return what an operand costs for each element of `op`. A thread computes a broadcast one once for many."""
@@ -177,6 +185,23 @@ class Anchors:
         count = self.elements(t.shape)
         read = sum(min(self.elements(r.shape), count) * r.dtype.itemsize for r in cone.reads)
         return uses > 1 and (cone.cost > COSTLY or read >= WIDE_READ * count * t.dtype.itemsize)
+
+    def _gathered(self) -> Counter[Tensor]:
+        """Count the elements that gathers take one at a time from each computed tensor, or from a view of it."""
+        counts = Counter[Tensor]()
+        for op in self.fusion.ops:
+            if isinstance(op, IndexMap) and _gathers_single_elements(op):
+                counts[self.storage(op.source)] += self.elements(op.domain)
+        return counts
+
+    def _pays_for_gathers(self, t: Tensor, cone: Cone, gathered: int) -> bool:
+        """Return whether to store `t` because it is gathered. Inlined, `(x * y).gather(...)` makes two random loads."""
+        count = self.elements(t.shape)
+        large = [read for read in cone.reads if MANY_REPEATS * self.elements(read.shape) >= count]
+        if cone.is_masked or count < LEAST_GATHERED:
+            return False
+        streamed = count * sum(x.dtype.itemsize for x in (t, *large))
+        return gathered * (len(large) - 1) * RANDOM_LOAD_BYTES > streamed
 
     def _demand(self, shared: set[Tensor]) -> tuple[dict[Tensor, int], set[Tensor]]:
         """Count the ops that use each value, and find the values that are broadcast along any axis but the last.

@@ -175,12 +175,13 @@ class RowSearch(Search[RowPlan]):
         )
         partial_copies = plan.parts if plan.parts > 1 else 0
         if self.walked:
+            waves = max(self.others // cost_model.slots(self.device, plan.blocks_per_sm, plan.cluster), 1)
             return replace(
                 grid,
                 blocks=self.others * plan.parts * plan.cluster,
                 iterations=ceil_div(self.walked, plan.rows_per_block * plan.parts),
                 overlapped=plan.prefetch,
-                closing=plan.unroll * plan.vector_width * demand.partials / 4 * (plan.rows_per_block - 1),
+                closing=waves * plan.unroll * plan.vector_width * demand.partials / 4 * (plan.rows_per_block - 1),
                 partials=self.others * length * demand.partials * partial_copies,
             )
         if plan.looped:

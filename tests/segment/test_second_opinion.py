@@ -1,0 +1,61 @@
+"""Merges that save bytes but would be slower are not made. These tests cut at real sizes, and compile nothing."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.device import H100
+from fusile.ir.ops import IndexMap
+from fusile.options import Options
+from fusile.pipeline import uncompiled_runners
+
+
+def segments_of(fn, *args, dynamic=False):
+    options = replace(Options.parse(), device=H100)
+    graph = make_fx(fn, tracing_mode="symbolic" if dynamic else "fake")(*args)
+    return list(uncompiled_runners(*translate(graph, options), options)[1])
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=DEVICE)
+
+
+def beside_a_sum_of_pairs(x):
+    pairs = x.unsqueeze(-1).expand(*x.shape, 2)
+    return F.pixel_unshuffle(pairs * 2, 2), pairs.float().square().amax(2)
+
+
+def scan_with_a_transposed_result(x):
+    return ((x.cumsum(1) * 2).permute(0, 2, 1).contiguous(),)
+
+
+@pytest.mark.parametrize(
+    ("fn", "large", "small"),
+    [(beside_a_sum_of_pairs, (1024, 4096), (16, 64)), (scan_with_a_transposed_result, (64, 64, 2048), (2, 8, 32))],
+    ids=["pairs", "scan"],
+)
+def test_a_merge_that_would_not_coalesce_is_made_only_where_it_is_small(fn, large, small):
+    assert [len(segments_of(fn, empty(*shape))) for shape in (large, small)] == [2, 1]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_rows_and_columns_of_an_ordinary_shape_still_merge(dynamic):
+    def fn(x):
+        return x - x.amax(1, keepdim=True), x.sum(0)
+
+    assert len(segments_of(fn, empty(8192, 1024), dynamic=dynamic)) == 1
+
+
+@pytest.mark.parametrize(("taken", "random_loads"), [(2048, 1), (1, 2)])
+def test_a_product_is_stored_before_many_of_its_elements_are_gathered(taken, random_loads):
+    def fn(x, y, index):
+        return ((x * y).gather(1, index),)
+
+    segments = segments_of(fn, empty(1024, 2048), empty(1024, 2048), empty(1024, taken, dtype=torch.int64))
+    gathers = [op for segment in segments for op in segment.fusion.ops if isinstance(op, IndexMap) and op.lookups]
+    assert len(gathers) == random_loads
