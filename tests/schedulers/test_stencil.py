@@ -6,9 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Compilation, check_against_eager, compile_traced, integers, normal
+from support import DEVICE, Compilation, check_against_eager, compile_traced, integers, normal
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.segments import Segment
 from fusile.kernel_ir.nodes import Access, Assign, Copy, statements
+from fusile.options import Options
+from fusile.pipeline import uncompiled_runners
 from fusile.runtime.specialization import Specializer
 from fusile.schedule.stage import Memory
 from fusile.schedulers.stencil.plan import StencilPlan
@@ -148,6 +153,18 @@ def test_small_matrices_fuse_with_their_neighbours(m, k, n):
     compiled = Compilation(fn)
     check_against_eager(compiled, fn, *operands)
     assert (compiled.launches, compiled.calls) == (1, set())
+
+
+def test_the_weight_gradients_of_two_layers_stay_apart():
+    """They are small results of one shape, but one kernel for both would keep the first layer's operands alive."""
+
+    def both(x, grad, y, other):
+        return [torch.nn.grad.conv1d_weight(a, (64, 1, 7), b, padding=3, groups=64) for a, b in ((x, grad), (y, other))]
+
+    operands = [torch.empty(16, 64, 1024, dtype=torch.bfloat16, device=DEVICE) for _ in range(4)]
+    options = Options.parse()
+    segmented, _ = uncompiled_runners(*translate(make_fx(both, tracing_mode="fake")(*operands), options), options)
+    assert [len(step.inputs) for step in segmented.steps if isinstance(step, Segment)] == [2, 2]
 
 
 def test_large_matrices_are_not_small():

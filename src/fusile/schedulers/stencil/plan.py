@@ -16,6 +16,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from fusile.ir.builder import constant
 from fusile.ir.combiners import SUM
@@ -62,7 +63,7 @@ class StencilPlan(Plan):
 
     def tiles(self, stencil: Stencil, axes: Iterable[int]) -> dict[int, Expr]:
         """Count the tiles along each of these axes that has more than one."""
-        counts = {axis: ceil_div(stencil.shape[axis], self.tile[axis]) for axis in axes}
+        counts = {axis: _count_tiles(stencil.shape[axis], self.tile[axis]) for axis in axes}
         return {axis: count for axis, count in counts.items() if count is not ONE}
 
     def sums_along_lanes(self, stencil: Stencil) -> bool:
@@ -274,6 +275,11 @@ class _Writer:
             if self.plan.parts > 1:
                 ops += replace(summed, operands=(loaded,), extents=partials.shape), op
         return Fusion((*flat.values(), *self.fusion.inputs), tuple(ops), self.stencil.late_outputs).pruned()
+
+
+@lru_cache(1024)
+def _count_tiles(extent: Expr, side: int) -> Expr:
+    return ceil_div(extent, side)
 
 
 def _without(shape: Shape, axes: Sequence[int]) -> Shape:

@@ -11,7 +11,7 @@ from fusile.ir.device import Device
 from fusile.ir.expr import Var, coefficient, extent, product
 from fusile.ir.functions import DOT_TERM, FUNCTIONS
 from fusile.ir.mma import sums_dot_terms
-from fusile.ir.ops import Elementwise, IndexMap, Iota, Reduce, coordinates
+from fusile.ir.ops import Elementwise, IndexMap, Iota, Reduce, Tensor, coordinates
 from fusile.schedulers.analysis import Analysis, reductions
 from fusile.schedulers.scheduler import MIXED_KINDS, NO_COMMON_GRID, Scheduler
 from fusile.schedulers.stencil.plan import StencilPlan
@@ -22,9 +22,12 @@ from fusile.space.space import Member
 
 # Both gradients of a convolution share a kernel if it has at most this many taps. Each takes two registers.
 MOST_SHARED_TAPS = 9
+FEW_TERMS = 1 << 22  # With at most this many terms, saving a launch counts for more than the size of the tile.
+LARGE_PART = 8  # An operand is large if it has at least 1/8 of the elements of the sum's largest.
 NEAR = 4  # Two loads are neighbours if they are at most this many elements apart along an axis.
 
 ONLY_DOT_PRODUCTS = "a kernel that sums products in register tiles does no other reduction"
+NOTHING_SHARED = "the sums share no large operand, and together each would get a smaller tile"
 TOO_MANY_TAPS = "a thread has too few registers for both sums"
 
 
@@ -43,6 +46,9 @@ class StencilScheduler(Scheduler[StencilPlan]):
         stores_each_term = any(member.axes == outline.axes and not member.reduced for member in members)
         if outline.blocks or stores_each_term or not outline.fits_one_grid:
             return NO_COMMON_GRID
+        first, *others = (_large_operands(member, outline) for member in members if member.reduced)
+        if outline.count(outline.axes) > FEW_TERMS and any(first.isdisjoint(other) for other in others):
+            return NOTHING_SHARED
         if len(outline.kinds) == 1:
             return None
         if len(outline.kinds) > 2 or outline.kinds[0] & outline.kinds[1]:
@@ -63,6 +69,11 @@ class StencilScheduler(Scheduler[StencilPlan]):
 def _sums_products(member: Member) -> bool:
     term = member.body.results[0]
     return bool(member.reduced) and isinstance(term, Compute) and term.function is DOT_TERM
+
+
+def _large_operands(member: Member, outline: Outline) -> set[Tensor]:
+    sizes = {t: product(t.shape).evaluate(outline.hints) for t, _ in member.reads}
+    return {t for t, size in sizes.items() if size * LARGE_PART >= max(sizes.values())}
 
 
 def _reads_neighbours(analysis: Analysis) -> bool:

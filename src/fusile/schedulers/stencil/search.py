@@ -74,6 +74,7 @@ class StencilSearch:
         self._footprint = cache(self._find_footprint)
         self._alignment = cache(self._find_alignment)
         self._work = cache(self._find_work)
+        self._traffic = cache(self._find_traffic)
 
     # The search
 
@@ -164,7 +165,7 @@ class StencilSearch:
                     yield replace(plan, threads=threads, across=across, threads_per_sum=2 * plan.threads // threads)
 
     def _counts(self, plan: StencilPlan, axes: Sequence[int]) -> list[int]:
-        return [int(count.evaluate(self.analysis.sizes)) for count in plan.tiles(self.stencil, axes).values()]
+        return [ceil_div(self.extents[axis], plan.tile[axis]) for axis in plan.tiles(self.stencil, axes)]
 
     def _grid(self, plan: StencilPlan) -> int:
         """Count the blocks along the kept axes."""
@@ -183,14 +184,7 @@ class StencilSearch:
         blocks = ceil_div(self._grid(plan) * plan.parts, device.sms)  # These are the blocks of one SM.
         warps = blocks * ceil_div(plan.threads * plan.threads_per_sum, WARP)
 
-        lines = stored_sectors = 0.0
-        for work, repeats in (step, steps), (rest, 1):
-            for transfer, count, size in work.accesses:
-                offsets = self._lane_offsets(transfer, plan)
-                lines += repeats * count * max(len({at // LINE for at in offsets}), len(offsets) * size / LINE)
-                if not transfer.is_load:
-                    stored_sectors += count * len({at // SECTOR for at in offsets})
-
+        lines, stored_sectors = self._traffic(replace(plan, parts=1), steps)
         partials = self._accumulators(plan.tile)[1]
         instructions = steps * step.instructions + rest.instructions + TILE_INSTRUCTIONS
         instructions = iterations * instructions + partials * REDUCING_INSTRUCTIONS
@@ -209,16 +203,35 @@ class StencilSearch:
         finish = cost_model.FINISH + 2 * partial_bytes / device.bytes_per_microsecond if partials else 0
         return cost_model.LAUNCH + time + finish
 
+    def _find_traffic(self, plan: StencilPlan, steps: int) -> tuple[float, float]:
+        """Count the lines of the L1 cache that a warp touches for one tile each, and the sectors that it stores to."""
+        lines = stored_sectors = 0.0
+        digits = self._lane_digits(plan)
+        for work, repeats in zip(self._work(plan.tile), (steps, 1), strict=True):
+            for transfer, count, size in work.accesses:
+                offsets = {0}  # These are the distinct addresses, in bytes, that the lanes have in one access.
+                for axis, lanes in digits:
+                    step = self._shifts(transfer.op, axis, plan.tile[axis] + 1)[-1] * transfer.itemsize
+                    offsets = {at + lane * step for at in offsets for lane in range(lanes)}
+                lines += repeats * count * max(len({at // LINE for at in offsets}), len(offsets) * size / LINE)
+                if not transfer.is_load:
+                    stored_sectors += count * len({at // SECTOR for at in offsets})
+        return lines, stored_sectors
+
     def _shares_windows(self, plan: StencilPlan) -> bool:
         """Return whether a block spans whole cache lines of a channel axis, and many rows of overlapping windows."""
         kept = plan.tiles(self.stencil, self.stencil.kept)
         if not plan.across or not kept or not self.stencil.sums:
             return False
-        last, largest = max(kept), max((t for t in self.analysis.transfers if t.is_load), key=self.analysis.bytes)
+        last, largest = max(kept), self._largest_load
         twice = replaced(plan.tile, last, 2 * plan.tile[last])
         one, two = (len(self._footprint(largest.op, tile)) for tile in (plan.tile, twice))
         is_one_line = plan.across * plan.tile[last] * largest.itemsize == LINE
         return is_one_line and largest.is_along(last) and two == 2 * one
+
+    @cached_property
+    def _largest_load(self) -> Transfer:
+        return max(self.analysis.transfers, key=lambda t: (t.is_load, self.analysis.bytes(t)))
 
     @cached_property
     def _dram_bytes(self) -> int:
@@ -229,18 +242,18 @@ class StencilSearch:
             sizes[t.memory] = min(reach * t.itemsize, self.analysis.bytes(t))
         return sum(sizes.values())
 
-    def _lane_offsets(self, transfer: Transfer, plan: StencilPlan) -> set[int]:
-        """Return the distinct addresses, in bytes, that the lanes of a warp have in one access."""
-        stencil, offsets, lanes = self.stencil, {0}, WARP
+    def _lane_digits(self, plan: StencilPlan) -> list[tuple[int, int]]:
+        """Return the axes along which the lanes of a warp lie, the fastest first, each with its number of lanes."""
+        stencil, digits, lanes = self.stencil, [], WARP
         groups = [(stencil.kept, plan.threads, plan.across), (stencil.spread, plan.threads_per_sum, 0)]
         for axes, threads, across in reversed(groups) if plan.sums_along_lanes(stencil) else groups:
-            digits = zip(plan.tiles(stencil, axes), self._counts(plan, axes), strict=True)
-            for k, (axis, count) in enumerate(reversed(list(digits))):
+            counts = zip(plan.tiles(stencil, axes), self._counts(plan, axes), strict=True)
+            for k, (axis, count) in enumerate(reversed(list(counts))):
                 count = min(across if across and k == 0 else count, threads, lanes)
-                step = self._shifts(transfer.op, axis, plan.tile[axis] + 1)[-1] * transfer.itemsize
-                offsets = {at + lane * step for at in offsets for lane in range(count)}
+                if count > 1:
+                    digits.append((axis, count))
                 lanes, threads = ceil_div(lanes, count), ceil_div(threads, count)
-        return offsets
+        return digits
 
     # The work of a tile
 
