@@ -155,6 +155,15 @@ def test_small_matrices_fuse_with_their_neighbours(m, k, n):
     assert (compiled.launches, compiled.calls) == (1, set())
 
 
+@pytest.mark.slow
+def test_one_matmul_with_two_tiny_sides():
+    """The gradient of the matrix sums over all the points, and so is spread over many blocks."""
+    operands = [integers(*shape).requires_grad_() for shape in ((5000, 3), (4, 3), (4,))]
+    compiled = Compilation(lambda *t: F.linear(*t))
+    check_against_eager(compiled, F.linear, *operands)
+    assert not compiled.calls
+
+
 def test_the_weight_gradients_of_two_layers_stay_apart():
     """They are small results of one shape, but one kernel for both would keep the first layer's operands alive."""
 

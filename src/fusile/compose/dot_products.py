@@ -55,25 +55,22 @@ def rounded(b: Builder, total: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def are_small_matrices(m: Expr, k: Expr, n: Expr, dtype: torch.dtype) -> bool:
-    """Return whether a batch of [m, k] by [k, n] matrices would leave the library's tiles mostly empty.
+    """Return whether the product of [m, k] and [k, n] would leave the library's tiles mostly empty.
 
-    That is so if all sides are short and fmas keep up with memory. It is also so if only M or N is long, as when each
-    cloud of points has its own rotation.
+    That is so if only one side is long, as when a cloud of points is rotated. It is also so if all sides are short and
+    fmas keep up with memory.
     """
-    if k.hi > LONGEST_SIDE:
-        return False
-    if max(min(m.hi, n.hi), k.hi) <= TINY_SIDE:
-        return True
+    _, middle, longest = sorted(side.hi for side in (m, k, n))
     moved = (m * k + k * n + m * n).hi * dtype.itemsize
-    return max(m.hi, n.hi) <= LONGEST_SIDE and (m * k * n).hi <= MOST_FMAS_PER_BYTE * moved
+    return middle <= TINY_SIDE or (longest <= LONGEST_SIDE and (m * k * n).hi <= MOST_FMAS_PER_BYTE * moved)
 
 
 def small_matmuls(b: Builder, x: Tensor, y: Tensor, shape: Shape) -> Tensor:
-    """Multiply [B, M, K] by [B, K, N], which gives `shape` in the arithmetic type."""
-    domain = (*shape, x.shape[2])
-    batch, m, n, k = coordinates(domain)
-    factors = read(b, x, domain, (batch, m, k)), read(b, y, domain, (batch, k, n))
-    return dot_sum(b, *factors, truth(b, domain, TRUE), domain, [3])
+    """Multiply [..., M, K] by [..., K, N], which gives `shape` in the arithmetic type."""
+    domain = (*shape, x.shape[-1])
+    *batch, m, n, k = coordinates(domain)
+    factors = read(b, x, domain, (*batch, m, k)), read(b, y, domain, (*batch, k, n))
+    return dot_sum(b, *factors, truth(b, domain, TRUE), domain, [len(shape)])
 
 
 def _spanned(domain: Shape, *expressions: Expr) -> Shape:

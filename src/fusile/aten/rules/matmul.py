@@ -37,6 +37,10 @@ WORK_PER_COPY = 256
 # With plain 16-bit weights, a skinny matmul is the fastest up to this many tokens, given at least so many weights.
 MOST_PLAIN_TOKENS, LEAST_WEIGHTS = 16, 1 << 17
 
+LEAST_LONG_SIDE = (
+    4096  # With no batch and no side this long, the library's one launch is as quick as a generated kernel.
+)
+
 # These are the layouts of scales for `F.scaled_mm`. They are the same for both operands.
 BLOCK_RECIPES = {
     ScalingType.BlockWise1x128.value: Blocks(1, k_axis=1),
@@ -48,21 +52,28 @@ BLOCK_RECIPES = {
 def _bmm(s: Site, a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] is ONE:
         return _outer_product(s, a, b)
-    return rounded(s.b, small_matmuls(s.b, a, b, s.shape), s.dtype) if _are_small(s, a) else _matmul(s, a=a, b=b)
+    return _small_product(s, None, a, b) or _matmul(s, a=a, b=b)
 
 
 @rule("baddbmm")
 def _baddbmm(s: Site, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     if scales:
         raise Unsupported(reason=LIBRARY_OP)
-    if bias.dtype == a.dtype == b.dtype and _are_small(s, a):
-        return rounded(s.b, s.b.apply("add", small_matmuls(s.b, a, b, s.shape), s.fit(bias, s.shape)), s.dtype)
-    return _matmul(s, bias=bias, a=a, b=b)
+    return _small_product(s, bias, a, b) or _matmul(s, bias=bias, a=a, b=b)
 
 
-def _are_small(s: Site, a: Tensor) -> bool:
-    is_float = s.dtype.is_floating_point and s.dtype.itemsize > 1
-    return is_float and s.chooses_matmuls and are_small_matrices(a.shape[1], a.shape[2], s.shape[2], s.dtype)
+def _small_product(s: Site, bias: Tensor | None, a: Tensor, b: Tensor) -> Tensor | None:
+    """Return the product as a sum of fmas if the matrices are too small for the library's tiles, and otherwise None."""
+    sides = a.shape[-2], a.shape[-1], s.shape[-1]
+    are_floats = (
+        s.dtype.is_floating_point and s.dtype.itemsize > 1 and all(t.dtype == s.dtype for t in (bias or a, a, b))
+    )
+    if not (s.chooses_matmuls and are_floats and are_small_matrices(*sides, s.dtype)):
+        return None
+    if len(s.shape) == 2 and max(map(s.sizes.example, sides)) < LEAST_LONG_SIDE:
+        return None
+    total = small_matmuls(s.b, a, b, s.shape)
+    return rounded(s.b, s.b.apply("add", total, s.fit(bias, s.shape)) if bias else total, s.dtype)
 
 
 @rule("mm")
@@ -70,13 +81,17 @@ def _mm(s: Site, a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] is ONE:
         return _outer_product(s, a, b)
     weights = streamed(s, s.node.args[0], b)
-    return multiply(s.b, a, weights) if weights else _padded_product(s, None, a, b, {})
+    if weights:
+        return multiply(s.b, a, weights)
+    return _small_product(s, None, a, b) or _padded_product(s, None, a, b, {})
 
 
 @rule("addmm")
 def _addmm(s: Site, bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
     if weights := not scales and streamed(s, s.node.args[1], b):
         return s.b.apply("add", s.fit(multiply(s.b, a, weights), s.shape), s.fit(bias, s.shape))
+    if small := not scales and _small_product(s, bias, a, b):
+        return small
     return _padded_product(s, bias, a, b, scales)
 
 
