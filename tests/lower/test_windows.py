@@ -7,7 +7,7 @@ from support import DEVICE, checkerboard, compile_traced, integers
 
 from fusile.ir.expr import index
 from fusile.kernel_ir.nodes import Access, Assign, Copy, statements
-from fusile.lower.windows import Window, cover
+from fusile.lower.windows import Window, aligned_spans, cover
 from fusile.schedule.stage import Memory
 
 
@@ -16,6 +16,11 @@ def test_a_window_has_no_element_outside_the_wanted_ones():
     windows = cover([base + step for step in (-1, 0, 2, 4, 6)], widest=8)
     wanted = [Window(base - 1, 1), Window(base, 4), Window(base, 4), Window(base + 4, 1), Window(base + 6, 1)]
     assert list(windows.values()) == wanted
+
+
+def test_spans_hold_no_element_that_is_not_allowed():
+    steps = {0, 1, 2, 4, 6, 7}
+    assert list(aligned_spans(steps, 4, within=steps)) == [range(2), range(2, 3), range(4, 5), range(6, 8)]
 
 
 def test_a_window_is_aligned():

@@ -18,7 +18,6 @@ from fusile.runtime.specialization import Specializer
 from fusile.schedule.stage import Memory
 from fusile.schedulers.stencil.plan import StencilPlan
 from fusile.schedulers.stencil.problem import Stencil
-from fusile.schedulers.stencil.values import aligned_runs
 
 
 def gradients(fn):
@@ -137,11 +136,6 @@ def test_an_element_is_loaded_once_and_in_an_aligned_vector():
     scalars = [x for x in assigned if isinstance(x, Access) and x.buffer.memory is Memory.GLOBAL]
     assert (sorted(vectors), len(scalars)) == ([2, 4, 8], 1), "11 inputs move as 1, 2 and 8, and the weights as 4"
     assert sum("exp" in str(getattr(x, "function", "")) for x in assigned) == 11
-
-
-def test_aligned_runs_cover_nothing_else():
-    assert list(aligned_runs(range(-3, 8), 8)) == [(-3, 1), (-2, 2), (0, 8)]
-    assert list(aligned_runs([0, 1, 2, 4, 6, 7], 4)) == [(0, 2), (2, 1), (4, 1), (6, 2)]
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(3, 3, 3), pytest.param(40, 3, 2, marks=pytest.mark.slow)])

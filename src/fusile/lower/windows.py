@@ -9,6 +9,7 @@ reads adjacent elements, so it loads those as one window and picks each element 
 The same serves a flip, an upsampling, which reads each element several times, and the shifted reads of a stencil.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -44,24 +45,33 @@ def cover(offsets: Iterable[Expr], widest: int) -> dict[Expr, Window]:
         steps_from.setdefault(offset - step, set()).add(step)
     windows = {}
     for base, steps in steps_from.items():
-        bounds, pending = range(min(steps), max(steps) + 1), sorted(steps)
-        while pending:
-            span = _best_span(base, pending, bounds, widest)
-            window = Window(base + span.start, len(span))
-            windows.update({base + step: window for step in pending if step in span})
-            pending = [step for step in pending if step not in span]
+        for span in aligned_spans(steps, aligned_width(base, widest), within=range(min(steps), max(steps) + 1)):
+            for step in steps.intersection(span):
+                windows.setdefault(base + step, Window(base + span.start, len(span)))
     return windows
 
 
-def _best_span(base: Expr, pending: list[int], bounds: range, widest: int) -> range:
-    """Of the aligned spans within `bounds` that hold the first pending step, return the shortest that holds most."""
-    spans, width = [range(pending[0], pending[0] + 1)], 2
-    while width <= widest and divides(width, base):
-        start = pending[0] // width * width
-        if start in bounds and start + width - 1 in bounds:
-            spans.append(range(start, start + width))
-        width *= 2
-    return max(spans, key=lambda span: sum(step in span for step in pending[:widest]))
+def aligned_width(base: Expr, widest: int) -> int:
+    """Return the widest vector, of at most `widest` elements, that is provably aligned at the offset `base`."""
+    while widest > 1 and not divides(widest, base):
+        widest //= 2
+    return max(widest, 1)
+
+
+def aligned_spans(steps: Collection[int], widest: int, within: Collection[int]) -> Iterator[range]:
+    """Yield aligned vectors that hold all these steps between them, and no element that is not `within`.
+
+    With vectors of up to 8 and no other element allowed, the steps from -3 to 7 take 1, 2 and 8 elements.
+    """
+    pending = sorted(steps)
+    while pending:
+        first, wanted = pending[0], pending[:widest]
+        widths = (1 << k for k in range(widest.bit_length()))
+        spans = (range(first // width * width, (first // width + 1) * width) for width in widths)
+        allowed = (span for span in spans if all(step in within for step in span))
+        best = max(allowed, key=lambda span: bisect.bisect_left(wanted, span.stop))  # This is the shortest such span.
+        yield best
+        del pending[: bisect.bisect_left(wanted, best.stop)]
 
 
 def load_windows(kernel: Kernel, prefetched: Collection[str]) -> Kernel:

@@ -17,12 +17,12 @@ from fusile.ir.device import WARP, Device
 from fusile.ir.expr import ONE, ZERO, Expr, Quotient, Remainder, Var, ceil_div, new_axis
 from fusile.ir.functions import DOT_TERM
 from fusile.ir.ops import Elementwise, IndexMap, Iota, Op, Tensor, coordinates, replaced
+from fusile.lower.windows import aligned_spans, aligned_width
 from fusile.schedulers.analysis import Analysis, Transfer
 from fusile.schedulers.common import cost_model
 from fusile.schedulers.common.steps import power_of_two
 from fusile.schedulers.stencil.plan import StencilPlan
 from fusile.schedulers.stencil.problem import Stencil
-from fusile.schedulers.stencil.values import aligned_runs, widest_vector
 
 THREADS = 128
 LONGEST_SIDE = 16  # A tile has at most this many elements along an axis that is not inner.
@@ -294,7 +294,7 @@ class StencilSearch:
         accesses = []
         for t, offsets in elements.values():
             widest = min(self._alignment(t, axis, side) for axis, side in enumerate(tile))
-            count = len(list(aligned_runs(offsets, widest)))
+            count = len(list(aligned_spans(offsets, widest, within=offsets)))
             accesses.append((t, count, len(offsets) * t.itemsize / count))
             instructions += count * (ACCESS_INSTRUCTIONS + (0 if t.is_plain else GATHER_INSTRUCTIONS))
             if t.itemsize < 4:  # Each element is unpacked or packed.
@@ -310,7 +310,7 @@ class StencilSearch:
         if isinstance(i := at[axis], Var) and side != t.op.domain[axis].value:
             position[i] = new_axis("tile", t.op.domain[axis]) * side
         start = t.offset.substitute(position)
-        return widest_vector(start - start.terms.get((), 0), self.analysis.alignments[t.memory], t.memory.dtype)
+        return aligned_width(start - start.terms.get((), 0), self.analysis.alignments[t.memory] // t.itemsize)
 
     def _find_footprint(self, op: Op, tile: tuple[int, ...]) -> set[int]:
         """Return one number for each distinct value of an op in a tile. For a plain transfer, these are offsets."""

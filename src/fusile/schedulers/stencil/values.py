@@ -26,13 +26,11 @@ from fusile.ir.expr import (
     FALSE,
     ONE,
     TRUE,
-    ZERO,
     Expr,
     Negative,
     Var,
     conjuncts,
     const,
-    divides,
     extent,
     less,
     new_axis,
@@ -56,6 +54,7 @@ from fusile.ir.ops import (
     coordinates,
 )
 from fusile.kernel_ir.nodes import Access, Apply, Assign, Buffer, Copy, Declare, If, Index, Let, Pair, Scalar, Statement
+from fusile.lower.windows import aligned_spans, aligned_width
 from fusile.schedule.stage import Memory
 
 Place = tuple[int, ...]
@@ -429,27 +428,6 @@ def _vectors(buffer: Buffer, elements: Collection[tuple[Expr, Expr]]) -> Iterato
         shift = offset.terms.get((), 0)
         groups.setdefault((offset - shift, predicate), set()).add(shift)
     for (start, predicate), shifts in groups.items():
-        for first, width in aligned_runs(shifts, widest_vector(start, buffer.alignment, buffer.dtype)):
-            yield [(start + first + k, predicate) for k in range(width)]
-
-
-def widest_vector(start: Expr, alignment: int, dtype: torch.dtype) -> int:
-    """Return the widest vector that is provably aligned at the offset `start` from a pointer of this alignment."""
-    width = max(min(alignment, VECTOR_BYTES) // dtype.itemsize, 1)
-    while start is not ZERO and not divides(width, start):
-        width //= 2
-    return width
-
-
-def aligned_runs(offsets: Collection[int], widest: int) -> Iterator[tuple[int, int]]:
-    """Cover exactly these offsets with aligned vectors, and yield the start and the width of each.
-
-    With vectors of up to 8, the offsets from -3 to 7 give (-3, 1), (-2, 2) and (0, 8).
-    """
-    ordered, k = sorted(offsets), 0
-    while k < len(ordered):
-        first, width = ordered[k], widest
-        while first % width or k + width > len(ordered) or ordered[k + width - 1] != first + width - 1:
-            width //= 2
-        yield first, width
-        k += width
+        widest = aligned_width(start, min(buffer.alignment, VECTOR_BYTES) // buffer.dtype.itemsize)
+        for span in aligned_spans(shifts, widest, within=shifts):
+            yield [(start + shift, predicate) for shift in span]
