@@ -19,6 +19,7 @@ from fusile.quantized import formats
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # Outputs and inputs of layers of Llama 3 8B and 70B, Qwen3 4B, Llama 3.2 1B and Llama 4 Scout.
 LAYERS = [(14336, 4096), (4096, 14336), (6144, 4096), (28672, 8192), (2560, 9728), (2048, 2048), (16384, 5120)]
+MANY_TOKENS = 64, 128, 512, 1024, 4096
 # Experts, outputs, inputs and routed tokens: also those of Mixtral, Qwen3 30B and Llama 4 Scout.
 EXPERTS = [
     (16, 4096, 5120, 32),
@@ -156,7 +157,9 @@ def quantization(rows, width, groups=16):
 
 CASES = [
     *(linear(n, k, tokens) for n, k in LAYERS for tokens in (1, 16)),
-    *(linear(*LAYERS[0], tokens) for tokens in (4, 32)),
+    *(linear(*LAYERS[0], tokens) for tokens in (4, 32, *MANY_TOKENS)),
+    *(linear(*LAYERS[1], tokens) for tokens in (64, 512)),
+    grouped(8, 14336, 4096, 1024, even=False),
     grouped(*EXPERTS[0], even=True),
     *(grouped(*sizes, even=False) for sizes in EXPERTS),
     *(int8(n, k, tokens) for n, k in LAYERS[:2] for tokens in (1, 32)),
@@ -170,7 +173,7 @@ HELD_OUT = [
     *(linear(n, k, tokens) for n, k in HELD_OUT_LAYERS for tokens in (1, 16)),
     grouped(32, 5760, 2880, 32, even=False),
 ]
-LOADED = [loaded(name, *LAYERS[0], tokens) for name in CHECKPOINT_FORMATS for tokens in (1, 16, 512)]
+LOADED = [loaded(name, *LAYERS[0], tokens) for name in CHECKPOINT_FORMATS for tokens in (1, 16, 64, 512)]
 
 
 def draw_products(seed, count=16):

@@ -2,6 +2,7 @@
 
 fuse_attention     makes flash kernels of the calls of attention          (rewrite/attention/)
 simplify           rewrites the whole fusion                              (rewrite/)
+fuse_narrow_weights   moves dequantization into the GEMMs that read it    (rewrite/)
 cut                decides which ops share a kernel                       (segment/)
 build_program      surrounds the launches with allocations and calls      (host/)
 donate_memory      lets large outputs overwrite inputs that die           (host/donation.py)
@@ -30,6 +31,7 @@ from fusile.ir.ops import Call, Tensor
 from fusile.ir.segments import Segment, Segmented
 from fusile.options import Options
 from fusile.rewrite.attention.fuse import fuse_attention
+from fusile.rewrite.narrow_weights import fuse_narrow_weights
 from fusile.rewrite.simplify import simplify
 from fusile.runtime.bundle import Bundle
 from fusile.runtime.by_hand import HandRunner
@@ -129,11 +131,12 @@ def uncompiled_runners(
 def _segment(fusion: Fusion, hints: Mapping[Var, int], options: Options) -> Segmented:
     """Simplify a fusion, and cut it into kernels and library calls."""
     fusion = simplify(fuse_attention(fusion, hints), hints, options.batch_invariant)
+    generated = (op.out.device for op in fusion.ops if not isinstance(op, Call))
+    device = planned_device(next(generated, torch.device("cpu")), options)
+    fusion = fuse_narrow_weights(fusion, hints, device, options.matmul)
     options.show("fusion", fusion)
     if options.strict:
         fusion.verify()
-    generated = (op.out.device for op in fusion.ops if not isinstance(op, Call))
-    device = planned_device(next(generated, torch.device("cpu")), options)
     if not options.autotune or options.matmul != "auto":
         return cut(fusion, hints, device, options)
 

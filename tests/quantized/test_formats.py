@@ -1,4 +1,4 @@
-"""Every format runs in generated kernels: fused into a skinny matmul, or dequantized for a large one."""
+"""Every format runs in generated kernels: fused into a skinny matmul or a GEMM, or dequantized for the library."""
 
 import pytest
 import torch
@@ -64,7 +64,7 @@ def plainly(layer, x, ends=None, dtype=None):
 
 
 def assert_right(got, layer, x, ends=None):
-    """NVFP4's skinny kernel does not round the weights, so it is held to the unrounded ones."""
+    """NVFP4's fused kernels do not round the weights, so they are held to the unrounded ones."""
     eager, dtype = plainly(layer, x, ends), layer.weight_dtype
     if formats.FORMATS[layer.format].divisor:
         layer.weight_dtype = torch.float32
@@ -108,11 +108,24 @@ def test_few_tokens_for_each_expert_fuse_too(case, ends):
 @pytest.mark.parametrize("groups", [None, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", cases("modelopt"))
 @torch.no_grad()
-def test_many_tokens_are_dequantized_by_a_generated_kernel(case, groups):
+def test_for_the_library_the_weights_are_dequantized_by_a_generated_kernel(case, groups, monkeypatch):
+    monkeypatch.setenv("FUSILE_MATMUL", "library")
     compiled = Compilation(layer := random_layer(case, groups))
     x, ends = normal(70, K, dtype=layer.weight_dtype), [offsets(20, 69)] if groups else []
     assert_right(compiled(x, *ends), layer, x, *ends)
     assert compiled.calls == {"fusile.grouped_matmul" if groups else "aten.addmm"}
+
+
+@pytest.mark.parametrize("groups", [None, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", cases("nvfp4", "awq"))
+@torch.no_grad()
+def test_many_tokens_dequantize_the_weights_inside_the_gemm(case, groups, monkeypatch):
+    monkeypatch.setenv("FUSILE_MATMUL", "generated")
+    compiled = Compilation(layer := random_layer(case, groups))
+    x, ends = normal(70, K, dtype=layer.weight_dtype), [offsets(20, 69)] if groups else []
+    assert_right(compiled(x, *ends), layer, x, *ends)
+    copies_tokens = formats.ORDER in layer.tensor_names
+    assert not compiled.calls and holds_weights(compiled) == copies_tokens
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])

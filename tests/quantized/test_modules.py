@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 import transformers
 from cases import block_formats as formats
-from support import DEVICE, ON_GPU, Compilation, assert_as_accurate, extents, normal
+from support import DEVICE, ON_GPU, TARGET, Compilation, assert_as_accurate, extents, normal
 from torch import nn
 
 from fusile import LaunchError, nvfp4
@@ -15,6 +15,7 @@ from fusile.ir.device import TINY
 from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
 
 BF16 = torch.bfloat16
+HAS_PROLOGUES = TARGET.device.has_wgmma  # By default, only there does a GEMM dequantize its own weights.
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -52,13 +53,17 @@ def test_few_tokens_take_one_kernel_with_what_follows(tokens, width, device, dty
 
 
 @torch.no_grad()
-def test_a_growing_batch_moves_to_the_library():
+def test_a_growing_batch_moves_to_a_gemm_and_then_to_the_library():
+    def expected(tokens):
+        graphs = 1 + (tokens > 32) + (HAS_PROLOGUES and tokens > 1024)
+        return graphs, {"aten.mm"} if tokens > (1024 if HAS_PROLOGUES else 32) else set()
+
     layer = nvfp4.Linear.from_weight(normal(48, 64, dtype=BF16))
     compiled = Compilation(layer, dynamic=True)
-    for tokens in 3, 20, 32, 33, 200:
+    for tokens in 3, 20, 32, 33, 200, 1030:
         x = normal(tokens, 64, dtype=BF16)
         assert_as_accurate(compiled(x), layer(x), x.double() @ exact_weights(layer).T)
-        assert (len(compiled.graphs), compiled.calls) == ((1, set()) if tokens <= 32 else (2, {"aten.mm"}))
+        assert (len(compiled.graphs), compiled.calls) == expected(tokens)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +86,8 @@ def test_groups(rows, ends):
     exact = by_groups(x.double(), exact_weights(layer), layer.bias.double(), ends)
     torch.testing.assert_close(layer(x, given), exact.to(BF16), rtol=2e-2, atol=0.5)
     assert_as_accurate(compiled(x, given), layer(x, given), exact)
-    assert (compiled.calls, products(compiled)) == ((set(), 1) if rows <= 128 else ({"fusile.grouped_matmul"}, 0))
+    assert products(compiled) == (rows <= 128)
+    assert compiled.calls == (set() if rows <= 128 or HAS_PROLOGUES else {"fusile.grouped_matmul"})
 
 
 @pytest.mark.skipif(ON_GPU, reason="a device-side assertion ends the use of a GPU")

@@ -10,6 +10,7 @@ from fusile.ir.builder import Builder, constant
 from fusile.ir.combiners import MAX, SUM
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ONE, ZERO, Expr, const, product
+from fusile.ir.matmul import NARROW_BYTES
 from fusile.ir.mma import SUM_TYPES
 from fusile.ir.ops import Elementwise, IndexMap, Iota, Shape, Tensor
 
@@ -18,8 +19,6 @@ MOST_TOKENS = 32
 LOOK_BACK = 256  # the number of latest ops that are searched for the weights' source
 TILES = (8, 16, 32)  # the heights that a tile of tokens may have
 TILE_ROOM = 1.5  # the first tile with room for this many times the rows of an average group is taken
-# A 16-bit weight counts as dequantized if it is computed from between these many stored bytes for each element.
-LEAST_BYTES, MOST_BYTES = 0.25, 1.5
 
 Example = Callable[[Expr], int]  # the typical value of a size
 
@@ -36,7 +35,7 @@ def is_narrow(b: Builder, weights: Tensor, example: Example) -> bool:
                 return False
     elements = example(product(weights.shape))
     size = sum(example(product(t.shape)) * t.dtype.itemsize for t in stored)
-    return elements * LEAST_BYTES <= size <= elements * MOST_BYTES
+    return elements * NARROW_BYTES[0] <= size <= elements * NARROW_BYTES[1]
 
 
 def _is_transposed(source: Tensor, t: Tensor) -> bool:
@@ -103,10 +102,13 @@ class Groups:
         group, shape = self.b.unsqueeze(self.of_rows, [1]), (*self.of_rows.shape, *(values.shape[1:] or [ONE]))
         return self.b.gather(values, shape, lambda _, j: (group, j)[: len(values.shape)])
 
+    def has_rows(self) -> Tensor:
+        """Return a mask [M, 1] of the rows that belong to a group."""
+        i = Integers(self.b)
+        return i("lt", self.b.unsqueeze(i.up_to(self.of_rows.shape[0]), [1]), self._end())
+
     def zero_the_rest(self, result: Tensor) -> Tensor:
-        b, i = self.b, Integers(self.b)
-        inside = i("lt", b.unsqueeze(i.up_to(result.shape[0]), [1]), self._end())
-        return b.apply("where", inside, result, constant(0, result.dtype))
+        return self.b.apply("where", self.has_rows(), result, constant(0, result.dtype))
 
     def used_rows(self) -> Tensor:
         """Return the number of each row, or 0 for a row past the last group."""

@@ -9,15 +9,25 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
+from fusile.ir.device import Device
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ZERO, Expr
 from fusile.ir.ops import Call, Op, Operand, Shape, Tensor, coordinates
 
+if TYPE_CHECKING:
+    from fusile.ir.fusion import Fusion
+
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALE_BLOCK = 128  # A block scale applies to this many terms of each sum.
+
+# A 16-bit weight counts as dequantized if it is computed from between these many stored bytes for each element.
+NARROW_BYTES = 0.25, 1.5
+PROLOGUE_TERMS = 64  # A prologue computes whole K tiles, so K must be a multiple of this.
+MOST_PROLOGUE_TOKENS = 1024  # With more for each matrix, dequantizing the weights in a pass of their own is faster.
 
 
 class Grouping(enum.Enum):
@@ -75,6 +85,31 @@ class Matmul(Call):
         return Grouping.ROWS if len(self.b.shape) == 3 else Grouping.TERMS
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NarrowMatmul(Matmul):
+    """A matmul whose `b` is never in memory. `prologue` computes it from the arguments that follow those with roles."""
+
+    prologue: Fusion  # Its inputs are flat, and its one result holds the elements of `weights` in order.
+    weights: Tensor  # This dense [..., N, K] stands for `b`, and no op defines it.
+
+    @property
+    def b(self) -> Tensor:
+        return self.weights
+
+    @property
+    def sources(self) -> tuple[Tensor, ...]:
+        return self.args[len(self.roles) :]
+
+
+def can_take_a_prologue(n: int, k: int, device: Device, choice: str) -> bool:
+    """Return whether a GEMM may dequantize an [n, k] matrix by itself, if `choice` is the option "matmul".
+
+    Only Hopper was timed, so elsewhere the option must ask for generated kernels.
+    """
+    is_wanted = choice == "generated" or (choice == "auto" and device.has_wgmma)
+    return is_wanted and n > 1 and k > 0 and k % PROLOGUE_TERMS == 0
+
+
 def tensor_cores_take(a: torch.dtype, b: torch.dtype) -> bool:
     """Whether a generated kernel can multiply operands of these types."""
     return (a == b and a in HALVES) or (a in FP8 and b in FP8)
@@ -94,6 +129,8 @@ class Dot(Op):
 
     If there are `scales`, one for each operand, term k is also multiplied by both
     `scales[side][scale_offsets[side] + k // 128 * scale_steps[side]]`. These offsets need not be linear.
+
+    With a `prologue`, the second operand is no input. It is the result of that fusion on the inputs `sources`.
     """
 
     operands: tuple[Tensor, Tensor]
@@ -110,10 +147,16 @@ class Dot(Op):
     scales: tuple[Tensor, ...] = ()
     scale_offsets: tuple[Expr, ...] = ()
     scale_steps: tuple[Expr, ...] = ()
+    prologue: Fusion | None = None
+    sources: tuple[Tensor, ...] = ()
+
+    @property
+    def stored_operands(self) -> tuple[Tensor, ...]:
+        return self.operands[:1] if self.prologue else self.operands
 
     @property
     def arguments(self) -> tuple[Operand, ...]:
-        return (*self.operands, *self.scales, self.ends) if self.ends else (*self.operands, *self.scales)
+        return *self.stored_operands, *self.sources, *self.scales, *([self.ends] if self.ends else [])
 
     def extents_of(self, side: int) -> Shape:
         """Return the extents of the result's axes that an operand has: the batch axes, and those of M or of N."""
@@ -126,4 +169,9 @@ class Dot(Op):
         for t, offset, step in zip(self.scales, self.scale_offsets, self.scale_steps, strict=True):
             text += f" * {t}[{offset} + k // {SCALE_BLOCK} * {step}]"
         grouped = f", in {self.groups} groups of {self.grouping.value} that end at {self.ends}" if self.grouping else ""
-        return f"dot({text} for k < {self.length}{grouped})"
+        computed = ""
+        if self.prologue:
+            computed = f", where {self.operands[1]} is of {list(self.sources)} the {self.prologue}".replace(
+                "\n", "\n    "
+            )
+        return f"dot({text} for k < {self.length}{grouped}){computed}"

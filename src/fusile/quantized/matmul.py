@@ -16,13 +16,16 @@ from torch.library import custom_op
 from fusile.compose.skinny_matmul import MOST_TOKENS
 from fusile.frontends.torch import standalone
 from fusile.frontends.torch.passes.expansions import EXPANSIONS
+from fusile.ir.matmul import MOST_PROLOGUE_TOKENS, can_take_a_prologue
+from fusile.options import Options
+from fusile.pipeline import planned_device
 from fusile.quantized import checks, ops
 from fusile.quantized.formats import FORMATS
 from fusile.torch_api import tensor_code, tracing
 
 # Outside `torch.compile`, a matmul is compiled anew when the tokens of an average group pass one of these counts,
 # because the choice among the kinds of kernel is made for the size that is seen first.
-_TOKEN_COUNTS = (1, 8, MOST_TOKENS, 256)
+_TOKEN_COUNTS = (1, 8, MOST_TOKENS, 128, MOST_PROLOGUE_TOKENS)
 
 
 def multiply(x: Tensor, stored: list[Tensor], format: str, bias: Tensor | None, ends: Tensor | None) -> Tensor:
@@ -46,15 +49,35 @@ def _dequantize_and_multiply(
 
 
 def _expansion(
-    x: Tensor, stored: list[Tensor], format: str, bias: Tensor | None, ends: Tensor | None, is_gradient: bool
+    options: Options | None,
+    x: Tensor,
+    stored: list[Tensor],
+    format: str,
+    bias: Tensor | None,
+    ends: Tensor | None,
+    is_gradient: bool,
 ) -> Tensor:
-    """This is the op's tensor code. NVFP4 has a form for few tokens that takes fewer instructions for each weight."""
+    """This is the op's tensor code. Without `options`, it runs in eager.
+
+    NVFP4 has a form for kernels that dequantize it themselves, which takes fewer instructions for each weight.
+    """
     divisor = FORMATS[format].divisor
-    if divisor and not is_gradient and x.itemsize == 2 and tracing.is_at_most(x.shape[0], MOST_TOKENS * _groups(ends)):
+    if divisor and not is_gradient and x.itemsize == 2 and _is_fused(options, x, stored[0], _groups(ends)):
         packed, scales, global_scale = stored
         result: Tensor = ops.linear_nvfp4(x, packed, scales, divisor(global_scale), bias, ends)
         return result
     return _dequantize_and_multiply(x, stored, format, bias, ends, is_gradient)
+
+
+def _is_fused(options: Options | None, x: Tensor, packed: Tensor, groups: int) -> bool:
+    """Return whether the tokens are few enough for a skinny matmul, or else for a GEMM with a prologue."""
+    if tracing.is_at_most(x.shape[0], MOST_TOKENS * groups):
+        return True
+    n, k = packed.shape[-2], 2 * packed.shape[-1]
+    if options is None or not isinstance(n, int) or not isinstance(k, int):
+        return False
+    has_prologues = can_take_a_prologue(n, k, planned_device(x.device, options), options.matmul)
+    return has_prologues and tracing.is_at_most(x.shape[0], MOST_PROLOGUE_TOKENS * groups)
 
 
 def _groups(ends: Tensor | None) -> int:
@@ -71,7 +94,7 @@ def quantized_matmul(
         if standalone.has_kernels(x):
             size_class = sum(len(x) > count * _groups(ends) for count in _TOKEN_COUNTS)
             return standalone.run(_expansion, arguments, size_class)
-        return _expansion(*arguments)
+        return _expansion(None, *arguments)
 
 
 @quantized_matmul.register_fake

@@ -19,7 +19,7 @@ from fusile.cache import cached_bytes
 from fusile.host.program import BoxedFunction
 from fusile.ir.expr import Var
 from fusile.ir.fusion import Fusion
-from fusile.ir.matmul import Matmul
+from fusile.ir.matmul import Matmul, NarrowMatmul
 from fusile.ir.ops import Call, Op, Tensor
 from fusile.ir.segments import Segment, Segmented
 from fusile.runtime.runner import SegmentRunner
@@ -68,6 +68,8 @@ class MatmulTuner:
         while True:
             segmented = cut(for_library)
             segments = [step for step in segmented.steps if isinstance(step, Segment) and step.matmuls]
+            # The library has no kernel that dequantizes.
+            segments = [s for s in segments if not any(isinstance(op, NarrowMatmul) for op in s.matmuls)]
             timed = {segment: times for segment in segments if (times := self._compare(segment))}
             slower = [segment for segment, times in timed.items() if times.library <= times.generated]
             if not slower:

@@ -107,7 +107,7 @@ def _spread_indices(
 
 def _fill_matmul(scratch: Scratch, op: Dot, run: Run) -> None:
     read = Environment(run.sizes).read
-    for operand in op.operands:
+    for operand in op.stored_operands:
         scratch.fill_operand(run.tensors[operand], read(op.length))
     if op.ends:
         length = math.prod(read(op.extents_of(0))) if op.grouping is Grouping.ROWS else read(op.length)

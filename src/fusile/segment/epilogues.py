@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from fusile.ir.matmul import Matmul
+from fusile.ir.matmul import Matmul, NarrowMatmul
 from fusile.ir.ops import Call, Op, Reduce, Scan, Sort
 from fusile.schedulers.matmul.cost import library_microseconds
 from fusile.segment.merging import Merger, Pair
@@ -94,9 +94,13 @@ class Epilogues:
         return self._microseconds(matmul) + read / self.merger.device.bytes_per_microsecond
 
     def _microseconds(self, space: Space) -> float:
-        if space.matmuls and len(space.members) == 1 and not self.is_forced:
+        if space.matmuls and len(space.members) == 1 and self._has_a_rival(space.matmuls[0]):
             return self._library_microseconds(space.matmuls[0])
         return self.merger.microseconds(space)
 
     def _library_microseconds(self, op: Matmul) -> float:
-        return math.inf if self.is_forced else library_microseconds(op, self.merger.anchors.hints, self.merger.device)
+        hints, device = self.merger.anchors.hints, self.merger.device
+        return library_microseconds(op, hints, device) if self._has_a_rival(op) else math.inf
+
+    def _has_a_rival(self, op: Matmul) -> bool:
+        return not self.is_forced and not isinstance(op, NarrowMatmul)

@@ -14,7 +14,7 @@ import torch
 from fusile.ir.builder import constant
 from fusile.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Negative, Var, extent, less, new_axis
 from fusile.ir.functions import COPY, FUNCTIONS, WHERE, Function
-from fusile.ir.matmul import Grouping, Matmul
+from fusile.ir.matmul import Grouping, Matmul, NarrowMatmul
 from fusile.ir.ops import (
     Call,
     Constant,
@@ -80,6 +80,7 @@ class Accumulator:
     group: Expr = ZERO  # This means what it does in a `Dot`.
     scales: tuple[Read, ...] = ()  # These read the block scales of the first terms,
     scale_steps: tuple[Expr, ...] = ()  # and those of the next block lie this much further on.
+    sources: tuple[Tensor, ...] = ()  # If the matmul has a prologue, that reads these whole, and `b` reads no memory.
     dtype: torch.dtype = torch.float32
 
 
@@ -217,7 +218,14 @@ class Body:
         elif op.grouping is Grouping.TERMS:
             group = batch[0]
             self.integers.append(group)
-        a, b = read(op.a, (*batch, m, ZERO)), read(op.b, (*batch, n, ZERO) if op.transposes_b else (*batch, ZERO, n))
+        a, in_b = read(op.a, (*batch, m, ZERO)), (*batch, n, ZERO) if op.transposes_b else (*batch, ZERO, n)
+        sources = op.sources if isinstance(op, NarrowMatmul) else ()
+        if sources:
+            b = Read(op.b, op.b.offset(in_b[-len(op.b.shape) :]), TRUE)
+            self.integers.append(b.offset)
+            self.reads += (Read(t, ZERO, TRUE) for t in sources)
+        else:
+            b = read(op.b, in_b)
         steps = op.a.strides[-1], op.b.strides[-1 if op.transposes_b else -2]
         if op.a.shape[-1] is ONE:
             steps = ONE, ONE
@@ -227,7 +235,7 @@ class Body:
             scales.append(read(scale, (line, ZERO) if blocks.k_axis else (ZERO, line)))
             scale_steps.append(scale.strides[blocks.k_axis])
         first_end = read(ends, (ZERO,)) if ends else None
-        value: Term = Accumulator(op, a, b, steps, first_end, group, tuple(scales), tuple(scale_steps))
+        value: Term = Accumulator(op, a, b, steps, first_end, group, tuple(scales), tuple(scale_steps), sources)
         factors = () if op.blocks else (("scale_a", "mul"), ("scale_b", "mul"))
         for role, function in (*factors, ("bias", "add")):
             if t := op.operand(role):

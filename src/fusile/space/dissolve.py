@@ -18,7 +18,7 @@ from fusile.ir.combiners import PAIRWISE
 from fusile.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, Quotient, Remainder, Var, coefficient, extent, new_axis, symbol
 from fusile.ir.functions import WHERE
 from fusile.ir.fusion import Fusion
-from fusile.ir.matmul import Dot
+from fusile.ir.matmul import Dot, NarrowMatmul
 from fusile.ir.ops import (
     Constant,
     IndexMap,
@@ -136,6 +136,10 @@ def _only_chooses(mask: Expr, offset: Expr) -> bool:
     return any(mask.evaluate(dict(zip(axes, at, strict=True))) for at in positions)
 
 
+def _as_flat(t: Tensor, name: str) -> Tensor:
+    return Tensor(name, (SPAN,), t.dtype, (ONE,), t.device)
+
+
 class _Rebuilder:
     """Emits the ops of a space's members, one member after another. Equal loads and computations are emitted once."""
 
@@ -229,9 +233,10 @@ class _Rebuilder:
         return piece
 
     def _dot(self, term: Accumulator, placed: Callable[[Expr], Expr], shape: Shape) -> Tensor:
+        a, weights = self._flat(term.a.tensor), term.b.tensor
         op = Dot(
             outputs=(self.builder.tensor(shape, torch.float32),),
-            operands=(self._flat(term.a.tensor), self._flat(term.b.tensor)),
+            operands=(a, _as_flat(weights, self.builder.name("weights")) if term.sources else self._flat(weights)),
             offsets=(placed(term.a.offset), placed(term.b.offset)),
             steps=term.steps,
             length=term.matmul.a.shape[-1],
@@ -239,6 +244,8 @@ class _Rebuilder:
             scales=tuple(self._flat(read.tensor) for read in term.scales),
             scale_offsets=tuple(placed(read.offset) for read in term.scales),
             scale_steps=term.scale_steps,
+            prologue=term.matmul.prologue if isinstance(term.matmul, NarrowMatmul) else None,
+            sources=tuple(map(self._flat, term.sources)),
         )
         if term.ends and (ends := term.matmul.operand("ends")):
             op = replace(op, grouping=term.matmul.grouping, group=placed(term.group), groups=ends.shape[0])
@@ -273,7 +280,7 @@ class _Rebuilder:
 
     def _flat(self, t: Tensor) -> Tensor:
         """Return the flat input of the segment that stands for `t`."""
-        return self.inputs.setdefault(t, Tensor(f"in{len(self.inputs)}", (SPAN,), t.dtype, (ONE,), t.device))
+        return self.inputs.setdefault(t, _as_flat(t, f"in{len(self.inputs)}"))
 
     def _shape(self, used: frozenset[Var], operands: Sequence[Operand] = ()) -> Shape:
         """Return the shape that spans the axes `used` and those of the operands, and has 1 on the others."""

@@ -47,14 +47,16 @@ MOST_COUNTED = 1 << 29  # A counter of tiles or of ring slots stays below this.
 
 
 class Tiles:
-    """A kernel of `clusters` clusters of `cluster` blocks. Warpgroup 0 is the producer, and the others are consumers.
+    """A kernel of `clusters` clusters of `cluster` blocks. The consumers' warpgroups are numbered from 1 on.
 
+    The producer is warpgroup 0. A second one, if there are two `producers`, has the number -1.
     With `is_hopper` it may use TMA, wgmma and setmaxnreg.
     """
 
-    def __init__(self, consumers: int, clusters: Expr, cluster: int, is_hopper: bool) -> None:
+    def __init__(self, consumers: int, clusters: Expr, cluster: int, is_hopper: bool, producers: int = 1) -> None:
         self.consumers, self.clusters, self.cluster, self.is_hopper = consumers, clusters, cluster, is_hopper
-        threads = const((1 + consumers) * WARPGROUP)
+        self.producers = producers
+        threads = const((producers + consumers) * WARPGROUP)
         self._extents = dict.fromkeys(CONCURRENT, ONE) | {THREAD_X: threads, BLOCK_X: clusters, CLUSTER: const(cluster)}
         self.thread, self.block, self.rank = (place(p, self._extents[p]) for p in (THREAD_X, BLOCK_X, CLUSTER))
 
@@ -66,7 +68,7 @@ class Tiles:
         self._memory = self.let("shared", Intrinsic("tile_memory"), SHARED_ADDRESSES)
         # A shuffle tells the compiler that all lanes agree, which keeps addresses in uniform registers.
         warp = self.let("warp", Intrinsic("uniform", (self.thread // WARP,)), threads // WARP)
-        self.warpgroup, self.warp, self.lane = warp // 4, warp % 4, self.thread % WARP
+        self.warpgroup, self.warp, self.lane = warp // 4 - (producers - 1), warp % 4, self.thread % WARP
         self._setup = self._blocks.pop()
         self._blocks.append([])
 

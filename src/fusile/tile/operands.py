@@ -12,6 +12,7 @@ from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, const, divides, less, maximum, minimum, new_axis
 from fusile.kernel_ir.nodes import Access, Address, Buffer, Intrinsic
 from fusile.tile.builder import WARPGROUP, Tiles
+from fusile.tile.prologue import Prologue
 from fusile.tile.views import Box, Dimension, Side, start_of, tma_box
 
 LINE_BYTES = 128
@@ -25,6 +26,7 @@ class Loader(enum.Enum):
     TMA = "TMA"
     CP_ASYNC = "cp.async"  # Each producer thread copies aligned pieces of 16 bytes.
     ELEMENTS = "ordinary loads"  # They are slow, but right for any strides and any alignment.
+    PROLOGUE = "a prologue"  # The producers compute the tile (`prologue.py`).
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Operand:
     group_step: Expr = ZERO
     ragged_rows: bool = False  # Its tiles' corners have a `row_end`.
     ragged_terms: bool = False  # They have a `k_end`, and start at any k.
+    prologue: Prologue | None = None  # With this, `buffer` only stands for the matrix that it computes.
 
     @cached_property
     def is_mn_major(self) -> bool:
@@ -80,6 +83,8 @@ class Operand:
         )
 
     def loader(self, is_hopper: bool) -> Loader:
+        if self.prologue:
+            return Loader.PROLOGUE
         if is_hopper and self.has_tensor_map:
             return Loader.TMA
         return Loader.CP_ASYNC if self._has_aligned_pieces else Loader.ELEMENTS
@@ -183,9 +188,9 @@ class Load:
     share: Share = Share()
 
 
-def arrivals_of(loaders: Collection[Loader]) -> int:
-    """Count the arrivals that `fill_slot` makes."""
-    return sum(1 if loader is Loader.TMA else WARPGROUP for loader in loaders)
+def arrivals_of(loaders: Collection[Loader], producers: int = 1) -> int:
+    """Count the arrivals that fill a slot: one for TMA, one for each warp of a prologue, and else one a thread."""
+    return sum({Loader.TMA: 1, Loader.PROLOGUE: 4 * producers}.get(loader, WARPGROUP) for loader in loaders)
 
 
 def fill_slot(t: Tiles, full: Expr, loads: Sequence[Load], loaders: set[Loader]) -> None:

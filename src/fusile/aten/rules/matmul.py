@@ -201,9 +201,15 @@ def _grouped_mm(
     length = grouped_length(a.shape, b.shape)
     if not tensor_cores_take(a.dtype, b.dtype) or not has_long_groups(length, offs.shape[0], s.sizes.example):
         raise Unsupported(reason=LIBRARY_OP)
-    if (offs, length, "checked") not in s.shared:
-        s.shared[offs, length, "checked"] = checked_ends(groups_of(s, offs, length), offs)
-    return _matmul(s, {"out_dtype": out_dtype}, a=a, b=b, ends=s.shared[offs, length, "checked"])
+    return _matmul(s, {"out_dtype": out_dtype}, a=a, b=b, ends=trusted_ends(s, offs, length))
+
+
+def trusted_ends(s: Site, ends: Tensor, length: Expr) -> Tensor:
+    """Return a copy of the ends, once they have been checked. The products of one layer share them."""
+    if (ends, length, "checked") not in s.shared:
+        s.shared[ends, length, "checked"] = checked_ends(groups_of(s, ends, length), ends)
+    checked: Tensor = s.shared[ends, length, "checked"]
+    return checked
 
 
 def _outer_product(s: Site, a: Tensor, b: Tensor) -> Tensor:

@@ -33,6 +33,16 @@ template <class T, class Index> FUSILE_DEVICE void copy_elements(unsigned to, co
   store_shared(to, *reinterpret_cast<uint4*>(piece));
 }
 
+// Reads `Bytes` bytes of a box whose lines have `Line` bytes, and writes 16 bytes of an operand's tile.
+template <int Bytes, int Line, class T> FUSILE_DEVICE void read_piece(T* to, unsigned address) {
+  using Piece = typename Bits<Bytes>::Type;
+  *reinterpret_cast<Piece*>(to) = load_shared<Piece>(swizzled<Line>(address));
+}
+
+template <class T> FUSILE_DEVICE void write_piece(unsigned address, const T* from) {
+  store_shared(swizzled(address), *reinterpret_cast<const uint4*>(from));
+}
+
 // The address from which this lane feeds an ldmatrix.x4 of the 8 x 8 matrix that starts at (row, k) of an operand.
 template <bool IsMNMajor> FUSILE_DEVICE unsigned matrix_line(unsigned tile, int row, int k) {
   const int line = lane_number() % 8;

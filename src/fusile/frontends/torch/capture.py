@@ -161,7 +161,7 @@ def _compile_graph(compiler: Compiler, options: Options, kind: str, gm: GraphMod
     with reported(options):
         write_in_place(gm.graph, options)
         fill_constant_scalars(gm)
-        expand_custom_ops(gm.graph)
+        expand_custom_ops(gm.graph, options)
         return compiler(kind, gm)
 
 

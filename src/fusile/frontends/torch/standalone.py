@@ -38,7 +38,7 @@ def _is_supported(device: torch.device) -> bool:
 
 
 def run(fn: Callable[..., Tensor], arguments: Sequence[Any], size_class: Hashable) -> Tensor:
-    """Return `fn(*arguments)`. Calls share a program only if their `size_class` is the same."""
+    """Return `fn(options, *arguments)`. Calls share a program only if their `size_class` is the same."""
     first, *others = leaves(arguments)
     described = ((x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x for x in others)
     programs = _compiled.setdefault((fn, size_class, first.shape[1:], first.dtype, first.device, *described), [])
@@ -52,7 +52,7 @@ def run(fn: Callable[..., Tensor], arguments: Sequence[Any], size_class: Hashabl
 def _compile(fn: Callable[..., Tensor], arguments: Sequence[Any]) -> tuple[Callable[[int], bool], Program]:
     with tensor_code.compile_lock(), gc_paused():
         options, fakes = Options.parse(), tensor_code.DynamicRows(arguments)
-        graph = tensor_code.trace(fn, fakes.arguments)
+        graph = tensor_code.trace(partial(fn, options), fakes.arguments)
         program = compile_or_run_in_eager(partial(_generate, graph, options), graph, options)
         return fakes.guard(), program
 

@@ -241,9 +241,14 @@ class _OpBounds:
     def _multiplied(self, op: Dot) -> Bounds:
         """Bound a GEMM. Its centre is computed in fp64, which no setting of PyTorch's makes less precise."""
         values, shape = self.sizes | {t: self.known[t].low for t in op.inputs}, self.sizes.read(op.domain)
+        spread: torch.Tensor | float = 0
+        if op.prologue:  # Its roundings may go either way, which moves each weight within its bounds.
+            (weights,) = bound(op.prologue, [values[t] for t in op.sources])
+            spread = dot(op, values | {op.operands[1]: weights.width.flatten()}, lambda x: x.float().abs())
+            values[op.operands[1]] = weights.low.masked_fill(weights.unknown, math.nan).flatten()
         exact = Bounds.exactly(dot(op, values, torch.Tensor.double).float().expand(shape))
         sizes = dot(op, values, lambda x: x.float().abs())
-        return exact.widened(relative_error(op, self.sizes.read(op.length)) * sizes)
+        return exact.widened(relative_error(op, self.sizes.read(op.length)) * sizes + spread)
 
     def _scattered(self, op: Write) -> Bounds:
         """Bound the whole target of a write. An element that is overwritten more than once is unknown."""

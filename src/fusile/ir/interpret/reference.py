@@ -124,6 +124,9 @@ def compute(op: Op, values: Environment) -> Sequence[torch.Tensor]:
             types = function.operand_types([x.dtype for x in operands], op.out.dtype)
             converted = [operand(x).to(dtype) for x, dtype in zip(operands, types, strict=True)]
             return [function.reference(*(x.expand(extents) for x in converted))]
+        case Dot(prologue=Fusion() as prologue):
+            (weights,) = evaluate(prologue, [values[t] for t in op.sources])
+            return [dot(op, values | {op.operands[1]: weights.flatten()}, torch.Tensor.float)]
         case Dot():
             return [dot(op, values, torch.Tensor.float)]
         case ByTile():

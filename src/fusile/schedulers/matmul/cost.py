@@ -47,6 +47,8 @@ TRAFFIC = 1.16  # The kernel moves its bytes this much more slowly than a copy.
 FINISH = 1.66
 PARTIAL_TRAFFIC = 0.948  # A byte of a workspace, written and read again, costs this many bytes of DRAM's.
 SHARPNESS = 4.69
+PROLOGUE_ISSUE = 0.0011, 0.0007  # An instruction of a prologue takes this long, with one producer and with two.
+PROLOGUE_STEP = 45  # Each warp of a producer has this many more for each K tile.
 
 LIBRARY_LAUNCH = 4.9
 LIBRARY_MULTIPLY_ADDS = 3.15e6
@@ -57,6 +59,18 @@ LIBRARY_SHARPNESS = 3.06
 
 
 @dataclass(frozen=True)
+class PrologueCost:
+    instructions: float  # It takes this many for each weight.
+    source_bytes: int  # It reads this many for one stage.
+    producers: int
+
+    def microseconds(self, width: int) -> float:
+        """Return the time in which the producers compute one K tile of so many columns."""
+        instructions = self.instructions * width * 64 / 128 + PROLOGUE_STEP * self.producers
+        return instructions * PROLOGUE_ISSUE[self.producers - 1]
+
+
+@dataclass(frozen=True)
 class MainLoop:
     steps: float  # It takes this many K tiles.
     width: int  # Its instruction has this many columns.
@@ -64,6 +78,7 @@ class MainLoop:
     b_bytes: int
     is_promoted: bool
     unaligned: float  # This share of those bytes is in lines that straddle those of the cache.
+    prologue: PrologueCost | None = None
 
 
 @dataclass(frozen=True)
@@ -114,12 +129,14 @@ class TileCost:
         multiplying = self.rows * each.width * 64 / MULTIPLY_ADDS
         if each.is_promoted:
             multiplying = multiplying * (1 + PROMOTION_LOSS / (1 if self.ping_pong else self.consumers) ** 2)
-        loaded = each.a_bytes / self.cluster[1] + each.b_bytes / self.cluster[0]
+        sources = each.prologue.source_bytes if each.prologue else 0
+        computing = each.prologue.microseconds(each.width) if each.prologue else 0
+        loaded = each.a_bytes / self.cluster[1] + (sources or each.b_bytes / self.cluster[0])
         loading = (loaded * (1 + UNALIGNED_LOSS * each.unaligned) + epilogue_bytes * EPILOGUE_CACHE) / CACHE_BYTES
-        shared = (2 * each.a_bytes + each.b_bytes * (1 + self.rows // 64)) / SHARED_BYTES
+        shared = (2 * each.a_bytes + each.b_bytes * (1 + self.rows // 64) + 2 * sources) / SHARED_BYTES
         losses = SHALLOW_LOSS * max(4 - self.stages, 0) ** 2
         losses = losses + THIRD_CONSUMER_LOSS * (self.consumers == 3)
-        time = _largest(STEP_SHARPNESS, multiplying, loading, shared, LATENCY / (self.stages - 1))
+        time = _largest(STEP_SHARPNESS, multiplying, loading, shared, computing, LATENCY / (self.stages - 1))
         time = time + STEP + loaded / POWER_BYTES
         return time * (1 + losses) * (1, *SLOW_LOADS)[self.loader]
 

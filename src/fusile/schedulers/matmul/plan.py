@@ -10,7 +10,7 @@ import torch
 from fusile.ir.dtypes import C_NAMES
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, ceil_div, const, index, less, minimum, new_axis
 from fusile.ir.functions import COPY, FUNCTIONS
-from fusile.ir.matmul import SCALE_BLOCK, Dot
+from fusile.ir.matmul import PROLOGUE_TERMS, SCALE_BLOCK, Dot
 from fusile.ir.ops import Tensor
 from fusile.kernel_ir.nodes import Access, Apply, Assign, Buffer, loop
 from fusile.lower.pairs import in_pairs
@@ -20,17 +20,18 @@ from fusile.schedulers.matmul.finishing import Division, with_partials, with_spl
 from fusile.schedulers.matmul.problem import Pass, Problem, problem_of
 from fusile.schedulers.scheduler import Generated, Plan
 from fusile.tile.block_scales import ScaledTile
-from fusile.tile.builder import Tiles
+from fusile.tile.builder import MOST_COUNTED, Tiles
 from fusile.tile.epilogue import BAND_ROWS, Epilogue, Sums, Work
 from fusile.tile.fragments import BAND, Chunk
-from fusile.tile.operands import PANEL_BYTES, Corner, Load, Loader, Share, arrivals_of, fill_slot
+from fusile.tile.operands import LINE_BYTES, PANEL_BYTES, Corner, Load, Loader, Share, arrivals_of, fill_slot
+from fusile.tile.prologue import Producer, Rows
 from fusile.tile.region import Layouts
 from fusile.tile.ring import Ring, Slot, Turns
 from fusile.tile.views import Side
 from fusile.tile.walk import Tile, Walk
 
-# These are the registers of each thread of a block, when the producer has given its own to so many consumers.
-BLOCK_REGISTERS = {2: 504, 3: 512}
+# In a block of so many warpgroups, these are the registers of one thread of each, together.
+BLOCK_REGISTERS = {3: 504, 4: 512}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class MatmulPlan(Plan):
     store_slots: int = 2  # and has this many stores in flight.
     hoists: bool = True  # It loads its small operands, such as a bias, before the main loop.
     producer_registers: int = 40
+    producers: int = 1  # A prologue may be shared by two warpgroups,
+    chunks_ahead: int = 0  # and each of their warps stages this many chunks of its sources.
     is_hopper: bool = True  # Otherwise it uses cp.async and mma.sync, which every supported GPU has.
 
     harmless_spill = 64  # Spills fall in the epilogue, which runs once for each tile.
@@ -64,12 +67,17 @@ class MatmulPlan(Plan):
 
     @property
     def consumer_registers(self) -> int:
-        total = BLOCK_REGISTERS.get(self.consumers)
+        warpgroups = self.producers + self.consumers
+        total = BLOCK_REGISTERS.get(warpgroups)
         if total is None:
             return 255
-        if not self.is_hopper:
-            return total // (1 + self.consumers) // 8 * 8
-        return (total - self.producer_registers) // self.consumers // 8 * 8
+        if not self.moves_registers:
+            return total // warpgroups // 8 * 8
+        return (total - self.producer_registers * self.producers) // self.consumers // 8 * 8
+
+    @property
+    def moves_registers(self) -> bool:
+        return self.is_hopper and self.consumers > 1
 
     def generate(self, analysis: Analysis, verify: bool) -> Generated:
         problem = problem_of(analysis)
@@ -110,13 +118,17 @@ class _Kernel:
         self.problem, self.plan = problem, plan
         self.walk, self.division = plan.walk(problem), plan.division(problem)
         blocks = plan.cluster[0] * plan.cluster[1]
-        self.t = t = Tiles(plan.consumers, minimum(self.walk.places, const(plan.sms // blocks)), blocks, plan.is_hopper)
+        clusters = minimum(self.walk.places, const(plan.sms // blocks))
+        self.t = t = Tiles(plan.consumers, clusters, blocks, plan.is_hopper, plan.producers)
 
         t.reserve(x.name for x in (*problem.buffers, *self.division.workspaces))
         self.ring = Ring(t, plan.stages, plan.stage_bytes(problem))
+        prologues = problem.passes[0].prologues
+        self.computer = Producer(t, prologues, plan.columns, plan.chunks_ahead) if prologues else None
         work = plan.work(problem, self.division)
         self.epilogue = Epilogue(t, work, plan.bands, plan.columns, plan.load_depth, plan.store_slots, plan.hoists)
-        self.ring.add_barriers(arrivals_of(self.loaders), consuming_warps=4 if plan.ping_pong else 4 * plan.consumers)
+        consuming_warps = 4 if plan.ping_pong else 4 * plan.consumers
+        self.ring.add_barriers(arrivals_of(self.loaders, plan.producers), consuming_warps)
         self.turns = Turns(t) if plan.ping_pong else None
 
     @cached_property
@@ -125,17 +137,18 @@ class _Kernel:
 
     def write(self) -> Generated:
         t, plan, fusion = self.t, self.plan, self.problem.fusion
-        moves_registers = plan.is_hopper and plan.consumers > 1
         with t.collected() as producer:
-            if moves_registers:
+            if plan.moves_registers:
                 t.call(f"lower_registers<{plan.producer_registers}>")
             if self.loaders == {Loader.TMA}:  # One thread is enough to start every copy.
                 with t.when(less(t.warp, 1)), t.elected():
                     self._produce()
+            elif self.computer:
+                self._produce_with_prologues(self.computer)
             else:
                 self._produce()
         with t.collected() as consumer:
-            if moves_registers:
+            if plan.moves_registers:
                 t.call(f"raise_registers<{plan.consumer_registers}>")
             self._consume()
 
@@ -171,6 +184,29 @@ class _Kernel:
         if t.cluster > 1 or self.loaders != {Loader.TMA}:
             ring.drain(count)
 
+    def _produce_with_prologues(self, computer: Producer) -> None:
+        t, ring, (each,) = self.t, self.ring, self.problem.passes
+        count, staged = t.counter("filled"), t.counter("staged")
+        with self.walk.tiles(t) as tile:
+            k_start, steps = self._terms(tile, each)
+            first_tile, used = k_start // PROLOGUE_TERMS, staged.read("first_chunk")
+            staged.set(used + computer.chunks(first_tile, steps))
+            parts, place = [], each.a.tile_bytes(self.plan.rows)
+            for b, prologue in zip(each.b, each.prologues, strict=True):
+                for row in computer.first_rows():
+                    start = b.offset.substitute(b.side.at(tile.column + row)) + tile.group * b.group_step
+                    parts.append(
+                        Rows(prologue, t.let("first_row", start // b.length, MOST_COUNTED), place + row * LINE_BYTES)
+                    )
+                place += b.tile_bytes(self.plan.columns)
+            with ring.uses(count, steps) as first, computer.steps(parts, used, first_tile, steps) as (k, chunk):
+                slot = ring.wait_until_empty(t.let("use", first + k - first_tile, MOST_COUNTED))
+                self._fill(slot, tile, each, k * PROLOGUE_TERMS)
+                computer.fill(parts, k, chunk, slot.address)
+                with t.when(less(t.lane, 1)):
+                    t.call("mbarrier_arrive", slot.full)
+        ring.drain(count)
+
     def _fill(self, slot: Slot, tile: Tile, each: Pass, k: Expr) -> None:
         t, plan = self.t, self.plan
         tall, wide = plan.cluster
@@ -184,7 +220,8 @@ class _Kernel:
 
         loads, address = [], slot.address
         for operand, corner, rows, share in tiles:
-            loads.append(Load(operand, address, corner, rows, share))
+            if not operand.prologue:
+                loads.append(Load(operand, address, corner, rows, share))
             address += operand.tile_bytes(rows)
         fill_slot(t, slot.full, loads, self.loaders)
 

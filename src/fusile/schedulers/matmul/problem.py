@@ -18,6 +18,7 @@ from fusile.schedulers.analysis import Analysis
 from fusile.tile.builder import global_buffer
 from fusile.tile.fragments import Axes
 from fusile.tile.operands import Operand
+from fusile.tile.prologue import Prologue
 from fusile.tile.views import Side
 from fusile.tile.walk import Groups
 
@@ -38,6 +39,10 @@ class Pass:
     a: Operand
     b: tuple[Operand, ...]
     rounding: tuple[Op, ...] = ()  # If every dot is only ever rounded to 16 bits, these ops do that.
+
+    @property
+    def prologues(self) -> list[Prologue]:
+        return [b.prologue for b in self.b if b.prologue]
 
     @property
     def is_promoted(self) -> bool:
@@ -182,7 +187,12 @@ def _groups(dots: list[Dot], axes: Axes, buffers: Mapping[Tensor, Buffer]) -> Gr
 def _passes(fusion: Fusion, dots: list[Dot], axes: Axes, buffers: Mapping[Tensor, Buffer]) -> tuple[Pass, ...]:
     def operand(dot: Dot, k: int) -> Operand:
         by_rows, side = dot.grouping is Grouping.ROWS, (axes.rows, axes.columns)[k]
-        found = Operand(buffers[dot.operands[k]], dot.offsets[k], dot.steps[k], dot.length, side, axes.batch)
+        t = dot.operands[k]
+        buffer = buffers.get(t) or global_buffer(t, VECTOR_BYTES)
+        found = Operand(buffer, dot.offsets[k], dot.steps[k], dot.length, side, axes.batch)
+        if k and dot.prologue:
+            sources = dict(zip(dot.prologue.input_tensors, (buffers[x] for x in dot.sources), strict=True))
+            found = replace(found, prologue=Prologue(dot.prologue, sources, dot.length.hi))
         if by_rows and k:
             return replace(found, groups=dot.groups, group_step=dot.group)
         return replace(found, ragged_rows=by_rows, ragged_terms=dot.grouping is Grouping.TERMS)
@@ -193,6 +203,8 @@ def _passes(fusion: Fusion, dots: list[Dot], axes: Axes, buffers: Mapping[Tensor
         siblings.setdefault((operand(dot, 0), b.is_mn_major, b.buffer.dtype), []).append(dot)
     if len(siblings) > MOST_PASSES or any(len(ours) > MOST_SIBLINGS for ours in siblings.values()):
         raise Unfit("the accumulators of so many matmuls would not fit in registers")
+    if any(dot.prologue for dot in dots) and (len(siblings) > 1 or len({id(dot.prologue) for dot in dots}) > 1):
+        raise Unfit("a matmul that dequantizes its weights shares a kernel only with others like it")
     passes = []
     for ours in siblings.values():
         rounding = [fusion.consumers[dot.out] for dot in ours]

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from fusile.ir.device import Device
 from fusile.ir.expr import ZERO, Var, product
-from fusile.ir.matmul import Dot, Matmul, tensor_cores_take
+from fusile.ir.matmul import Dot, Matmul, NarrowMatmul, tensor_cores_take
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.matmul.cost import library_microseconds
 from fusile.schedulers.matmul.plan import MatmulPlan
@@ -41,7 +41,7 @@ def why_library(op: Matmul, hints: Mapping[Var, int], device: Device, choice: st
         return "this GPU has too little shared memory for the tiles"
     if not device.has_wgmma and op.a.dtype.itemsize == 1:
         return "matmuls of 8-bit floats are generated only for Hopper"
-    if choice == "generated":
+    if choice == "generated" or isinstance(op, NarrowMatmul):
         return None
     if op.blocks:
         return 'matmuls with block scales are generated only if the option "matmul" asks for it'

@@ -8,17 +8,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fusile.ir.device import Device
-from fusile.ir.expr import Expr, ceil_div, coefficient
+from fusile.ir.expr import ZERO, Expr, ceil_div, coefficient
 from fusile.ir.matmul import Grouping
 from fusile.ir.ops import IndexMap, Reduce, Tensor
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.common.recompute import cost
-from fusile.schedulers.matmul.cost import MainLoop, TileCost
+from fusile.schedulers.matmul.cost import MainLoop, PrologueCost, TileCost
 from fusile.schedulers.matmul.plan import MatmulPlan
 from fusile.schedulers.matmul.problem import problem_of
 from fusile.tile.epilogue import Work
 from fusile.tile.fragments import BAND, QUAD
 from fusile.tile.operands import LINE_BYTES, PANEL, SWIZZLE_LINES, Loader, Operand
+from fusile.tile.prologue import rows_per_warp, staging_bytes
 
 WIDEST = 256  # This is the most columns of one wgmma.
 WIDEST_OF_THREE = 192  # One wgmma must fit in the 128 registers with which the threads of three consumers start.
@@ -27,7 +28,8 @@ ARRANGEMENTS = (128, 2, False), (256, 2, False), (192, 3, False), (64, 1, False)
 CLUSTERS = (1, 1), (2, 1), (1, 2)
 SPLITS = (2, 3, 4, 5, 6, 8, 11, 16, 22, 32)
 LEAST_SPLIT_STEPS = 4
-MOST_STAGES = 8
+DEEP, MOST_STAGES = 5, 8
+PROLOGUE_WIDTHS = 64, 128, 256  # The producers' threads divide these many rows evenly.
 BARRIER_BYTES = 1024
 SPARE_REGISTERS = 22  # A consumer needs about this many for addresses, counters and temporaries.
 
@@ -57,6 +59,7 @@ class Search:
         self.batch, self.rows, self.columns = (self._value(s.extent) for s in (axes.batch, axes.rows, axes.columns))
         self.loaders = {x.loader(self.is_hopper) for each in passes for x in (each.a, *each.b)}
         self.siblings = max(len(each.b) for each in passes)
+        self.prologues = passes[0].prologues
         self._epilogues: dict[tuple[int, bool], _Epilogue] = {}
 
     def ranked(self, pressure: int) -> list[MatmulPlan]:
@@ -68,7 +71,7 @@ class Search:
     def plans(self, pressure: int = 0) -> Iterator[MatmulPlan]:
         """Yield the plans that fit the device, and leave each consumer thread `pressure` spare registers."""
         # Groups of rows leave many blocks of a cluster without a tile, and measure up to 14% slower with clusters.
-        multicasts = self.loaders == {Loader.TMA} and self.device.max_cluster > 1 and not self.problem.ragged_rows
+        multicasts = self._copies_by_tma and self.device.max_cluster > 1 and not self.problem.ragged_rows
         clusters = CLUSTERS if multicasts else CLUSTERS[:1]
         for (rows, consumers, ping_pong), columns in itertools.product(ARRANGEMENTS, self._widths):
             if (ping_pong and not self.is_hopper) or (consumers == 3 and columns * self.siblings > WIDEST_OF_THREE):
@@ -77,8 +80,8 @@ class Search:
             base = MatmulPlan(
                 rows, columns, 0, self.device.sms, consumers, ping_pong, chunk=chunk, is_hopper=self.is_hopper
             )
-            for splits in self._splits(base):
-                if not (fitted := self._with_registers(replace(base, splits=splits), pressure)):
+            for splits, producers in itertools.product(self._splits(base), self._producers(base)):
+                if not (fitted := self._with_registers(replace(base, splits=splits, producers=producers), pressure)):
                     continue
                 for plan, cluster in itertools.product(self._with_stages(fitted), clusters):
                     if cluster == (1, 1) or self._may_multicast(plan, cluster):
@@ -98,7 +101,13 @@ class Search:
             a_bytes, total = sizes[each.a], sum(sizes.values())
             unaligned = sum(size for x, size in sizes.items() if x in self._unaligned) / total
             width = plan.columns * len(each.b)
-            loops.append(MainLoop(steps, width, a_bytes, total - a_bytes, each.is_promoted, unaligned))
+            main_loop = MainLoop(steps, width, a_bytes, total - a_bytes, each.is_promoted, unaligned)
+            if self.prologues:
+                sources = plan.columns * sum(p.tile_bytes(op) for p in self.prologues for op in p.loads)
+                main_loop = replace(
+                    main_loop, prologue=PrologueCost(self.prologues[0].instructions, sources, plan.producers)
+                )
+            loops.append(main_loop)
 
         chunks = plan.bands * plan.columns // plan.chunk
         late_loads = max(chunks - plan.load_depth, 0) / plan.load_depth if epilogue.staged_loads else 0
@@ -117,7 +126,7 @@ class Search:
             stages=plan.stages,
             places=self.batch * plan.splits * down * across,
             loops=tuple(loops),
-            loader=max(map(list(Loader).index, self.loaders)),
+            loader=max(map(list(Loader).index, self.loaders - {Loader.PROLOGUE})),
             instructions=chunks * epilogue.instructions,
             direct_values=chunks * epilogue.direct_values,
             exposed_stores=chunks * (epilogue.staged_stores > 0 and plan.store_slots == 1),
@@ -153,7 +162,10 @@ class Search:
     def _operand_bytes(self) -> int:
         moved = 0
         for each, length in zip(self.problem.passes, self._lengths, strict=True):
-            rows = self.rows + sum(self.columns * self._value(b.groups) for b in each.b)
+            narrow = (
+                sum(map(each.prologues[0].tile_bytes, each.prologues[0].loads)) / LINE_BYTES if each.prologues else 1
+            )
+            rows = self.rows + int(narrow * sum(self.columns * self._value(b.groups) for b in each.b))
             batch = 1 if each.a.ragged_terms else self.batch
             moved += batch * rows * length * each.a.buffer.dtype.itemsize
         return moved
@@ -176,8 +188,29 @@ class Search:
         found = [
             n for n in found if n % PANEL == 0 or all(not b.is_mn_major or len(b.side.axes) == 1 for b in operands)
         ]
+        if self.prologues:
+            found = [n for n in found if n in PROLOGUE_WIDTHS]
         enough = next((k for k, n in enumerate(found) if n >= self.columns), len(found))
         return found[: enough + 1]
+
+    @property
+    def _copies_by_tma(self) -> bool:
+        return self.loaders - {Loader.PROLOGUE} == {Loader.TMA}
+
+    def _producers(self, plan: MatmulPlan) -> list[int]:
+        """Return the numbers of warpgroups that could share a prologue. Each warp's rows must be adjacent weights."""
+        if not self.prologues:
+            return [1]
+        width = plan.columns * self.siblings
+        has_room = plan.consumers == 1 or width <= WIDEST_OF_THREE
+        counts = [] if plan.consumers == 3 else [1, 2] if self._copies_by_tma and has_room else [1]
+
+        def fits(producers: int) -> bool:
+            height = rows_per_warp(plan.columns, producers)
+            found = ((b, b.side.dimensions(b.offset, ZERO, height)) for b in self.problem.passes[0].b)
+            return height >= BAND and all(runs and runs[0].stride is b.length for b, runs in found)
+
+        return list(filter(fits, counts))
 
     def _splits(self, plan: MatmulPlan) -> list[int]:
         tiles = self.batch * ceil_div(self.rows, plan.rows) * ceil_div(self.columns, plan.columns)
@@ -195,6 +228,8 @@ class Search:
             or (wide - 1) * plan.columns >= self.columns
         ):
             return False
+        if self.prologues and tall > 1:
+            return False
         shares = [(each.a, plan.rows, wide) for each in self.problem.passes]
         shares += [(b, plan.columns, tall) for each in self.problem.passes for b in each.b]
         return all(x.is_mn_major or x.box_rows(rows, count) % SWIZZLE_LINES == 0 for x, rows, count in shares)
@@ -211,6 +246,8 @@ class Search:
             0,
         )
         producers = [32] if plan.consumers == 3 else [40, 24] if self.loaders == {Loader.TMA} else [56]
+        if self.prologues:
+            producers = [72 if plan.producers == 1 else 64]
         for chunk, hoists, producer in itertools.product(self._chunks, (True, False), producers):
             if plan.columns % chunk:
                 continue
@@ -230,11 +267,16 @@ class Search:
         best: dict[int, MatmulPlan] = {}
         for depth, slots in itertools.product(depths, range(max(epilogue.staged_stores, 2), 0, -1)):
             staging = warps * (depth * epilogue.load_bytes + slots * epilogue.store_bytes)
-            stages = min((self.device.shared_per_block - BARRIER_BYTES - staging) // stage, MOST_STAGES)
+            room, ahead = self.device.shared_per_block - BARRIER_BYTES - staging, 0
+            if self.prologues:  # A third chunk is staged if the ring stays deep.
+                chunk = staging_bytes(self.prologues, plan.columns, 1) * self.is_hopper
+                ahead = 3 if room - 3 * chunk >= DEEP * stage else 2
+                room -= ahead * chunk + BARRIER_BYTES * len(self.prologues)
+            stages = min(room // stage, MOST_STAGES)
             if stages >= 2 and stages not in best:
-                best[stages] = replace(plan, stages=stages, load_depth=depth, store_slots=slots)
+                best[stages] = replace(plan, stages=stages, load_depth=depth, store_slots=slots, chunks_ahead=ahead)
         # The shortest ring of five stages or more leaves the epilogue the most room. Two stages are a last resort.
-        deep = min((stages for stages in best if stages >= 5), default=None)
+        deep = min((stages for stages in best if stages >= DEEP), default=None)
         preferred = [stages for stages in (deep, 4, 3) if stages is not None and stages in best]
         for stages in preferred[:2] or list(best):
             yield best[stages]

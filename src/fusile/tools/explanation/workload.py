@@ -94,7 +94,8 @@ class Workload:
         """Return the inputs that ops other than loads, stores and matmuls read. All their elements count."""
         fusion = self.segment.fusion
         others = [op for op in fusion.ops if not isinstance(op, IndexMap | Write | Dot)]
-        return [t for t in fusion.input_tensors if any(t in op.inputs for op in others)]
+        sources = {t for op in self._dots for t in op.sources}
+        return [t for t in fusion.input_tensors if t in sources or any(t in op.inputs for op in others)]
 
     def _total_bytes(self, counts: Mapping[Tensor, int]) -> int:
         """Add up the bytes of so many elements of each tensor. Overlapping accesses never count more than all of it."""
@@ -114,7 +115,7 @@ def _matmul_reads(dots: Sequence[Dot]) -> list[tuple[Tensor, Expr]]:
     """Return each input that the matmuls read, with the number of its elements. Siblings read their first one once."""
     found: dict[object, tuple[Tensor, Expr]] = {}
     for op in dots:
-        for side, (t, offset, step) in enumerate(zip(op.operands, op.offsets, op.steps, strict=True)):
+        for side, (t, offset, step) in enumerate(zip(op.stored_operands, op.offsets, op.steps, strict=False)):
             count = product(op.extents_of(side))
             if step is not ZERO:
                 count *= op.length

@@ -5,26 +5,28 @@ parts must never be saved, such as the dequantized weights inside a quantized ma
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from fusile.ir.ops import leaves
+from fusile.options import Options
 from fusile.torch_api import tensor_code
 
-# An expansion takes the op's arguments, and returns a new, contiguous tensor without writing to any.
+# An expansion takes the options and then the op's arguments. It returns a new, contiguous tensor, and writes to none.
 EXPANSIONS: dict[Any, Callable[..., Tensor]] = {}
 
 
-def expand_custom_ops(graph: Graph) -> None:
+def expand_custom_ops(graph: Graph, options: Options) -> None:
     traced: dict[Any, Graph] = {}  # A model repeats its layers, so most calls can share a trace.
     for op, expansion in EXPANSIONS.items():
         for call in graph.find_nodes(op="call_function", target=op):
             arguments: Any = map_arg(call.args, lambda node: node.meta["val"])
             key = op, *map(_described, leaves(arguments))
             if key not in traced:
-                traced[key] = tensor_code.trace(expansion, arguments).graph
+                traced[key] = tensor_code.trace(partial(expansion, options), arguments).graph
             _inline(graph, call, traced[key])
 
 
