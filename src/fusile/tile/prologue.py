@@ -212,8 +212,9 @@ class Producer:
                 held |= self._values(rows, term, held, span, max(self.run // span, 1))
             with t.unrolled("piece", self.run // PIECE) as piece:
                 values = self._values(rows, term, held, 1, PIECE, piece * PIECE)[p.result]
+                start = piece * PIECE if p.result in held else ZERO  # A staged load holds the whole run.
                 address = slot + rows.place + line * LINE_BYTES + within * 2 + piece * VECTOR_BYTES
-                t.call("write_piece", address, Address(Access(values)))
+                t.call("write_piece", address, Address(Access(values, start)))
         if t.is_hopper:
             t.call("fence_async_proxy")
         t.call("warp_sync")

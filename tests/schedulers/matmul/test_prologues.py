@@ -90,6 +90,14 @@ def test_sources_may_lie_at_any_address():
         assert_exact(compiled, linear, small(40, 256), moved, scales, small(72))
 
 
+@needs_hopper
+def test_a_prologue_may_be_a_mere_load():
+    def correlate(x, signal):
+        return F.linear(x, signal.unfold(0, 128, 64))
+
+    assert_exact(Generated(correlate), correlate, small(40, 128), small(64 * 73))
+
+
 def gated(x, *tensors):
     return F.linear(x, dequantized(*tensors[:2])).relu() * F.linear(x, dequantized(*tensors[2:])).sign()
 
