@@ -137,6 +137,20 @@ def test_a_nan_reaches_only_its_own_windows():
     torch.testing.assert_close(y, expected, equal_nan=True)
 
 
+@pytest.mark.slow
+def test_the_number_of_groups_stays_dynamic():
+    """Each image has a filter of its own, so the batch becomes the groups."""
+
+    def filtered(images, filters):
+        return F.conv2d(images[None], filters[:, None], padding=1, groups=images.shape[0])
+
+    compiled = Compilation(filtered, dynamic=True)
+    for batch in 4, 5, 9:
+        operands = integers(batch, 10, 12).requires_grad_(), integers(batch, 3, 3).requires_grad_()
+        check_against_eager(compiled, filtered, *operands)
+    assert (len(compiled.graphs), compiled.calls) == (2, set())
+
+
 def test_a_wide_convolution_stays_with_the_library():
     compiled = Compilation(F.conv1d)
     compiled(normal(2, 8, 9), normal(8, 8, 3))

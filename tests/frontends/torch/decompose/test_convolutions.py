@@ -61,13 +61,20 @@ def test_the_gradient_of_the_bias_alone_needs_no_convolution():
     assert not calls(gradient, inputs, aten.convolution_backward.default)
 
 
+def whole(*shape):
+    return torch.randint(-30, 31, shape).to(DEVICE, torch.bfloat16)
+
+
 @pytest.mark.parametrize("groups", [1, 16])
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_the_result_has_eagers_bits(groups, memory_format):
-    """On a GPU, the contiguous depthwise convolution is ATen's own kernel, and the other three are cuDNN's."""
+    """On a GPU, the contiguous depthwise convolution is ATen's own kernel, and the other three are cuDNN's.
+
+    The sums of these whole numbers are exact in any order, but too large for bf16, so only their rounding can differ.
+    """
     shapes = (2, 16, 6, 6), (16, 16 // groups, 3, 3)
-    x, weight = (normal(*shape, dtype=torch.bfloat16).contiguous(memory_format=memory_format) for shape in shapes)
-    inputs = x, weight, torch.randn(16, dtype=torch.bfloat16, device=DEVICE)
+    x, weight = (whole(*shape).contiguous(memory_format=memory_format) for shape in shapes)
+    inputs = x, weight, whole(16) / 4
 
     def layer(x, weight, bias):
         return F.conv2d(x, weight, bias, groups=groups).relu()

@@ -6,7 +6,6 @@ its input and its result exchanged. A tap that lies in the padding is left out o
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +15,7 @@ from fusile.aten.support import LIBRARY_BECAUSE, LIBRARY_OP
 from fusile.aten.windows import Slide, Window, bounded, memory_order, slides
 from fusile.compose.dot_products import dot_sum, read, rounded, truth
 from fusile.ir.combiners import SUM
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, const, less, product, within
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, const, expr, less, product, within
 from fusile.ir.ops import Shape, Tensor, coordinates, dense_strides, leaves
 
 Ints = Sequence[int]
@@ -29,26 +28,30 @@ MOST_TERMS = 1024  # A thread adds up this many terms alone. The library has bet
 MOST_WRITTEN_OUT = 4
 
 
-def why_library(weight_shape: Sequence[object], groups: object) -> str | None:
-    """Say why a convolution with a weight of this shape stays a library call, or return None if it is generated."""
-    channels, *others = weight_shape
-    sizes = [n for n in (channels, groups, *others) if isinstance(n, int)]
-    if len(sizes) < len(weight_shape) + 1:
+def why_library(weight_shape: Shape, groups: Expr) -> str | None:
+    """Say why a convolution with a weight of this shape stays a library call, or return None if it is generated.
+
+    The number of groups may be dynamic, but not the shape of one group's weights.
+    """
+    if groups.lo < 1:
+        return "it may have no group"
+    channels, partners, *window = weight_shape
+    pairs, taps = (channels // groups * partners).value, product(window).value
+    if pairs is None or taps is None:
         return "the shape of its weight is dynamic"
-    channels, groups, partners, *window = sizes
-    pairs = channels // max(groups, 1) * partners
     if pairs > MOST_CHANNEL_PAIRS:
         return f"each group has {pairs} pairs of channels, which tensor cores multiply faster"
-    return f"its window has {math.prod(window)} taps" if pairs * math.prod(window) > MOST_TERMS else None
+    return f"its window has {taps} taps" if pairs * taps > MOST_TERMS else None
 
 
 def is_written_out(weight_shape: Sequence[Size], transposed: bool, groups: Size) -> bool:
-    """Return whether a traced convolution becomes elementwise ops. A guard may have fixed its symbolic sizes."""
-    sizes = Sizes().find_all([*weight_shape, groups])
-    if transposed or sizes is None:
+    """Return whether a traced convolution becomes elementwise ops."""
+    sizes, given = Sizes(), [*weight_shape, groups]
+    sizes.bind_missing(given, least=[1] * len(given))
+    found = sizes.find_all(given)
+    if transposed or found is None or why_library(found[:-1], found[-1]):
         return False
-    *shape, count = (n.hi for n in sizes)
-    return why_library(shape, count) is None and math.prod(shape[1:]) <= MOST_WRITTEN_OUT
+    return product(found[1:-1]).hi <= MOST_WRITTEN_OUT
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ class _Convolution:
     s: Site
     axes: Sequence[Slide]
     weight: Tensor
-    groups: int
+    groups: Expr
 
     @property
     def inputs_per_group(self) -> Expr:
@@ -193,20 +196,21 @@ def _locate(windows: Sequence[Window], at: Sequence[Expr], taps: Sequence[Expr])
 
 def _checked(s: Site, x: Tensor, weight: Tensor, others: Sequence[Tensor | None], *settings: object) -> _Convolution:
     """Describe a convolution that is to be generated. Arguments that eager may refuse are left to the library."""
-    stride, padding, dilation, transposed, output_padding, groups = settings
+    stride, padding, dilation, transposed, output_padding, count = settings
     if not s.generates_convolutions or not s.dtype.is_floating_point or s.dtype.itemsize == 1:
         raise Unsupported(reason=LIBRARY_OP)
-    if reason := why_library([n.value for n in weight.shape], groups):
+    assert isinstance(count, int | Expr)
+    groups = expr(count)
+    if reason := why_library(weight.shape, groups):
         raise Unsupported(reason=f"{LIBRARY_BECAUSE} {reason}")
     lists = [list(leaves(each)) for each in (stride, padding, dilation)]
     rank = len(weight.shape) - 2
     is_formed = len(x.shape) == rank + 2 and 1 <= rank <= 3 and all(len(each) in (1, rank) for each in lists)
     if not is_formed or any(t.dtype != s.dtype for t in (x, weight, *others) if t):
         raise Unsupported(reason=LIBRARY_OP)
-    assert isinstance(groups, int)
     axes = slides(rank, [n.hi for n in weight.shape[2:]], *lists)
     channels = weight.shape[0] if transposed else weight.shape[1] * groups
-    has_groups = groups > 0 and weight.shape[0] % groups is ZERO and x.shape[1] is channels
+    has_groups = weight.shape[0] % groups is ZERO and x.shape[1] is channels
     if not has_groups or any(min(slide.stride, slide.dilation) < 1 or slide.padding < 0 for slide in axes):
         raise Unsupported(reason=LIBRARY_OP)
     extras = list(leaves(output_padding))
@@ -222,7 +226,7 @@ def _convolution(s: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *setti
     convolution, transposed = _checked(s, x, weight, [bias], *settings), bool(settings[3])
     if bias and bias.shape != s.shape[1:2]:
         raise Unsupported(reason=LIBRARY_OP)
-    is_elementwise = is_written_out([n.hi for n in weight.shape], transposed, convolution.groups)
+    is_elementwise = not transposed and product(weight.shape[1:]).hi <= MOST_WRITTEN_OUT
     if is_elementwise:
         total = convolution.written_out(x, s.shape)
     else:
@@ -263,5 +267,5 @@ def _is_gradient(convolution: _Convolution, grad: Tensor, x: Tensor, transposed:
         (extent + 2 * slide.padding - (slide.size - 1) * slide.dilation - 1) // slide.stride + 1
         for slide, extent in zip(convolution.axes, wide[2:], strict=True)
     ]
-    channels = convolution.inputs_per_group.hi * convolution.groups, convolution.weight.shape[0].hi
-    return (wide[1], narrow[1]) == channels and narrow[2:] == counts
+    channels = convolution.inputs_per_group * convolution.groups, convolution.weight.shape[0]
+    return [wide[1], narrow[1]] == [*map(convolution.s.sizes.example, channels)] and narrow[2:] == counts

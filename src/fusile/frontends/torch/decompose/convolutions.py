@@ -13,9 +13,13 @@ from torch import Tensor
 from fusile.aten.graphs import same_sizes
 from fusile.aten.registry import decomposes
 from fusile.aten.rules.spatial.convolutions import is_written_out, why_library
+from fusile.aten.sizes import Size
+from fusile.ir.expr import const
 from fusile.torch_api import decompositions, tracing
 
 aten = torch.ops.aten
+
+LONGEST_GUARDED = 7  # Dynamo compiles a function for 8 sets of guards, and then leaves it to eager.
 
 
 @decomposes(aten.convolution.default)
@@ -24,7 +28,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
 
     ATen's own kernels, such as the depthwise one, add the bias to their fp32 accumulator at no cost, and keep it.
     """
-    _fix_narrow_weight(weight, groups=settings[-1])
+    _fix_narrow_weight(x, weight, transposed=settings[3], groups=settings[5])
     if bias is None or bias.dim() != 1 or bias.dtype != x.dtype:
         return NotImplemented
     if not decompositions.untraced(_can_split, x, weight, bias, *settings):
@@ -32,13 +36,23 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any)
     return _add_bias(aten.convolution.default(x, weight, None, *settings), bias)
 
 
-def _fix_narrow_weight(weight: Tensor, groups: int) -> None:
-    """Guard the shape of a weight that is dynamic, if knowing it lets the convolution be generated."""
-    sizes = (*weight.shape, groups)
-    *shape, count = (n if isinstance(n, int) else tracing.example_value(n) for n in sizes)
-    if why_library(shape, count) is None:
-        for n in sizes:
-            int(n)  # This adds the guard.
+def _fix_narrow_weight(x: Tensor, weight: Tensor, transposed: bool, groups: Size) -> None:
+    """Guard the dynamic shape of one group's weights, if knowing it lets the convolution be generated.
+
+    The number of groups stays dynamic, since it may follow the batch. A long window does too, or a program that tries
+    many lengths would be compiled for each.
+    """
+    examples = [n if isinstance(n, int) else tracing.example_value(n) for n in (groups, *weight.shape)]
+    if None in examples or x.dim() != weight.dim():
+        return
+    count, channels, partners, *window = (n or 0 for n in examples)
+    shape = tuple(map(const, (channels, partners, *window)))
+    if max(window, default=0) > LONGEST_GUARDED or why_library(shape, const(count)):
+        return
+    wanted = groups * (channels // count), partners, *window
+    inputs = weight.shape[0] if transposed else groups * partners
+    for size, value in (*zip(weight.shape, wanted, strict=True), (x.shape[1], inputs)):
+        bool(size == value)  # This adds the guard.
 
 
 def _can_split(x: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> bool:
