@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -86,6 +86,14 @@ class Fusion:
                 needed.update(op.inputs)
                 kept.append(op)
         return replace(self, ops=tuple(reversed(kept)))
+
+    def part_for(self, outputs: Sequence[Tensor]) -> Fusion:
+        """Return the part of a segment that computes `outputs`, for one of the kernels among which it is divided.
+
+        Each write of a segment has an output of its own, and belongs only to the part that has that output.
+        """
+        ops = tuple(op for op in self.ops if not isinstance(op, Write) or op.out in outputs)
+        return replace(self, ops=ops, outputs=tuple(outputs)).pruned()
 
     def with_sizes(self, sizes: Mapping[Var, Expr]) -> Fusion:
         """Replace each size symbol by a multiple of a new symbol, which takes its place as an input.

@@ -162,7 +162,7 @@ class Schedule(ScheduleState):
     def drop(self, outputs: Sequence[Tensor]) -> None:
         """Remove outputs, and the stages that only they need."""
         kept = tuple(t for t in self.fusion.output_tensors if t not in outputs)
-        self.fusion = replace(self.fusion, outputs=kept).pruned()
+        self.fusion = self.fusion.part_for(kept)
         self.stages = {t: self.stages[t] for t in self.fusion.producers}
 
     # Propagation

@@ -68,12 +68,12 @@ def halves_of(fusion: Fusion) -> Halves:
             ops.append(replace(op, source=flat, index=(workspace.offset(coordinates(op.domain)),)))
         else:
             ops.append(op)
-    second = Fusion(fusion.inputs, tuple(ops), tuple(t for t in fusion.output_tensors if t in late)).pruned()
+    second = replace(fusion, ops=tuple(ops)).part_for([t for t in fusion.output_tensors if t in late])
     needed = {flat: store for flat, store in stores.items() if any(flat in op.inputs for op in second.ops)}
 
     workspaces = tuple(store.out for store in needed.values())
     outputs = (*(t for t in fusion.output_tensors if t not in late), *workspaces)
-    first = Fusion(fusion.inputs, (*fusion.ops, *needed.values()), outputs).pruned()
+    first = replace(fusion, ops=(*fusion.ops, *needed.values())).part_for(outputs)
     return Halves(first, replace(second, inputs=(*needed, *fusion.inputs)), workspaces)
 
 

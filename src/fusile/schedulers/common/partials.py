@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fusile.ir.expr import ONE
-from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, Reduce, Tensor, coordinates, dense_strides
 from fusile.ir.segments import SPAN
 from fusile.schedule.domain import IterDomain
@@ -55,4 +54,4 @@ def finish_later(s: Schedule, twins: Mapping[Stage, Twins], parts: IterDomain, v
     s.drop([t for t in original.output_tensors if t in late])
     ops = tuple(new for op in original.ops for new in finishing.get(op, [op]))
     outputs = tuple(t for t in original.output_tensors if t in late)
-    return Scheduled(s, Fusion((*workspaces, *original.inputs), ops, outputs).pruned())
+    return Scheduled(s, replace(original, inputs=(*workspaces, *original.inputs), ops=ops).part_for(outputs))

@@ -71,7 +71,17 @@ def _may_follow_a_reduction(scatter: Member, outline: Outline) -> bool:
     """
     op = scatter.body.anchor
     is_few = outline.count(scatter.axes) <= FEW_STORES and not any(extent(axis).sizes for axis in scatter.axes)
-    return scatter.lays_out or (is_few and isinstance(op, Write) and op.combiner is None)
+    return scatter.lays_out or (is_few and isinstance(op, Write) and op.combiner is None and _suits_rows(outline))
+
+
+def _suits_rows(outline: Outline) -> bool:
+    """Return whether the space is best as a row kernel or a skinny matmul, the only reductions that can scatter.
+
+    A sum down columns, or over all pairs of rows, would lose far more than a launch in a row kernel.
+    """
+    if len(outline.kinds) > 1 or outline.fastest not in outline.kinds[0] or transposed_accesses(outline):
+        return False
+    return element_bytes(outline) > 0 or any(member.body.matmul_operands for member in outline.space.members)
 
 
 def transposed_accesses(outline: Outline) -> list[tuple[Access, Var]]:
