@@ -29,6 +29,7 @@ from schedulers.matmul.harness import (
 )
 
 from fusile.compose.skinny_matmul import MOST_TOKENS
+from fusile.ir.matmul import PROLOGUE_TERMS
 from fusile.schedulers.matmul.plan import MatmulPlan
 
 # Each computes `y`, whose last two axes are M and N. A name that `SHAPES` lists is an argument of the program.
@@ -49,6 +50,29 @@ MATMULS = (
     "torch._grouped_mm(a, b, term_ends)",
     "torch._scaled_mm(a8, b8, row_scales, column_scales, out_dtype=torch.bfloat16)",
     "torch._scaled_mm(a8, b8, scale, scale, per_column, out_dtype=torch.bfloat16, use_fast_accum=True)",
+)
+# These read the 16-bit `weights`, which are [N, K], or [G, N, K] if there are groups. Their GEMMs may have a prologue.
+NARROW_MATMULS = (
+    "F.linear(a, weights)",
+    "F.linear(a3, weights, per_column)",
+    "torch.addmm(full, a, weights.t())",
+    "F.linear(a, weights).clamp(-4, 4) * F.linear(a, other_weights)",
+    "F.linear(a, weights) + (low @ up) * 2",
+    "torch._grouped_mm(a, weights.mT, row_ends)",
+)
+# Each computes weights of the type `T` from narrower data.
+WEIGHTS = (
+    "codes.to(T)",
+    "codes.to(T) * channel_factors",
+    "(codes - zero_points).to(T)",
+    "codes.to(T) * term_factors + channel_factors",
+    "codes.flip(-2).to(T) - codes.to(T)",
+    "(codes > 0).to(T) * channel_factors",
+    "(codes8.float() * spread(block_factors, codes8).float()).to(T)",
+    "(codes8.to(T).unflatten(-1, (block_factors.shape[-1], -1)) * block_factors[..., None]).flatten(-2)",
+    "unpacked(nibbles, 2).to(T) * spread(block_factors, unpacked(nibbles, 2))",
+    "unpacked(words, 8).to(T) - spread(block_factors, unpacked(words, 8))",
+    "halves.repeat_interleave(2, -1)",
 )
 # Each gives `y` a new value of the same shape. `H` is the size of a head, which divides N.
 STEPS = (
@@ -105,16 +129,24 @@ RESULTS = (
     "torch.cat((y, -y), -1)",
     "torch.stack((y, y + 1), -1)",
 )
-# The letters are sizes: G is the batch or the number of groups, and R the rank of a second, narrow matmul.
+# The letters are sizes: G is the batch or the number of groups, and R the rank of a second, narrow matmul. A row of
+# weights has P pairs, W words and B blocks.
+SOURCES = {
+    **{"codes": "NK", "codes8": "NK", "nibbles": "NP", "halves": "NP", "words": "NW"},
+    **{"channel_factors": "N1", "zero_points": "N1", "term_factors": "1K", "block_factors": "NB"},
+}
 SHAPES = {
     **{"a": "MK", "b": "KN", "a3": "GMK", "b3": "GKN", "sibling": "KN", "low": "MR", "up": "RN"},
     **{"full": "MN", "other_full": "MN", "wide": "MN", "per_column": "N", "per_row": "M1", "per_head": "H"},
     **{"a8": "MK", "b8": "KN", "row_scales": "M1", "column_scales": "1N", "scale": ""},
     **{"row_ends": "G", "term_ends": "G"},
+    **SOURCES,
+    **{f"other_{name}": shape for name, shape in SOURCES.items()},
 }
 DTYPES = {
     **dict.fromkeys(["wide", "row_scales", "column_scales", "scale"], torch.float32),
-    **dict.fromkeys(["a8", "b8"], torch.float8_e4m3fn),
+    **dict.fromkeys(["a8", "b8", "codes8"], torch.float8_e4m3fn),
+    **{"codes": torch.int8, "zero_points": torch.int8, "nibbles": torch.uint8, "words": torch.int32},
 }
 
 
@@ -127,9 +159,20 @@ def rotated(y):
     return torch.cat((-second, first), -1)
 
 
+def unpacked(packed, count):
+    """Each element holds `count` codes of four bits. Two bits of each are used, which keeps the sums small."""
+    shifts = torch.arange(0, 4 * count, 4, dtype=packed.dtype, device=packed.device)
+    return ((packed[..., None] >> shifts) & 3).flatten(-2).to(torch.int8) - 1
+
+
+def spread(factors, like):
+    return factors.repeat_interleave(like.shape[-1] // factors.shape[-1], -1)
+
+
 @dataclass(frozen=True)
 class Program:
     seed: int
+    weights: str | None
     matmul: str
     steps: tuple[str, ...]
     results: tuple[tuple[int, str], ...]  # Each is taken after so many of the steps, or after all if there are fewer.
@@ -143,7 +186,10 @@ class Program:
 
     @property
     def text(self):
-        lines = [f"y = {self.matmul}"]
+        lines = [f"weights = {self.weights}"] if self.weights else []
+        if "other_weights" in self.matmul:
+            lines.append("other_weights = " + re.sub(rf"\b({'|'.join(SOURCES)})\b", r"other_\1", self.weights))
+        lines.append(f"y = {self.matmul}")
         for k, step in enumerate([*self.steps, None]):
             taken = enumerate(self.results)
             lines += [f"r{n} = {text}" for n, (after, text) in taken if min(after, len(self.steps)) == k]
@@ -155,6 +201,7 @@ class Program:
 
     def function(self):
         scope = {"torch": torch, "F": F, "heads": heads, "rotated": rotated}
+        scope |= {"unpacked": unpacked, "spread": spread, "T": self.dtype}
         exec(self.text, scope)
         return scope["function"]
 
@@ -170,6 +217,8 @@ class Program:
             if length <= MOST_TOKENS * sizes["G"] or self.trains or len(self.calls) > 1:
                 return ends(*(end // 8 * 8 for end in found[:-1]), length)
             return ends(*found)
+        if (source := name.removeprefix("other_")) in SOURCES:
+            return self._source(source, sizes, fixed, varying)
         t = small(*(sizes.get(letter, 1) for letter in SHAPES[name]), dtype=DTYPES.get(name, self.dtype))
         if "scale" in name or name in ("a8", "b8"):  # `_scaled_mm` takes only one layout.
             return t.t().contiguous().t() if name == "b8" else t
@@ -181,8 +230,21 @@ class Program:
         t = laid_out(t, transposed, gap, shift=varying.choice([0, 0, 8, 1, 4] if is_free else [0, 8]))
         return t.requires_grad_(self.trains and fixed.random() < 0.8)
 
+    def _source(self, name, sizes, fixed, varying):
+        """Return some of the data from which weights are computed."""
+        dtype, letters = DTYPES.get(name, self.dtype), ("G" if "grouped" in self.matmul else "") + SOURCES[name]
+        t = small(*(sizes.get(letter, 1) for letter in letters), dtype=dtype)
+        if name in ("nibbles", "words"):
+            t.random_()
+        is_factor = name.endswith("factors")
+        transposed = is_factor and "grouped" not in self.matmul and fixed.random() < 0.2
+        gaps, shifts = ([0, 16, 3], [0, 16, 1, 4]) if self.is_misaligned else ([0, 0, 16], [0, 16])
+        t = laid_out(t, transposed, fixed.choice(gaps), varying.choice(shifts))
+        return t.requires_grad_(self.trains and is_factor and fixed.random() < 0.3)
+
     def __str__(self):
-        settings = {name: value for name, value in vars(self).items() if name not in ("matmul", "steps", "results")}
+        in_the_text = "weights", "matmul", "steps", "results"
+        settings = {name: value for name, value in vars(self).items() if name not in in_the_text}
         return f"{self.text}\n# {settings}"
 
 
@@ -190,6 +252,9 @@ def generate(seed):
     rng = random.Random(seed)
     is_hopper = rng.random() < 0.75 and NATIVE is HOPPER
     matmul = rng.choice([text for text in MATMULS if is_hopper or "scaled" not in text])
+    weights = rng.choice(WEIGHTS) if rng.random() < 0.3 else None
+    if weights:
+        matmul = rng.choice(NARROW_MATMULS)
     steps = rng.choices(STEPS, k=rng.choice([0, 1, 1, 2, 3, 4]))
     results = [(len(steps), rng.choice(RESULTS))]
     results += [(rng.randint(0, len(steps)), rng.choice(RESULTS)) for _ in range(rng.choice([0, 0, 1, 2]))]
@@ -212,16 +277,22 @@ def generate(seed):
         sides, terms = ([40, 130], [1600]) if is_deep else ([40, 130, 300, 520], [40, 140, 300])
         row_unit = 8 if is_strict and trains else rng.choice([1, unit])
         m, n, k = size(row_unit, sides), size(column_unit, sides), size(unit, terms)
-        return {"M": m, "N": n, "K": k, "G": rng.randint(1, 4), "R": size(unit, [32]), "H": head}
+        found = {"M": m, "N": n, "K": k, "G": rng.randint(1, 4), "R": size(unit, [32]), "H": head}
+        if weights:
+            k = size(PROLOGUE_TERMS, [*terms, 700])
+            block = rng.choice([b for b in (4, 8, 16, 32, 48, 64, 96, 128, 256, k) if k % b == 0])
+            found |= {"M": m + 2 * MOST_TOKENS, "K": k, "P": k // 2, "W": k // 8, "B": k // block}
+        return found
 
     calls = [draw_sizes()]
     # PyTorch 2.11 does not know that dynamic row scales match their matrix, and its CPU library has no row scales.
     if rng.random() < 0.35 and "row_scales" not in matmul:
-        changing = rng.choice(["M", "MG", "N", "K", "MNKGR"])
+        changing = "M" if weights else rng.choice(["M", "MG", "N", "K", "MNKGR"])
         calls += [calls[0] | {name: n for name, n in draw_sizes().items() if name in changing} for _ in range(4)]
     dtype = torch.bfloat16 if is_strict else rng.choice([torch.bfloat16, torch.float16])
     return Program(
         seed,
+        weights,
         matmul,
         tuple(steps),
         tuple(results),
@@ -279,6 +350,8 @@ def _described(error):
 
 
 def _kind(plan):
+    if plan.chunks_ahead:
+        return "prologue"
     if plan.splits > 1:
         return "split-K"
     return "mma.sync" if not plan.is_hopper else "ping-pong" if plan.ping_pong else "cooperative"
