@@ -221,7 +221,7 @@ def test_an_exposed_tensor_is_not_taken_during_a_capture():
 )
 def test_a_temporary_is_overwritten_only_where_it_is_read(taken, after, expected):
     def fn(x):
-        return after(x.sort().values, x)
+        return after(x @ x, x)
 
     x = integers(64, 64)
     compiled, want = compile_traced(fn, x), fn(x)
@@ -230,7 +230,7 @@ def test_a_temporary_is_overwritten_only_where_it_is_read(taken, after, expected
 
 
 def test_the_verifier_refuses_a_later_use_of_a_donor():
-    compiled = compile_traced(lambda x: x.sort().values * 2, integers(64, 64))
+    compiled = compile_traced(lambda x: x @ x * 2, integers(64, 64))
     program, (node,) = compiled.program, take_overs(compiled)
     nodes = tuple(other for other in program.nodes if other != Deallocate(node.donor))
     with pytest.raises(VerifyError, match="taken over"):
