@@ -8,6 +8,7 @@ from support import Compilation, integers
 from fusile.errors import VerifyError
 from fusile.frontends.torch.saving.pickling import dumps, loads
 from fusile.runtime import bundle
+from fusile.runtime.variant import Variant
 from fusile.schedulers.skinny_matmul.plan import SkinnyMatmulPlan
 from fusile.segment import bundles
 
@@ -55,6 +56,26 @@ def test_an_unpickled_bundle_runs():
     copy(*(given[t] for s in members for t in s.inputs), *(results[t] for s in members for t in s.outputs))
     assert copy.launch
     torch.testing.assert_close(tuple(results.values()), wanted, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("owner", "step"), [(bundle, "side_by_side"), (bundle.Launcher, "launch")])
+def test_a_joint_kernel_that_fails_leaves_the_members_their_own(owner, step, monkeypatch):
+    def planted(first, *others):
+        if isinstance(first, Variant):
+            return original(first, *others)
+        raise RuntimeError("planted")
+
+    original = getattr(owner, step)
+    monkeypatch.setattr(owner, step, planted)
+    with pytest.raises(Exception, match=r"joint kernel .* planted"):
+        Compilation(unlike, cuda_graphs=True)(*arguments())
+
+    torch.compiler.reset()
+    monkeypatch.setenv("FUSILE_STRICT", "0")
+    compiled = Compilation(unlike, cuda_graphs=True)
+    with pytest.warns(UserWarning, match="launched one by one"):
+        assert_equal(compiled, unlike, *arguments())
+    assert (compiled.launches, compiled.saved_launches, compiled.calls) == (3, 0, set())
 
 
 def reads_then_overwrites(x):

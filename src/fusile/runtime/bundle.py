@@ -1,12 +1,14 @@
 """Runs the independent segments of a bundle in one launch.
 
 The members need blocks of one size, and they divide the GPU among them, so each is planned anew for its share. A
-member that has no such plan is launched by its own runner. So are all of them if the joint kernel spills, or if a
-call's tensors are not aligned.
+member that has no such plan is launched by its own runner. So are all of them if the joint kernel spills or
+fails to compile, or if a call's tensors are not aligned.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, islice, product
@@ -14,10 +16,11 @@ from typing import Any
 
 import torch
 
+from fusile.errors import CompileError, ToolchainError
 from fusile.ir.device import VECTOR_BYTES, Device
 from fusile.kernel_ir.side_by_side import can_share_a_grid, side_by_side
 from fusile.runtime.runner import SegmentRunner
-from fusile.runtime.variant import Launcher
+from fusile.runtime.variant import Launcher, kernel_name
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.common.cost_model import clusters
 from fusile.schedulers.registry import rank_plans, timer
@@ -36,9 +39,12 @@ class Bundle:
 
     def __init__(self, members: Sequence[SegmentRunner]) -> None:
         self.members = members
-        self.joint, self.launcher = _join(members)  # `joint` has the numbers of the members that share the launch.
-        if self.launcher:
-            self.launcher.compile(())
+        self.joint: list[int] = []  # These are the numbers of the members that share the launch.
+        self.launcher: Launcher | None = None
+        with self._safety_net():
+            self.joint, self.launcher = _join(members)
+            if self.launcher:
+                self.launcher.compile(())
         places = count()
         self._inputs = [[next(places) for _ in member.fusion.input_tensors] for member in members]
         self._outputs = [[next(places) for _ in member.fusion.output_tensors] for member in members]
@@ -50,9 +56,25 @@ class Bundle:
     @cached_property
     def launch(self) -> Launch | None:
         """Wait for the compiler, and return the joint launch if there is one."""
-        if self.launcher is None or self.launcher.compile(()).result().spill_bytes > Plan.harmless_spill:
-            return None
-        return self.launcher.launch(())
+        with self._safety_net():
+            if self.launcher and self.launcher.compile(()).result().spill_bytes <= Plan.harmless_spill:
+                return self.launcher.launch(())
+        return None
+
+    @contextmanager
+    def _safety_net(self) -> Iterator[None]:
+        """Outside strict mode, answer a failure to compile the joint kernel with a warning and separate launches."""
+        try:
+            yield
+        except (ToolchainError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            name = kernel_name([origin for member in self.members for origin in member.origins])
+            message = f"Fusile could not compile the joint kernel {name}: {type(error).__name__}: {error}"
+            if self.members[0].context.options.strict:
+                raise CompileError(message) from error
+            warnings.warn(f"{message}\nIts parts are launched one by one. FUSILE_STRICT=1 raises.", stacklevel=1)
+            self.launcher = None
 
     def __call__(self, *tensors: torch.Tensor) -> None:
         done: Sequence[int] = ()
