@@ -20,7 +20,7 @@ def test_rows_that_share_a_large_bias_go_to_neighbouring_blocks(dynamic):
     def fn(x, bias):
         return x + bias - (x + bias).amax(-1, keepdim=True)
 
-    assert last_plan(fn, integers(3, 1031, 16), integers(1031, 16), dynamic=dynamic).batch_axes == 1
+    assert last_plan(fn, integers(3, 1031, 16), integers(1031, 16), dynamic=dynamic).batch_axes == (0,)
 
 
 def test_an_elementwise_kernel_takes_a_large_bias_in_slabs():
@@ -28,10 +28,10 @@ def test_an_elementwise_kernel_takes_a_large_bias_in_slabs():
     assert last_plan(torch.add, integers(300, 700), integers(700)).apart is None
 
 
-@pytest.mark.parametrize(("rows", "apart"), [(1000, (1, 32)), (100, None)])
+@pytest.mark.parametrize(("rows", "apart"), [(1000, (1, 32)), (1600, (1, 32)), (100, None)])
 def test_messages_pass_in_slabs_of_columns_if_their_tables_outgrow_the_cache(rows, apart):
     def fn(x, sources, targets):
         return torch.zeros_like(x).index_add(0, targets, x[sources].relu())
 
-    sources, targets = torch.randint(rows, (2, 2500), device=DEVICE)
+    sources, targets = torch.randint(rows, (2, 3300), device=DEVICE)
     assert last_plan(fn, integers(rows, 96), sources, targets).apart == apart

@@ -43,7 +43,7 @@ def cover(offsets: Iterable[Expr], widest: int) -> dict[Expr, Window]:
     for offset in offsets:
         step = offset.terms.get((), 0)
         steps_from.setdefault(offset - step, set()).add(step)
-    windows = {}
+    windows: dict[Expr, Window] = {}
     for base, steps in steps_from.items():
         for span in aligned_spans(steps, aligned_width(base, widest), within=range(min(steps), max(steps) + 1)):
             for step in steps.intersection(span):

@@ -19,17 +19,20 @@ from fusile.schedulers.common.steps import power_of_two
 LARGE_SHARE = 8  # An operand that takes 1/8 of the cache is evicted by the other traffic of one sample.
 SLAB_ELEMENTS = 4096  # A slab of a broadcast operand has about this many elements.
 MANY_SLABS = 16  # Among this many slabs, the last may be ragged.
-LEAST_SLAB_BYTES = 64  # A slab of a table has at least this many bytes of each row.
+# A slab of a table has at least a whole cache line of each row. Half a line measures 25% slower, even if only that fits.
+LEAST_SLAB_BYTES = 128
+OVERFLOW = 2  # Such slabs still measure faster than none if they take this many times the cache.
 LEAST_VISITS = 2  # Slabs of a table pay if each row is visited this many times.
 
 Slab = tuple[int, int]  # This is an axis, and the length of a slab along it.
 
 
-def batch_axes(analysis: Analysis, device: Device) -> int:
-    """Count the slowest axes along which a large operand is broadcast."""
+def batch_axes(analysis: Analysis, device: Device) -> tuple[int, ...]:
+    """Return the slowest axes along which a large operand is broadcast."""
     least_bytes = device.sms * CACHE_BYTES // LARGE_SHARE
     large = [t for t in analysis.transfers if t.is_plain_load and analysis.bytes(t) >= least_bytes]
-    return max((next(axis for axis in analysis.axes if varies(t.op.domain, [axis])) for t in large), default=0)
+    first_real = (next(axis for axis in analysis.axes if varies(t.op.domain, [axis])) for t in large)
+    return analysis.axes[: max(first_real, default=0)]
 
 
 def slab(analysis: Analysis, device: Device, vector_width: int) -> Slab | None:
@@ -44,7 +47,7 @@ def slab(analysis: Analysis, device: Device, vector_width: int) -> Slab | None:
 
 
 def _of_a_broadcast(analysis: Analysis, device: Device) -> Slab | None:
-    if not (axis := batch_axes(analysis, device)):
+    if not (axis := len(batch_axes(analysis, device))):
         return None
     return axis, power_of_two(SLAB_ELEMENTS // analysis.count(analysis.axes[axis + 1 :]))
 
@@ -60,8 +63,9 @@ def _of_tables(analysis: Analysis, device: Device) -> Slab | None:
     if column_bytes * analysis.count([last]) <= device.sms * CACHE_BYTES:
         return None
     least = LEAST_SLAB_BYTES // min(t.itemsize for t in tables.values())
-    length = power_of_two(device.sms * CACHE_BYTES // column_bytes + 1) // 2
-    return (last, length) if length >= least else None
+    fitting = device.sms * CACHE_BYTES // column_bytes
+    length = max(power_of_two(fitting + 1) // 2, least)
+    return (last, length) if length <= OVERFLOW * fitting and length < analysis.count([last]) else None
 
 
 def _rows(transfer: Transfer, analysis: Analysis) -> int:

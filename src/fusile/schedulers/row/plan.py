@@ -46,7 +46,7 @@ class RowPlan(SchedulePlan):
     shifted: bool = False  # Each row starts its vectors from an aligned address.
     keeps_weights: bool = False  # Small operands are loaded together with the row, instead of after the all-reduce.
     prefetch: bool = False  # The next row is loaded while this one is worked on.
-    batch_axes: int = 0  # Neighbouring blocks differ along so many of the slowest axes, to share a broadcast operand.
+    batch_axes: tuple[int, ...] = ()  # Neighbouring blocks differ along these axes, to share a broadcast operand.
     isolated: bool = False  # The compiler may not keep one pass's values for the next. This is tried after a spill.
     blocks_per_sm: int = 1  # This many blocks must fit on an SM together.
 
@@ -92,8 +92,9 @@ class RowPlan(SchedulePlan):
             reference.bind(dict.fromkeys(outer, BLOCK_X) | {parts: BLOCK_Y, rows: THREAD_Y})
             outer += parts, rows, iterations
         elif others:
-            blocks, rows = reference.split(merged(reference, others[self.batch_axes :]), self.rows_per_block)
-            outer = [reference.merge(blocks, *(reference.root[axis] for axis in others[: self.batch_axes])), rows]
+            sample = [axis for axis in others if axis not in self.batch_axes]
+            blocks, rows = reference.split(merged(reference, sample), self.rows_per_block)
+            outer = [reference.merge(blocks, *(reference.root[axis] for axis in self.batch_axes)), rows]
             reference.bind({outer[0]: BLOCK_X, rows: THREAD_Y})
         else:
             outer = []

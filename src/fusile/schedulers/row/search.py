@@ -41,7 +41,7 @@ class RowSearch(Search[RowPlan]):
     one_pass: Demand
     two_passes: Demand
     may_loop: bool
-    batch_axes: int
+    batch_axes: tuple[int, ...]
 
     @staticmethod
     def of(analysis: Analysis, device: Device, shifted: bool | None = None) -> RowSearch:
@@ -62,8 +62,8 @@ class RowSearch(Search[RowPlan]):
         rereads = demands[0].passes > 1 and any(t.memory in analysis.fusion.overwritten for t in analysis.full_size)
         may_loop = not walked and not rereads
         batch = cache_reuse.batch_axes(analysis, device)
-        if walked or others[: batch + 1] != list(range(batch + 1)) or analysis.count(others[batch:]) < MANY_ROWS:
-            batch = 0
+        if walked or not set(batch) < set(others) or analysis.count(others[len(batch) :]) < MANY_ROWS:
+            batch = ()
         return RowSearch(device, {cut.shifted: cut for cut in cuts}, len(row), *counts, *demands, may_loop, batch)
 
     def plans(self, pressure: int) -> Iterator[RowPlan]:
