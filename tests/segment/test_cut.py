@@ -9,6 +9,7 @@ from fusile.host.program import Allocate, LaunchKernel
 from fusile.ir.combiners import MAX_SUM
 from fusile.ir.device import TINY
 from fusile.ir.ops import Reduce
+from fusile.segment import merging
 
 
 def segments(compiled):
@@ -44,6 +45,16 @@ def test_one_kernel_and_no_intermediate(name):
     check_against_eager(compiled, fn, *args)
     assert (compiled.launches, compiled.calls) == (1, set())
     assert len(compiled.allocated) == len(compiled.graphs[0].program.outputs)
+
+
+def test_a_total_is_not_computed_again_for_each_distant_reader(monkeypatch):
+    def fn(x, a):
+        total, squared = x.sum(), a @ a
+        return total * squared[0, 0], total + (squared @ squared)[0, 0]
+
+    monkeypatch.setattr(merging, "FARTHEST", 0)
+    compiled = compile_traced(fn, normal(5000), normal(40, 40))
+    assert sum(isinstance(op, Reduce) for s in segments(compiled) for op in s.fusion.ops) == 1
 
 
 def test_a_total_of_normalized_rows_reads_them_once():

@@ -41,7 +41,9 @@ def _is_one_row(space: Space) -> bool:
 def _with_prologue(norm: Space, reader: Group, merger: Merger) -> Space | None:
     """Return the space of both, if `reader` multiplies the one row by plain weights and does nothing else with it."""
     space = reader.work
-    if not isinstance(space, Space) or merger.microseconds(space) > LONGEST or not is_manageable(norm, space):
+    if not isinstance(space, Space) or not any(member.body.matmul_operands for member in space.members):
+        return None
+    if merger.microseconds(space) > LONGEST or not is_manageable(norm, space):
         return None
     if (both := unite(norm, space, merger.anchors.hints)) is None:
         return None
