@@ -22,8 +22,10 @@ from fusile.space.anchors import Anchors
 from fusile.space.body import Body
 from fusile.space.dissolve import dissolve
 from fusile.space.space import Space
+from fusile.tile.prologue import Prologue
 
 MOST_OPS = 48  # A longer computation is no dequantization.
+MOST_INSTRUCTIONS = 12  # A prologue may take this many for each weight. The quantized formats take between 1 and 6.
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +108,8 @@ def _with_prologue(op: Matmul, cone: list[Op], shared: dict[object, _Unfused]) -
     segment = dissolve(Space.of(Body(anchor, anchors)).in_memory_order({}), [weights])
     if not set(segment.inputs) <= set(sources) or not _is_simple(segment.fusion):
         return None
+    if Prologue(segment.fusion, {}, shape[-1].hi).instructions > MOST_INSTRUCTIONS:
+        return None  # The few warps of a producer would keep the tensor cores waiting, for every tile of the tokens.
 
     place = op.roles.index("b")
     key = Identity(segment.fusion, shape), op.target, place, op.transposes_b

@@ -144,6 +144,16 @@ def test_with_many_tokens_the_weights_are_dequantized_once():
 
 
 @needs_hopper
+def test_costly_weights_are_computed_once():
+    def quantiles(x, codes):
+        return F.linear(x, (codes / 4).erfinv().round().to(BF16))
+
+    compiled = Generated(quantiles)
+    assert_exact(compiled, quantiles, small(40, 64), small(72, 64, dtype=torch.int8))
+    assert compiled.launches == 2
+
+
+@needs_hopper
 def test_weights_are_not_computed_from_codes_that_have_changed():
     def step(x, codes, scales):
         weights = dequantized(codes, scales)
