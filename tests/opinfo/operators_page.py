@@ -62,7 +62,8 @@ marked †. A convolution gives up only its bias.
 `make opinfo` runs PyTorch's OpInfo samples and their gradients in fp32, bf16 and int64, against eager on the same
 device, and counts the entries that are generated. A result passes within `torch.testing.assert_close`'s tolerance, or
 by the [accuracy rule](numerics.md). It is meant for a GPU; `ARGS="--reference"` checks the frontend
-alone, and `ARGS="--help"` lists the other options. `make test` runs a seeded part.
+alone, and `ARGS="--help"` lists the other options. `make test` runs a seeded part. `ARGS="--variants nan"` gives the
+samples ties and NaN, and other variants empty them, or pass complex numbers as pairs of reals.
 
 On an H100 with PyTorch 2.11 and 16 cores, the whole takes about 7 minutes and finds no wrong result. 379 entries run
 in generated kernels alone, 50 are pure views, and 56 need a call for some of their samples.

@@ -25,6 +25,9 @@ def with_nan(op, sample):
 
 def emptied(op, sample):
     """Removes all elements along the first axis. Eager refuses some of these samples, which are then passed over."""
+    tensors = [x for x in pytree.tree_leaves((sample.input, sample.args)) if isinstance(x, torch.Tensor)]
+    if not all(t.dim() for t in tensors):  # An index with no axes would remain, and point into nothing.
+        return op, sample
     return op, _changed(sample, lambda t: t[:0] if t.dim() else t)
 
 

@@ -26,12 +26,12 @@ from fusile.kernel_ir.nodes import (
     Declare,
     read,
 )
+from fusile.lower.cooperative.scans import scan
+from fusile.lower.cooperative.sorts import sort
 from fusile.lower.elements import Element
 from fusile.lower.fragments import multiply
 from fusile.lower.loops import Loop, Nest, variables
 from fusile.lower.nesting import Item
-from fusile.lower.scans import scan
-from fusile.lower.sorts import sort
 from fusile.lower.storage import ChipStorage, accumulator, write_global
 from fusile.lower.tma import copies
 from fusile.schedule.id_model.model import IdModel

@@ -20,6 +20,7 @@ from fusile.schedulers.common.steps import cut_vectors, merged, move_in_vectors,
 from fusile.schedulers.scheduler import MIXED_KINDS, NO_COMMON_GRID, Scheduled, SchedulePlan, Scheduler
 from fusile.space.outline import Outline
 
+# With these, an H100 scans the rows of [8192, 4096] and the middle axis of [8, 256, 8192] as fast as it copies them.
 THREADS = 128
 MAX_THREADS_PER_SCAN = 512
 ROW_THREADS = 128  # A row gets this many threads if it has work for them, even where fewer would fill the GPU.

@@ -13,7 +13,7 @@ from fusile.ir.device import VECTOR_BYTES, WARP, Device
 from fusile.ir.expr import ONE, ceil_div
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Op, Sort, replaced
-from fusile.lower.sorts import scratch_slots
+from fusile.lower.cooperative.sorts import scratch_slots
 from fusile.schedule.domain import IterDomain
 from fusile.schedule.primitives import Schedule
 from fusile.schedule.stage import BLOCK_X, THREAD_X, THREAD_Y, UNROLL, VECTOR, Stage

@@ -109,7 +109,8 @@ APART = {
     "a long row's maximum": after(lambda y: y - y.amax(1, keepdim=True), n=300),
     "a scan": after(lambda y: y.float().cumsum(1)),
     "a second matmul between its uses": after(lambda y, w: y.sign() + y.sign() @ w, (N, N)),
-    "a call between its uses": after(lambda y: y + y.sort().values),
+    "a sort": after(lambda y: y.sort().values),
+    "a call between its uses": after(lambda y: y + y.median(1, keepdim=True).values),
 }
 
 
