@@ -1,10 +1,16 @@
 """Blocks that use the same memory run together. The tiny device has a cache of a few hundred kilobytes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import DEVICE, compile_traced, integers
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusile.ir.device import TINY
+from fusile.frontends.torch.translate.graph import translate
+from fusile.ir.device import H100, TINY
+from fusile.options import Options
+from fusile.pipeline import uncompiled_runners
 
 
 def last_plan(fn, *args, dynamic=False):
@@ -35,3 +41,18 @@ def test_messages_pass_in_slabs_of_columns_if_their_tables_outgrow_the_cache(row
 
     sources, targets = torch.randint(rows, (2, 3300), device=DEVICE)
     assert last_plan(fn, integers(rows, 96), sources, targets).apart == apart
+
+
+def test_odd_rows_are_not_shifted_away_from_their_bias():
+    def plan_of(fn, *shapes):
+        args = [torch.empty(shape, dtype=torch.bfloat16, device=DEVICE) for shape in shapes]
+        options = replace(Options.parse(), device=H100)
+        graph = make_fx(lambda *args: (fn(*args),), tracing_mode="fake")(*args)
+        (runner,) = uncompiled_runners(*translate(graph, options), options)[1].values()
+        return runner.plans(runner.specializer.at((), None))[0]
+
+    def centred(x):
+        return x - x.amax(-1, keepdim=True)
+
+    assert plan_of(centred, (512, 3, 197, 197)).shifted
+    assert not plan_of(lambda x, bias: centred(x + bias), (512, 3, 197, 197), (3, 197, 197)).shifted

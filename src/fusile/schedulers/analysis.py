@@ -146,6 +146,7 @@ class Vectors:
     count: int
     share: float  # This share of the bytes moves in whole vectors.
     accesses: int  # Each vector takes this many load and store instructions.
+    stray_bytes: int = 0  # Of each element, these bytes are loaded one by one, from operands that differ between rows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,7 +295,10 @@ class Analysis:
         else:
             count = ceil_div(self.count(axes), vector_width)
         accesses = math.ceil(sum(windowed.get(t, max(vector_width // width, 1)) for t, width in widths.items()))
-        return Vectors(vector_width, shifted, count, whole / max(total, 1), accesses)
+        rows = [axis for axis in self.axes if axis not in axes]
+        strays = [t for t in narrow if t.is_plain_load and widths[t] == 1 and t not in windowed]
+        stray_bytes = sum(t.itemsize for t in strays if any(t.spans([axis]) for axis in rows))
+        return Vectors(vector_width, shifted, count, whole / max(total, 1), accesses, stray_bytes)
 
     def _windowed(self, scattered: Sequence[Transfer], axes: Sequence[int], width: int) -> dict[Transfer, float]:
         """Return the loads among `scattered` that lowering will serve from windows, each with its share of those."""

@@ -19,7 +19,7 @@ from fusile.schedulers.common.steps import power_of_two
 LARGE_SHARE = 8  # An operand that takes 1/8 of the cache is evicted by the other traffic of one sample.
 SLAB_ELEMENTS = 4096  # A slab of a broadcast operand has about this many elements.
 MANY_SLABS = 16  # Among this many slabs, the last may be ragged.
-# A slab of a table has at least a whole cache line of each row. Half a line measures 25% slower, even if only that fits.
+# A slab of a table has at least a cache line of each row. Half a line measures 25% slower, even if only that fits.
 LEAST_SLAB_BYTES = 128
 OVERFLOW = 2  # Such slabs still measure faster than none if they take this many times the cache.
 LEAST_VISITS = 2  # Slabs of a table pay if each row is visited this many times.

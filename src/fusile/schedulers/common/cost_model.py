@@ -19,7 +19,7 @@ from fusile.ir.device import VECTOR_BYTES, WARP, Device
 from fusile.ir.expr import ceil_div
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import Reduce
-from fusile.schedulers.analysis import Analysis, reductions, transfers
+from fusile.schedulers.analysis import Analysis, Vectors, reductions, transfers
 from fusile.schedulers.common.recompute import cheapest_to_hold, cost, instructions, passes, phases, recompute, varies
 from fusile.schedulers.common.steps import power_of_two
 from fusile.schedulers.common.two_passes import has_two_passes, in_two_passes
@@ -69,6 +69,8 @@ BASE_REGISTERS = 30  # A thread needs these for addresses and temporaries, besid
 LOOP_REGISTERS = 4  # It needs these as well if it loops.
 MOST_REGISTERS = 255  # The hardware allows a thread this many.
 MAY_SPILL = -(10**9)  # This pressure makes any count of registers negative, which `occupancy` takes as no limit.
+LINE_BYTES = 128  # This is a line of the L1 cache.
+ISSUED_PER_CYCLE = 4  # An SM issues one instruction for each of this many warps in a cycle.
 FILE_REGISTERS = 16384  # An SM has several register files of this size, and a warp lives in one.
 CLUSTERED_SMS = 0.91  # Large clusters can use only this share of the SMs, since each stays within one GPC.
 
@@ -185,6 +187,18 @@ def all_reduce(threads: int, cluster: int, rounds: int, in_warp: int = WARP) -> 
 def slots(device: Device, blocks_per_sm: int, cluster: int) -> int:
     """Return how many clusters run at a time, which is the size of a wave."""
     return max(int(blocks_per_sm * device.sms * (CLUSTERED_SMS if cluster > 2 else 1)) // cluster, 1)
+
+
+def stray_loads(vectors: Vectors, threads_per_row: int) -> float:
+    """Return the time, counted in instructions, that the L1 cache takes to load a vector's elements one by one.
+
+    If rows of 49 are shifted to align the scores of a softmax, those of its broadcast bias are misaligned. The cache
+    serves one line in a cycle, and each of the loads touches all the lines of its warp's vectors.
+    """
+    if not vectors.stray_bytes:
+        return 0
+    lines = WARP * vectors.width * vectors.stray_bytes / LINE_BYTES + WARP / min(threads_per_row, WARP) / 2
+    return vectors.width * lines * ISSUED_PER_CYCLE
 
 
 def traffic(demand: Demand, loads: int, stores: int) -> tuple[float, float]:

@@ -154,6 +154,7 @@ class RowSearch(Search[RowPlan]):
         each = plan.unroll * (
             plan.vector_width * demand.instructions
             + vectors.accesses * cost_model.ACCESS_INSTRUCTIONS
+            + (cost_model.stray_loads(vectors, plan.threads_per_row) if plan.shifted else 0)
             + (self.axes - 1) * passes * cost_model.DIVISION_INSTRUCTIONS
         )
 
