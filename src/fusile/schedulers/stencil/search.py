@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from fusile.ir.device import WARP, Device
-from fusile.ir.expr import ONE, ZERO, Expr, Quotient, Remainder, Var, ceil_div, new_axis
+from fusile.ir.expr import ONE, ZERO, Expr, Quotient, Remainder, Var, ceil_div, coefficient, magnitude, new_axis
 from fusile.ir.functions import DOT_TERM
 from fusile.ir.ops import Elementwise, IndexMap, Iota, Op, Tensor, coordinates, replaced
 from fusile.lower.windows import aligned_spans, aligned_width
@@ -25,11 +25,15 @@ from fusile.schedulers.stencil.plan import StencilPlan
 from fusile.schedulers.stencil.problem import Stencil
 
 THREADS = 128
+SMALL_TILE = 32  # With at most this many places, a block ends so soon that it may be better with twice the threads.
 LONGEST_SIDE = 16  # A tile has at most this many elements along an axis that is not inner.
 LONGEST_INNER_SIDE = 32
 MOST_PLACES = 640  # A larger tile takes too long to compile.
 MOST_INSTRUCTIONS = 1600
 MOST_SPREAD_SUMS = 64  # A thread has at most this many, since the block's all-reduce passes them through shared memory.
+
+MOST_PLANES = 4  # A tile gathers from at most this many planes of an image, or they would evict each other from L1.
+NEARBY_STEP = 4  # Along an image's rows, the gathers of neighbouring samples count as this many elements apart.
 
 SECTOR, LINE = 32, 128  # These are the bytes in which the L2 and the L1 cache are accessed.
 FAR = 1 << 48  # Elements of different tensors, or at different looked-up indices, count as this far apart.
@@ -40,6 +44,8 @@ WARP_INSTRUCTION = 0.3  # An SM issues at best four in a cycle.
 STORED_SECTOR = 2.0  # A store passes each sector that it touches to the L2 cache, even if it fills only part of it.
 LOAD_LATENCY = 900
 CACHED_LATENCY = 400  # This is the wait in a later step of the inner loop, whose data some thread has loaded before.
+BLOCK_START = 270  # Two blocks start on an SM at least this far apart, as measured with a million 3 x 3 matmuls.
+BLOCK_LIFE = 1750  # While DRAM is busy, a block that loads anything holds its place on the SM at least this long.
 LONE_INSTRUCTION = 2  # A warp issues at most one instruction in this many cycles.
 
 # These count the instructions of one thread.
@@ -134,6 +140,8 @@ class StencilSearch:
             return
         if self._accumulators(tile)[1] > max(MOST_SPREAD_SUMS, len(self.stencil.spread_sums)):
             return
+        if math.prod(tile[axis] for axis in self._axes_of_planes) > MOST_PLANES:
+            return
         for plan in self._blocks(StencilPlan(tile, min(THREADS, self.device.threads_per_sm))):
             threads = plan.threads * plan.threads_per_sum
             blocks_per_sm = cost_model.occupancy(self.device, threads, self._registers(tile) + pressure)
@@ -144,6 +152,12 @@ class StencilSearch:
             for parts in cost_model.parts(blocks_per_sm * self.device.sms, self._grid(plan), most):
                 yield replace(plan, parts=parts)
 
+    @cached_property
+    def _axes_of_planes(self) -> list[int]:
+        """Return the kept axes along which a gather moves to another plane, as the batch and channels of an image."""
+        gathers, at = list(filter(_gathers_along_rows, self.analysis.transfers)), coordinates(self.stencil.shape)
+        return [axis for axis in self.stencil.kept if any(at[axis] in t.offset.vars for t in gathers)]
+
     def _blocks(self, plan: StencilPlan) -> Iterator[StencilPlan]:
         """Yield the shapes that a block may have."""
         stencil, counts = self.stencil, self._counts(plan, self.stencil.kept)
@@ -151,6 +165,8 @@ class StencilSearch:
         narrow = [across for across in (32, 16, 8, 4) if slower and across <= last and across < plan.threads]
         if not stencil.spread:
             yield plan
+            if 2 * plan.threads <= self.device.threads_per_sm and math.prod(plan.tile) <= SMALL_TILE:
+                yield replace(plan, threads=2 * plan.threads)
             yield from (replace(plan, across=across) for across in narrow)
         elif plan.sums_along_lanes(stencil):
             yield replace(plan, threads=1, threads_per_sum=plan.threads)
@@ -193,6 +209,8 @@ class StencilSearch:
             self._dram_bytes / device.bytes_per_microsecond * CYCLES_PER_MICROSECOND,
             warps * instructions * WARP_INSTRUCTION,
             warps * iterations * lines,
+            blocks * BLOCK_START,
+            blocks // plan.blocks_per_sm * BLOCK_LIFE,
             warps * iterations * stored_sectors * STORED_SECTOR,
             ceil_div(blocks, plan.blocks_per_sm) * (iterations * waits + instructions * LONE_INSTRUCTION),
         )
@@ -211,8 +229,10 @@ class StencilSearch:
             for transfer, count, size in work.accesses:
                 offsets = {0}  # These are the distinct addresses, in bytes, that the lanes have in one access.
                 for axis, lanes in digits:
-                    step = self._shifts(transfer.op, axis, plan.tile[axis] + 1)[-1] * transfer.itemsize
-                    offsets = {at + lane * step for at in offsets for lane in range(lanes)}
+                    step = self._shifts(transfer.op, axis, plan.tile[axis] + 1)[-1]
+                    if abs(step) > FAR // 2 and _gathers_along_rows(transfer):
+                        step = NEARBY_STEP * plan.tile[axis]
+                    offsets = {at + lane * step * transfer.itemsize for at in offsets for lane in range(lanes)}
                 lines += repeats * count * max(len({at // LINE for at in offsets}), len(offsets) * size / LINE)
                 if not transfer.is_load:
                     stored_sectors += count * len({at // SECTOR for at in offsets})
@@ -238,7 +258,7 @@ class StencilSearch:
         """Estimate the bytes of all tensors. A window's load has more elements than the range that it covers."""
         sizes: dict[Tensor, int] = {}
         for t in self.analysis.transfers:
-            reach = 1 + sum(abs(self._shifts(t.op, axis, 2)[1]) * (n - 1) for axis, n in enumerate(self.extents))
+            reach = 1 + magnitude(t.offset, self.analysis.sizes)
             sizes[t.memory] = min(reach * t.itemsize, self.analysis.bytes(t))
         return sum(sizes.values())
 
@@ -353,3 +373,9 @@ class StencilSearch:
     def _at(self, e: Expr, position: dict[Expr, int]) -> int:
         """Evaluate an index expression where every index that `position` lacks is zero."""
         return int(e.evaluate({v: self.analysis.sizes.get(v, position.get(v, 0)) for v in e.vars}))
+
+
+def _gathers_along_rows(transfer: Transfer) -> bool:
+    """Return whether a looked-up index picks an element within a row, and not a whole row."""
+    lookups = transfer.op.lookups if isinstance(transfer.op, IndexMap) else ()
+    return any(coefficient(transfer.offset, var) is ONE for var, _ in lookups)
