@@ -19,7 +19,9 @@ def check(sample, x, grid, dynamic=False):
         return y, *torch.autograd.grad(y, [t for t in (x, grid) if t.requires_grad], upstream)
 
     compiled = Compilation(lambda x, grid: sample(x, grid), dynamic=dynamic)
-    torch.testing.assert_close(step(compiled), step(sample), check_stride=True)
+    with torch.backends.cudnn.flags(enabled=False):  # ATen's own kernel is the one that the rule follows.
+        wanted = step(sample)
+    torch.testing.assert_close(step(compiled), wanted, check_stride=True)
     assert not compiled.calls
 
 
@@ -28,6 +30,17 @@ def test_images(mode, padding, align_corners):
     """Eight channels are first made adjacent, and three are not. A third of the coordinates lie outside."""
     sample = partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=align_corners)
     x, grid = normal(2, 3 if align_corners else 8, 5, 6).double(), normal(2, 7, 4, 2).double()
+    check(sample, x.requires_grad_(), grid.requires_grad_())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("samples", "launches"), [((16, 20), 1), ((80, 4), 2)], ids=["image", "points"])
+def test_only_scattered_points_get_a_channels_last_copy(samples, launches):
+    sample = partial(F.grid_sample, align_corners=False)
+    x, grid = normal(2, 8, 9, 10).double(), normal(2, *samples, 2).double()
+    compiled = Compilation(lambda x, grid: sample(x, grid))
+    compiled(x, grid)
+    assert compiled.launches == launches
     check(sample, x.requires_grad_(), grid.requires_grad_())
 
 

@@ -29,6 +29,7 @@ _LARGEST_EXTENT = 2**24  # Positions are clamped as floats, which hold every int
 # A gather fetches a whole sector of 32 bytes for each tap. If a pixel's channels fill one, they are first made
 # adjacent, unless the input has more than this many pixels for each tap that is read.
 _SECTOR, _MOST_PIXELS_PER_TAP = 32, 1
+_LEAST_IMAGE_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -205,8 +206,16 @@ class _Sampling:
         return [self.samples[0], coordinates(self.domain)[-1], *(axis.index() for axis in self.axes)]
 
     def gathered(self) -> Tensor:
-        x, position = self.channels_last(self.x), self.position()
+        x, position = self.x if self.is_warp else self.channels_last(self.x), self.position()
         return self.s.b.gather(x, self.domain, lambda *_: position)
+
+    @property
+    def is_warp(self) -> bool:
+        """Return whether the samples form an image, and not a list of points such as deformable attention has.
+
+        Neighbouring samples of an image nearly always lie close together, so their gathers share sectors as they are.
+        """
+        return min(map(self.s.sizes.example, self.grid.shape[-3:-1])) >= _LEAST_IMAGE_SIDE
 
     @property
     def moves_whole_pixels(self) -> bool:
@@ -301,10 +310,8 @@ def _sample_backward(
         raise Unsupported("for arguments that eager may refuse")
     if torch.are_deterministic_algorithms_enabled():
         raise Unsupported(reason="deterministic algorithms are asked for")
-    if wanted[0]:
-        grad = sampling.channels_last(grad)
     if len(s.shapes) > 1:
-        yield sampling.input_gradient(grad) if wanted[0] else s.constant(0, s.dtype)
+        yield sampling.input_gradient(sampling.channels_last(grad)) if wanted[0] else s.constant(0, s.dtype)
     yield sampling.grid_gradient(grad)
 
 
