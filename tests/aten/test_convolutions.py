@@ -5,9 +5,10 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, Compilation, check_against_eager, compile_traced, integers, normal
+from support import DEVICE, ON_GPU, Compilation, check_against_eager, compile_traced, integers, normal
 
 from fusile.ir.ops import Call
+from fusile.torch_api import decompositions
 
 CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
@@ -126,6 +127,18 @@ def test_the_padding_is_not_multiplied(size):
     assert dx[0, 0].isinf().tolist() == [True] * (16 - half) + [False] * half
     assert dweight[1, 0].isinf().tolist() == [False] * half + [True] * (size - half)
     assert not any(t.isnan().any() for t in (y, dx, dweight))
+
+
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_the_padding_is_multiplied_where_cudnn_would(size, monkeypatch):
+    """On a GPU, eager gives a channels-last convolution to cuDNN. Without one, the test claims that it does."""
+    if not ON_GPU:
+        monkeypatch.setattr(decompositions, "convolves_with_cudnn", lambda *_: True)
+    x, weight = channels_last(torch.ones(2, 8, 5, 6, device=DEVICE)), torch.ones(8, 1, size, size, device=DEVICE)
+    weight[0, 0, 0, 0] = torch.inf
+    (y,) = in_kernels(lambda x, weight: F.conv2d(x, weight, padding=1, groups=8), x, weight)
+    assert y[:, 0, 0].isnan().all() and y[:, 0, :, 0].isnan().all()
+    assert y[:, 0, 1:, 1:].isinf().all() and y[:, 1:].isfinite().all()
 
 
 def test_a_nan_reaches_only_its_own_windows():

@@ -2,13 +2,16 @@
 
 A convolution relates three tensors: its input, its weight and its result. Each is the sum of products of the other two
 when it comes to gradients, so the three sums here serve both passes. A transposed convolution uses the same three, with
-its input and its result exchanged. A tap that lies in the padding is left out of the sum, as in ATen's own kernels.
+its input and its result exchanged.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
+
+from fusile.aten.graphs import traced
 from fusile.aten.registry import Site, Unsupported, rule
 from fusile.aten.sizes import Size, Sizes
 from fusile.aten.support import LIBRARY_BECAUSE, LIBRARY_OP
@@ -17,6 +20,7 @@ from fusile.compose.dot_products import dot_sum, read, rounded, truth
 from fusile.ir.combiners import SUM
 from fusile.ir.expr import ONE, TRUE, ZERO, Expr, const, expr, less, product, within
 from fusile.ir.ops import Shape, Tensor, coordinates, dense_strides, leaves
+from fusile.torch_api.decompositions import example_convolves_with_cudnn
 
 Ints = Sequence[int]
 
@@ -65,6 +69,9 @@ class _Convolution:
     axes: Sequence[Slide]
     weight: Tensor
     groups: Expr
+    # ATen's own kernels leave out a tap that lies in the padding. cuDNN multiplies its weight by zero, and so gives NaN
+    # for an infinite weight. The generated kernel does as eager would.
+    multiplies_padding: bool
 
     @property
     def inputs_per_group(self) -> Expr:
@@ -94,17 +101,18 @@ class _Convolution:
         positions, exists = _locate(self._over(x), at, taps)
         inputs = read(b, x, domain, (n, self.input_channel(channel, member), *positions), exists)
         weights = read(b, self._coalesced_weight(order), domain, (channel, member, *taps))
-        return dot_sum(b, inputs, weights, truth(b, domain, exists), domain, range(rank, len(domain)), order)
+        live = truth(b, domain, TRUE if self.multiplies_padding else exists)
+        return dot_sum(b, inputs, weights, live, domain, range(rank, len(domain)), order)
 
     def written_out(self, x: Tensor, shape: Shape) -> Tensor:
-        """Do the same with one fma for each term. In the padding both factors are zero, so no NaN arises."""
+        """Do the same with one fma for each term. To leave out a tap, both of its factors are made zero."""
         b, (n, channel, *at) = self.s.b, coordinates(shape)
         total = b.full((ONE,) * len(shape), 0, self.s.wide)
         for member, *taps in itertools.product(*(map(const, range(k.hi)) for k in self.weight.shape[1:])):
             positions, exists = _locate(self._over(x), at, taps)
             inputs = read(b, x, shape, (n, self.input_channel(channel, member), *positions), exists)
             weights = read(b, self.weight, shape, (channel, member, *taps))
-            if exists is not TRUE:
+            if exists is not TRUE and not self.multiplies_padding:
                 weights = b.apply("where", truth(b, shape, exists), weights, self.s.constant(0, weights.dtype))
             total = b.apply("fma", inputs, weights, total, dtype=self.s.wide)
         return total
@@ -122,7 +130,8 @@ class _Convolution:
         grads = read(b, grad, domain, (n, result_channel, *positions), exists)
         weight_at = result_channel, channel % self.inputs_per_group, *taps
         weights = read(b, self._coalesced_weight(order), domain, weight_at, has_tap)
-        return dot_sum(b, grads, weights, truth(b, domain, exists), domain, range(rank, len(domain)), order)
+        live = truth(b, domain, TRUE if self.multiplies_padding and self.is_dense else exists)
+        return dot_sum(b, grads, weights, live, domain, range(rank, len(domain)), order)
 
     def weight_gradient(self, grad: Tensor, x: Tensor, order: Ints) -> Tensor:
         """Sum, for each element of the weight, over the batch and all positions.
@@ -218,7 +227,10 @@ def _checked(s: Site, x: Tensor, weight: Tensor, others: Sequence[Tensor | None]
         fits = s.sizes.example(extent) + 2 * slide.padding > (slide.size - 1) * slide.dilation
         if not isinstance(extra, int) or not 0 <= extra < max(slide.stride, slide.dilation) or not (fits or transposed):
             raise Unsupported(reason=LIBRARY_OP)
-    return _Convolution(s, axes, weight, groups)
+    examples = *lists, bool(transposed), extras, s.sizes.example(groups)
+    first = 1 if s.node.target is torch.ops.aten.convolution_backward.default else 0
+    operands = map(traced, s.node.args[first : first + 2])
+    return _Convolution(s, axes, weight, groups, example_convolves_with_cudnn(*operands, settings=examples))
 
 
 @rule("convolution")
