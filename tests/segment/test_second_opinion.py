@@ -59,3 +59,11 @@ def test_a_product_is_stored_before_many_of_its_elements_are_gathered(taken, ran
     segments = segments_of(fn, empty(1024, 2048), empty(1024, 2048), empty(1024, taken, dtype=torch.int64))
     gathers = [op for segment in segments for op in segment.fusion.ops if isinstance(op, IndexMap) and op.lookups]
     assert len(gathers) == random_loads
+
+
+def test_the_jump_of_a_roll_does_not_decide_the_order_of_the_axes():
+    def fn(x, y):
+        return (torch.cat([x.flatten(), y.flatten()]).roll(1) + 7,)
+
+    (segment,) = segments_of(fn, empty(7, 100, 32, 80).transpose(1, 2), empty(7, 32, 100, 80))
+    assert segment.fusion.output_tensors[0].strides[-1].value == 1

@@ -14,6 +14,7 @@ from fusile.ir.expr.nodes import (
     Maximum,
     Minimum,
     Range,
+    Remainder,
     Var,
     expr,
     polynomial,
@@ -58,17 +59,27 @@ def steps_along(e: Expr, variables: Sequence[Expr], sizes: Mapping[Var, int]) ->
     """Measure how far `e` moves when each variable goes from 0 to 1, at the given sizes.
 
     The result maps a variable's position in `variables` to that distance, and omits those that do not move `e`. Unlike
-    `coefficient`, this also gives an answer where `e` is not linear.
+    `coefficient`, this also gives an answer where `e` is not linear. The first step of a roll, such as
+    `(i + 99) % 100`, jumps across the whole axis. So a step in the interior counts instead, if that is shorter.
     """
-    steps = _first_steps(e, tuple((v, sizes.get(v, 0)) for v in e.vars))
+    steps = _first_steps(e, tuple((v, sizes.get(v, 0)) for v in e.vars | e.sizes))
     return {k: steps[v] for k, v in enumerate(variables) if steps.get(v)}
 
 
 @lru_cache(MEMO)
 def _first_steps(e: Expr, start: tuple[tuple[Var, int], ...]) -> dict[Expr, int]:
     origin = dict(start)
-    value = e.evaluate(origin)
-    return {v: abs(e.evaluate(origin | {v: 1}) - value) for v in origin if v.extent is not None}
+    extents = {v: v.extent for v in origin if v.extent is not None}
+
+    def steps_from(at: dict[Var, int]) -> dict[Expr, int]:
+        value = e.evaluate(at)
+        return {v: abs(e.evaluate(at | {v: at[v] + 1}) - value) for v in extents}
+
+    first = steps_from(origin)
+    if not any(isinstance(atom, Remainder) for atom in e.atoms()):
+        return first
+    inner = steps_from(origin | {v: n.evaluate(origin) // 3 for v, n in extents.items()})
+    return {v: min(step, inner[v] or step) for v, step in first.items()}
 
 
 def divides(divisor: Expr | int, e: Expr) -> bool:
