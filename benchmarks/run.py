@@ -9,6 +9,7 @@ The exit status is 1 if Fusile fails or is wrong. `benchmarks.report` and `bench
 
 import argparse
 import json
+import math
 import sys
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--peers", nargs="+", help="eager, nvfuser, inductor-tuned or backends (default: the set's)")
     add_case_options(parser)
     parser.add_argument("--seed", type=int, default=2026, help="of the drawn sets (default: %(default)s)")
+    parser.add_argument(
+        "--compile-seconds", type=float, default=math.inf, help="after this long, time only the cases begun so far"
+    )
     parser.add_argument("--check", action="store_true", help="compare a model's loss and gradients with fp32's")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take most of a model's step")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
@@ -59,15 +63,15 @@ def main() -> int:
     arguments = parse_arguments()
     sets = chosen_sets(arguments)
     prepare_process()
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
     count = sum(len(cases) for _, cases in sets.values())
     saved, all_right = [], True
-    with measure_in_turn(partial(make_jobs, arguments), count, arguments.jobs) as results:
+    with measure_in_turn(partial(make_jobs, arguments), count, arguments.jobs, arguments.compile_seconds) as results:
+        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}", flush=True)
         for name, (bench, cases) in sets.items():
             print(f"\n{name}\n{bench.heading()}", flush=True)
             rows = []
-            for case in cases:
-                for row in next(results) or bench.empty_rows(case):
+            for case, measured in zip(cases, results, strict=False):
+                for row in measured or bench.empty_rows(case):
                     print(bench.line(row), flush=True)
                     rows.append(row)
                     saved.append(row | {"set": name})

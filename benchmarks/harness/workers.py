@@ -4,8 +4,11 @@ Only the parent waits, and only on pipes, so a worker that dies cannot hold up t
 """
 
 import contextlib
+import gc
+import math
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection, wait
@@ -52,10 +55,13 @@ class Worker:
 
 
 @contextlib.contextmanager
-def measure_in_turn(make_bench: Callable[[], Any], jobs: int, processes: int) -> Iterator[Iterator[Any]]:
+def measure_in_turn(
+    make_bench: Callable[[], Any], jobs: int, processes: int, seconds: float = math.inf
+) -> Iterator[Iterator[Any]]:
     """Give `make_bench().measure(job)` for each job in order, or None for a job that cost a worker its life.
 
     Every process starts with empty caches. If only one is needed, it is this one, and it prepares as it goes.
+    Otherwise no job is begun after so many `seconds`, and the results end with the last one that was.
     """
     if min(processes, jobs) <= 1:
         with empty_caches():
@@ -65,7 +71,7 @@ def measure_in_turn(make_bench: Callable[[], Any], jobs: int, processes: int) ->
     os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
     workers = [Worker(make_bench) for _ in range(min(processes, jobs))]
     try:
-        yield _measure(workers, jobs)
+        yield _measure(workers, jobs, time.monotonic() + seconds)
     finally:
         for worker in workers:
             worker.pipe.close()
@@ -84,9 +90,9 @@ def _with_empty_caches(function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
 
 
-def _measure(workers: list[Worker], jobs: int) -> Iterator[Any]:
-    owners, fatal = _prepare(workers, jobs)
-    for job in range(jobs):
+def _measure(workers: list[Worker], jobs: int, deadline: float) -> Iterator[Any]:
+    owners, fatal = _prepare(workers, jobs, deadline)
+    for job in range(jobs if time.monotonic() < deadline else len(owners)):
         # Another worker stands in for a dead owner, and has to compile first.
         worker = next((w for w in (owners.get(job), *workers) if w and w.alive), None)
         if worker is None or job in fatal:
@@ -96,12 +102,12 @@ def _measure(workers: list[Worker], jobs: int) -> Iterator[Any]:
             yield worker.answer(PATIENCE_SECONDS)
 
 
-def _prepare(workers: list[Worker], jobs: int) -> tuple[dict[int, Worker], set[int]]:
+def _prepare(workers: list[Worker], jobs: int, deadline: float) -> tuple[dict[int, Worker], set[int]]:
     """Return who prepared each job, and the jobs whose workers died of them."""
     waiting, busy, owners, fatal = list(range(jobs)), {}, {}, set()
     while True:
         for worker in workers:
-            if waiting and worker.alive and worker not in busy:
+            if waiting and worker.alive and worker not in busy and time.monotonic() < deadline:
                 busy[worker] = waiting.pop(0)
                 worker.ask("prepare", busy[worker])
         if not busy:
@@ -118,6 +124,7 @@ def _prepare(workers: list[Worker], jobs: int) -> tuple[dict[int, Worker], set[i
 def _serve(make_bench: Callable[[], Any], pipe: Connection) -> None:
     with empty_caches():
         bench = make_bench()
+        gc.freeze()  # The collection after each job then skips all that PyTorch's import has made.
         while True:
             try:
                 method, job = pipe.recv()

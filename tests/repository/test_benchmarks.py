@@ -3,8 +3,10 @@
 import contextlib
 import importlib
 import json
+import os
 import pkgutil
 import sys
+import time
 from dataclasses import replace
 from functools import partial
 from xml.etree import ElementTree
@@ -27,6 +29,7 @@ from benchmarks.harness.models import ModelBench
 from benchmarks.harness.rivals import RivalBench
 from benchmarks.harness.step import Model, Step
 from benchmarks.harness.survey import Listed, SurveyBench, wrong_share
+from benchmarks.harness.workers import measure_in_turn
 from benchmarks.harness.workload import Workload, as_tuple
 from benchmarks.studies import decode, tutorial
 
@@ -125,6 +128,21 @@ def test_fuzzed_functions_follow_their_seed_and_have_real_sizes():
     listings = [workload.listing for workload in drawn]
     assert [w.listing for w in fuzzed.draw(1, count=5)] == listings[:5] != [w.listing for w in fuzzed.draw(2, count=5)]
     assert all(moved_bytes(workload)[0] >= 8e6 for workload in drawn)
+
+
+class SlowToPrepare:
+    def prepare(self, job):
+        time.sleep(0.1)
+
+    def measure(self, job):
+        return job
+
+
+@pytest.mark.slow
+def test_jobs_that_were_not_begun_in_time_are_dropped(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with measure_in_turn(SlowToPrepare, jobs=1000, processes=2, seconds=0.05) as results:
+        assert list(results) == [0, 1]
 
 
 def test_a_rival_is_timed_beside_fusile(run_set):
