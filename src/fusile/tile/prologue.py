@@ -10,6 +10,7 @@ codes, therefore come by TMA, a *chunk* of several K tiles at a time. Each warp 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from functools import cached_property
 import torch
 
 from fusile.ir.device import VECTOR_BYTES, WARP
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, coefficient, const, index, less, maximum, minimum, new_axis
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, ceil_div, coefficient, const, index, less, minimum, new_axis
 from fusile.ir.fusion import Fusion
 from fusile.ir.matmul import PROLOGUE_TERMS
 from fusile.ir.ops import Elementwise, IndexMap, Iota, Op, Tensor, coordinates
@@ -34,7 +35,10 @@ from fusile.tile.views import Box, Dimension, Side, start_of, tma_box
 LINE_BYTES = 2 * PROLOGUE_TERMS
 PIECE = VECTOR_BYTES // 2  # A thread computes and writes this many terms at a time.
 LEAST_STAGED_BYTES = 4  # A source is staged only if a row has this many bytes of it for each K tile.
+STAGED_BYTES = 64
 EVERYWHERE = 1 << 30  # This is the span of a value that is the same all along K.
+
+Held = Mapping[Tensor, Access]  # This has the register where each tensor's values start.
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,9 +144,25 @@ class Rows:
     place: Expr  # They lie this many bytes after the start of the slot.
 
 
-def rows_per_warp(rows: int, producers: int) -> int:
-    """If a tile has fewer rows than the producers have threads, two threads share each row."""
-    return min(rows * WARP // (producers * WARPGROUP), WARP)
+@dataclass(frozen=True)
+class Crew:
+    """`warps` of the producers' warps compute an operand's tile. Each takes `height` rows, `passes` times."""
+
+    warps: int
+    height: int
+    passes: int
+
+
+def crew_for(rows: int, producers: int) -> Crew | None:
+    """Divide a tile's rows evenly, if that can be done with no warpgroup idle.
+
+    If a tile has fewer rows than the producers have threads, two threads share each row. So 112 rows keep seven of
+    the eight warps of two producers busy.
+    """
+    height = WARP // 2 if 2 * rows <= producers * WARPGROUP else WARP
+    passes = ceil_div(rows, 4 * producers * height)
+    warps, rest = divmod(rows, height * passes)
+    return None if rest or warps <= 4 * (producers - 1) else Crew(warps, height, passes)
 
 
 def staging_bytes(prologues: Sequence[Prologue], rows: int, depth: int) -> int:
@@ -150,14 +170,23 @@ def staging_bytes(prologues: Sequence[Prologue], rows: int, depth: int) -> int:
     return depth * rows * sum(p.line_bytes(op) for p in prologues for op in p.staged)
 
 
-class Producer:
-    """Fills the computed part of the ring's slots. An operand's tile has `rows` rows. It stages `depth` chunks."""
+@dataclass(frozen=True)
+class Step:
+    """The K tile `tile`. For each of the warp's parts, `staged` has the registers where its staged values start."""
 
-    def __init__(self, t: Tiles, prologues: Sequence[Prologue], rows: int, depth: int) -> None:
+    tile: Expr
+    staged: Sequence[Held]
+
+
+class Producer:
+    """Fills the computed part of the ring's slots. It stages `depth` chunks."""
+
+    def __init__(self, t: Tiles, prologues: Sequence[Prologue], crew: Crew, depth: int) -> None:
         self.t, self.depth, self.chunk_tiles = t, depth, prologues[0].chunk_tiles
-        self.warps, self.height = t.producers * 4, rows_per_warp(rows, t.producers)
-        self.passes, self.run = rows // (self.warps * self.height), PROLOGUE_TERMS * self.height // WARP
+        self.warps, self.height, self.passes = crew.warps, crew.height, crew.passes
+        self.run = PROLOGUE_TERMS * self.height // WARP
         self.warp = (t.warpgroup + t.producers - 1) * 4 + t.warp
+        self._line, self._within = t.lane % self.height, t.lane // self.height * self.run
         # For each operand and each pass over its rows, this has the warp's first slot of each staged load.
         self._slots: list[dict[IndexMap, Expr]] = []
         for p in (p for p in prologues for _ in range(self.passes)):
@@ -165,19 +194,22 @@ class Producer:
             self._slots.append({op: t.shared(self.warps * size) + self.warp * size for op, size in sizes.items()})
         self._is_staged = any(self._slots)
         self._full = t.mbarriers(self.warps * depth, arrivals=1) if self._is_staged else ZERO
-        self._invariants: list[dict[Tensor, Buffer]] = []
+        self._invariants: list[Held] = []
 
     def first_rows(self) -> list[Expr]:
         """Return where this warp's rows start in an operand's tile, for each pass."""
         return [(k * self.warps + self.warp) * self.height for k in range(self.passes)]
 
     @contextmanager
-    def steps(self, parts: Sequence[Rows], used: Expr, first: Expr, count: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """Run the `with` block for `count` K tiles from the tile `first` on. It gets each with its chunk's use.
+    def steps(self, parts: Sequence[Rows], used: Expr, first: Expr, count: Expr) -> Iterator[Step]:
+        """Run the `with` block for `count` K tiles from the tile `first` on.
 
-        `used` is the number of chunks that the warp has taken so far, which `chunks` counts.
+        `used` is the number of chunks that the warp has taken so far, which `chunks` counts. A read of shared memory
+        waits long behind the wgmmas, so a thread reads the staged values of several tiles at once: `STAGED_BYTES` of
+        its largest sources. On an H100 that takes 12% off a layer with 64 tokens.
         """
         t, per, most = self.t, self.chunk_tiles, parts[0].prologue.length // PROLOGUE_TERMS
+        together = min(max(per * STAGED_BYTES // (2 * self.run * len(parts)), 1), per)
         first_chunk = first // per
         chunks = t.let("chunks", self.chunks(first, count), most + 1)
         with t.elected(), t.unrolled("ahead", self.depth) as ahead, t.when(less(ahead, chunks)):
@@ -185,11 +217,22 @@ class Producer:
         self._invariants = [self._values(rows, ZERO, {}, EVERYWHERE, 1) for rows in parts]
 
         with t.loop("chunk", chunks) as number:
-            use, start = t.let("use", used + number, MOST_COUNTED), (first_chunk + number) * per
+            use = t.let("use", used + number, MOST_COUNTED)
             if self._is_staged:
                 t.call("mbarrier_wait", self._barrier(use), use // self.depth % 2)
-            with t.loop("k", minimum(start + per, first + count), maximum(start, first)) as k:
-                yield t.let("k_tile", Index(k, torch.int32), most), use
+            start = (first_chunk + number) * per
+            with (
+                t.loop("batch", const(per // together)) as batch,
+                t.when(less(start + batch * together, first + count)),
+            ):
+                arrays = [
+                    self._read_staged(*part, use, batch, together) for part in zip(parts, self._slots, strict=True)
+                ]
+                with t.unrolled("j", together) as j:
+                    k = start + batch * together + j
+                    with t.when(less(first - 1, k) * less(k, first + count)):
+                        staged = [{x: Access(b, j * (b.size // together)) for x, b in each.items()} for each in arrays]
+                        yield Step(t.let("k_tile", Index(k, torch.int32), most), staged)
             # The fence after the last tile's stores has also ordered the reads of the chunk before these copies.
             with t.when(less(number + self.depth, chunks)), t.elected():
                 self._start_loads(parts, use + self.depth, first_chunk + number + self.depth)
@@ -197,24 +240,20 @@ class Producer:
     def chunks(self, first: Expr, count: Expr) -> Expr:
         return ((first + count - 1) // self.chunk_tiles - first // self.chunk_tiles + 1) * less(0, count)
 
-    def fill(self, parts: Sequence[Rows], tile: Expr, use: Expr, slot: Expr) -> None:
+    def fill(self, parts: Sequence[Rows], step: Step, slot: Expr) -> None:
         """Compute this warp's rows of one K tile, and make them visible to the tensor cores."""
-        t, line = self.t, self.t.lane % self.height
-        within = t.lane // self.height * self.run
-        term = tile * PROLOGUE_TERMS + within
-        for rows, slots, invariants in zip(parts, self._slots, self._invariants, strict=True):
-            p, held = rows.prologue, dict(invariants)
-            for op, first_slot in slots.items():
-                skipped = (tile % self.chunk_tiles * PROLOGUE_TERMS + within) // p.spans[op.out] * op.out.dtype.itemsize
-                address = first_slot + (use % self.depth * self.height + line) * p.line_bytes(op) + skipped
-                held[op.out] = self._read_staged(p, op, address)
+        t, term = self.t, step.tile * PROLOGUE_TERMS + self._within
+        for rows, staged, invariants in zip(parts, step.staged, self._invariants, strict=True):
+            p, held = rows.prologue, {**invariants, **staged}
             for span in sorted({span for span in p.spans.values() if 1 < span < EVERYWHERE}, reverse=True):
                 held |= self._values(rows, term, held, span, max(self.run // span, 1))
             with t.unrolled("piece", self.run // PIECE) as piece:
-                values = self._values(rows, term, held, 1, PIECE, piece * PIECE)[p.result]
-                start = piece * PIECE if p.result in held else ZERO  # A staged load holds the whole run.
-                address = slot + rows.place + line * LINE_BYTES + within * 2 + piece * VECTOR_BYTES
-                t.call("write_piece", address, Address(Access(values, start)))
+                if p.result in staged:  # A staged load holds the whole run.
+                    values = replace(held[p.result], offset=held[p.result].offset + piece * PIECE)
+                else:
+                    values = self._values(rows, term, held, 1, PIECE, piece * PIECE)[p.result]
+                offset = self._line * LINE_BYTES + self._within * 2 + piece * VECTOR_BYTES
+                t.call("write_piece", slot + rows.place, offset, Address(values))
         if t.is_hopper:
             t.call("fence_async_proxy")
         t.call("warp_sync")
@@ -233,25 +272,34 @@ class Producer:
             address = slot + use % self.depth * self.height * rows.prologue.line_bytes(op)
             t.call("tma_load", address, t.tensor_map(box.layout), full, *box.coordinates)
 
-    def _read_staged(self, p: Prologue, op: IndexMap, address: Expr) -> Buffer:
-        values = self.t.registers(op.out.name, op.out.dtype, max(self.run // p.spans[op.out], 1))
-        size = values.size * values.dtype.itemsize
-        for start in range(0, size, VECTOR_BYTES):
-            target = Address(Access(values, const(start // values.dtype.itemsize)))
-            self.t.call(f"read_piece<{min(size, VECTOR_BYTES)}, {p.line_bytes(op)}>", target, address + start)
-        return values
-
-    def _values(
-        self, rows: Rows, term: Expr, held: Mapping[Tensor, Buffer], span: int, count: int, start: Expr = ZERO
+    def _read_staged(
+        self, rows: Rows, slots: Mapping[IndexMap, Expr], use: Expr, batch: Expr, tiles: int
     ) -> dict[Tensor, Buffer]:
+        """Read this thread's values for one batch of so many `tiles` of a chunk."""
+        t, p, found = self.t, rows.prologue, {}
+        for op, first_slot in slots.items():
+            span, item, line = p.spans[op.out], op.out.dtype.itemsize, p.line_bytes(op)
+            count = max(self.run // span, 1)
+            found[op.out] = t.registers(op.out.name, op.out.dtype, tiles * count)
+            for j, start in itertools.product(range(tiles), range(0, count, VECTOR_BYTES // item)):
+                skipped = ((batch * tiles + j) * PROLOGUE_TERMS + self._within) // span + start
+                t.call(
+                    f"read_piece<{min(count * item, VECTOR_BYTES)}, {line}>",
+                    Address(Access(found[op.out], const(j * count + start))),
+                    first_slot + use % self.depth * self.height * line,
+                    self._line * line + skipped * item,
+                )
+        return found
+
+    def _values(self, rows: Rows, term: Expr, held: Held, span: int, count: int, start: Expr = ZERO) -> Held:
         """Compute `count` values of each tensor that has this span, for the terms from `term + start` on.
 
-        The arrays in `held` start at `term`.
+        The values in `held` start at `term`.
         """
         t, p, v = self.t, rows.prologue, index("v", count)
         ours = [op for op in p.ops if p.spans[op.out] == span and op.out not in held]
         # Rows past the matrix's end are never stored, so they may have any values.
-        row = t.let("row", minimum(rows.first + t.lane % self.height, const(p.rows - 1)), p.rows) if ours else ZERO
+        row = t.let("row", minimum(rows.first + self._line, const(p.rows - 1)), p.rows) if ours else ZERO
         offset = start + (ZERO if span == EVERYWHERE else v * span)
         position = p.position(row, term + offset)
         arrays: dict[Tensor, Buffer] = {}
@@ -261,7 +309,7 @@ class Producer:
             if x in p.buffers:
                 return Access(p.buffers[x], x.offset(at), predicate)
             if x in held:
-                return Access(held[x], offset // p.spans[x])
+                return replace(held[x], offset=held[x].offset + offset // p.spans[x])
             return Access(arrays[x], v) if x in arrays else Access(scalars[x])
 
         def value(op: Op) -> Assign:
@@ -280,4 +328,4 @@ class Producer:
                     scalars[op.out] = t.registers(op.out.name, op.out.dtype, 1)
                 t.emit([value(op)])
         t.emit(in_pairs(loop(v, body, UNROLL)) if body else ())
-        return {**held, **arrays} if span == 1 else arrays
+        return {x: Access(array) for x, array in arrays.items()}

@@ -54,9 +54,12 @@ def assert_never_stored(compiled, elements):
 FORMS = {
     "two producers": lambda p: (p.rows, p.columns, p.producers, p.splits) == (64, 128, 2, 1),
     "one producer": lambda p: (p.rows, p.columns, p.producers, p.splits) == (128, 128, 1, 1),
+    "an idle warp": lambda p: (p.rows, p.columns, p.producers, p.splits) == (64, 112, 2, 1),
     "split": lambda p: (p.columns, p.producers, p.splits) == (64, 1, 2),
     "two passes over the rows": lambda p: (p.columns, p.producers) == (256, 1),
     "four warpgroups": lambda p: (p.rows, p.producers, p.consumers) == (256, 2, 2),
+    "an idle warp of one producer": lambda p: (p.columns, p.producers) == (96, 1),
+    "seven warps of whole rows": lambda p: (p.columns, p.producers) == (224, 2),
     "ping-pong": lambda p: p.ping_pong,
     "multicast": lambda p: p.cluster == (1, 2),
 }

@@ -33,14 +33,15 @@ template <class T, class Index> FUSILE_DEVICE void copy_elements(unsigned to, co
   store_shared(to, *reinterpret_cast<uint4*>(piece));
 }
 
-// Reads `Bytes` bytes of a box whose lines have `Line` bytes, and writes 16 bytes of an operand's tile.
-template <int Bytes, int Line, class T> FUSILE_DEVICE void read_piece(T* to, unsigned address) {
+// Reads `Bytes` bytes of a box whose lines have `Line` bytes, and writes 16 bytes of an operand's tile. Boxes and tiles
+// start where the swizzle's pattern does, so a loop over slots swizzles its offsets only once.
+template <int Bytes, int Line, class T> FUSILE_DEVICE void read_piece(T* to, unsigned box, unsigned offset) {
   using Piece = typename Bits<Bytes>::Type;
-  *reinterpret_cast<Piece*>(to) = load_shared<Piece>(swizzled<Line>(address));
+  *reinterpret_cast<Piece*>(to) = load_shared<Piece>(box + swizzled<Line>(offset));
 }
 
-template <class T> FUSILE_DEVICE void write_piece(unsigned address, const T* from) {
-  store_shared(swizzled(address), *reinterpret_cast<const uint4*>(from));
+template <class T> FUSILE_DEVICE void write_piece(unsigned tile, unsigned offset, const T* from) {
+  store_shared(tile + swizzled(offset), *reinterpret_cast<const uint4*>(from));
 }
 
 // The address from which this lane feeds an ldmatrix.x4 of the 8 x 8 matrix that starts at (row, k) of an operand.

@@ -49,6 +49,7 @@ PARTIAL_TRAFFIC = 0.948  # A byte of a workspace, written and read again, costs 
 SHARPNESS = 4.69
 PROLOGUE_ISSUE = 0.0011, 0.0007  # An instruction of a prologue takes this long, with one producer and with two.
 PROLOGUE_STEP = 45  # Each warp of a producer has this many more for each K tile.
+PROLOGUE_IDLE = 0.6  # Shared memory, which limits such a kernel, is idle for this share of the prologue's time.
 
 LIBRARY_LAUNCH = 4.9
 LIBRARY_MULTIPLY_ADDS = 3.15e6
@@ -105,7 +106,8 @@ class TileCost:
     def microseconds(self, device: Device) -> float:
         waves = self.places / (device.sms // (self.cluster[0] * self.cluster[1]))
         whole_waves = math.ceil(waves)
-        tiles = waves + (whole_waves - waves) * LAST_WAVE
+        # Idle SMs leave power and cache to the others, which is of no use where shared memory is the limit.
+        tiles = whole_waves if self.loops[0].prologue else waves + (whole_waves - waves) * LAST_WAVE
         steps = self.places * self.cluster[0] * self.cluster[1] * sum(each.steps for each in self.loops)
         beside = self.epilogue_bytes / steps if self.ping_pong else 0
         main = sum(each.steps * self._step(each, beside) for each in self.loops)
@@ -134,6 +136,7 @@ class TileCost:
         loaded = each.a_bytes / self.cluster[1] + (sources or each.b_bytes / self.cluster[0])
         loading = (loaded * (1 + UNALIGNED_LOSS * each.unaligned) + epilogue_bytes * EPILOGUE_CACHE) / CACHE_BYTES
         shared = (2 * each.a_bytes + each.b_bytes * (1 + self.rows // 64) + 2 * sources) / SHARED_BYTES
+        shared = shared + computing * PROLOGUE_IDLE
         losses = SHALLOW_LOSS * max(4 - self.stages, 0) ** 2
         losses = losses + THIRD_CONSUMER_LOSS * (self.consumers == 3)
         time = _largest(STEP_SHARPNESS, multiplying, loading, shared, computing, LATENCY / (self.stages - 1))

@@ -24,7 +24,7 @@ from fusile.tile.builder import MOST_COUNTED, Tiles
 from fusile.tile.epilogue import BAND_ROWS, Epilogue, Sums, Work
 from fusile.tile.fragments import BAND, Chunk
 from fusile.tile.operands import LINE_BYTES, PANEL_BYTES, Corner, Load, Loader, Share, arrivals_of, fill_slot
-from fusile.tile.prologue import Producer, Rows
+from fusile.tile.prologue import Producer, Rows, crew_for
 from fusile.tile.region import Layouts
 from fusile.tile.ring import Ring, Slot, Turns
 from fusile.tile.views import Side
@@ -124,11 +124,12 @@ class _Kernel:
         t.reserve(x.name for x in (*problem.buffers, *self.division.workspaces))
         self.ring = Ring(t, plan.stages, plan.stage_bytes(problem))
         prologues = problem.passes[0].prologues
-        self.computer = Producer(t, prologues, plan.columns, plan.chunks_ahead) if prologues else None
+        crew = crew_for(plan.columns, plan.producers) if prologues else None
+        self.computer = Producer(t, prologues, crew, plan.chunks_ahead) if crew else None
         work = plan.work(problem, self.division)
         self.epilogue = Epilogue(t, work, plan.bands, plan.columns, plan.load_depth, plan.store_slots, plan.hoists)
         consuming_warps = 4 if plan.ping_pong else 4 * plan.consumers
-        self.ring.add_barriers(arrivals_of(self.loaders, plan.producers), consuming_warps)
+        self.ring.add_barriers(arrivals_of(self.loaders, crew.warps if crew else 0), consuming_warps)
         self.turns = Turns(t) if plan.ping_pong else None
 
     @cached_property
@@ -144,7 +145,8 @@ class _Kernel:
                 with t.when(less(t.warp, 1)), t.elected():
                     self._produce()
             elif self.computer:
-                self._produce_with_prologues(self.computer)
+                with t.when(less(self.computer.warp, self.computer.warps)):
+                    self._produce_with_prologues(self.computer)
             else:
                 self._produce()
         with t.collected() as consumer:
@@ -199,10 +201,14 @@ class _Kernel:
                         Rows(prologue, t.let("first_row", start // b.length, MOST_COUNTED), place + row * LINE_BYTES)
                     )
                 place += b.tile_bytes(self.plan.columns)
-            with ring.uses(count, steps) as first, computer.steps(parts, used, first_tile, steps) as (k, chunk):
-                slot = ring.wait_until_empty(t.let("use", first + k - first_tile, MOST_COUNTED))
-                self._fill(slot, tile, each, k * PROLOGUE_TERMS)
-                computer.fill(parts, k, chunk, slot.address)
+            with ring.uses(count, steps) as first, computer.steps(parts, used, first_tile, steps) as step:
+                slot = ring.wait_until_empty(t.let("use", first + step.tile - first_tile, MOST_COUNTED))
+                if Loader.TMA in self.loaders:  # Starting a copy delays a warp, so the warps take that in turn.
+                    with t.when(less((step.tile + computer.warp) % computer.warps, 1)), t.elected():
+                        self._fill(slot, tile, each, step.tile * PROLOGUE_TERMS)
+                else:
+                    self._fill(slot, tile, each, step.tile * PROLOGUE_TERMS)
+                computer.fill(parts, step, slot.address)
                 with t.when(less(t.lane, 1)):
                     t.call("mbarrier_arrive", slot.full)
         ring.drain(count)
@@ -223,7 +229,7 @@ class _Kernel:
             if not operand.prologue:
                 loads.append(Load(operand, address, corner, rows, share))
             address += operand.tile_bytes(rows)
-        fill_slot(t, slot.full, loads, self.loaders)
+        fill_slot(t, slot.full, loads, self.loaders - {Loader.PROLOGUE})
 
     # The consumers
 

@@ -19,7 +19,7 @@ from fusile.schedulers.matmul.problem import problem_of
 from fusile.tile.epilogue import Work
 from fusile.tile.fragments import BAND, QUAD
 from fusile.tile.operands import LINE_BYTES, PANEL, SWIZZLE_LINES, Loader, Operand
-from fusile.tile.prologue import rows_per_warp, staging_bytes
+from fusile.tile.prologue import crew_for, staging_bytes
 
 WIDEST = 256  # This is the most columns of one wgmma.
 WIDEST_OF_THREE = 192  # One wgmma must fit in the 128 registers with which the threads of three consumers start.
@@ -29,7 +29,7 @@ CLUSTERS = (1, 1), (2, 1), (1, 2)
 SPLITS = (2, 3, 4, 5, 6, 8, 11, 16, 22, 32)
 LEAST_SPLIT_STEPS = 4
 DEEP, MOST_STAGES = 5, 8
-PROLOGUE_WIDTHS = 64, 128, 256  # The producers' threads divide these many rows evenly.
+NARROWEST_PROLOGUE = 64
 BARRIER_BYTES = 1024
 SPARE_REGISTERS = 22  # A consumer needs about this many for addresses, counters and temporaries.
 
@@ -174,7 +174,9 @@ class Search:
     def _chunks(self) -> list[int]:
         """The widths of chunks, the widest first. A chunk holds whole runs of a local reduction."""
         group = self.problem.group_columns or 1
-        return [width for width in (64, 32) if width % group == 0] or [group]
+        # A prologue's time grows with a tile's width, so finer widths pay: they leave fewer SMs without a tile.
+        widths = (64, 32, 16) if self.prologues else (64, 32)
+        return [width for width in widths if width % group == 0] or [group]
 
     @cached_property
     def _widths(self) -> list[int]:
@@ -189,7 +191,7 @@ class Search:
             n for n in found if n % PANEL == 0 or all(not b.is_mn_major or len(b.side.axes) == 1 for b in operands)
         ]
         if self.prologues:
-            found = [n for n in found if n in PROLOGUE_WIDTHS]
+            found = [n for n in found if n >= NARROWEST_PROLOGUE]
         enough = next((k for k, n in enumerate(found) if n >= self.columns), len(found))
         return found[: enough + 1]
 
@@ -206,9 +208,11 @@ class Search:
         counts = [] if plan.consumers == 3 else [1, 2] if self._copies_by_tma and has_room else [1]
 
         def fits(producers: int) -> bool:
-            height = rows_per_warp(plan.columns, producers)
-            found = ((b, b.side.dimensions(b.offset, ZERO, height)) for b in self.problem.passes[0].b)
-            return height >= BAND and all(runs and runs[0].stride is b.length for b, runs in found)
+            crew = crew_for(plan.columns, producers)
+            if not crew or (crew.warps < 4 and not self._copies_by_tma):  # Other copies take a whole warpgroup.
+                return False
+            found = ((b, b.side.dimensions(b.offset, ZERO, crew.height)) for b in self.problem.passes[0].b)
+            return all(runs and runs[0].stride is b.length for b, runs in found)
 
         return list(filter(fits, counts))
 
