@@ -41,7 +41,7 @@ def empty_caches() -> Iterator[None]:
         yield
 
 
-def compile_with(peer: str, function: Callable, dynamic: bool = False, **settings: object) -> Callable:
+def compile_with(peer: str, function: Callable, dynamic: bool | None = False, **settings: object) -> Callable:
     """Put `function` under eager, nvfuser, inductor-tuned or any backend. `settings` are those of `torch.compile`."""
     if peer == "eager":
         return function

@@ -55,20 +55,30 @@ CASES = {
 }
 
 
+def model_and_prompt(case: Case) -> tuple[transformers.PreTrainedModel, Tensor]:
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**case.config, max_position_embeddings=8192)
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return model, torch.randint(config.vocab_size, (case.batch, case.prompt))
+
+
 class Decoder:
     def __init__(self, model: torch.nn.Module, backend: str, prompt: Tensor, room: int) -> None:
         self.model, self.prompt, self.room = model, prompt, room
         self.cache = transformers.StaticCache(config=model.config, max_cache_len=room)
-        self.step = compile_with(backend, self._advance, mode="reduce-overhead", fullgraph=True)
+        # A sliding window counts its tokens in a Python int. Dynamo makes that dynamic once it has seen it change.
+        compiled = compile_with(backend, self._advance, dynamic=None, mode="reduce-overhead", fullgraph=True)
+        self.step = partial(compiled, self.cache)
 
-    def _advance(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.model(tokens, past_key_values=self.cache, use_cache=True, logits_to_keep=1).logits
+    def _advance(self, cache: transformers.Cache, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
         return logits.argmax(-1), logits
 
     def start(self) -> Tensor:
         """Fill the cache with the prompt alone, and return the first token."""
         self.cache.reset()
-        return self._advance(self.prompt)[0]
+        return self._advance(self.cache, self.prompt)[0]
 
     def decode(self, token: Tensor, count: int) -> list[Tensor]:
         # Inductor's next replay overwrites its results, so every backend's token is cloned.
@@ -145,14 +155,10 @@ def report_agreement(decoder: Decoder, tokens: int) -> None:
 
 @torch.no_grad()
 def benchmark(arguments: argparse.Namespace) -> None:
-    torch.manual_seed(0)
     case = CASES[arguments.case]
     if case.prompt + arguments.tokens > case.room:
         raise SystemExit(f"The cache of {arguments.case} has room for {case.room - case.prompt} new tokens")
-    config = transformers.AutoConfig.for_model(**case.config, max_position_embeddings=8192)
-    with torch.device(DEVICE):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        prompt = torch.randint(config.vocab_size, (case.batch, case.prompt))
+    model, prompt = model_and_prompt(case)
     decoder = Decoder(model, arguments.backend, prompt, case.room)
     report_speed(arguments.backend, decoder, arguments.tokens)
     if arguments.check:
