@@ -248,6 +248,18 @@ def a_cpu_scalar_returned(api, device):
     return result
 
 
+def product_in_groups(a, b, of_rows, of_columns, bounds):
+    """The groups are runs of K if `a` is one matrix, and else runs of N."""
+    by_terms, runs = a.ndim == 2, list(map(slice, bounds, bounds[1:]))
+    wanted = a.new_zeros(*[len(runs)] * by_terms, a.shape[-2], b.shape[1])
+    for g, run in enumerate(runs):
+        if by_terms:
+            wanted[g] = a[:, run] @ b[run] * of_rows[g] * of_columns[g]
+        else:
+            wanted[:, run] = a[g] @ b[:, run] * of_rows[g] * of_columns[:, run]
+    return wanted
+
+
 def scaled_groups(grouped, api, device):
     """Multiply in three groups of K, or of N. The operands have the layouts that PyTorch's kernel demands."""
     m, k, n, bounds = 32, 64, 64, [0, 16, 48, 64]
@@ -255,13 +267,7 @@ def scaled_groups(grouped, api, device):
     a, b = whole(*([m, k] if by_terms else [3, m, k]), device=device), whole(n, k, device=device).T
     shapes = (3, m, 1), (3, 1, n) if by_terms else (1, n)
     of_rows, of_columns = (2 ** whole(*shape, device=device) for shape in shapes)
-    wanted = torch.zeros((3, m, n) if by_terms else (m, n), device=device)
-    for g in range(3):
-        run = slice(bounds[g], bounds[g + 1])
-        if by_terms:
-            wanted[g] = a[:, run] @ b[run] * of_rows[g] * of_columns[g]
-        else:
-            wanted[:, run] = a[g] @ b[:, run] * of_rows[g] * of_columns[:, run]
+    wanted = product_in_groups(a, b, of_rows, of_columns, bounds)
     ends = torch.tensor(bounds[1:], dtype=torch.int32, device=device)
     inputs = [a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), ends, of_rows, of_columns]
     (result,) = defined(api, lambda o, *given: o.grouped_mm(*given)[0], *inputs).execute(inputs)

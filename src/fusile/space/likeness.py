@@ -1,12 +1,11 @@
 """Recognizes the same space in each layer of a model, for much less than dissolving it would cost."""
 
-import dataclasses
 from collections.abc import Collection, Hashable
-from typing import Any
 from weakref import WeakKeyDictionary
 
-from fusile.ir.ops import Op, Tensor
-from fusile.space.body import Body, Term
+from fusile.ir.identity import flattened
+from fusile.ir.ops import Tensor
+from fusile.space.body import Body
 from fusile.space.space import Space
 
 _patterns: WeakKeyDictionary[Body, tuple[Hashable, list[Tensor]]] = WeakKeyDictionary()
@@ -25,20 +24,4 @@ def likeness(space: Space, needed: Collection[Tensor]) -> Hashable:
 
 
 def _pattern(body: Body) -> tuple[Hashable, list[Tensor]]:
-    """Return a row for each op, term and tensor of a body, in which parts are named by their rows, and the tensors."""
-    rows: list[tuple[Any, ...]] = []
-    places: dict[object, tuple[str, int]] = {}
-
-    def named(part: Any) -> Hashable:
-        if isinstance(part, tuple | list | dict):
-            return tuple(map(named, part.items() if isinstance(part, dict) else part))
-        if not isinstance(part, Op | Term | Tensor):
-            return repr(part) if isinstance(part, float) else part
-        if part not in places:
-            fields = (field.name for field in dataclasses.fields(part) if field.compare and field.name != "name")
-            rows.append((type(part), *(named(getattr(part, name)) for name in fields)))
-            places[part] = "row", len(rows) - 1
-        return places[part]
-
-    roots = named((body.anchor, body.results, body.lookups, body.offsets, body.target))
-    return (roots, *rows), [part for part in places if isinstance(part, Tensor)]
+    return flattened((body.anchor, body.results, body.lookups, body.offsets, body.target), ignored="name")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import block_formats as formats
+from cases.api_cases import product_in_groups
 from cases.block_formats import as_bytes
 from support import DEVICE, ON_GPU, integers, latest_program, normal
 
@@ -286,13 +287,7 @@ def test_scaled_groups_of_terms_and_of_columns(grouped):
     b = torch.randint(-4, 5, (k, n)).float()
     b[-1, -1] = torch.nan  # It lies past the last group.
     of_rows, of_columns = (2.0 ** torch.randint(-2, 3, s) for s in ((3, m, 1), (3, 1, n) if by_terms else (1, n)))
-    wanted = torch.zeros((3, m, n) if by_terms else (m, n))
-    for g in range(3):
-        run = slice(bounds[g], bounds[g + 1])
-        if by_terms:
-            wanted[g] = a[:, run] @ b[run] * of_rows[g] * of_columns[g]
-        else:
-            wanted[:, run] = a[g] @ b[:, run] * of_rows[g] * of_columns[:, run]
+    wanted = product_in_groups(a, b, of_rows, of_columns, bounds)
     fp8 = (t.to(torch.float8_e4m3fn) for t in (a, b))
     inputs = [t.to(DEVICE) for t in (*fp8, torch.tensor(bounds[1:]).int(), of_rows, of_columns)]
     with FusionDefinition() as fd:

@@ -21,7 +21,7 @@ from fusile.kernel_ir.nodes import Access, Address, Buffer, If, Intrinsic, Multi
 from fusile.schedule.stage import BLOCK_X, CLUSTER
 from fusile.schedulers.analysis import Analysis, has_matmul
 
-MOST_BYTES = 16 << 20  # The blocks that are resident together prefetch this much.
+MOST_BYTES = 16 << 20  # The blocks that an H100 holds at once prefetch this much, whichever GPU runs them.
 LEAST_BYTES = 1 << 18
 
 
