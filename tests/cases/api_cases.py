@@ -172,9 +172,11 @@ def a_fusion_with_no_definition(api, device):
     fusion.add_input(tv := api.define_tensor([-1], [True]))
     fusion.add_output(api.FusionDefinition().ops.abs(tv))
     del guard
-    (result,) = api.FusionExecutorCache(fusion).execute([x := whole(9, device=device)])
-    api.validate_with_auto_inferred_outputs(fusion, [result], [x])
-    assert torch.equal(result, x.abs()) and len(api.get_val_tolerances(fusion, [x])) == 1
+    x = whole(9, device=device)
+    api.validate_with_auto_inferred_outputs(fusion, [x.abs()], [x])
+    assert len(api.get_val_tolerances(fusion, [x])) == 1
+    (result,) = api.FusionExecutorCache(fusion).execute([x])  # nvFuser's cache takes the fusion away from Python.
+    assert torch.equal(result, x.abs())
     return result
 
 

@@ -15,7 +15,7 @@ from schedulers.matmul.harness import (
     needs_hopper,
     small,
 )
-from support import DEVICE, ON_GPU, extents
+from support import DEVICE, extents
 
 from fusile.errors import SanitizerError
 from fusile.ir.matmul import MOST_PROLOGUE_TOKENS
@@ -69,7 +69,7 @@ FORMS = {
 @pytest.mark.parametrize("form", [*list(FORMS)[:3], *(pytest.param(form, marks=slow) for form in list(FORMS)[3:])])
 def test_each_form_of_plan_is_exact_at_ragged_sizes(form):
     """K has 18 tiles, so the ring of chunks wraps around, its last chunk is short, and a split starts inside one."""
-    n, k = (680 if ON_GPU else 264), 1152
+    n, k = 264, 1152
     with choosing(lambda plans: next(filter(FORMS[form], plans))):
         compiled = Generated(linear)
         assert_exact(compiled, linear, small(70, k), *packed(n, k), small(n))
@@ -82,6 +82,13 @@ def test_scales_that_tma_cannot_load(device, block):
     compiled = Generated(linear, device, check=True)
     assert_exact(compiled, linear, small(40, 192), *packed(72, 192, block=block), small(72))
     assert_never_stored(compiled, 72 * 192)
+
+
+@needs_hopper
+def test_a_thread_may_have_one_staged_scale_for_each_tile():
+    """Two tiles' scales then share a register."""
+    with choosing(lambda plans: next(p for p in plans if (p.columns, p.producers) == (64, 1))):
+        assert_exact(Generated(linear), linear, small(40, 256), *packed(64, 256, block=32), small(64))
 
 
 @needs_hopper

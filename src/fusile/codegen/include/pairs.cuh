@@ -18,7 +18,7 @@ template <class T, int N> struct alignas(16) Packed {
     __device__ __forceinline__ explicit operator float() const { return float(operator T()); }
     __device__ __forceinline__ void operator=(T value) { word = (word & 0xffff0000u >> shift) | unsigned(value.bits) << shift; }
     __device__ __forceinline__ void operator=(const Element& other) { operator=(other.operator T()); }
-    __device__ __forceinline__ T* operator&() const { return reinterpret_cast<T*>(&word); }
+    __device__ __forceinline__ T* operator&() const { return reinterpret_cast<T*>(&word) + shift / 16; }
   };
 
   __device__ __forceinline__ Element operator[](unsigned i) { return {words[i / 2], int(i % 2 * 16)}; }
