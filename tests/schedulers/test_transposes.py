@@ -37,5 +37,5 @@ def test_a_sum_with_a_transposed_operand_loops_over_tiles(dynamic):
 
 
 def test_a_transposed_store_stays_apart_from_a_reduction_that_could_not_tile_it():
-    plans = run(lambda x: (x.mT.contiguous(), x.sum(0)), integers(16, 128, 160))
+    plans = run(lambda x: (x.mT.contiguous(), x.sum(0)), integers(16, 128, 160), device=TINY)
     assert sorted(type(plan).__name__ for plan in plans) == ["ColumnPlan", "TransposePlan"]
