@@ -47,6 +47,17 @@ def test_one_kernel_and_no_intermediate(name):
     assert len(compiled.allocated) == len(compiled.graphs[0].program.outputs)
 
 
+def test_a_costly_value_is_not_stored_for_a_few_of_its_elements():
+    def fn(x, labels):
+        y = (x.abs() + 0.5).lgamma()
+        return torch.cat([y, -y], 1).gather(1, labels)
+
+    operands = normal(8, 200), normal(8, 1).abs().long() * 70 % 400
+    compiled = Compilation(fn)
+    torch.testing.assert_close(compiled(*operands), fn(*operands))
+    assert compiled.launches == 1
+
+
 def test_a_total_is_not_computed_again_for_each_distant_reader(monkeypatch):
     def fn(x, a):
         total, squared = x.sum(), a @ a

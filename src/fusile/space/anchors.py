@@ -39,6 +39,9 @@ MANY_REPEATS = 4  # A broadcast counts as repeating a value if it grows it by th
 MANY_SHARED_REPEATS = 10  # In a sum of products it takes this factor, since a thread's tile shares most of the repeats.
 RANDOM_LOAD_BYTES = 16  # A load of one element from a cache takes about as long as streaming this many bytes.
 LEAST_GATHERED = 1 << 20  # Storing fewer elements for a gather would not repay the launch.
+SPARSE = 8  # A value is never stored for speed if all its uses together compute at most 1/8 of its elements,
+MOST_COPIES = 16  # unless that would repeat its code more often than this.
+MOST_COUNTED = 1 << 62  # The counts of uses double at each diamond of the graph, and stop at this.
 # These two bound the work of inlining into one anchor. `Body` has a third budget, for the index expressions.
 MAX_DEPTH = 48
 MAX_READS = 32
@@ -148,7 +151,7 @@ class Anchors:
     def _mark_profitable(self, shared: set[Tensor]) -> None:
         """Mark the values that are cheaper to store than to recompute, or whose inlining would grow too large."""
         uses, repeated = self._demand(shared)
-        gathered = self._gathered()
+        gathered, sparse = self._gathered(), self._sparsely_used()
         cones: dict[Tensor, Cone] = {}
         for op in self.fusion.ops:
             if isinstance(op, Call | Reduce) or self.storage(op.out) in self.tensors:
@@ -168,7 +171,8 @@ class Anchors:
             if op.out in self.terms:  # It has an element for each term of a sum, and so is far too large to store.
                 continue
             unwieldy = cone.depth > MAX_DEPTH or len(cone.reads) > MAX_READS
-            if unwieldy or (op.out not in self.views and self._pays(op.out, cone, uses[op.out], op.out in repeated)):
+            may_pay = op.out not in self.views and op.out not in sparse
+            if unwieldy or (may_pay and self._pays(op.out, cone, uses[op.out], op.out in repeated)):
                 self.tensors.add(self.storage(op.out))
             elif op.out in gathered and self._pays_for_gathers(op.out, cone, gathered[op.out]):
                 self.tensors.add(op.out)
@@ -185,6 +189,24 @@ class Anchors:
         count = self.elements(t.shape)
         read = sum(min(self.elements(r.shape), count) * r.dtype.itemsize for r in cone.reads)
         return uses > 1 and (cone.cost > COSTLY or read >= WIDE_READ * count * t.dtype.itemsize)
+
+    def _sparsely_used(self) -> set[Tensor]:
+        """Return the values of which so few elements are used that computing each at every use is the least work.
+
+        In `nll_loss(torch.cat([y, -y], -1), labels)`, the loss picks one class of each row. However costly `y` is,
+        computing it twice for that class beats storing it for all.
+        """
+        evaluations, copies = Counter[Tensor](), Counter[Tensor]()  # `copies` counts its terms in all the bodies.
+        for op in reversed(self.fusion.ops):
+            if isinstance(op, Call):
+                continue
+            is_anchor = isinstance(op, Write) or op.out in self.tensors
+            count, terms = (self.elements(op.domain), 1) if is_anchor else (evaluations[op.out], copies[op.out])
+            for t in op.inputs:
+                evaluations[t] += min(count, MOST_COUNTED)
+                copies[t] += min(terms, MOST_COUNTED)
+        few = (t for t, count in evaluations.items() if count * SPARSE <= self.elements(t.shape))
+        return {t for t in few if copies[t] <= MOST_COPIES}
 
     def _gathered(self) -> Counter[Tensor]:
         """Count the elements that gathers take one at a time from each computed tensor, or from a view of it."""
