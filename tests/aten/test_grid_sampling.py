@@ -5,7 +5,18 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, Compilation, check_against_eager, checkerboard, compile_traced, normal
+from support import (
+    DEVICE,
+    Compilation,
+    assert_as_accurate,
+    check_against_eager,
+    checkerboard,
+    compile_traced,
+    integers,
+    normal,
+)
+
+from fusile.aten.rules.spatial import grid_sampling
 
 MODES, PADDINGS = ["bilinear", "nearest", "bicubic"], ["zeros", "border", "reflection"]
 
@@ -42,6 +53,33 @@ def test_only_scattered_points_get_a_channels_last_copy(samples, launches):
     compiled(x, grid)
     assert compiled.launches == launches
     check(sample, x.requires_grad_(), grid.requires_grad_())
+
+
+@checkerboard(4, mode=["bilinear", "bicubic"], dtype=[torch.float32, torch.float16])
+def test_a_large_warp_copies_its_input_only_if_it_is_scattered(mode, dtype, monkeypatch):
+    monkeypatch.setattr(grid_sampling, "_LEAST_INSPECTED", 0)
+    sample = partial(F.grid_sample, mode=mode, align_corners=False)
+    x, scattered = integers(2, 16, 32, 32, dtype=dtype), integers(2, 16, 20, 2, dtype=dtype) / 4
+    compiled, copies = compile_traced(lambda x, grid: sample(x, grid), x, scattered), []
+
+    # The copy's memory is poisoned before its kernel runs, to show whether that kernel writes to it.
+    [runner] = [runner for segment, runner in compiled.runners.items() if shape_of(segment.outputs[0]) == x.shape]
+    launch = runner.prepare(())()
+
+    def poisoning(*tensors):
+        tensors[-1].fill_(torch.nan)
+        launch(*tensors)
+        copies.append(not tensors[-1].isnan().any())
+
+    runner._launches[()] = poisoning
+    for grid in scattered, scattered / 16:
+        (y,) = compiled.run([x, grid])
+        assert_as_accurate(y, sample(x, grid), sample(x.double(), grid.double()))
+    assert copies == [True, False]
+
+
+def shape_of(t):
+    return tuple(n.value for n in t.shape)
 
 
 @pytest.mark.slow

@@ -213,6 +213,8 @@ _TABLE = [
     Function("where", TypeRule.MOVE, "({0} ? {1} : {2})", torch.where, packed=True, well_conditioned=True),
     # It is a copy whose result is always an anchor and is held in registers, for a value with very many uses.
     Function("computed_once", TypeRule.MOVE, "{0}", torch.clone, 0),
+    # It is {0} where the flag {1}, which is 0 or 1, is set. Elsewhere nothing may use it, and a kernel may skip it.
+    Function("only_if", TypeRule.BITS, "({1} ? {0} : {0})", lambda x, _: x.clone(), 0),
     _check("checked_index", "index out of range"),
     _check("checked_probability", NOT_A_PROBABILITY),
     _check("checked_distribution", NOT_A_DISTRIBUTION),
@@ -323,4 +325,5 @@ BIT_CASTS = {
 _QUICK_FORMS = [function.quick for function in _TABLE if function.quick]
 FUNCTIONS = {function.name: function for function in (*_TABLE, *_QUICK_FORMS, *BIT_CASTS.values())}
 COPY, WHERE = FUNCTIONS["copy"], FUNCTIONS["where"]
+ONLY_IF = FUNCTIONS["only_if"]
 COMPUTED_ONCE, DOT_TERM = FUNCTIONS["computed_once"], FUNCTIONS["dot_term"]

@@ -13,6 +13,7 @@ from fusile.lower.passes import lower
 from fusile.schedule.primitives import Schedule
 from fusile.schedulers.analysis import Analysis
 from fusile.schedulers.common.early_weights import with_weights_streamed
+from fusile.schedulers.common.skipping import skipped_unless_needed
 from fusile.space.outline import Outline
 
 # These are the microseconds that a merge saves by itself. The LAUNCH of the cost model is another number: it is fitted
@@ -83,6 +84,7 @@ class SchedulePlan(Plan):
         scheduled = self.schedule(analysis.fusion)
         kernel = lower(scheduled.schedule, analysis.alignments, verify=verify)
         kernel = with_weights_streamed(kernel, analysis, scheduled.blocks_per_sm)
+        kernel = skipped_unless_needed(kernel, analysis.fusion)
         given = {t.name for t in analysis.fusion.output_tensors}
         workspaces = tuple(t for t in scheduled.schedule.fusion.output_tensors if t.name not in given)
         return Generated(kernel, scheduled.schedule, workspaces, scheduled.finish, scheduled.blocks_per_sm)

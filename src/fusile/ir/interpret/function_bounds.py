@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusile.ir.functions import COPY, FUNCTIONS, WHERE, Accuracy, Curve, Function, TypeRule
+from fusile.ir.functions import COPY, FUNCTIONS, ONLY_IF, WHERE, Accuracy, Curve, Function, TypeRule
 from fusile.ir.interpret.interval import Bounds, any_of, hull
 from fusile.ir.ops import Elementwise, Tensor
 
@@ -46,6 +46,8 @@ def _doubts(op: Elementwise, operands: Sequence[Bounds], is_jumpy: bool) -> list
     """Return masks of the results that cannot be known."""
     function, first, dtype = op.function, operands[0], op.out.dtype
     doubts = [b.is_open if is_jumpy else b.unknown for b in operands]
+    if function is ONLY_IF:
+        return [*doubts, operands[1].low == 0, first.low.isnan()]
     if function is WHERE:
         return [doubts[0], doubts[1] & (first.high != 0), doubts[2] & (first.low == 0)]
     if function.rule is TypeRule.BITS or function.reads_sign:  # Kernels do not preserve the bits of a NaN.

@@ -32,7 +32,7 @@ MOST_PLACES = 640  # A larger tile takes too long to compile.
 MOST_INSTRUCTIONS = 1600
 MOST_SPREAD_SUMS = 64  # A thread has at most this many, since the block's all-reduce passes them through shared memory.
 
-MOST_PLANES = 4  # A tile gathers from at most this many planes of an image, or they would evict each other from L1.
+MOST_PLANES = 8  # A tile gathers from at most this many planes of an image, or they would evict each other from L1.
 NEARBY_STEP = 4  # Along an image's rows, the gathers of neighbouring samples count as this many elements apart.
 
 SECTOR, LINE = 32, 128  # These are the bytes in which the L2 and the L1 cache are accessed.
@@ -163,6 +163,8 @@ class StencilSearch:
         stencil, counts = self.stencil, self._counts(plan, self.stencil.kept)
         *slower, last = counts or [1]
         narrow = [across for across in (32, 16, 8, 4) if slower and across <= last and across < plan.threads]
+        if self._axes_of_planes:  # A warp then gathers from one plane at a time, and so uses its lines whole.
+            narrow = [across for across in narrow if across == WARP]
         if not stencil.spread:
             yield plan
             if 2 * plan.threads <= self.device.threads_per_sm and math.prod(plan.tile) <= SMALL_TILE:

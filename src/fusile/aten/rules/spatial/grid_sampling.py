@@ -16,8 +16,8 @@ from fusile.aten.rules.spatial.resampling import cubic_polynomials
 from fusile.aten.windows import memory_order, require_floats, value_over
 from fusile.compose.dot_products import dot_sum, read, rounded, truth
 from fusile.ir.combiners import SUM
-from fusile.ir.expr import ONE, TRUE, ZERO, Expr, const, less, product, within
-from fusile.ir.ops import Operand, Shape, Tensor, coordinates, dense_strides
+from fusile.ir.expr import ONE, TRUE, ZERO, Expr, Var, const, index, less, new_axis, product, within
+from fusile.ir.ops import IndexMap, Operand, Shape, Tensor, coordinates, dense_strides
 
 BILINEAR, NEAREST, BICUBIC = range(3)  # as ATen numbers them
 ZEROS, BORDER, REFLECTION = range(3)
@@ -30,6 +30,8 @@ _LARGEST_EXTENT = 2**24  # Positions are clamped as floats, which hold every int
 # adjacent, unless the input has more than this many pixels for each tap that is read.
 _SECTOR, _MOST_PIXELS_PER_TAP = 32, 1
 _LEAST_IMAGE_SIDE = 16
+_LEAST_INSPECTED = 1 << 23  # With this many results, the two launches that choose the input's layout cost little.
+_JUMP = 8  # Neighbouring samples that lie more pixels apart than this share no sector.
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,11 @@ class _Axis:
         return self.compute("fmin", self.compute("fmax", self.position, 0), self.size(self.extent - 1))
 
     def index(self) -> Tensor:
-        return self.s.b.cast(self.clamped, torch.int64)
+        whole = self.s.b.cast(self.clamped, torch.int64)
+        if self.extent.hi <= _LARGEST_EXTENT:
+            return whole
+        # A dynamic extent may grow so large that it rounds up as a float.
+        return self.s.b.apply("minimum", whole, value_over(self.s, self.domain, self.extent - 1, torch.int64))
 
     def exists(self) -> Tensor:
         return self.compute("eq", self.position, self.clamped)
@@ -209,6 +215,51 @@ class _Sampling:
         x, position = self.x if self.is_warp else self.channels_last(self.x), self.position()
         return self.s.b.gather(x, self.domain, lambda *_: position)
 
+    def gathered_by_inspection(self) -> Tensor:
+        """Gather from the input as it is if the samples turn out to lie together, and else from a channels-last copy.
+
+        For 32 channels of random samples, the copy saves more than half of the time. For a smooth warp it would double
+        it. So the kernel that copies is skipped, and the loads from the copy are masked, unless a flag is set.
+        """
+        b, flag = self.s.b, self._is_scattered()
+        wanted = b.apply("only_if", self.x, flag)
+        copy = b.lay_out(b.apply("computed_once", wanted), _channels_last(self.x.shape))
+        is_scattered = new_axis("is_scattered", 2)
+        lookups = [(is_scattered, b.with_rank(flag, len(self.domain)))]
+        position = [self.samples[0], coordinates(self.domain)[-1]]
+        for k, axis in enumerate(self.axes):  # These indices are clamped, so they need no check.
+            position.append(at := index(f"at{k}", axis.extent))
+            if isinstance(at, Var):
+                lookups.append((at, axis.index()))
+
+        def gather(x: Tensor, mask: Expr) -> Tensor:
+            op = IndexMap(outputs=(b.tensor(self.domain, x.dtype),), source=x, index=tuple(position), mask=mask)
+            return b.add(replace(op, lookups=tuple(lookups), origin=b.origin))
+
+        parts = gather(self.x, less(is_scattered, 1)), gather(copy, less(0, is_scattered))
+        return b.apply("add", *parts, dtype=self.s.wide)  # One of the two is zero.
+
+    def _is_scattered(self) -> Tensor:
+        """Return 1 if most neighbours lie far apart in the middle row of the first image's samples, and else 0."""
+        s, b = self.s, self.s.b
+        pairs = (self.grid.shape[-2] - 1,)
+        (i,), row = coordinates(pairs), (ZERO, *(n // 2 for n in self.grid.shape[1:-2]))
+        distances = []
+        for k, extent in enumerate(reversed(self.x.shape[2:])):
+            here, beside = (read(b, self.grid, pairs, (*row, i + step, const(k))) for step in (0, 1))
+            apart = b.apply("abs", b.apply("sub", here, beside, dtype=s.wide))
+            distances.append(b.apply("mul", apart, value_over(s, pairs, extent // 2, s.wide)))
+        jumps = b.apply("gt", reduce(partial(b.apply, "add"), distances), s.constant(_JUMP, s.wide))
+        (count,) = b.reduce(SUM, [b.cast(jumps, torch.int64)], [0])
+        is_most = b.apply("gt", count, value_over(s, (), pairs[0] // 2, torch.int64))
+        return b.apply("computed_once", is_most, dtype=torch.int64)
+
+    @property
+    def is_worth_inspecting(self) -> bool:
+        is_large = self.s.sizes.example(product(self.s.shape)) >= _LEAST_INSPECTED
+        has_choice = self.is_warp and self.moves_whole_pixels and self.x.strides[1] is not ONE
+        return is_large and has_choice and self.mode != NEAREST
+
     @property
     def is_warp(self) -> bool:
         """Return whether the samples form an image, and not a list of points such as deformable attention has.
@@ -230,13 +281,15 @@ class _Sampling:
         return self.s.b.lay_out(self.s.b.apply("computed_once", t), _channels_last(t.shape))
 
     def forward(self) -> Tensor:
-        s, b, gathered = self.s, self.s.b, self.gathered()
+        s, b = self.s, self.s.b
+        gathered = self.gathered_by_inspection() if self.is_worth_inspecting else self.gathered()
         if self.mode == NEAREST:
             values = b.apply("where", self.exists(), gathered, s.constant(0, s.dtype))
             return b.view(values, s.shape, lambda n, channel, *at: (n, *at, *[ZERO] * self.rank, channel))
         live: Operand = self.exists()
         if self.mode == BICUBIC:  # Here eager multiplies the padding too, so a coordinate that is NaN gives NaN.
-            gathered, live = b.apply("where", live, gathered, s.constant(0, s.dtype)), truth(b, self.domain, TRUE)
+            gathered = b.apply("where", live, gathered, s.constant(0, gathered.dtype))
+            live = truth(b, self.domain, TRUE)
         to_sum = [0, self.rank + 1, *range(1, self.rank + 1)]  # This gives the sum's axis for each of the result's.
         order = [to_sum[axis] for axis in memory_order(s)]
         total = dot_sum(b, gathered, self.weight(), live, self.domain, self.tap_axes, order)
