@@ -324,6 +324,14 @@ def test_recordings_and_keys_are_bounded(spy, monkeypatch):
     assert spy.counts == (2, 4)
 
 
+def test_a_key_that_keeps_coming_replaces_the_oldest_recording(spy, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MOST_RECORDINGS", 2)
+    fast, x = replayer(spy, torch.mul, copied=[0], numbers=[1], fresh=[0]), normal(4)
+    for n in [1, 1, 2, 2, *[3] * (cuda_graphs.PATIENCE + 2), 2, 1]:
+        assert torch.equal(fast([x, n])[0], x * n)
+    assert spy.counts == (3, 6)  # The last three calls with 3 are replays, and so is the one with 2.
+
+
 def test_the_memory_that_recordings_hold_is_bounded(spy, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MOST_BYTES", 1000)
     fast, x = replayer(spy, torch.mul, copied=[0], numbers=[1], fresh=[0]), normal(100)

@@ -24,6 +24,7 @@ from fusile.torch_api.recording import copy_each, is_dense
 MOST_RECORDINGS = 64
 MOST_BYTES = 2 << 30  # the inputs and results that its recordings keep allocated
 REMEMBERED_KEYS = 512
+PATIENCE = 8  # If there is no room, a key that comes this many times in a row replaces the oldest recordings.
 
 # These estimates of the host's time decide whether a replay is faster than the launches.
 LAUNCH_MICROSECONDS = 6
@@ -63,6 +64,8 @@ class Replayer:
         self._copied_bytes: dict[object, list[int]] = {}  # for each key that a thread has run
         self._held = 0
         self._failed = False
+        self._missed: object = None  # The last so many calls had this key, and found no recording.
+        self._misses = 0
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         if (stream := self.recorder.stream()) is None:
@@ -77,8 +80,10 @@ class Replayer:
             *[repr(arguments[i].item()) for i in signature.scalars],
         )
         if recording := self.recordings.get(key):
+            self._missed = None
             return recording(arguments)
-        if self._failed or len(self.recordings) >= MOST_RECORDINGS:
+        self._misses, self._missed = (self._misses + 1 if key == self._missed else 1), key
+        if self._failed:
             return self.run(arguments)
         # Libraries make their handles on a thread's first use, which a capture does not allow.
         visit = key, threading.get_ident()
@@ -102,12 +107,17 @@ class Replayer:
         copies = COPY_MICROSECONDS * len(sizes) + 2 * sum(sizes) / self.recorder.bytes_per_microsecond
         return REPLAY_MICROSECONDS + copies < LAUNCH_MICROSECONDS * self.launches
 
+    def _has_room(self, size: int) -> bool:
+        return len(self.recordings) < MOST_RECORDINGS and self._held + size <= MOST_BYTES
+
     def _record(self, key: object, size: int, arguments: list[Any]) -> BoxedFunction | None:
         with _LOCK:
-            room = len(self.recordings) < MOST_RECORDINGS and self._held + size <= MOST_BYTES
-            if room and not self._failed and key not in self.recordings:
+            # Each call of `generate()` has its cache at new addresses, so old recordings must give way.
+            while self._misses >= PATIENCE and size <= MOST_BYTES and not self._has_room(size):
+                self._held -= self.recordings.pop(next(iter(self.recordings))).held
+            if self._has_room(size) and not self._failed and key not in self.recordings:
                 try:
-                    self.recordings[key] = Recording(self.run, arguments, self.signature.copied, self.recorder)
+                    self.recordings[key] = Recording(self.run, arguments, self.signature.copied, self.recorder, size)
                     self._held += size
                 except Exception as error:
                     self._failed = True
@@ -126,8 +136,9 @@ class Recording:
     """
 
     def __init__(
-        self, run: BoxedFunction, arguments: list[Any], copied: Sequence[int], recorder: GraphRecorder
+        self, run: BoxedFunction, arguments: list[Any], copied: Sequence[int], recorder: GraphRecorder, held: int
     ) -> None:
+        self.held = held  # Its buffers take this many bytes.
         self._allocate = allocator(recorder.device)
         self._copied = [i for i in copied if arguments[i] is not None]
         # A tensor with gaps or overlaps is copied as the stretch of memory that it spans.
