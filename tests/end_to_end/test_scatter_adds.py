@@ -95,6 +95,21 @@ def test_a_large_16_bit_target_has_no_fp32_copy(large_targets, dtype):
 
 
 @needs_vector_atomics
+@pytest.mark.parametrize("kind", ["permutation", "repeats"])
+def test_a_dense_16_bit_scatter_gathers_one_term_of_each_row(large_targets, kind):
+    def fn(x, i, y, weights):
+        return x.index_put((i,), y[:, None] * weights[..., None], accumulate=True)
+
+    rows = torch.randperm(24, device=DEVICE) if kind == "permutation" else positions(20, 24) - 10
+    x, y, weights = (integers(*shape, dtype=torch.bfloat16) for shape in [(24, 64), (6, 64), (6, 4)])
+    x[12] = -0.0  # With repeats, this row gets no term.
+    args = x, rows.view(6, 4), y, weights
+    compiled = exactly(fn, *args)
+    assert torch.equal(compiled(*args).signbit()[12], fn(*args).signbit()[12])
+    assert largest(compiled, torch.int64) == 24 and not compiled.calls
+
+
+@needs_vector_atomics
 def test_the_option_check_accepts_16_bit_atomics(large_targets):
     args = normal(20, 64, dtype=torch.bfloat16), positions(20, 12), normal(12, 64, dtype=torch.bfloat16)
     checked = torch.compile(add_rows, backend="fusile", options={"check": True}, dynamic=False)

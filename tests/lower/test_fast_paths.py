@@ -193,3 +193,10 @@ def test_the_gradient_of_a_bilinear_upsampling_stores_nothing_between_its_axes()
     compiled, x = Compilation(fn), bf16(4, 4, 8, 16).requires_grad_()
     check_against_eager(compiled, fn, x)
     assert not [t for t in compiled.allocated if t.dtype == torch.float32 and len(t.shape) == 4]
+
+
+def test_the_backward_pass_of_a_softmax_is_not_taken_for_a_matmul_whose_weights_are_streamed():
+    def fn(grad, y):
+        return (grad - (grad.float() * y.float()).sum(1, keepdim=True)).bfloat16()
+
+    assert "load_once" not in text_of(last_variant(fn, bf16(64, 2048), bf16(64, 2048)))

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, checkerboard, compile_traced, integers
 
+from fusile.ir.device import TINY
 from fusile.ir.expr import index
 from fusile.kernel_ir.nodes import Access, Assign, Copy, statements
 from fusile.lower.windows import Window, aligned_spans, cover
@@ -74,6 +75,16 @@ def test_nearby_elements_move_in_vectors(name, dtype):
         assert not single
     elif (name, dtype) != ("every_other", torch.float32):  # Four floats would take three loads, which saves too little.
         assert any("window" in copy.target.buffer.name for copy in vectors)
+
+
+def test_a_transposed_load_that_is_also_broadcast_is_transposed_in_registers():
+    def fn(x):
+        return x.mT[..., None].expand(-1, -1, -1, 2).contiguous()
+
+    x = integers(3, 70, 24)
+    compiled = compile_traced(fn, x, device=TINY)
+    assert torch.equal(compiled.run([x])[0], fn(x))
+    assert not global_accesses(compiled)[0]
 
 
 @checkerboard(3, name=["pairs", "flip", "every_other", "stencil"], layout=["ragged", "misaligned", "dynamic"])

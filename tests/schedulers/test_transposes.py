@@ -36,6 +36,11 @@ def test_a_sum_with_a_transposed_operand_loops_over_tiles(dynamic):
     assert 1 < plan.parts < 1030 * 1096 // (plan.tile[0] * plan.tile[1])
 
 
+def test_a_tile_does_not_reach_far_past_a_ragged_edge():
+    (plan,) = run(lambda x, y: [x + y.mT], integers(2, 28, 191), integers(2, 191, 28))
+    assert plan.tile == (32, 64)
+
+
 def test_a_transposed_store_stays_apart_from_a_reduction_that_could_not_tile_it():
     plans = run(lambda x: (x.mT.contiguous(), x.sum(0)), integers(16, 128, 160), device=TINY)
     assert sorted(type(plan).__name__ for plan in plans) == ["ColumnPlan", "TransposePlan"]

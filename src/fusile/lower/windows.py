@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from fusile.ir.device import VECTOR_BYTES
 from fusile.ir.expr import FALSE, Expr, const, divides
 from fusile.kernel_ir.kernel import Kernel
-from fusile.kernel_ir.nodes import Access, Assign, Block, Buffer, Copy, Declare, For, Statement, rewrite
+from fusile.kernel_ir.nodes import Access, Assign, Block, Buffer, Copy, Declare, For, Statement
 from fusile.lower.vectorize import is_vectorizable
 from fusile.schedule.stage import UNROLL, VECTOR, Memory
 
@@ -86,10 +86,14 @@ def load_windows(kernel: Kernel, prefetched: Collection[str]) -> Kernel:
         replaced: dict[Statement, Block] = {}
         for buffer, nests in loads.items():
             replaced.update(_through_windows(buffer, nests, numbers))
+        # Outer blocks go first, so that the iterations of an unrolled loop can share windows.
         for s in block:
-            yield from replaced.get(s, [s])
+            if s in replaced:
+                yield from replaced[s]
+            else:
+                yield replace(s, body=tuple(visit(s.body))) if isinstance(s, For) else s
 
-    return replace(kernel, body=rewrite(kernel.body, visit))
+    return replace(kernel, body=tuple(visit(kernel.body)))
 
 
 def _loops(s: Statement) -> list[For]:

@@ -8,7 +8,15 @@ from fusile.ir.expr import conjuncts, divides, less, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, coordinates
 from fusile.schedule.stage import BLOCK_X, THREAD_X
-from fusile.schedulers.analysis import Analysis, Transfer, full_size_transfers, reductions, transfers, widest_op
+from fusile.schedulers.analysis import (
+    LARGE_PART,
+    Analysis,
+    Transfer,
+    full_size_transfers,
+    reductions,
+    transfers,
+    widest_op,
+)
 from fusile.schedulers.common import cache_reuse, cost_model
 from fusile.schedulers.common.recompute import cost, varies
 from fusile.schedulers.common.steps import (
@@ -50,6 +58,7 @@ class ElementwisePlan(SchedulePlan):
     def schedule(self, fusion: Fusion) -> Scheduled:
         """Flatten the space, and give each thread a few vectors of it."""
         early = [t.op.out for t in full_size_transfers(fusion) if t.is_plain_load] if self.apart else []
+        crossed = _crossed_loads(fusion, self.apart[0]) if self.apart and self.apart[1] == 1 else []
         s, reference = start(fusion, early)
         loops = list(reference.root)
         if not loops:
@@ -58,7 +67,8 @@ class ElementwisePlan(SchedulePlan):
             axis, distance = self.apart
             rest, loops[axis] = reference.split(loops[axis], distance)
             rest, unroll = reference.split(rest, self.unroll)
-            loops.insert(0, rest)  # It becomes the slowest loop, as in a kernel that reduces over this axis.
+            # It becomes the slowest loop, as in a reduction over this axis, unless a load is contiguous there.
+            loops.insert(axis if crossed else 0, rest)
         if not self.shifted and _unpacks(fusion, self.vector_width):
             vectors, run = cut_runs(reference, loops, self.vector_width)
         else:
@@ -72,7 +82,7 @@ class ElementwisePlan(SchedulePlan):
         reference.bind({blocks: BLOCK_X, threads: THREAD_X})
 
         twins = s.propagate(reference)
-        move_in_vectors(s, twins, run, unroll)
+        move_in_vectors(s, twins, run, unroll, [t.op.out for t in crossed])
         s.inline_most(hoisted(twins, unroll))
         return Scheduled(s, blocks_per_sm=self.blocks_per_sm)
 
@@ -146,7 +156,8 @@ def _narrowed(analysis: Analysis, plan: ElementwisePlan, threads: int, device: D
 
 def _sharing(analysis: Analysis, flat: ElementwisePlan, device: Device) -> Iterator[ElementwisePlan]:
     """Yield the plans in which a thread's vectors have work in common, if their data fits in registers."""
-    placements = [*_across_pieces(analysis, flat.vector_width), *_down_an_axis(analysis, flat.vector_width)]
+    ways = _across_pieces, _along_a_crossed_load, _down_an_axis
+    placements = [placement for way in ways for placement in way(analysis, flat.vector_width)]
     for unroll, (axis, distance) in placements:
         loads = (t for t in analysis.transfers if t.is_load)
         words = flat.vector_width * sum(t.itemsize * unroll if t.spans([axis]) else 4 for t in loads) // 4
@@ -171,6 +182,28 @@ def _across_pieces(analysis: Analysis, vector_width: int) -> Iterator[tuple[int,
             run = product(analysis.shape[axis + 1 :]) * length
             if not rest and tests <= seams and run.lo >= WARP * vector_width and divides(vector_width, run):
                 yield pieces, (axis, length)
+
+
+def _crossed_loads(fusion: Fusion, axis: int) -> list[Transfer]:
+    """Return the loads that are contiguous along `axis`, although they also vary along a faster axis of the space."""
+    loads = (t for t in transfers(fusion) if t.is_plain_load and t.is_along(axis))
+    return [t for t in loads if varies(t.op.domain, range(axis + 1, len(t.op.domain)))]
+
+
+def _along_a_crossed_load(analysis: Analysis, vector_width: int) -> Iterator[tuple[int, Apart]]:
+    """Where a large load is transposed but gets no tile, let a thread take several vectors along its contiguous axis.
+
+    A channels-last tensor that is repeated along a new last axis is the example. A thread then loads a few channels of
+    each of its pixels in one access, and transposes them in its registers.
+    """
+    large = sum(map(analysis.bytes, analysis.transfers)) / LARGE_PART
+    for axis in analysis.axes[:-1]:
+        run = product(analysis.shape[axis + 1 :])  # A warp's stores must still be contiguous.
+        if run.lo < WARP * vector_width or not divides(vector_width, run):
+            continue
+        crossed = _crossed_loads(analysis.fusion, axis)
+        if divides(MAX_UNROLL, analysis.shape[axis]) and any(analysis.bytes(t) >= large for t in crossed):
+            yield MAX_UNROLL, (axis, 1)
 
 
 def _down_an_axis(analysis: Analysis, vector_width: int) -> Iterator[tuple[int, Apart]]:

@@ -30,6 +30,7 @@ from fusile.schedulers.scheduler import Plan, Scheduled, SchedulePlan, Scheduler
 from fusile.space.outline import Outline
 
 BANK_BYTES = 4
+MOST_PADDING = 1.25  # A tile is put last if it covers this many times the area that another would.
 REDUCING_BLOCKS = 48  # A kernel that reduces has about this many blocks for each SM, which is several waves.
 # These are the elements of a tile and the threads of a block, with the best choice first.
 TILES = (4096, 256), (4096, 128), (8192, 256), (2048, 128), (2048, 256), (1024, 128)
@@ -176,4 +177,11 @@ def plan_transposes(analysis: Analysis, device: Device) -> list[TransposePlan]:
             vectors = tile[0] * tile[1] // max(vector_widths)
             busy = min(threads, device.threads_per_sm, vectors)  # No thread may lie past the tile's end.
             plans.append(TransposePlan(analysis.crossing, tile, vector_widths, busy, _parts(analysis, device, tile)))
-    return list(dict.fromkeys(plans))
+    # The threads past a ragged edge still compute, so tiles that reach much further than the others come last.
+    padded = {plan: _padded_area(analysis, plan) for plan in plans}
+    return sorted(padded, key=lambda plan: padded[plan] > MOST_PADDING * min(padded.values()))
+
+
+def _padded_area(analysis: Analysis, plan: TransposePlan) -> int:
+    sides = zip(map(analysis.count, plan.axes), plan.tile, strict=True)
+    return math.prod(ceil_div(length, side) * side for length, side in sides)

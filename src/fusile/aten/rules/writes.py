@@ -14,12 +14,13 @@ from fusile.ir.builder import Positions
 from fusile.ir.combiners import MAX, MIN, PROD, SUM, Combiner
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ONE, Expr, product
-from fusile.ir.ops import Operand, Shape, Tensor, is_disjoint, replaced
+from fusile.ir.ops import Operand, Shape, Tensor, coordinates, is_disjoint, replaced
 
 aten = torch.ops.aten
 
 _COMBINERS = {"sum": SUM, "add": SUM, "prod": PROD, "multiply": PROD, "amax": MAX, "amin": MIN}
 _LARGE_TARGET = 1 << 23  # An fp32 copy of more elements than this does not stay in the L2 cache.
+_DENSE_SHARE = 2  # With terms for half of the rows, it pays to gather one term of each row instead of scattering it.
 _LONG_ROW = 64  # With rows this long, CUDA eager's `index_put` rounds after each term, as its `index_add` always does.
 
 # For each op whose result is its first argument with some elements changed, the op that changes them in place.
@@ -110,6 +111,8 @@ def _scatter(
     if combiner and dtype.itemsize < 4 and not (combiner is SUM and _adds_in_16_bits(s, shape, scatters_rows)):
         dtype = torch.float32 if dtype.is_floating_point else torch.int32
     if not mutates(s.node.target):
+        if combiner is SUM and dtype in HALVES and (rows := _rows_of_a_dense_scatter(s, value, shape, position)):
+            return _gather_then_scatter(s, x, s.broadcast(_value(s, value, shape, dtype), shape), rows)
         target = _new(s, x, dtype)
     elif isinstance(x, Tensor) and x.dtype == dtype and _is_disjoint(s, x.shape, x.strides):
         target = x
@@ -121,6 +124,41 @@ def _scatter(
     if target is x:
         return _whole(s, target)
     return target if dtype == s.dtype else _new(s, target, s.dtype)
+
+
+def _rows_of_a_dense_scatter(s: Site, value: Argument, shape: Shape, position: Positions) -> Tensor | None:
+    """If a scatter into a matrix takes whole rows, and has terms for a good part of them, return its row numbers."""
+    count = product(shape[:-1]).value
+    if len(s.shape) != 2 or not count or not isinstance(value, Tensor) or shape[-1] is not s.shape[-1]:
+        return None
+    rows, column = position(*coordinates(shape))
+    takes_rows = isinstance(rows, Tensor) and column is coordinates(shape)[-1] and rows.shape == (*shape[:-1], ONE)
+    is_dense = count * _DENSE_SHARE >= s.sizes.example(s.shape[0])
+    return rows if isinstance(rows, Tensor) and takes_rows and is_dense else None
+
+
+def _gather_then_scatter(s: Site, x: Operand, terms: Tensor, rows: Tensor) -> Tensor:
+    """Add the rows of `terms` to those of `x`, with atomics only where a row gets several terms.
+
+    Each term writes its own number to its row, and any one of them wins. The copy of `x` gathers each row's winner as
+    it is made, which saves reading and writing that row again. The scatter has -0 in the winners' place, and a vector
+    atomic skips that.
+    """
+    b, (height, width) = s.b, s.shape
+    count = product(terms.shape[:-1])
+    terms, rows = b.reshape(terms, (count, width)), b.reshape(rows, (count, ONE))
+    numbers, nobody = b.iota(rows.shape, lambda term, _: term), s.constant(-1, torch.int64)
+    winners = b.apply("copy", nobody, shape=(height, ONE))
+    b.write(winners, numbers, rows.shape, lambda _, zero: (rows, zero))
+
+    some_term = b.apply("maximum", winners, s.constant(0, torch.int64))
+    added = s.apply("add", x, b.gather(terms, s.shape, lambda _, column: (some_term, column)))
+    target = _new(s, s.apply("where", b.apply("ne", winners, nobody), added, x), s.dtype)
+
+    has_won = b.apply("eq", b.gather(winners, rows.shape, lambda _, zero: (rows, zero)), numbers)
+    others = b.apply("where", has_won, s.constant(-0.0, s.dtype), terms)
+    b.write(target, others, terms.shape, lambda _, column: (rows, column), SUM)
+    return target
 
 
 @_writes("index_put")

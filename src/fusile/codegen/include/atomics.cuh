@@ -41,9 +41,18 @@ template <class Combiner, class T, class Value> FUSILE_DEVICE void atomically(T*
   Atomic<Combiner, T>::combine(at, value);
 }
 
+// Returns whether all N floats are -0, which is the one term that leaves every sum as it is.
+template <int N, class T> FUSILE_DEVICE bool adds_nothing(const T* terms) {
+  constexpr unsigned NEGATIVE_ZEROS = sizeof(T) == 2 ? 0x80008000u : 0x80000000u;
+  unsigned others = 0;
+#pragma unroll
+  for (int k = 0; k < N * int(sizeof(T)) / 4; ++k) others |= reinterpret_cast<const unsigned*>(terms)[k] ^ NEGATIVE_ZEROS;
+  return !others;
+}
+
 // Adds N elements to global memory. The arguments are those of `store`.
 template <int N, class T> FUSILE_DEVICE void add_atomically(T* to, const T* from, bool exists = true) {
-  if (!exists) return;
+  if (!exists || adds_nothing<N>(from)) return;
 #if __CUDA_ARCH__ >= 900
   add_bits(to, *reinterpret_cast<const Vector<N, T>*>(from));
 #else

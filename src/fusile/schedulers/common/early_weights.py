@@ -33,7 +33,9 @@ def with_weights_streamed(kernel: Kernel, analysis: Analysis, blocks_per_sm: int
     ranges = {t.name: found for t in fusion.input_tensors if (found := _dense_range(t, analysis))}
     largest = max(map(len, ranges.values()), default=0)  # Any smaller input has the tokens.
     streamed = {b: replace(b, is_streamed=True) for b in kernel.inputs if len(ranges.get(b.name, ())) == largest > 0}
-    if not streamed:
+    # A norm's backward pass sums exact products too, but stores as much as it loads, and is slower with these hints.
+    stored = max(analysis.count(analysis.axes, t.op.domain) for t in analysis.transfers if not t.is_load)
+    if not streamed or stored >= largest:
         return kernel
     body = tuple(s.substitute({}, streamed) for s in kernel.body)
     kernel = replace(kernel, inputs=tuple(streamed.get(b, b) for b in kernel.inputs), body=body)

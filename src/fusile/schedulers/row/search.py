@@ -15,6 +15,7 @@ from fusile.schedulers.common.steps import power_of_two
 from fusile.schedulers.row.plan import RowPlan, roles
 
 MANY_ROWS = 1024  # A sample with this many rows may have blocks of its own, of which the last is ragged.
+TINY_ROW = 8  # With a thread for each row this short, small blocks would end faster than an SM can start them.
 LONG_ROW = 4096  # In a row of this many elements, the ragged edges that shifting makes cost nothing.
 # In a row with blocks, a thread takes this many adjacent bytes, and does the scalar work once for them.
 RUN_BYTES = 2 * VECTOR_BYTES
@@ -85,13 +86,14 @@ class RowSearch(Search[RowPlan]):
         onlines = {False, self.one_pass != self.two_passes}
         keeps = {False, bool(self.one_pass.weights) and not vectors.shifted}
         prefetches = {False, bool(self.walked)}
-        block_sizes = (128, 256, 512) if self.walked else (128,)
         most_rows = power_of_two(self.walked or self.others)
         for cluster in cost_model.clusters(self.device):
             per_block = ceil_div(vectors.count, cluster)
             for threads in self._thread_counts(per_block, vectors.width):
                 if cluster > 1 and threads < 4 * WARP:
                     continue
+                is_tiny = threads == 1 and vectors.count * vectors.width <= TINY_ROW
+                block_sizes = (128, 256, 512) if self.walked or is_tiny else (128,)
                 row_counts = sorted({max(min(size // threads, most_rows), 1) for size in block_sizes})
                 unroll = ceil_div(per_block, threads)
                 base = RowPlan(vectors.width, threads, 1, unroll, cluster, shifted=vectors.shifted)
