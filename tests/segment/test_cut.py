@@ -9,6 +9,7 @@ from fusile.host.program import Allocate, LaunchKernel
 from fusile.ir.combiners import MAX_SUM
 from fusile.ir.device import TINY
 from fusile.ir.ops import Reduce
+from fusile.rewrite import simplify
 from fusile.segment import merging
 
 
@@ -45,6 +46,17 @@ def test_one_kernel_and_no_intermediate(name):
     check_against_eager(compiled, fn, *args)
     assert (compiled.launches, compiled.calls) == (1, set())
     assert len(compiled.allocated) == len(compiled.graphs[0].program.outputs)
+
+
+def test_a_stored_sum_keeps_the_memory_order_of_its_operand(monkeypatch):
+    monkeypatch.setattr(simplify, "LEAST_REORDERED", 0)
+
+    def fn(x):
+        return x.permute(0, 2, 1).sum(0).flip(1).cumsum(0)
+
+    x, compiled = normal(5, 24, 40).round(), Compilation(fn)
+    torch.testing.assert_close(compiled(x), fn(x), check_stride=True)
+    assert [[n.value for n in t.strides] for t in compiled.allocated] == [[1, 40], [24, 1]]
 
 
 def test_a_costly_value_is_not_stored_for_a_few_of_its_elements():

@@ -1,4 +1,4 @@
-"""The rewrites of a whole fusion: online softmax, reductions in two steps, and quick forms of functions."""
+"""The rewrites of a whole fusion: online softmax, the steps and layouts of reductions, and quick functions."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 from fusile.ir.builder import Builder, constant
 from fusile.ir.combiners import MAX, MAX_SUM, SUM
 from fusile.ir.dtypes import FP8, HALVES
-from fusile.ir.expr import Var, product, steps_along
+from fusile.ir.expr import ONE, Var, product, steps_along
 from fusile.ir.functions import COPY, FUNCTIONS
 from fusile.ir.fusion import Fusion
 from fusile.ir.mma import sums_dot_terms
@@ -18,6 +18,7 @@ from fusile.rewrite.reversed_scans import reverse_flipped_scans
 
 SHORT_RUN = 64  # A reduction over fewer adjacent elements than this is better finished in a separate step.
 SHARED_BY = 4  # A divisor counts as shared if it divides this many elements.
+LEAST_REORDERED = 1 << 18  # With fewer results than this, scattered stores take less time than a launch.
 LOOK_BACK = 12  # The search for the tensor that a reduction reads goes back through at most this many ops.
 
 
@@ -29,6 +30,7 @@ def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fu
     fusion = sum_exponentials_online(fusion)
     fusion = reduce_rows_first(fusion, hints)
     fusion = reduce_long_axes_first(fusion, hints)
+    fusion = keep_the_order_of_reduced_tensors(fusion, hints)
     fusion = scan_in_chunks(fusion, hints)
     return approximate_unseen_bits(fusion.pruned(), hints)
 
@@ -139,6 +141,34 @@ def reduce_rows_first(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
             continue
         ops.append(op)
     return replace(fusion, ops=tuple(ops))
+
+
+def keep_the_order_of_reduced_tensors(fusion: Fusion, hints: Mapping[Var, int]) -> Fusion:
+    """Lay out a reduction's large result in the memory order of its operand, unless something depends on its layout.
+
+    Summing a channels-last tensor over its batch would otherwise store each result in a sector of its own.
+    """
+    laid_out: dict[Tensor, Tensor] = {}
+    for op in fusion.ops:
+        if not isinstance(op, Reduce) or sums_dot_terms(op, fusion.producers):
+            continue
+        if product(op.out.shape).evaluate(hints) < LEAST_REORDERED or any(_is_exposed(t, fusion) for t in op.outputs):
+            continue
+        steps, kept = _steps_in_memory(op, fusion, hints), [k for k in range(len(op.extents)) if k not in op.axes]
+        fastest = min(steps, key=steps.__getitem__, default=None)
+        if fastest in kept and op.out.strides[kept.index(fastest)] is not ONE:
+            strides = [steps.get(axis, 0) for axis in kept]
+            order = sorted(range(len(kept)), key=strides.__getitem__, reverse=True)
+            laid_out.update({t: replace(t, strides=dense_strides(t.shape, order)) for t in op.outputs})
+    ops = (op if laid_out.keys().isdisjoint((*op.inputs, *op.outputs)) else op.rewire(laid_out) for op in fusion.ops)
+    return replace(fusion, ops=tuple(ops))
+
+
+def _is_exposed(t: Tensor, fusion: Fusion) -> bool:
+    """Return whether the caller, a call, a write or a view relies on the strides of `t`."""
+    users = fusion.consumers.get(t, ())
+    has_view = any(isinstance(op, IndexMap) and op.alias for op in users)
+    return t in fusion.output_tensors or has_view or any(isinstance(op, Call | Write) for op in users)
 
 
 def _in_two_steps(op: Reduce, first: list[int], steps: Mapping[int, int]) -> list[Op]:
