@@ -112,7 +112,8 @@ def _scatter(
         dtype = torch.float32 if dtype.is_floating_point else torch.int32
     if not mutates(s.node.target):
         if combiner is SUM and dtype in HALVES and (rows := _rows_of_a_dense_scatter(s, value, shape, position)):
-            return _gather_then_scatter(s, x, s.broadcast(_value(s, value, shape, dtype), shape), rows)
+            terms = s.b.apply("copy", _value(s, value, shape, dtype), shape=shape)
+            return _gather_then_scatter(s, x, terms, rows)
         target = _new(s, x, dtype)
     elif isinstance(x, Tensor) and x.dtype == dtype and _is_disjoint(s, x.shape, x.strides):
         target = x
