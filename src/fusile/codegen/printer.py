@@ -47,7 +47,6 @@ from fusile.kernel_ir.nodes import (
 from fusile.schedule.stage import BLOCK_X, CLUSTER, UNROLL, Memory, Parallel
 from fusile.target import Source
 
-_WAIT = "wait_for_inputs();", "release_dependents();"
 _PREFIXES = {Quotient: "q", Remainder: "r", Minimum: "m", Maximum: "m"}
 
 
@@ -96,7 +95,7 @@ def print_kernel(
     if not multiplies:
         body += [f"__builtin_assume(0 <= {var} && {var} <= {var.hi});" for var in places if not var.sizes]
     if dependent and not any(isinstance(s, WaitForInputs) for s in kernel.body):
-        body += _WAIT
+        body += _wait(kernel)
     body += _Printer(kernel, dependent).block(kernel.body, dict(divisors.items()), frozenset([*places, *kernel.sizes]))
     # Without a count of blocks, ptxas ignores setmaxnreg, and saves registers by delaying a matmul's loads.
     bounds = f"{kernel.threads}, {blocks_per_sm}" if blocks_per_sm > 1 or multiplies else kernel.threads
@@ -117,6 +116,10 @@ def print_kernel(
         sizes += count  # Each run also has the number of its first block.
     source = Source(name, "\n".join(lines), inputs, outputs, sizes, wide, is_batch=count > 1)
     return replace(source, maps=len(tiles.maps), architecture_specific=tiles.is_hopper) if tiles else source
+
+
+def _wait(kernel: Kernel) -> tuple[str, str]:
+    return f"wait_for_inputs({', '.join(b.name for b in kernel.inputs)});", "release_dependents();"
 
 
 def _pointer(buffer: Buffer, qualifier: str, restricted: bool) -> str:
@@ -170,7 +173,7 @@ class _Printer:
                 yield from self._name(atoms, names, bound)
             elif isinstance(s, WaitForInputs):
                 if self.dependent:
-                    yield from _WAIT
+                    yield from _wait(self.kernel)
             elif isinstance(s, Range):
                 start, stop, step = (integer(e, names) for e in (s.start, s.stop, s.step))
                 yield "#pragma unroll 1"

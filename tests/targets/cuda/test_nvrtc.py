@@ -4,6 +4,8 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+import torch
+from support import compile_traced, normal
 
 from fusile.codegen.headers import headers
 from fusile.errors import CompileError, ToolchainError
@@ -149,3 +151,19 @@ def test_a_missing_nvrtc_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(nvrtc.nvrtc, "nvrtcVersion", Mock(side_effect=RuntimeError("no libnvrtc")))
     with pytest.raises(ToolchainError, match="pip install nvidia-cuda-nvrtc"):
         compile_cubin(kernel(), H100)
+
+
+def test_a_dependent_kernel_reads_no_input_as_a_constant(monkeypatch):
+    """ptxas may move ld.global.nc ahead of the wait. NVRTC chooses it for this kernel unless the inputs may change."""
+    x = normal(15, 96, 56, 56).contiguous(memory_format=torch.channels_last)
+    compiled = compile_traced(lambda x: x[..., None].expand(*x.shape, 2).flatten(), x, device=H100)
+    ((_, source),) = (found for runner in compiled.runners.values() for found in runner.describe())
+    read, texts = nvrtc._read, []
+
+    def with_ptx(program, getter):
+        texts.append(read(program, "nvrtcGetPTX").decode())
+        return read(program, getter)
+
+    monkeypatch.setattr(nvrtc, "_read", with_ptx)
+    compile_cubin(replace(source, text=source.text + "\n"), H100)  # A GPU has already put the source into the cache.
+    assert "griddepcontrol.wait" in texts[0] and "ld.global" in texts[0] and "ld.global.nc" not in texts[0]

@@ -273,7 +273,14 @@ FUSILE_DEVICE void send_bits(char* to, uint2 bits, char* mbarrier) {
 }
 
 // A dependent launch may touch global memory only after this: the stream's earlier kernels have then ended.
-FUSILE_DEVICE void wait_for_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// The compiler must believe that the inputs change here. If it finds that nothing writes one, it reads that with
+// ld.global.nc, which ptxas may move ahead of the wait.
+FUSILE_DEVICE void may_change(const void* memory) { asm volatile("" ::"l"(memory) : "memory"); }
+
+template <class... T> FUSILE_DEVICE void wait_for_inputs(const T*... inputs) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  (may_change(inputs), ...);
+}
 
 // Lets the stream's next kernel start, if that is a dependent launch.
 FUSILE_DEVICE void release_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
