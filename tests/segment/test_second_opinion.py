@@ -1,16 +1,17 @@
-"""Merges that save bytes but would be slower are not made. These tests cut at real sizes, and compile nothing."""
+"""Merges and orders of axes that would be slow are not chosen. Tests at real sizes only cut, and compile nothing."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE
+from support import DEVICE, compile_traced, integers
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusile.frontends.torch.translate.graph import translate
 from fusile.ir.device import H100
-from fusile.ir.ops import IndexMap
+from fusile.ir.expr import coefficient
+from fusile.ir.ops import IndexMap, Write, coordinates
 from fusile.options import Options
 from fusile.pipeline import uncompiled_runners
 
@@ -67,3 +68,30 @@ def test_the_jump_of_a_roll_does_not_decide_the_order_of_the_axes():
 
     (segment,) = segments_of(fn, empty(7, 100, 32, 80).transpose(1, 2), empty(7, 32, 100, 80))
     assert segment.fusion.output_tensors[0].strides[-1].value == 1
+
+
+def fill_columns(x, index):
+    return (x.index_fill(1, index, 0),)
+
+
+def add_channels_last_rows(x, index):
+    return (x.contiguous().index_add(0, index, x),)
+
+
+@pytest.mark.parametrize(("fn", "shape"), [(fill_columns, (90, 40)), (add_channels_last_rows, (40, 16, 6, 6))])
+def test_neighbouring_threads_of_a_scatter_write_close_together(fn, shape):
+    x, index = integers(*shape), torch.randint(40, (40,), device=DEVICE)
+    x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+    compiled = compile_traced(fn, x, index)
+    assert torch.equal(compiled.run([x, index])[0], fn(x, index)[0])
+    (write,) = (op for segment in compiled.runners for op in segment.fusion.ops if isinstance(op, Write))
+    assert coefficient(write.index[0], coordinates(write.domain)[-1]).value <= 1
+
+
+def test_a_stranger_does_not_come_between_a_reduction_and_its_result():
+    def fn(x, y):
+        total, z = x.sum(), x + y
+        return total, z - z.amax(1, keepdim=True)
+
+    segments = segments_of(fn, empty(4096, 768), empty(4096, 768))
+    assert [len(segment.inputs) for segment in segments] == [1, 2]

@@ -53,7 +53,11 @@ class Merger:
         return self.anchors.stored | {t for space in spaces for t, _ in space.accesses if t not in space.writes}
 
     def sharing(self) -> list[Pair]:
-        """Return the pairs of anchors, other than matmuls, that touch one tensor, the largest tensors first."""
+        """Return the pairs of anchors, other than matmuls, that touch one tensor, the largest tensors first.
+
+        Among the readers of one tensor, a reduction over all axes comes last, since its kernel can reduce no rows. In
+        `x.sum(), (x + y).softmax(1)`, the sum would otherwise take the softmax's result away from its reduction.
+        """
         found = []
         for t, users in self.users.items():
             ops, count = [op for op in users if not isinstance(op, Matmul)], self.anchors.elements(t.shape)
@@ -63,7 +67,8 @@ class Merger:
                 neighbours = NEIGHBOURS if count > 1 else 0
                 others = itertools.islice(ops, k + 1, None if writes else k + 1 + neighbours)
                 found += [(saved, (op, other)) for other in others if self.are_near(op, other)]
-        return [pair for _, pair in sorted(found, key=lambda candidate: -candidate[0])]
+        found.sort(key=lambda candidate: (-candidate[0], any(map(_is_total, candidate[1]))))
+        return [pair for _, pair in found]
 
     def lookalikes(self) -> list[Pair]:
         """Return pairs of small anchors of one shape. They may share nothing, but merging them saves a launch."""
@@ -157,6 +162,10 @@ class Merger:
         inside = {member.body.anchor for member in space.members}
         needed = {t for t in space.writes if t in self.anchors.stored or not inside.issuperset(self.users[t])}
         return Outline(space, self.anchors.hints, frozenset(needed))
+
+
+def _is_total(op: Op) -> bool:
+    return isinstance(op, Reduce) and not op.out.shape
 
 
 def _matmuls(group: Group) -> tuple[Matmul, ...]:

@@ -122,6 +122,22 @@ class Body:
     def size(self) -> int:
         return len(self._terms) + 1
 
+    def coordinates_of(self, lookup: Var) -> set[Var]:
+        """Return the anchor's coordinates on which the value of a lookup depends."""
+        found: set[Var] = set()
+        pending, seen = [self.lookups[lookup]], set[Term]()
+        while pending:
+            if (term := pending.pop()) in seen:
+                continue
+            seen.add(term)
+            if isinstance(term, Compute):
+                pending += term.operands
+            elif isinstance(term, Read | Integer):
+                used = term.value.vars if isinstance(term, Integer) else term.offset.vars | term.mask.vars
+                pending += (self.lookups[var] for var in used & self.lookups.keys())
+                found |= used
+        return found.intersection(coordinates(self.anchor.domain))
+
     def _operand(self, x: Operand, at: Position, live: Expr) -> Term:
         if isinstance(x, Constant):
             return x

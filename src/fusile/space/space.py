@@ -25,6 +25,8 @@ from fusile.ir.matmul import Matmul
 from fusile.ir.ops import Reduce, Scan, Sort, Tensor, Write, binding, coordinates
 from fusile.space.body import Body
 
+LEAST_RUN = 32  # A scatter decides the fastest axes only if they have an element for each thread of a warp.
+
 Access = tuple[Tensor, Expr]  # This is a tensor and an offset in it.
 
 
@@ -80,6 +82,32 @@ class Member:
     @property
     def lays_out(self) -> bool:
         return isinstance(self.body.anchor, Write) and self.body.anchor.is_layout
+
+    def scatters_along(self, hints: Mapping[Var, int]) -> tuple[Var, ...]:
+        """If this is a scatter, return the axes along which a warp's addresses lie close together, the fastest last.
+
+        For `y[rows] += x` that is the axis of the columns, as long as they are adjacent in `y`. For `y[:, columns] = 0`
+        it is the axis of `columns`, since all those addresses lie within one row.
+        """
+        if not self.scatters or self.lays_out:
+            return ()
+        offset, at = self.writes[0][1], binding(coordinates(self.body.anchor.domain), self.position)
+        indexing = {
+            var: _indices(at.get(i, ZERO) for i in self.body.coordinates_of(var))
+            for var in self.body.lookups
+            if var in offset.vars
+        }
+        varied = frozenset().union(*indexing.values())
+        steps = {coefficient(offset, axis): axis for axis in sorted(self.axes - varied, key=str)}
+        if len(varied) == 1 and any(coefficient(offset, var) is ONE for var in indexing):
+            (steps[ONE],) = varied
+        run: tuple[Var, ...] = ()
+        length = ONE
+        while length.evaluate(hints) < LEAST_RUN:
+            if (axis := steps.pop(length, None)) is None:
+                return ()
+            run, length = (axis, *run), length * extent(axis)
+        return run
 
     def moved(self, mapping: Mapping[Var, Expr]) -> Member:
         """Return the member with its axes replaced according to `mapping`."""
@@ -199,6 +227,10 @@ class Space:
                 best = (*best[: best.index(outer) + 1], inner, *best[best.index(outer) + 1 :])
         # In `(x[a] * x[b]).sum(-1)` the indices win the vote, since the offset of a gather shows only one row of it.
         best += tuple(axis for axis in self._gathered_runs()[:1] if axis not in best)
+        # An uncoalesced scatter costs more than any load that disagrees with it. Beside a reduction, it is small.
+        scatters = () if any(member.reduced for member in self.members) else self.members
+        run = next(filter(None, (member.scatters_along(hints) for member in scatters)), ())
+        best = (*(axis for axis in best if axis not in run), *run)
         return Space((*(axis for axis in self.axes if axis not in best), *best), self.members)
 
     def _gathered_runs(self) -> list[Var]:
