@@ -200,3 +200,12 @@ def test_the_backward_pass_of_a_softmax_is_not_taken_for_a_matmul_whose_weights_
         return (grad - (grad.float() * y.float()).sum(1, keepdim=True)).bfloat16()
 
     assert "load_once" not in text_of(last_variant(fn, bf16(64, 2048), bf16(64, 2048)))
+
+
+def test_an_fp32_quotient_that_is_written_in_place_is_exact():
+    def fn(x, scale):
+        return x.div_(scale)
+
+    compiled, x, scale = Compilation(fn), normal(40, 64), normal(40, 1)
+    assert torch.equal(compiled(x.clone(), scale), x / scale)
+    assert "shared_div" not in str(compiled.runners[0].fusion)

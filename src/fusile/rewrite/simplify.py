@@ -235,7 +235,7 @@ def _is_rounded_coarsely(op: Op, fusion: Fusion) -> bool:
     """Return whether the op's result has a narrow type, or is only used rounded to an integer."""
     users = fusion.consumers[op.out]
     only_rounded = all(isinstance(user, Elementwise) and user.function is FUNCTIONS["round"] for user in users)
-    return op.out.dtype in (*HALVES, *FP8) or (only_rounded and op.out not in fusion.output_tensors)
+    return op.out.dtype in (*HALVES, *FP8) or (bool(users) and only_rounded and op.out not in fusion.output_tensors)
 
 
 def _after_sums(fusion: Fusion) -> set[Tensor]:
