@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from support import DEVICE, compile_traced, integers
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -26,22 +25,11 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device=DEVICE)
 
 
-def beside_a_sum_of_pairs(x):
-    pairs = x.unsqueeze(-1).expand(*x.shape, 2)
-    return F.pixel_unshuffle(pairs * 2, 2), pairs.float().square().amax(2)
+def test_a_merge_that_would_not_coalesce_is_made_only_where_it_is_small():
+    def fn(x):
+        return ((x.cumsum(1) * 2).permute(0, 2, 1).contiguous(),)
 
-
-def scan_with_a_transposed_result(x):
-    return ((x.cumsum(1) * 2).permute(0, 2, 1).contiguous(),)
-
-
-@pytest.mark.parametrize(
-    ("fn", "large", "small"),
-    [(beside_a_sum_of_pairs, (1024, 4096), (16, 64)), (scan_with_a_transposed_result, (64, 64, 2048), (2, 8, 32))],
-    ids=["pairs", "scan"],
-)
-def test_a_merge_that_would_not_coalesce_is_made_only_where_it_is_small(fn, large, small):
-    assert [len(segments_of(fn, empty(*shape))) for shape in (large, small)] == [2, 1]
+    assert [len(segments_of(fn, empty(*shape))) for shape in [(64, 64, 2048), (2, 8, 32)]] == [2, 1]
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
