@@ -168,7 +168,7 @@ def _rules_out_remainders(equation: Any, size: torch.SymInt, factor: int, step: 
     for other in equation.free_symbols:
         least = tracing.least_value(size, other)
         trial._known[other] = new = symbol(other.name, -LARGEST_SIZE if least is None else least)
-        trial.hints[new] = 1
+        trial.hints[new] = max(new.lo, 1)
     quotient, rest = symbol("quotient", 0), symbol("rest", 0, max(step - 2, 1))
     trial.hints.update({quotient: 1, rest: 0})
     remainder = ONE if step == 2 else rest + 1

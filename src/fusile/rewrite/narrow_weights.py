@@ -108,7 +108,8 @@ def _with_prologue(op: Matmul, cone: list[Op], shared: dict[object, _Unfused]) -
     segment = dissolve(Space.of(Body(anchor, anchors)).in_memory_order({}), [weights])
     if not set(segment.inputs) <= set(sources) or not _is_simple(segment.fusion):
         return None
-    if Prologue(segment.fusion, {}, shape[-1].hi).instructions > MOST_INSTRUCTIONS:
+    prologue = Prologue(segment.fusion, {}, shape[-1].hi)
+    if prologue.instructions > MOST_INSTRUCTIONS or not prologue.reads_along_rows:
         return None  # The few warps of a producer would keep the tensor cores waiting, for every tile of the tokens.
 
     place = op.roles.index("b")

@@ -129,6 +129,14 @@ class Prologue:
         return box
 
     @cached_property
+    def reads_along_rows(self) -> bool:
+        """Return false if a large source is stored across the rows, so that a thread would load it term by term."""
+        row, term = index("row", self.rows), new_axis("term", self.length)
+        large = (op for op in self.loads if self.tile_bytes(op) >= VECTOR_BYTES)
+        offsets = (op.index[0].substitute(self.position(row, term)) for op in large)
+        return all(not isinstance(row, Var) or coefficient(offset, row) is not ONE for offset in offsets)
+
+    @cached_property
     def instructions(self) -> float:
         """Estimate the instructions for each term."""
         costs = ((op, max(op.function.cost, 1)) for op in self.ops if isinstance(op, Elementwise))

@@ -32,7 +32,9 @@ def emulate(expression, *operands, dtype=torch.int32):
 
 
 def test_both_headers_define_the_same_functions():
-    definition = re.compile(r"^(?:template <class Vector> )?FUSILE_DEVICE .*?(\w+)\(|^FUSILE_RED\((\w+)", re.M)
+    definition = re.compile(
+        r"^(?:template <class(?: Vector|\.\.\. T)> )?FUSILE_DEVICE .*?(\w+)\(|^FUSILE_RED\((\w+)", re.M
+    )
     real, twins = (
         set(map("".join, definition.findall((files(package) / "include/ptx.cuh").read_text())))
         for package in ("fusile.codegen", "fusile.targets.emulator")

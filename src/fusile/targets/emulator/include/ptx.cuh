@@ -105,6 +105,7 @@ FUSILE_DEVICE void receive(void* mbarrier, int bytes, int phase) {
 FUSILE_DEVICE void send_bits(char* to, unsigned bits, char* mbarrier) { *(unsigned*)to = bits, fusile_mbarrier_count(mbarrier, 4); }
 FUSILE_DEVICE void send_bits(char* to, uint2 bits, char* mbarrier) { *(uint2*)to = bits, fusile_mbarrier_count(mbarrier, 8); }
 
+FUSILE_DEVICE void may_change(const void*) {}
 template <class... T> FUSILE_DEVICE void wait_for_inputs(const T*...) { fusile_wait_for_inputs(); }
 FUSILE_DEVICE void release_dependents() {}
 
