@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from fusile.ir.ops import span
 
 _STORAGE = Tensor.untyped_storage
+_ADDRESS = Tensor.data_ptr
 
 
 class _Layout(NamedTuple):
@@ -70,6 +71,24 @@ def overlapping(written: Sequence[Tensor], read: Sequence[Tensor]) -> frozenset[
     suspects = ((number, tensors[number]) for number in numbers)
     layouts = tuple(_Layout(t.data_ptr(), t.itemsize, t.shape, t.stride(), number) for number, t in suspects)
     return _overlapping(layouts, len(written))
+
+
+class RepeatedOverlapTest:
+    """Says whether `overlapping` finds anything, for tensors that have the same sizes and strides in every call.
+
+    Only their addresses can then change the answer, and those are quicker to read than their storages.
+    """
+
+    def __init__(self) -> None:
+        self._apart: list[int] = []  # The last time that nothing overlapped, the tensors had these addresses.
+
+    def __call__(self, written: Sequence[Tensor], read: Sequence[Tensor]) -> bool:
+        addresses = [*map(_ADDRESS, written), *map(_ADDRESS, read)]
+        if addresses != self._apart:
+            if overlapping(written, read):
+                return True
+            self._apart = addresses
+        return False
 
 
 @lru_cache(64)  # cached, because interleaved tensors are compared pair by pair

@@ -71,8 +71,12 @@ class QuantizedLayer(nn.Module):
         QuantizedLayer.__init__(layer, weights, bias, dtype)
         return layer
 
-    @property
     def packed(self) -> Weights:
+        """Return the stored weights.
+
+        This is no property, because Dynamo guards a property through the class's `__mro__`. That would keep it from
+        checking a whole unchanged layer by the versions of its dictionaries, which is several times as fast.
+        """
         return Weights(self.format, {name: getattr(self, name) for name in self.tensor_names})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -86,7 +90,7 @@ class QuantizedLayer(nn.Module):
 
     def _before_loading(self, state: stored.State, prefix: str, *_: object) -> None:
         stored.refuse_unquantized(state, f"{prefix}weight")
-        stored.restore_types(state, prefix, {name: t.dtype for name, t in self.packed.tensors.items()})
+        stored.restore_types(state, prefix, {name: t.dtype for name, t in self.packed().tensors.items()})
 
     def _fill(self, weight: Tensor, bias: Tensor | None, global_scale: Tensor | float | None = None) -> Self:
         """Quantize `weight` into this layer. It takes one matrix at a time, to bound the temporary memory."""
@@ -107,16 +111,16 @@ class QuantizedLayer(nn.Module):
     def weight(self) -> Tensor:
         """Return the dequantized weights, as a new tensor that is read-only."""
         if torch.compiler.is_compiling():
-            return mark_read_only(self.packed.dequantized(self.weight_dtype))
+            return mark_read_only(self.packed().dequantized(self.weight_dtype))
         with torch.inference_mode(False):  # tensors made in that mode lack the version counter that shows a write
-            return self.packed.dequantized(self.weight_dtype).as_subclass(_DequantizedWeight)
+            return self.packed().dequantized(self.weight_dtype).as_subclass(_DequantizedWeight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep `to(dtype)` and `type(dtype)` from converting the buffers, whose types the format fixes.
 
         They still move.
         """
-        kept = list(self.packed.tensors.values())
+        kept = list(self.packed().tensors.values())
 
         def keeping_types(t: Tensor) -> Tensor:
             if any(t is buffer for buffer in kept) and (sample := fn(t.new_empty(0))).dtype != t.dtype:
@@ -133,7 +137,7 @@ class QuantizedLayer(nn.Module):
         return x.to(torch.get_autocast_dtype(kind)) if kind != "meta" and torch.is_autocast_enabled(kind) else x
 
     def _multiply(self, x: Tensor, ends: Tensor | None) -> Tensor:
-        weights = self.packed
+        weights = self.packed()
         if ORDER in weights.tensors:
             order = weights.tensors[ORDER]
             x = x[:, order] if ends is None else x.gather(1, ops.for_each_row(order, ends, x.shape[0]))

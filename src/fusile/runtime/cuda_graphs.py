@@ -62,7 +62,6 @@ class Replayer:
         self.recordings: dict[object, Recording] = {}
         self._in_place = [i in signature.in_place for i in range(max(signature.in_place, default=-1) + 1)]
         self._copied_bytes: dict[object, list[int]] = {}  # for each key that a thread has run
-        self._held = 0
         self._failed = False
         self._missed: object = None  # The last so many calls had this key, and found no recording.
         self._misses = 0
@@ -108,17 +107,17 @@ class Replayer:
         return REPLAY_MICROSECONDS + copies < LAUNCH_MICROSECONDS * self.launches
 
     def _has_room(self, size: int) -> bool:
-        return len(self.recordings) < MOST_RECORDINGS and self._held + size <= MOST_BYTES
+        held = sum(recording.held for recording in self.recordings.values())
+        return len(self.recordings) < MOST_RECORDINGS and held + size <= MOST_BYTES
 
     def _record(self, key: object, size: int, arguments: list[Any]) -> BoxedFunction | None:
         with _LOCK:
             # Each call of `generate()` has its cache at new addresses, so old recordings must give way.
             while self._misses >= PATIENCE and size <= MOST_BYTES and not self._has_room(size):
-                self._held -= self.recordings.pop(next(iter(self.recordings))).held
+                del self.recordings[next(iter(self.recordings))]
             if self._has_room(size) and not self._failed and key not in self.recordings:
                 try:
                     self.recordings[key] = Recording(self.run, arguments, self.signature.copied, self.recorder, size)
-                    self._held += size
                 except Exception as error:
                     self._failed = True
                     warn_unrecorded(f"its capture failed with {type(error).__name__}: {error}")

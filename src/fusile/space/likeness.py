@@ -16,12 +16,9 @@ def likeness(space: Space, needed: Collection[Tensor]) -> Hashable:
     numbers: dict[Tensor, int] = {}
     members = []
     for member in space.members:
-        if member.body not in _patterns:
-            _patterns[member.body] = _pattern(member.body)
-        pattern, tensors = _patterns[member.body]
+        if (body := member.body) not in _patterns:
+            parts = body.anchor, body.results, body.lookups, body.offsets, body.target
+            _patterns[body] = flattened(parts, ignored="name")
+        pattern, tensors = _patterns[body]
         members.append((pattern, member.position, *(numbers.setdefault(t, len(numbers)) for t in tensors)))
     return space.axes, tuple(members), frozenset(number for t, number in numbers.items() if t in needed)
-
-
-def _pattern(body: Body) -> tuple[Hashable, list[Tensor]]:
-    return flattened((body.anchor, body.results, body.lookups, body.offsets, body.target), ignored="name")

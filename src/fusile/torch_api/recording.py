@@ -14,6 +14,11 @@ def static_inputs() -> list[int]:
     return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
 
 
+def is_static(t: torch.Tensor) -> bool:
+    """Return whether Dynamo expects this input to keep its address, as a parameter, a buffer or a marked tensor."""
+    return isinstance(t, torch.nn.Parameter) or hasattr(t, "_dynamo_static_input_type")
+
+
 def reveals_a_size(node: Node) -> bool:
     """Return whether the node's result has a size or a number that tracing could not know."""
     return bool(node.meta.get("unbacked_bindings"))

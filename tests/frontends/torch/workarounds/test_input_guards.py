@@ -1,5 +1,6 @@
 """On any call, inputs may share memory, and lie at any offset in it."""
 
+import copy
 import warnings
 from itertools import permutations
 
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from support import DEVICE, Compilation, integers
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
+
+from fusile.host import overlap
 
 
 @torch.library.custom_op("overlap_tests::increment", mutates_args=["x"])
@@ -258,3 +261,33 @@ def test_a_write_in_the_backward_pass_is_seen_through_another_input():
     assert gradient(4) == [0, 0, 0, 0]
     with pytest.warns(UserWarning, match="overlaps another"):
         assert gradient(2) == [1, 1, 0, 0]
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", integers(8).clone())
+        self.register_buffer("scale", integers(8).clone())
+        self.shift = torch.nn.Parameter(integers(8).clone(), requires_grad=False)
+
+    def forward(self, x):
+        self.cache.add_(x)
+        return self.cache * self.scale + self.shift
+
+
+def test_weights_are_compared_with_a_cache_only_when_one_of_them_has_moved(monkeypatch):
+    compared, real = [], overlap.overlapping
+    monkeypatch.setattr(overlap, "overlapping", lambda written, read: compared.append(len(read)) or real(written, read))
+    ours, x = Layer(), integers(8)
+    compiled, eager = Compilation(ours), copy.deepcopy(ours)
+    for _ in range(3):
+        assert torch.equal(compiled(x), eager(x))
+    assert compared == [2]
+
+    values = integers(12)
+    for layer in ours, eager:
+        memory = values.clone()
+        layer.cache.data, layer.scale.data = memory[:8], memory[4:]
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="overlaps another"):
+            assert torch.equal(compiled(x), eager(x))

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fusile.aten.graphs import calls_of, storages_of, traced
+from fusile.aten.graphs import calls_of, storages_of, tensors_of, traced
 from fusile.errors import FusileError
 from fusile.frontends.torch.origins import origin_of
-from fusile.host.overlap import overlapping, sharing_storage
+from fusile.host.overlap import RepeatedOverlapTest, overlapping, sharing_storage
 from fusile.ir.ops import leaves
-from fusile.torch_api import tracing
+from fusile.torch_api import recording, tracing
 from fusile.torch_api.partitioning import InputKey, input_keys
 from fusile.torch_api.patches.aliased_inputs import Changes
 from fusile.torch_api.untraced import run_untraced
@@ -32,6 +32,7 @@ class InputAssumptions:
     changes: Changes = field(default_factory=Changes)
     offsets: dict[InputKey, int] = field(default_factory=dict)
     strided: set[InputKey] = field(default_factory=set)  # through these, `as_strided` may read all of their storage
+    fixed: set[InputKey] = field(default_factory=set)  # these have the same sizes and strides in every call
 
     def note(self, graph: Graph) -> None:
         """Add the assumptions of a joint graph or an inference graph."""
@@ -42,6 +43,7 @@ class InputAssumptions:
         views = calls_of(graph, aten.as_strided.default, aten.as_strided_copy.default)
         reached = {storage for view in views for storage in storages_of(view.args[0])}
         self.strided.update(key for x, key in keys.items() if not reached.isdisjoint(storages_of(x)))
+        self.fixed.update(key for x, key in keys.items() if all(map(_has_fixed_layout, tensors_of(x))))
         self._note_offsets(graph)
 
     def _note_offsets(self, graph: Graph) -> None:
@@ -62,15 +64,21 @@ class InputAssumptions:
         """Return the test of these assumptions. Most functions need none."""
         values: dict[InputKey, Any] = dict((*_held(gm).items(), *enumerate(leaves(examples))))
         numbers = {key: k for k, (key, x) in enumerate(values.items()) if _has_memory(x)}
+        has_subclasses = any(tracing.parts_of(values[key])[0] is not values[key] for key in numbers)
+        written = {key for key in numbers if key in self.changes.inputs}
+        resting = {key for key in (numbers.keys() & self.fixed) - written if recording.is_static(values[key])}
+        if has_subclasses or len(resting) <= len(written) or not written <= self.fixed:
+            resting.clear()
         guard = InputGuard(
-            written=[k for key, k in numbers.items() if key in self.changes.inputs],
-            read=[k for key, k in numbers.items() if key not in self.changes.inputs],
+            written=[k for key, k in numbers.items() if key in written],
+            resting=[k for key, k in numbers.items() if key in resting],
+            read=[k for key, k in numbers.items() if key not in written and key not in resting],
             late=[k for key, k in numbers.items() if key in self.changes.late],
             not_late=[k for key, k in numbers.items() if key not in self.changes.late],
             strided=[k for key, k in numbers.items() if key in self.strided and key not in self.changes.inputs],
             offsets=[(k, self.offsets[key]) for key, k in numbers.items() if key in self.offsets],
             has_lists=any(isinstance(x, list) for x in examples),
-            has_subclasses=any(tracing.parts_of(values[key])[0] is not values[key] for key in numbers),
+            has_subclasses=has_subclasses,
         )
         is_needed = guard.offsets or (guard.written and (len(numbers) > 1 or guard.has_subclasses))
         return guard if is_needed else None
@@ -81,7 +89,8 @@ class InputGuard:
     """An `InputGuard` tests the inputs of a call. It numbers the tensors that the graph holds before the arguments."""
 
     written: list[int]
-    read: list[int]
+    resting: list[int]  # These are only read and seldom move, as a model's weights beside its written KV cache.
+    read: list[int]  # These are the other inputs that are only read.
     late: list[int]
     not_late: list[int]
     strided: list[int]
@@ -95,9 +104,10 @@ class InputGuard:
         A function that was loaded from a file has no such graph, and so it refuses that call.
         """
         held = [] if gm is None else list(_held(gm).values())
+        resting_test = RepeatedOverlapTest()
 
         def call(*inputs: Any) -> Any:
-            if (what := self._obstacle([*held, *(leaves(inputs) if self.has_lists else inputs)])) is None:
+            if (what := self._obstacle([*held, *(leaves(inputs) if self.has_lists else inputs)], resting_test)) is None:
                 return run(*inputs)
             if gm is None:
                 raise FusileError(f"A function that was compiled ahead of time cannot run a call that {what}.")
@@ -107,14 +117,14 @@ class InputGuard:
 
         return call
 
-    def _obstacle(self, given: Sequence[Any]) -> str | None:
+    def _obstacle(self, given: Sequence[Any], resting_test: RepeatedOverlapTest) -> str | None:
         def tensors(chosen: list[int]) -> list[torch.Tensor]:
             if self.has_subclasses:
                 return [part for k in chosen for part in tracing.parts_of(given[k])]
             return [given[k] for k in chosen]
 
         changed = tensors(self.written)
-        if overlapping(changed, tensors(self.read)):
+        if overlapping(changed, tensors(self.read)) or (self.resting and resting_test(changed, tensors(self.resting))):
             return "changes an input which overlaps another"
         if self.strided and max(sharing_storage(changed, tensors(self.strided)), default=-1) >= len(changed):
             return "changes a part of a tensor, and applies `as_strided` to another part"
@@ -129,6 +139,10 @@ class InputGuard:
 def _held(gm: GraphModule) -> dict[str, torch.Tensor]:
     """Return the tensors at static addresses, which are not among the arguments."""
     return dict((*gm.named_parameters(), *gm.named_buffers()))
+
+
+def _has_fixed_layout(t: torch.Tensor) -> bool:
+    return t.layout == torch.strided and not t.is_nested and all(isinstance(n, int) for n in (*t.shape, *t.stride()))
 
 
 def _has_memory(x: object) -> bool:
