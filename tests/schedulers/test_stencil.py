@@ -174,3 +174,16 @@ def test_large_matrices_are_not_small():
     compiled = Compilation(torch.bmm)
     compiled(normal(2, 48, 48), normal(2, 48, 48))
     assert compiled.calls == {"aten.bmm"}
+
+
+def test_an_epilogue_may_be_too_long_for_recursion():
+    def fn(x, weight):
+        y = F.conv1d(x, weight, groups=2)
+        for _ in range(300):
+            y = y + 1
+        return y
+
+    operands = integers(1, 2, 6), integers(2, 1, 5)
+    compiled = compile_traced(fn, *operands)
+    assert torch.equal(*compiled.run(list(operands)), fn(*operands))
+    assert len(compiled.runners) == 1

@@ -99,10 +99,11 @@ class Compute:
     uses: dict[Expr, None] = field(default_factory=dict)
 
 
-Value = Load | Integer | Select | Compute | Access | Constant  # An `Access` is a register that the caller has filled.
-Term = tuple[
-    Access, Value, Value, Expr | Value
-]  # This is an accumulator, two factors, and whether their product counts.
+Computed = Load | Integer | Select | Compute
+Value = Computed | Access | Constant  # An `Access` is a register that the caller has filled.
+# A term is an accumulator, two factors, and whether their product counts.
+Term = tuple[Access, Value, Value, Expr | Value]
+_T = TypeVar("_T")
 _V = TypeVar("_V", Load, Integer, Select, Compute)
 
 
@@ -153,10 +154,10 @@ class Tile:
     def value(self, x: Operand, place: Place) -> Value:
         if isinstance(x, Constant):
             return x
-        place = tuple(0 if n is ONE else k for n, k in zip(x.shape, place, strict=True))
-        if (x, place) not in self._values:
-            self._values[x, place] = self._build(self.fusion.producers[x], place)
-        return self._values[x, place]
+        if (key := _at_place(x, place)) not in self._values:
+            for t, at in _operands_first(key, self._unbuilt_operands):
+                self._values[t, at] = self._build(self.fusion.producers[t], at)
+        return self._values[key]
 
     def both(self, condition: Expr, truth: Value) -> Value:
         """Return the conjunction of a condition on indices with a truth value that depends on data."""
@@ -166,6 +167,27 @@ class Tile:
 
     def has_lookups(self, e: Expr) -> bool:
         return any(var in self._indices_of_gathers for var in e.vars)
+
+    def _unbuilt_operands(self, key: tuple[Tensor, Place]) -> Iterator[tuple[Tensor, Place]]:
+        op, place = self.fusion.producers[key[0]], key[1]
+        for x in self._used_operands(op, place) if isinstance(op, Elementwise) else ():
+            if isinstance(x, Tensor) and (operand := _at_place(x, place)) not in self._values:
+                yield operand
+
+    def _used_operands(self, op: Elementwise, place: Place) -> Iterator[Operand]:
+        """Yield the operands, but for one that a `where` never chooses here. That is not built, and so not loaded."""
+        yield from op.operands[:1]
+        condition = self._condition_of(op, place)
+        if condition is TRUE or condition is FALSE:
+            yield op.operands[1 if condition is TRUE else 2]
+        else:
+            yield from op.operands[1:]
+
+    def _condition_of(self, op: Elementwise, place: Place) -> Expr | None:
+        """If the op is a `where` that converts nothing, and whose condition is on indices, return that condition."""
+        if op.function is WHERE and all(x.dtype == op.out.dtype for x in op.operands[1:]):
+            return as_condition(self.value(op.operands[0], place))
+        return None
 
     def _build(self, op: Op, place: Place) -> Value:
         dtype = op.out.dtype
@@ -187,15 +209,13 @@ class Tile:
 
     def _compute(self, op: Elementwise, place: Place) -> Value:
         function, dtype = op.function, op.out.dtype
-        if function is COPY and op.operands[0].dtype == dtype:
-            return self.value(op.operands[0], place)
-        if function is WHERE and all(x.dtype == dtype for x in op.operands[1:]):
-            condition = as_condition(self.value(op.operands[0], place))
-            if condition is TRUE or condition is FALSE:  # The other operand is not built, and so not loaded.
-                return self.value(op.operands[1 if condition is TRUE else 2], place)
-            if condition is not None:
-                return self._select(condition, *(self.value(x, place) for x in op.operands[1:]), dtype=dtype)
-        found = self._applied(function, tuple(self.value(x, place) for x in op.operands), dtype)
+        operands = tuple(self.value(x, place) for x in self._used_operands(op, place))
+        condition = self._condition_of(op, place)
+        if (function is COPY and op.operands[0].dtype == dtype) or condition is TRUE or condition is FALSE:
+            return operands[-1]
+        if condition is not None:
+            return self._select(condition, *operands[1:], dtype=dtype)
+        found = self._applied(function, operands, dtype)
         if function.asserts:
             found.uses[self.exists(op.domain, place)] = None
         return found
@@ -244,20 +264,8 @@ class Tile:
         if isinstance(value, Access | Constant):
             return value
         if value not in self._scalars:
-            match value:
-                case Load():
-                    self._write_vector(self._vector_of(value))
-                case Integer():
-                    self._scalars[value] = Index(self._bound(value.value), value.dtype)
-                case Select():
-                    self._scalars[value] = self._write_select(value)
-                case Compute():
-                    operands = list(map(self.scalar, value.operands))
-                    if value.function.asserts:
-                        is_used = Index(self.test(_any(tuple(value.uses))), torch.bool)
-                        dtype = operands[2].dtype
-                        operands[2] = Apply(WHERE, (is_used, operands[2], constant(0, dtype)), dtype)
-                    self._scalars[value] = self._register(Apply(value.function, tuple(operands), value.dtype))
+            for each in _operands_first(value, self._unwritten_operands):
+                self._write(each)
         return self._scalars[value]
 
     def test(self, condition: Expr) -> Expr:
@@ -339,6 +347,33 @@ class Tile:
                     self._vectors.update(dict.fromkeys(members, members))
         return self._vectors.get(load, [load])
 
+    def _unwritten_operands(self, value: Computed) -> Iterator[Computed]:
+        def unwritten(*operands: Value) -> Iterator[Computed]:
+            return (x for x in operands if not isinstance(x, Access | Constant) and x not in self._scalars)
+
+        if isinstance(value, Compute):
+            yield from unwritten(*value.operands)
+        elif isinstance(value, Select):
+            yield from unwritten(value.value)
+            if self.test(value.condition) is not TRUE:
+                yield from unwritten(value.otherwise)
+
+    def _write(self, value: Computed) -> None:
+        match value:
+            case Load():
+                self._write_vector(self._vector_of(value))
+            case Integer():
+                self._scalars[value] = Index(self._bound(value.value), value.dtype)
+            case Select():
+                self._scalars[value] = self._write_select(value)
+            case Compute():
+                operands = list(map(self.scalar, value.operands))
+                if value.function.asserts:
+                    is_used = Index(self.test(_any(tuple(value.uses))), torch.bool)
+                    dtype = operands[2].dtype
+                    operands[2] = Apply(WHERE, (is_used, operands[2], constant(0, dtype)), dtype)
+                self._scalars[value] = self._register(Apply(value.function, tuple(operands), value.dtype))
+
     def _write_vector(self, loads: Sequence[Load]) -> None:
         buffer, offset = loads[0].buffer, self._bound(loads[0].offset)
         needed = self.test(_any(tuple(loads[0].uses)))
@@ -376,6 +411,25 @@ class Tile:
         target = Access(self._declare("v", value.dtype, 1))
         self.statements.append(Assign(target, value))
         return target
+
+
+def _at_place(t: Tensor, place: Place) -> tuple[Tensor, Place]:
+    """Return a tensor with its own place, which is zero along the axes that it lacks."""
+    return t, tuple(0 if n is ONE else k for n, k in zip(t.shape, place, strict=True))
+
+
+def _operands_first(root: _T, operands: Callable[[_T], Iterator[_T]]) -> Iterator[_T]:
+    """Walk a graph depth first, and yield each node after its operands.
+
+    A segment may be a chain of hundreds of ops, which is too deep for recursion. `operands` is consumed one at a time,
+    so it can leave out those that the caller has dealt with meanwhile.
+    """
+    stack = [(root, operands(root))]
+    while stack:
+        if (operand := next(stack[-1][1], None)) is None:
+            yield stack.pop()[0]
+        else:
+            stack.append((operand, operands(operand)))
 
 
 def _key(value: Value) -> Hashable:
