@@ -60,3 +60,15 @@ def test_a_size_that_only_happens_to_be_a_multiple_may_change(fn):
     compiled = Compilation(fn, dynamic=True)
     for shape in (4, 32), (3, 35), (5, 33):
         check_against_eager(compiled, fn, normal(*shape))
+
+
+def test_pixel_unshuffle_knows_that_its_factor_divides_the_image():
+    def fn(x):
+        return F.pixel_unshuffle(x, 2) * 2
+
+    compiled = Compilation(fn, dynamic=True)
+    for shape in (3, 8, 12), (5, 10, 6):
+        check_against_eager(compiled, fn, normal(*shape).requires_grad_())
+    assert (len(compiled.graphs), compiled.launches, compiled.calls) == (2, 2, set())
+    with pytest.raises(RuntimeError):
+        compiled(normal(3, 9, 12).requires_grad_())

@@ -23,7 +23,7 @@ _FOR_FLOATS = """celu elu elu_backward glu glu_backward hardsigmoid hardsigmoid_
     huber_loss mse_loss smooth_l1_loss soft_margin_loss"""
 _FOR_ALL = """deg2rad rad2deg heaviside logit mvlgamma nan_to_num sinc special_entr special_log_ndtr
     addr linalg_cross count_nonzero count_nonzero.dim_IntList nansum trace
-    block_diag channel_shuffle pixel_shuffle pixel_unshuffle rot90 _chunk_cat _unsafe_masked_index"""
+    block_diag channel_shuffle pixel_shuffle rot90 _chunk_cat _unsafe_masked_index"""
 
 
 def _upstream(overload: Any, *args: Any, **kwargs: Any) -> Any:
@@ -71,6 +71,18 @@ for _names, _integers in (_FOR_FLOATS, False), (_FOR_ALL, True):
 def _binary_cross_entropy(x: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Use PyTorch's decomposition, with the range checks that its kernels make and that the decomposition omits."""
     return _upstream(aten.binary_cross_entropy.default, as_probabilities(x), as_probabilities(target), *args, **kwargs)
+
+
+@decomposes(aten.pixel_unshuffle.default, integers=True)
+def _pixel_unshuffle(x: Tensor, factor: int) -> Any:
+    """Use PyTorch's decomposition, after guarding what eager checks: that the factor divides the height and the width.
+
+    Without that guard, PyTorch splits a dynamic height h into `h // 2` and `h // (h // 2)`. It cannot tell that the
+    second is 2, or even that it is positive, and each later reshape of such sizes takes SymPy seconds.
+    """
+    if factor < 1 or any(size % factor != 0 for size in x.shape[-2:]):
+        return NotImplemented
+    return _upstream(aten.pixel_unshuffle.default, x, factor)
 
 
 # PyTorch's decompositions of these gradients either turn a dynamic size into a float that no kernel can take, or lose a
