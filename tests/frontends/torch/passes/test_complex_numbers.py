@@ -113,3 +113,7 @@ def test_infinities_and_nan_follow_eager():
         return *(torch.view_as_real(y) for y in (z * w, z + w, z - w, z * w.real)), z.abs(), z.angle()
 
     assert_like_eager(fn, z.clone(), w.clone())
+
+
+def test_a_number_that_is_too_large_for_the_type_becomes_infinite():
+    assert assert_like_eager(lambda z: (z * 1e300).abs(), complex_normal(4)).calls == {"aten.view_as_real"}

@@ -17,6 +17,7 @@ from torch.fx import Graph, Node
 from fusile.aten import graphs
 from fusile.aten.graphs import same_sizes, traced
 from fusile.aten.support import placement_obstacle, storage_obstacle
+from fusile.ir.builder import constant
 from fusile.options import Options
 from fusile.torch_api import partitioning, tracing
 
@@ -152,7 +153,8 @@ class _Splitter:
         if not isinstance(x, Node):
             like = self.node.all_input_nodes[0]
             like = self._parts(like).real if _is_complex(like) else like
-            numbers = complex(x).real, complex(x).imag
+            # Eager rounds a number that is too large for the type to infinity, but `new_full` would refuse it.
+            numbers = (constant(part, dtype).value for part in (complex(x).real, complex(x).imag))
             return Parts(*(self._call(aten.new_full.default, like, [], number, dtype=dtype) for number in numbers))
         if _is_complex(x):
             return Parts(*(self._cast(part, dtype) for part in self._parts(x)))
