@@ -122,3 +122,32 @@ def test_a_range_from_the_cpu_is_made_on_the_indexed_device():
     make_ranges_on_the_device(graph)
     (index,) = graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor)
     assert [(n.meta["val"].device.type, n.meta["val"].shape) for n in index.args[1]] == [("meta", (4,))] * 2
+
+
+@pytest.mark.parametrize("label", [2, -1])
+def test_one_label_for_all_rows_stays_on_the_device(label):
+    def fn(label, values):
+        rows = torch.arange(3, device=DEVICE)
+        return torch.zeros(3, 5, device=DEVICE).index_put((rows, label), values)
+
+    compiled, operands = Compilation(fn), (torch.tensor(label, device=DEVICE), normal(3))
+    assert torch.equal(compiled(*operands), fn(*operands))
+    assert (compiled.launches, compiled.calls) == (1, set())
+
+
+@pytest.mark.parametrize(
+    ("step", "steps"),
+    [(lambda y: y + y, 40), pytest.param(torch.neg, 1100, marks=pytest.mark.slow)],
+    ids=["many_paths", "long_path"],
+)
+def test_the_search_for_a_known_sum_ends_in_any_gradient(step, steps):
+    """One gradient reaches the log-softmax along 2⁴⁰ paths, and the other along a path too long for recursion."""
+
+    def fn(x):
+        y = x.log_softmax(-1)
+        for _ in range(steps):
+            y = step(y)
+        return y[0]
+
+    x = wide(3, 5)
+    torch.testing.assert_close(value_and_gradient(Reference().compile(fn), x), value_and_gradient(fn, x))

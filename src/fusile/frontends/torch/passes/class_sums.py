@@ -5,7 +5,9 @@ each row, plus the same value for every class if it smooths the labels. The sum 
 the whole backward pass is elementwise.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,47 +22,56 @@ from fusile.torch_api import partitioning
 
 aten = torch.ops.aten
 
+# The search for a closed form visits at most this many nodes, and then keeps the reduction. A loss has a handful, but a
+# loop that reads the log-probabilities one by one sends back a sum of hundreds of terms.
+MOST_VISITS = 64
+
 
 def use_known_class_sums(graph: Graph) -> None:
     for node in calls_of(graph, aten.sum.dim_IntList):
         ours = partitioning.decomposed_from(node) == "aten._log_softmax_backward_data.default"
         match node.args:
             case grad, [int(dim)], True if ours and traced(node).dim():
-                if known := _known_sum(node, grad, dim % traced(node).dim()):
+                if known := _known_sum(node, grad, dim % traced(node).dim(), itertools.count(1)):
                     graphs.replace(node, insert(node, lambda total: total.contiguous(), known))
 
 
-def _known_sum(at: Node, node: Any, axis: int) -> Node | None:
-    """Insert before `at` the closed form of `node.sum(axis, keepdim=True)` in the type of `at`, or return None."""
+def _known_sum(at: Node, node: Any, axis: int, visits: Iterator[int]) -> Node | None:
+    """Insert before `at` the closed form of `node.sum(axis, keepdim=True)` in the type of `at`, or return None.
+
+    `visits` counts the nodes of the whole search.
+    """
     x, dtype = traced(node), traced(at).dtype
-    if not x.is_floating_point() or arithmetic_type(x.dtype) != dtype:
+    if next(visits) > MOST_VISITS or not x.is_floating_point() or arithmetic_type(x.dtype) != dtype:
         return None
     if _is_constant_along(node, axis - x.dim()):
         return insert(at, lambda x: x.narrow(axis, 0, 1).to(dtype) * x.shape[axis], node)
     if node.target is aten.where.self:
         return _sum_of_one_hit(at, node, axis)
     if node.target is aten.clone.default or (node.target is aten._to_copy.default and x.dtype == dtype):
-        return _known_sum(at, node.args[0], axis) if traced(node.args[0]).device == x.device else None
+        return _known_sum(at, node.args[0], axis, visits) if traced(node.args[0]).device == x.device else None
     if node.target is aten.add.Tensor and x.dtype == dtype and not node.kwargs:
         if all(isinstance(term, Node) and same_sizes(traced(term).shape, x.shape) for term in node.args):
-            first, second = (_known_sum(at, term, axis) for term in node.args)
+            first, second = (_known_sum(at, term, axis, visits) for term in node.args)
             return insert(at, lambda a, b: a + b, first, second) if first and second else None
     elif graphs.is_reshape(node):
         inner = _axis_before_reshape(traced(node.args[0]), x, axis)
-        if inner is not None and (total := _known_sum(at, node.args[0], inner)):
+        if inner is not None and (total := _known_sum(at, node.args[0], inner, visits)):
             return insert(at, lambda total, x: total.reshape(replaced(x.shape, axis, 1)), total, node)
     return None
 
 
 def _is_constant_along(node: Any, back: int) -> bool:
     """Return whether all elements are equal along the axis `back`, which counts from the end."""
-    if not _spans(traced(node), back) or same_sizes([traced(node).stride(back)], [0]):
-        return True
-    tags = getattr(node.target, "tags", ())
-    pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-    # Following one full-size operand only keeps this linear in the size of the graph.
-    full = [n for n in node.all_input_nodes if isinstance(t := n.meta.get("val"), Tensor) and _spans(t, back)]
-    return (pointwise or node.target is aten._to_copy.default) and len(full) == 1 and _is_constant_along(full[0], back)
+    while _spans(traced(node), back) and not same_sizes([traced(node).stride(back)], [0]):
+        tags = getattr(node.target, "tags", ())
+        pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+        # Following one full-size operand only keeps this linear in the size of the graph.
+        full = [n for n in node.all_input_nodes if isinstance(t := n.meta.get("val"), Tensor) and _spans(t, back)]
+        if not (pointwise or node.target is aten._to_copy.default) or len(full) != 1:
+            return False
+        (node,) = full
+    return True
 
 
 def _spans(x: Tensor, back: int) -> bool:

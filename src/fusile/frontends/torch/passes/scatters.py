@@ -105,7 +105,9 @@ def _index_put(node: Node, base: Node, indices: list[Node | None], source: Node,
 
     def compare(x: Tensor, label: Tensor, values: Tensor) -> Tensor:
         classes, rows = classes_along(x, axis), _without(x.shape, axis)
-        checked = classes.flatten()[label]  # counts a negative label from the end, and fails outside the range
+        # Indexing counts a negative label from the end, and fails outside the range. It is written as the op, because
+        # Python's brackets would read a label that has no axes on the host.
+        checked = aten.index.Tensor(classes.flatten(), [label])
         checked, values = (t.expand(rows).unsqueeze(axis) for t in (checked, values))
         return _where(base, x, classes == checked, values, adds)
 
