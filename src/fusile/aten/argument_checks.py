@@ -7,6 +7,7 @@ as an ATen call, which raises eager's own error, so a false alarm costs only spe
 
 import functools
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ _DRY_RUN_NAMES = """index_add index_copy index_fill index_put index_select gathe
     linalg_cross _prelu_kernel nll_loss_forward nll_loss2d_forward binary_cross_entropy
     binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss"""
 _HAS_DRY_RUN = frozenset(_DRY_RUN_NAMES.split())
+_NO_KERNEL = re.compile("not implemented for|Could not run")
 _LARGEST_KEPT_SIZE = 3  # ops treat small sizes specially: 1 broadcasts, and a cross product needs 3
 _MOST_ELEMENTS = 1 << 16  # only a stand-in with very many axes has more, and it gets no dry run
 
@@ -175,8 +177,10 @@ def _raises(run: _DryRun, fill: int) -> bool:
     try:
         args, kwargs = map_leaves(tensor, run.arguments)
         run.overload(*args, **kwargs)
-    except NotImplementedError:  # the CPU has no kernel for this type, which says nothing about the GPU
-        return False
+    except NotImplementedError as error:
+        # That the CPU has no kernel for a type says nothing about the GPU. But PyTorch 2.14 also raises this error for
+        # what every device refuses, such as the subtraction of a mask.
+        return not _NO_KERNEL.search(str(error))
     except (RuntimeError, IndexError, ValueError, TypeError, OverflowError):
         return True
     return False

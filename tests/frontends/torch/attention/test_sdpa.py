@@ -62,7 +62,7 @@ CASES = {
     "shared keys": (sdpa, lambda: operands(kv_batch=(1,), kv_heads=(1,))),
     "two axes": (sdpa, lambda: [*operands((), query_heads=(), kv_heads=()), visible(QUERIES, KEYS)]),
     "three axes": (sdpa, lambda: [*operands(()), bias(4, 1, KEYS)]),
-    "an overwritten result": (lambda *x: sdpa(*x).mul_(2), lambda: operands(())),
+    "an overwritten result": (lambda *x: sdpa(*x).mul_(2), lambda: operands((2, 3))),
     "five axes": (sdpa, lambda: [*operands((2, 3)), visible(3, 1, QUERIES, KEYS)]),
     "token by token": (sdpa, lambda: [heads(2, 4, n, 16).requires_grad_() for n in (QUERIES, KEYS, KEYS)]),
     "in a checkpoint": (
