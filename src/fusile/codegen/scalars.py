@@ -138,8 +138,9 @@ def _apply(value: Apply, names: Names) -> str:
 
 
 def _convert(text: str, source: torch.dtype, target: torch.dtype) -> str:
-    """Print a conversion. As in eager, narrow floats convert by way of float, and floats reach uint8 by
-    way of int64.
+    """Print a conversion.
+
+    As in eager, narrow floats convert by way of float, and floats reach uint8 by way of int64.
     """
     if source == target:
         return text

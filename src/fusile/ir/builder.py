@@ -71,6 +71,13 @@ class Builder:
         self._storages: dict[Tensor, Tensor] = {}  # For each view, this is the tensor that owns its memory.
         self._numbers = itertools.count()
 
+    @staticmethod
+    def in_place_of(op: Op, tag: str) -> Builder:
+        """Return a builder for ops that replace `op`. They get its origin, and `tag` in their names."""
+        builder = Builder(op.out.device, prefix=f"{op.out.name}{tag}")
+        builder.origin = op.origin
+        return builder
+
     def name(self, prefix: str = "") -> str:
         return f"{prefix or self.prefix}{next(self._numbers)}"
 

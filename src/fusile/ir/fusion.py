@@ -78,6 +78,11 @@ class Fusion:
         names = {t.overwrites for t in self.output_tensors}
         return tuple(t for t in self.input_tensors if t.name in names)
 
+    @property
+    def aliased(self) -> set[Tensor]:
+        """Return the inputs and outputs that share their memory with another of a kernel's parameters."""
+        return {*self.overwritten, *(t for t in self.output_tensors if t.overwrites)}
+
     def pruned(self) -> Fusion:
         """Return the fusion without its dead code: the ops that no output, call or write needs."""
         needed, kept = set(self.output_tensors), []

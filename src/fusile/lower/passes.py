@@ -58,7 +58,7 @@ def build_loops(state: ScheduleState, alignments: Mapping[Tensor, int]) -> Kerne
     """Build the kernel's loop nests, with a scalar statement for each stage and no synchronization yet."""
     fusion, model = state.fusion, IdModel(state)
     _check_overwrites(fusion)
-    aliased = {*fusion.overwritten, *(t for t in fusion.output_tensors if t.overwrites)}
+    aliased = fusion.aliased
 
     def buffers(tensors: Iterable[Tensor]) -> dict[Tensor, Buffer]:
         return {

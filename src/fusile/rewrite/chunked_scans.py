@@ -35,8 +35,7 @@ def _chunked(op: Op, hints: Mapping[Var, int]) -> list[Op]:
     if blocks >= ENOUGH_BLOCKS or length.evaluate(hints) < LEAST_CHUNKS * chunk:
         return [op]
 
-    b = Builder(op.out.device, prefix=f"{op.out.name}c")
-    b.origin = op.origin
+    b = Builder.in_place_of(op, "c")
     count, identity = ceil_div(length, chunk), combiner.identity(op.out.dtype)
     split = (*shape[:axis], count, const(chunk), *shape[axis + 1 :])
 

@@ -54,8 +54,7 @@ def _sign(x: int) -> int:
 
 
 def _reversed(op: Scan) -> list[Op]:
-    b = Builder(op.out.device, prefix=f"{op.out.name}f")
-    b.origin = op.origin
+    b = Builder.in_place_of(op, "f")
     (axis,) = op.axes
 
     def flipped(x: Tensor) -> Tensor:

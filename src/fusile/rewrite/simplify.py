@@ -35,12 +35,6 @@ def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fu
     return approximate_unseen_bits(fusion.pruned(), hints)
 
 
-def _builder(op: Op, tag: str) -> Builder:
-    builder = Builder(op.out.device, prefix=f"{op.out.name}{tag}")
-    builder.origin = op.origin
-    return builder
-
-
 def share_conversions(fusion: Fusion) -> Fusion:
     """Convert each tensor to each type once, so that the other rewrites can tell equal operands by identity."""
     first: dict[tuple[Tensor, torch.dtype], Tensor] = {}
@@ -61,16 +55,14 @@ def share_conversions(fusion: Fusion) -> Fusion:
 
 
 def sum_exponentials_online(fusion: Fusion) -> Fusion:
-    """Merge `sum(exp(x - max(x)))` and that maximum into one reduction, which needs one pass over x
-    (online softmax).
-    """
+    """Merge `sum(exp(x - max(x)))` and that maximum into one reduction. This online softmax passes over x once."""
     replaced: dict[Op, list[Op]] = {}
     for op in fusion.ops:
         if not isinstance(op, Reduce) or op.combiner is not SUM:
             continue
         peak = _peak_of(op, fusion)
         if peak and peak not in replaced:
-            b = _builder(op, "m")
+            b = Builder.in_place_of(op, "m")
             largest, total = b.reduce(MAX_SUM, [peak.inputs[0], constant(1, op.out.dtype)], op.axes)
             replaced[peak] = [b.ops.pop().rewire({largest: peak.out})]
             # With an infinite or NaN maximum, the sum as it was written is NaN.
@@ -173,7 +165,7 @@ def _is_exposed(t: Tensor, fusion: Fusion) -> bool:
 
 def _in_two_steps(op: Reduce, first: list[int], steps: Mapping[int, int]) -> list[Op]:
     """Reduce over the axes `first`, and then over the rest. The partial results keep the memory order of `steps`."""
-    b = _builder(op, "r")
+    b = Builder.in_place_of(op, "r")
     left = [axis for axis in range(len(op.extents)) if axis not in first]
     partials = b.reduce(op.combiner, op.operands, first, op.extents)
     order = sorted(range(len(left)), key=lambda k: -steps.get(left[k], 0))
@@ -197,10 +189,7 @@ def _steps_in_memory(op: Reduce, fusion: Fusion, hints: Mapping[Var, int]) -> di
 
 
 def _short_run(op: Reduce, steps: Mapping[int, int], hints: Mapping[Var, int]) -> list[int]:
-    """Return the fastest axes if they are reduced and short, and the other reduced axes are long.
-
-    Otherwise return none.
-    """
+    """Return the fastest axes if they are reduced and short while the other reduced axes are long, or else none."""
     order = sorted(steps, key=steps.__getitem__)
     run = order[: next((k for k, axis in enumerate(order) if axis not in op.axes), 0)]
     near = product(op.extents[axis] for axis in run).evaluate(hints)

@@ -169,6 +169,16 @@ def example_size(size: Any) -> Any:
     return example_value(size) if isinstance(size, torch.SymInt) else size
 
 
+def axis_order(t: torch.Tensor) -> list[int]:
+    """Return a traced tensor's axes, the slowest first, without adding a guard. Channels-last gives [0, 2, 3, 1]."""
+    return sorted(range(t.dim()), key=lambda axis: -(example_size(t.stride(axis)) or 0))
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    """Return the permutation that undoes `permute(order)`."""
+    return [order.index(axis) for axis in range(len(order))]
+
+
 def example_of(node: torch.fx.Node) -> Any:
     """Return the fake tensor or the size that a node of Dynamo's graph was traced with."""
     return node.meta.get("example_value")

@@ -162,7 +162,7 @@ def _padded(x: Tensor, before: int, after: int) -> Tensor:
 def _laid_out_like(model: Tensor, x: Tensor) -> Tensor:
     """Give `x` the memory order of `model`. Padding makes the scanned axis the slowest, which it seldom was."""
     order = model.dim_order()
-    return x.permute(order).contiguous().permute([order.index(axis) for axis in range(x.dim())])
+    return x.permute(order).contiguous().permute(tracing.inverse_order(order))
 
 
 def _is_first(x: Tensor) -> Tensor:

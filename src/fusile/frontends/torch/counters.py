@@ -64,8 +64,7 @@ def take_out_counters(fusion: Fusion) -> tuple[Fusion, Counters | None]:
         if not isinstance(op, Iota) or counters.isdisjoint(op.value.vars):
             ops.append(op)
             continue
-        b, start = Builder(op.out.device, prefix=f"{op.out.name}c"), _start(op)
-        b.origin = op.origin
+        b, start = Builder.in_place_of(op, "c"), _start(op)
         scalar = scalars.setdefault((start, op.out.device), b.tensor((), torch.int64))
         steps = b.add(Iota(outputs=(b.tensor(op.domain, torch.int64),), value=op.value - start, origin=op.origin))
         result = b.apply("copy", b.apply("add", steps, b.with_rank(scalar, len(op.domain))), dtype=op.out.dtype)

@@ -38,7 +38,7 @@ class _Tangent:
     def zeros(self, shape: Sequence[int]) -> torch.Tensor:
         """Return zeros in the traced layout."""
         dense = torch.zeros([shape[axis] for axis in self.order], dtype=self.dtype, device=self.device)
-        return dense.permute([self.order.index(axis) for axis in range(len(shape))])
+        return dense.permute(tracing.inverse_order(self.order))
 
     def without_data(self, shape: Sequence[int]) -> torch.Tensor:
         """Return a tensor that takes no memory to speak of. A dynamic graph may still read its sizes."""
@@ -115,7 +115,7 @@ def _tangents(backward: Graph) -> dict[int, _Tangent]:
         shape, strides = ([tracing.example_size(n) for n in sizes] for sizes in (t.shape, t.stride()))
         if None in shape or None in strides:
             return {}
-        order = tuple(sorted(range(t.dim()), key=strides.__getitem__, reverse=True))
+        order = tuple(tracing.axis_order(t))
         is_large = math.prod(shape) * t.itemsize >= LARGE_BYTES and not _is_overwritten(node)
         found[position] = _Tangent(t.dtype, t.device, order, is_large)
     return found

@@ -76,7 +76,7 @@ class _Writer:
         self.stencil, self.plan, self.fusion = stencil, plan, stencil.fusion
         self._numbers = itertools.count()
         self.workspaces = {op: self._workspace(op) for op in stencil.spread_sums}
-        aliased = {*self.fusion.overwritten, *(t for t in self.fusion.output_tensors if t.overwrites)}
+        aliased = self.fusion.aliased
         self.parameters = {
             t: Buffer(t.name, t.dtype, Memory.GLOBAL, 0, analysis.alignments.get(t, VECTOR_BYTES), t in aliased)
             for t in (*self.fusion.input_tensors, *stencil.early_outputs, *self.workspaces.values())

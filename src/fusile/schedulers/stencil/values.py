@@ -169,6 +169,7 @@ class Tile:
         return any(var in self._indices_of_gathers for var in e.vars)
 
     def _unbuilt_operands(self, key: tuple[Tensor, Place]) -> Iterator[tuple[Tensor, Place]]:
+        """Yield the tensors whose values an elementwise op still lacks at a place."""
         op, place = self.fusion.producers[key[0]], key[1]
         for x in self._used_operands(op, place) if isinstance(op, Elementwise) else ():
             if isinstance(x, Tensor) and (operand := _at_place(x, place)) not in self._values:
@@ -348,6 +349,8 @@ class Tile:
         return self._vectors.get(load, [load])
 
     def _unwritten_operands(self, value: Computed) -> Iterator[Computed]:
+        """Yield the values whose statements must be written before those of `value`."""
+
         def unwritten(*operands: Value) -> Iterator[Computed]:
             return (x for x in operands if not isinstance(x, Access | Constant) and x not in self._scalars)
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from fusile.torch_api.partitioning import is_tangent
 from fusile.torch_api.patches.mechanism import Hook, Patch
-from fusile.torch_api.tracing import example_size, is_dense
+from fusile.torch_api.tracing import axis_order, example_size, inverse_order, is_dense
 
 aten = torch.ops.aten
 
@@ -56,7 +56,7 @@ def permuted_tangents(backward: GraphModule) -> dict[int, Order]:
 def in_order(t: torch.Tensor, order: Order) -> torch.Tensor:
     """Return `t` if it is dense with its axes in this order, and otherwise a copy that is."""
     permuted = t.permute(order)
-    return t if permuted.is_contiguous() else permuted.contiguous().permute(_inverse(order))
+    return t if permuted.is_contiguous() else permuted.contiguous().permute(inverse_order(order))
 
 
 def order_tangents_in_graph(backward: GraphModule, orders: dict[int, Order]) -> None:
@@ -68,7 +68,7 @@ def order_tangents_in_graph(backward: GraphModule, orders: dict[int, Order]) -> 
         with graph.inserting_before(inputs[-1].next):
             permuted = graph.call_function(aten.permute.default, (inputs[k], order))
             dense = graph.call_function(aten.clone.default, (permuted,), {"memory_format": torch.contiguous_format})
-            ordered = graph.call_function(aten.permute.default, (dense, _inverse(order)))
+            ordered = graph.call_function(aten.permute.default, (dense, inverse_order(order)))
         for user in users:
             user.replace_input_with(inputs[k], ordered)
 
@@ -80,10 +80,6 @@ def _permuted_order(t: Any) -> Order | None:
     shape, strides = ([example_size(n) for n in sizes] for sizes in (t.shape, t.stride()))
     if not t._has_symbolic_sizes_strides or None in shape or None in strides or 0 in shape:
         return None
-    order = tuple(sorted(range(t.dim()), key=strides.__getitem__, reverse=True))
+    order = tuple(axis_order(t))
     long_axes = [axis for axis in order if shape[axis] > 1]
     return order if long_axes != sorted(long_axes) and is_dense(t) else None
-
-
-def _inverse(order: Order) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]

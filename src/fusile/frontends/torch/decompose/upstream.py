@@ -43,9 +43,9 @@ def _as_traced(results: Any, overload: Any, *args: Any, **kwargs: Any) -> Any:
         is_new = not any(isinstance(t, Tensor) and decompositions.share_storage(x, t) for t in leaves(args))
         if is_new and decompositions.untraced(_lie_alike, x, like):
             return x
-        order = sorted(range(x.dim()), key=lambda axis: -_example(like.stride(axis)))
+        order = tracing.axis_order(like)
         ordered = x.permute(order).clone(memory_format=torch.contiguous_format)
-        return ordered.permute([order.index(axis) for axis in range(x.dim())])
+        return ordered.permute(tracing.inverse_order(order))
 
     traced = decompositions.untraced(overload, *args, **kwargs)
     return conform(results, traced) if isinstance(traced, Tensor) else tuple(map(conform, results, traced))
@@ -54,10 +54,6 @@ def _as_traced(results: Any, overload: Any, *args: Any, **kwargs: Any) -> Any:
 def _lie_alike(x: Tensor, like: Tensor) -> bool:
     axes = [axis for axis, n in enumerate(like.shape) if not tracing.known_equal(n, 1)]
     return all(tracing.known_equal(x.stride(axis), like.stride(axis)) for axis in axes)
-
-
-def _example(size: Any) -> int:
-    return size if isinstance(size, int) else tracing.example_value(size) or 0
 
 
 for _names, _integers in (_FOR_FLOATS, False), (_FOR_ALL, True):

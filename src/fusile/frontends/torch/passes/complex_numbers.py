@@ -7,7 +7,6 @@ An op is split into parts only if all its users are. So a complex tensor that th
 still made by ATen, as in eager. Kernels read such a tensor, or a complex input, through `view_as_real`.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -183,11 +182,11 @@ class _Splitter:
 
     def _laid_out(self, x: Node) -> Node:
         """Give `x` the dense strides of the node that it replaces, which later views rely on."""
-        order = _slowest_first(traced(self.node).stride())
+        order = tracing.axis_order(traced(self.node))
         if order == sorted(order):
             return self._contiguous(x)
         ordered = self._contiguous(self._call(aten.permute.default, x, order))
-        return self._call(aten.permute.default, ordered, [order.index(axis) for axis in range(len(order))])
+        return self._call(aten.permute.default, ordered, tracing.inverse_order(order))
 
     def _call(self, op: Any, *args: Any, **kwargs: Any) -> Node:
         with self.graph.inserting_before(self.node):
@@ -195,8 +194,3 @@ class _Splitter:
         new.meta["val"] = tracing.traced_again(new)
         partitioning.treat_like(new, self.node)
         return new
-
-
-def _slowest_first(strides: Sequence[Any]) -> list[int]:
-    examples = [n if isinstance(n, int) else tracing.example_value(n) or 0 for n in strides]
-    return sorted(range(len(strides)), key=lambda axis: -examples[axis])
