@@ -30,6 +30,7 @@ COUNT = 200
 TRAINED_SHARE = 0.25  # of the functions are given a backward pass, if they have one
 LEAST_INPUT, MOST_INPUT = 4e6, 32e6  # elements of the first input
 LEAST_LARGE, MOST_ELEMENTS = 1e6, 64e6  # a line needs one tensor as large as the first, and none above the second
+MOST_SCATTERED = 1e11  # elements of one line; eager would take seconds for each call
 ATTEMPTS = 60  # to add a line
 
 FLOATS = torch.bfloat16, torch.float16, torch.float32
@@ -108,6 +109,8 @@ class Function:
         values = self.values | {new.name: new.on_meta() for new in fresh}
         operands = {used: values[used] for used in re.findall(r"\b[xv]\d+\b", text)}
         is_rounded = not self.rounded.isdisjoint(operands)
+        if _scattered_elements(text, operands) > MOST_SCATTERED:
+            return False
         if (kind in STEPS and is_rounded) or (result := _traced(text, operands)) is None:
             return False
 
@@ -188,6 +191,14 @@ def _first_input(random: Random) -> Input:
     batch = math.ceil(elements / math.prod(inner))
     dtype = torch.int32 if random.random() < 0.08 else DTYPES[random.choice(DTYPE_MIX)]
     return Input("x0", (batch, *inner), dtype, order)
+
+
+def _scattered_elements(text: str, operands: dict[str, Tensor]) -> int:
+    """Count what an `index_fill` stores. It fills a whole slice for each index, however few slices there are."""
+    if not (match := re.match(r"(\w+)\.index_fill\((\d), (\w+)", text)):
+        return 0
+    x, axis, indices = operands[match[1]], int(match[2]), operands[match[3]]
+    return indices.numel() * x.numel() // x.shape[axis] if x.dim() else 0
 
 
 def _traced(text: str, operands: dict[str, Tensor]) -> Tensor | None:
