@@ -95,6 +95,11 @@ def test_three_digits_come_together_in_any_order():
         assert E.total(digits) is x
 
 
+def test_a_remainder_that_was_simplified_alone_still_joins_its_quotient():
+    x = index("x", 1000) % 12 + index("y", 8)
+    assert x // 3 * 3 + x % 3 is x
+
+
 def test_the_digits_of_a_number_leave_its_remainder():
     x = index("x", 10**6)
     assert (x // (577 * 5) * 577 * 5 + x // 577 % 5 * 577 + x % 577) % 4 is x % 4

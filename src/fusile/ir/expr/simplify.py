@@ -71,6 +71,11 @@ def _combine(parts: Iterable[Expr]) -> Expr:
                 rest = {m: k for m, k in terms.items() if m != monomial and m not in wanted}
                 rest[()] = terms.get((), 0) - wanted.get((), 0)
                 return _combine((polynomial(rest), weight * (x if d is None else x % (c * d))))
+        # A remainder may have been simplified apart from its quotient: `(x % 12 + y) % 3` becomes `(x + y) % 3`.
+        for high in (m[0] for m in terms if len(m) == len(monomial) == 1 and isinstance(m[0], Quotient)):
+            whole, divisor = high.operands
+            if divisor is c and c.value and terms[(high,)] == terms[monomial] * c.value and whole % c is low:
+                return _combine((polynomial(terms | {monomial: 0, (high,): 0}), weight * whole))
     return polynomial(terms)
 
 
