@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import fault_cases, op_cases
-from support import DEVICE, Compilation, compile_traced, many
+from support import DEVICE, Compilation, compile_traced, integers, many
 
 from fusile.host.program import Call
 from fusile.ir.device import TINY
@@ -33,6 +33,27 @@ def test_positions_are_narrow_only_where_the_extent_is_known(dynamic, position):
     assert torch.equal(compiled.run([x])[0], x.argmax(1))
     reductions = [op for segment in compiled.runners for op in segment.fusion.ops if isinstance(op, Reduce)]
     assert [op.outputs[1].dtype for op in reductions] == [position]
+
+
+@pytest.mark.parametrize("start", [0, 3])
+def test_as_strided_scatter_into_one_run_is_generated(start):
+    def fn(base, x):
+        return (base.as_strided_scatter(x, (4, 5), (1, 4), start),)
+
+    base, x = torch.randn(23, device=DEVICE), torch.randn(4, 5, device=DEVICE)
+    compiled = compile_traced(fn, base, x)
+    assert not [node for node in compiled.program.nodes if isinstance(node, Call)]
+    assert torch.equal(compiled.run([base, x])[0], fn(base, x)[0])
+
+
+def test_a_matrix_times_a_vector_fuses_with_the_matrix():
+    def fn(x, v):
+        return x.relu() @ v
+
+    x, v = integers(9, 40, dtype=torch.bfloat16), integers(40, dtype=torch.bfloat16)
+    compiled = Compilation(fn)
+    assert torch.equal(compiled(x, v), fn(x, v))
+    assert (compiled.launches, compiled.calls) == (1, set())
 
 
 def test_as_strided_within_a_tensor_is_generated():

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from fusile.aten.rules import writes
 from fusile.ir.device import A100
+from fusile.ir.ops import Write
 from fusile.schedulers.row.plan import RowPlan
 from tests.support import DEVICE, ON_GPU, Compilation, check_against_eager, compile_traced, extents, integers, normal
 
@@ -201,3 +202,25 @@ def test_indices_that_only_resemble_a_permutation_are_scattered():
         return longer, *(x.index_add(0, i, y) for i in (values, order // 2, overwritten, order.clamp(max=3)))
 
     exactly(fn, integers(6, 4), positions(3, 6), integers(6, 4))
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [
+        (lambda x, i, y: x.index_fill(1, i, -2), torch.bfloat16),
+        (lambda x, i, y: x.index_put((i - 20,), y[0], accumulate=True), torch.float16),
+        (lambda x, i, y: x.index_copy(1, i[:12], y[:, :12]), torch.float32),
+        pytest.param(lambda x, i, y: x.index_put((i,), y[0], accumulate=True), torch.int8, marks=pytest.mark.slow),
+        pytest.param(lambda x, i, y: x.index_put((i,), y[0], accumulate=True), torch.bool, marks=pytest.mark.slow),
+    ],
+)
+def test_a_scatter_of_whole_slices_scatters_only_a_note_for_each(monkeypatch, fn, dtype):
+    monkeypatch.setattr(writes, "_MANY_TERMS", 0)
+    index = torch.cat([torch.randperm(20)[:12], torch.tensor([3, 3, 3])]).to(DEVICE)
+    x, y = integers(20, 20, dtype=dtype), integers(20, 20, dtype=dtype)
+    if dtype.is_floating_point:
+        y[0, 0] = torch.inf  # It must not reach the slices that are not chosen.
+    compiled = exactly(fn, x, index, y)
+    scatters = [op for runner in compiled.runners for op in runner.fusion.ops if isinstance(op, Write)]
+    assert [math.prod(extents(op.domain)) <= len(index) for op in scatters] == [True]
+    assert not compiled.calls

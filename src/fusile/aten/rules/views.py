@@ -6,7 +6,7 @@ import torch
 
 from fusile.aten.registry import RULES, Scalar, Site, Unsupported, axis_of, rule
 from fusile.ir.combiners import SUM
-from fusile.ir.expr import ONE, ZERO, Expr, expr, less, maximum, product, total, within
+from fusile.ir.expr import FALSE, ONE, ZERO, Expr, expr, less, maximum, product, total, within
 from fusile.ir.ops import IndexMap, Operand, Shape, Tensor, coordinates, replaced
 
 Position = int | Expr
@@ -151,13 +151,14 @@ def _position(address: Expr, shape: Sequence[Expr], strides: Sequence[Expr]) -> 
 def _restrided(
     s: Site, base: Tensor, x: Tensor, _: object, strides: Sequence[Position], offset: Position | None = None
 ) -> Tensor:
-    """Translate the case in which `x` replaces all of a flat tensor, as in the gradient of a permuting `as_strided`."""
-    steps = list(map(expr, strides))
-    whole = s.shape == (product(x.shape),) and base.strides == (ONE,) and s.sizes.is_dense(x.shape, steps)
-    starts = expr(0 if offset is None else offset), s.sizes.find(s.node.meta["val"].storage_offset())
-    if not whole or starts != (ZERO, ZERO):
-        raise Unsupported("for a part of a tensor")
-    return s.b.view(x, s.shape, lambda address: _position(address, x.shape, steps))
+    """Translate the case in which `x` replaces one run of a flat tensor, as in the gradient of a dense `as_strided`."""
+    steps, start, count = list(map(expr, strides)), expr(0 if offset is None else offset), product(x.shape)
+    is_flat = base.strides == (ONE,) and s.sizes.find(s.node.meta["val"].storage_offset()) is ZERO
+    is_inside = is_flat and start.lo >= 0 and less(s.shape[0], start + count) is FALSE
+    if not is_inside or not s.sizes.is_dense(x.shape, steps):
+        raise Unsupported("for anything but one run of a flat tensor")
+    run = s.b.view(s.b.cast(x, s.dtype), (count,), lambda address: _position(address, x.shape, steps))
+    return run if count is s.shape[0] else s.b.embed(run, s.operand(base), s.shape, (start,), [1])
 
 
 @rule("flip")

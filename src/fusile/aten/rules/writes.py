@@ -14,7 +14,7 @@ from fusile.ir.builder import Positions
 from fusile.ir.combiners import MAX, MIN, PROD, SUM, Combiner
 from fusile.ir.dtypes import HALVES
 from fusile.ir.expr import ONE, Expr, product
-from fusile.ir.ops import Operand, Shape, Tensor, coordinates, is_disjoint, replaced
+from fusile.ir.ops import Constant, Operand, Shape, Tensor, coordinates, is_disjoint, replaced
 
 aten = torch.ops.aten
 
@@ -22,6 +22,8 @@ _COMBINERS = {"sum": SUM, "add": SUM, "prod": PROD, "multiply": PROD, "amax": MA
 _LARGE_TARGET = 1 << 23  # An fp32 copy of more elements than this does not stay in the L2 cache.
 _DENSE_SHARE = 2  # With terms for half of the rows, it pays to gather one term of each row instead of scattering it.
 _LONG_ROW = 64  # With rows this long, CUDA eager's `index_put` rounds after each term, as its `index_add` always does.
+_MANY_TERMS = 1 << 18  # Scattering fewer elements than this takes no longer than a launch.
+_LEAST_SLICE = 16  # If a slice has fewer elements, a note for each slice is not much smaller than the target.
 
 # For each op whose result is its first argument with some elements changed, the op that changes them in place.
 IN_PLACE = {aten.copy.default: aten.copy_.default}
@@ -107,6 +109,8 @@ def _scatter(
     is_exact = combiner in (MAX, MIN) or (combiner and not s.dtype.is_floating_point)
     if not is_exact:
         _require_free_order()
+    if not mutates(s.node.target) and (result := _without_scattering(s, x, value, shape, position, combiner)):
+        return result
     dtype = s.dtype
     if combiner and dtype.itemsize < 4 and not (combiner is SUM and _adds_in_16_bits(s, shape, scatters_rows)):
         dtype = torch.float32 if dtype.is_floating_point else torch.int32
@@ -125,6 +129,62 @@ def _scatter(
     if target is x:
         return _whole(s, target)
     return target if dtype == s.dtype else _new(s, target, s.dtype)
+
+
+def _without_scattering(
+    s: Site, x: Operand, value: Argument, shape: Shape, position: Positions, combiner: Combiner | None
+) -> Tensor | None:
+    """Compute a large scatter of whole slices elementwise, if one note for each slice says what becomes of it.
+
+    For `x.index_fill(1, columns, 7)`, only the notes are scattered: a flag for each column. The result is then
+    `where(flags, 7, x)`, which moves in whole vectors and fuses with its neighbours. If one value is added to all the
+    chosen slices, the note is how often each is chosen. For a copy, it is the number of the term that the slice gets.
+    """
+    if combiner not in (None, SUM) or not (found := _scattered_axis(s, shape, position)):
+        return None
+    b, (axis, chosen) = s.b, found
+    notes = replaced((ONE,) * len(shape), axis, s.shape[axis])
+    terms = _value(s, value, shape, s.dtype)
+    terms = b.with_rank(terms, len(shape)) if isinstance(terms, Tensor) else terms
+
+    def scattered(initial: Constant, note: Operand) -> Tensor:
+        table = b.apply("copy", initial, shape=notes)
+        b.write(table, note, chosen.shape, lambda *at: replaced(at, axis, chosen), combiner)
+        return table
+
+    if isinstance(terms, Tensor) and terms.shape[axis] is not ONE:
+        if combiner or s.sizes.example(shape[axis]) * _DENSE_SHARE < s.sizes.example(s.shape[axis]):
+            return None
+        nobody, first = s.constant(-1, torch.int64), s.constant(0, torch.int64)
+        winners = scattered(nobody, b.iota(chosen.shape, lambda *at: at[axis]))
+        some_term, terms = b.apply("maximum", winners, first), s.broadcast(terms, shape)
+        is_chosen = b.apply("ne", winners, nobody)
+        changed: Operand = b.gather(terms, s.shape, lambda *at: replaced(at, axis, some_term))
+    elif combiner:
+        never = s.constant(0, torch.int32)
+        counts = scattered(never, s.constant(1, torch.int32))
+        is_chosen = b.apply("ne", counts, never)
+        if s.dtype.is_floating_point:
+            changed = s.apply("fma", b.cast(counts, s.wide), terms, x)
+        else:
+            changed = s.apply("add", x, s.apply("mul", b.cast(counts, s.dtype), terms))
+    else:
+        is_chosen, changed = scattered(s.constant(False, torch.bool), s.constant(True, torch.bool)), terms
+    return _new(s, s.apply("where", is_chosen, changed, x), s.dtype)
+
+
+def _scattered_axis(s: Site, shape: Shape, position: Positions) -> tuple[int, Tensor] | None:
+    """If a large scatter takes whole slices along one axis, return that axis and the positions of the slices."""
+    if len(shape) != len(s.shape) or s.sizes.example(product(shape)) < _MANY_TERMS:
+        return None
+    at = coordinates(shape)
+    moved = [(k, i) for k, i in enumerate(position(*at)) if i is not at[k] or shape[k] is not s.shape[k]]
+    if len(moved) != 1 or not isinstance(positions := moved[0][1], Tensor):
+        return None
+    axis, positions = moved[0][0], s.b.with_rank(positions, len(shape))
+    is_vector = positions.shape == replaced((ONE,) * len(shape), axis, shape[axis])
+    is_thick = s.sizes.example(product(replaced(shape, axis, ONE))) >= _LEAST_SLICE
+    return (axis, positions) if is_vector and is_thick else None
 
 
 def _rows_of_a_dense_scatter(s: Site, value: Argument, shape: Shape, position: Positions) -> Tensor | None:

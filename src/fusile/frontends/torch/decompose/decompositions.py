@@ -171,6 +171,14 @@ def _distance(a: Tensor, b: Tensor, order: float = 2) -> Any:
     return _vector_norm(a - b, order)
 
 
+@decomposes(aten.mv.default)
+def _matrix_times_vector(matrix: Tensor, vector: Tensor) -> Any:
+    """As a sum, it reads the matrix once, as the library does, and also fuses with the ops that compute the matrix."""
+    if matrix.dim() != 2 or vector.dim() != 1 or matrix.dtype != vector.dtype or matrix.shape[1] != vector.shape[0]:
+        return NotImplemented
+    return (_wide(matrix) * _wide(vector)).sum(1).to(matrix.dtype)
+
+
 @decomposes(aten._weight_norm_interface.default)
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
     if not 0 <= dim < v.dim() == g.dim() > 1:
