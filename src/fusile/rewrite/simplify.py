@@ -15,6 +15,7 @@ from fusile.ir.mma import sums_dot_terms
 from fusile.ir.ops import Call, Elementwise, IndexMap, Op, Reduce, Scan, Tensor, Write, coordinates, dense_strides
 from fusile.rewrite.chunked_scans import scan_in_chunks
 from fusile.rewrite.reversed_scans import reverse_flipped_scans
+from fusile.rewrite.short_reductions import unroll_short_reductions
 
 SHORT_RUN = 64  # A reduction over fewer adjacent elements than this is better finished in a separate step.
 SHARED_BY = 4  # A divisor counts as shared if it divides this many elements.
@@ -28,6 +29,7 @@ def simplify(fusion: Fusion, hints: Mapping[Var, int], is_invariant: bool) -> Fu
     if is_invariant:  # The other rewrites change a row's bits, and whether they apply depends on sizes and layouts.
         return scan_in_chunks(fusion, hints).pruned()
     fusion = sum_exponentials_online(fusion)
+    fusion = unroll_short_reductions(fusion.pruned(), hints)
     fusion = reduce_rows_first(fusion, hints)
     fusion = reduce_long_axes_first(fusion, hints)
     fusion = keep_the_order_of_reduced_tensors(fusion, hints)

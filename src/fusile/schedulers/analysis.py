@@ -61,6 +61,12 @@ class Transfer:
         return self.is_plain_load or not (self.is_load or isinstance(self.op, Write))
 
     @property
+    def positions(self) -> list[Tensor]:
+        """Return the tensors of indices on which the address of a gather or a scatter depends."""
+        lookups = self.op.lookups if isinstance(self.op, IndexMap | Write) else ()
+        return [t for var, t in lookups if var in self.offset.vars]
+
+    @property
     def is_atomic(self) -> bool:
         return isinstance(self.op, Write) and self.op.combiner is not None
 
@@ -256,6 +262,9 @@ class Analysis:
 
         If `start` is given, each row is instead shifted so that this offset is aligned.
         """
+        real = [axis for axis in axes if self.shape[axis] is not ONE]
+        if any(t.shape[axis] is not ONE for t in transfer.positions for axis in real[-1:]):
+            return 1  # Each element has a position of its own, as in `x.gather(0, positions)`.
         widest = self.alignments.get(transfer.memory, VECTOR_BYTES) // transfer.itemsize
         for width in (16, 8, 4, 2):
             if width <= widest and _is_vector(transfer.offset, self.shape, tuple(axes), start, width):
@@ -276,10 +285,14 @@ class Analysis:
         # Atomics coalesce only if neighbouring threads take neighbouring addresses. So a thread's vector must be no
         # wider than what one atomic instruction adds.
         atomics = [t for t in self.transfers if t.is_atomic]
-        limits = (widths.get(t, 1) if wide_atomics and t.adds_in_vectors else 1 for t in atomics)
-        widest = min(limits, default=VECTOR_BYTES)
+        limits = [widths.get(t, 1) if wide_atomics and t.adds_in_vectors else 1 for t in atomics]
         total = sum(map(self.bytes, moving))
         large = [t for t in moving if self.bytes(t) * LARGE_PART >= total] or moving
+        # The same holds for stores, which the L1 cache does not merge. If a thread stored a vector of 8 one element at
+        # a time, each sector would go to the L2 cache 8 times.
+        stores = (t for t in large if not t.is_load and (t.positions or t.is_along(real[-1])))
+        limits += [widths[t] for t in stores if widths[t] * t.itemsize < VECTOR_BYTES]
+        widest = min(limits, default=VECTOR_BYTES)
         for vector_width in (16, 8, 4, 2, 1):
             if vector_width > widest or any(vector_width * t.itemsize > 2 * VECTOR_BYTES for t in large):
                 continue

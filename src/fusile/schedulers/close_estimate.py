@@ -41,7 +41,7 @@ def is_doubtful(outline: Outline) -> bool:
 def close_microseconds(analysis: Analysis, device: Device) -> float:
     """Return the time of the best plan, with that of the sectors which its uncoalesced accesses waste."""
     plan = rank_plans(analysis, device)[0]
-    wasted = sum(_wasted_bytes(t, analysis) for t in analysis.transfers if not _is_tiled(t, plan))
+    wasted = sum(_wasted_bytes(t, analysis) for t in analysis.transfers if not is_tiled(t, plan))
     return _modelled(plan, analysis, device) + wasted / device.bytes_per_microsecond
 
 
@@ -57,7 +57,7 @@ def _modelled(plan: Plan, analysis: Analysis, device: Device) -> float:
     return cost_model.LAUNCH + float(limits ** (1 / cost_model.SHARPNESS))
 
 
-def _is_tiled(transfer: Transfer, plan: Plan) -> bool:
+def is_tiled(transfer: Transfer, plan: Plan) -> bool:
     """Return whether the plan coalesces this transfer along another axis than the fastest."""
     if isinstance(plan, TransposePlan):
         return any(transfer.is_along(run[-1]) for run in plan.axes)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from fusile.ir.device import MAX_BLOCK_THREADS, WARP, Device
+from fusile.ir.device import MAX_BLOCK_THREADS, VECTOR_BYTES, WARP, Device
 from fusile.ir.expr import conjuncts, divides, less, product
 from fusile.ir.fusion import Fusion
 from fusile.ir.ops import IndexMap, Op, coordinates
@@ -12,6 +12,7 @@ from fusile.schedulers.analysis import (
     LARGE_PART,
     Analysis,
     Transfer,
+    Vectors,
     full_size_transfers,
     reductions,
     transfers,
@@ -116,7 +117,7 @@ def _unpacks(fusion: Fusion, vector_width: int) -> bool:
 
 def plan_elementwise(analysis: Analysis, device: Device, spilled: bool) -> list[ElementwisePlan]:
     """Return the plans, best first by rules of thumb. Those after the first few are there for autotuning."""
-    vectors = analysis.best_vectors(analysis.axes, wide_atomics=device.has_vector_atomics)
+    vectors = _vectors(analysis, device)
     vector_bytes = max(analysis.full_size_bytes(loads=True), 2) * vectors.width
     unroll = min(max(BYTES_IN_FLIGHT // vector_bytes, 1), MAX_UNROLL)
     loads = [t for t in analysis.transfers if t.is_load and t.spans(analysis.axes[-1:])]
@@ -140,6 +141,22 @@ def plan_elementwise(analysis: Analysis, device: Device, spilled: bool) -> list[
         for width in widths:
             plans += [replace(flat, vector_width=width, threads=threads, unroll=n) for n in (1, 2, 4, 8)]
     return list(dict.fromkeys(plans))
+
+
+def _vectors(analysis: Analysis, device: Device) -> Vectors:
+    """Return the widest vectors that a thread stores with one instruction each.
+
+    A bool mask allows vectors of 16, but a bf16 result of 16 takes two stores, and each fills half of every sector
+    that it touches. The L1 cache does not merge those, so the L2 cache gets twice the requests. The vectors stay
+    wide only where their elements share loads, as those of a pooling do.
+    """
+    vectors = analysis.best_vectors(analysis.axes, wide_atomics=device.has_vector_atomics)
+    widest_store = max((t.itemsize for t in analysis.full_size if not t.is_load), default=1)
+    widest = VECTOR_BYTES // widest_store
+    loads = [t.memory for t in analysis.full_size if t.is_load]
+    if vectors.width <= widest or len(set(loads)) < len(loads) or _unpacks(analysis.fusion, vectors.width):
+        return vectors
+    return replace(vectors, width=widest, count=vectors.count * vectors.width // widest)
 
 
 def _narrowed(analysis: Analysis, plan: ElementwisePlan, threads: int, device: Device) -> ElementwisePlan:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -17,6 +17,7 @@ from fusile.schedulers.matmul.scheduler import why_library
 from fusile.segment.bundles import in_bundles
 from fusile.segment.epilogues import Epilogues
 from fusile.segment.groups import Group
+from fusile.segment.layouts import coalesced
 from fusile.segment.merging import Merger
 from fusile.segment.multi_tensor import gather_batches
 from fusile.segment.offsets import offsets_as_arguments
@@ -24,6 +25,8 @@ from fusile.segment.prologues import copy_norms_into_matmuls
 from fusile.space.anchors import Anchors
 from fusile.space.dissolve import dissolve
 from fusile.space.space import Space
+
+Launch = list[Segment | Call]  # This is one step, or the members of a bundle.
 
 
 def cut(
@@ -61,6 +64,9 @@ def cut(
     stored = merger.stored() | batched
     found = {group: step for group in merger.ordered() if (step := _step(group, merger, stored))}
     launches = in_bundles(found, merger) if _wants_bundles(options) else [[step] for step in found.values()]
+    if not options.batch_invariant:
+        made_here = {step for group, step in found.items() if isinstance(group.work, Space)}
+        launches = list(_with_coalesced_accesses(launches, made_here, hints, device))
     steps = [step for launch in launches for step in launch]
     segments = offsets_as_arguments([step for step in steps if isinstance(step, Segment)])
     pieces = {piece: place for segment in segments for piece, place in segment.pieces.items()}
@@ -71,6 +77,19 @@ def cut(
         tuple(members) for members, launch in zip(constant, launches, strict=True) if len(members) == len(launch) > 1
     )
     return Segmented(fusion, tuple(chain(*launches)), anchors.views | pieces, bundles=bundles)
+
+
+def _with_coalesced_accesses(
+    launches: Sequence[Launch], changeable: Collection[Segment | Call], hints: Mapping[Var, int], device: Device
+) -> Iterator[Launch]:
+    """Yield the launches, with the copies that `layouts.py` adds. The short kernels of a bundle are left alone."""
+    for number, launch in enumerate(launches):
+        step, *others = launch
+        if isinstance(step, Segment) and step in changeable and not others:
+            for segment in coalesced(step, hints, device, number):
+                yield [segment]
+        else:
+            yield launch
 
 
 def _wants_bundles(options: Options) -> bool:

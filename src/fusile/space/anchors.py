@@ -39,8 +39,11 @@ MANY_REPEATS = 4  # A broadcast counts as repeating a value if it grows it by th
 MANY_SHARED_REPEATS = 10  # In a sum of products it takes this factor, since a thread's tile shares most of the repeats.
 RANDOM_LOAD_BYTES = 16  # A load of one element from a cache takes about as long as streaming this many bytes.
 LEAST_GATHERED = 1 << 20  # Storing fewer elements for a gather would not repay the launch.
-SPARSE = 8  # A value is never stored for speed if all its uses together compute at most 1/8 of its elements,
-MOST_COPIES = 16  # unless that would repeat its code more often than this.
+LEAST_ROUNDED = 1 << 20  # With fewer results than this, their type makes little difference to the time.
+MOST_FOLLOWED = 8  # The search for their narrow form goes through at most this many ops.
+# A value is never stored for speed if its uses together compute no more elements than it has, unless that would repeat
+# its code more than FEW_COPIES times. If they compute at most 1/SPARSE of its elements, the limit is MOST_COPIES.
+FEW_COPIES, SPARSE, MOST_COPIES = 4, 8, 16
 MOST_COUNTED = 1 << 62  # The counts of uses double at each diamond of the graph, and stop at this.
 # These two bound the work of inlining into one anchor. `Body` has a third budget, for the index expressions.
 MAX_DEPTH = 48
@@ -73,6 +76,7 @@ class Anchors:
         self.terms = _terms_and_windows(fusion)
         self._mark_required()
         self._mark_outdated()
+        self._mark_roundings()
         self._mark_profitable(self._mark_matmul_operands())
 
     def storage(self, t: Tensor) -> Tensor:
@@ -127,6 +131,34 @@ class Anchors:
                 elif t not in self.tensors:
                     reads |= seen[t]
             seen.update(dict.fromkeys(op.outputs, reads))
+
+    def _mark_roundings(self) -> None:
+        """Where the large results of a scan or a reduction serve only to compute a narrower value, mark that value.
+
+        A bf16 `cumsum` adds in fp32 and then rounds. If a later kernel did the rounding, twice the bytes would pass
+        through memory.
+        """
+        for op in self.fusion.ops:
+            is_large = isinstance(op, Scan | Reduce) and self.elements(op.out.shape) >= LEAST_ROUNDED
+            if is_large and (narrow := self._narrow_form(op)):
+                self.tensors.add(narrow)
+
+    def _narrow_form(self, op: Op) -> Tensor | None:
+        """Follow the elementwise ops that use nothing but the op's results, until one narrower tensor holds all."""
+        consumers, layout = self.fusion.consumers, (op.out.shape, op.out.strides)
+        known, followed = list(op.outputs), set[Op]()
+        width = sum(t.dtype.itemsize for t in known if consumers[t])
+        while len(followed) < MOST_FOLLOWED and self.stored.isdisjoint(known):
+            users = (user for t in known for user in consumers[t] if user not in followed)
+            user = next((u for u in users if isinstance(u, Elementwise) and set(u.inputs) <= set(known)), None)
+            if user is None or (user.out.shape, user.out.strides) != layout:
+                return None
+            followed.add(user)
+            is_the_only_one = all(followed.issuperset(consumers[t]) for t in known)
+            if is_the_only_one and user.out.dtype.itemsize < width:
+                return user.out
+            known.append(user.out)
+        return None
 
     def _mark_matmul_operands(self) -> set[Tensor]:
         """Mark the small operand of each skinny matmul. Every block reads all of it, so it is computed beforehand.
@@ -194,7 +226,7 @@ class Anchors:
         """Return the values of which so few elements are used that computing each at every use is the least work.
 
         In `nll_loss(torch.cat([y, -y], -1), labels)`, the loss picks one class of each row. However costly `y` is,
-        computing it twice for that class beats storing it for all.
+        computing it twice for that class beats storing it for all. Nor does `y[0] + y[1]` compute any element twice.
         """
         evaluations, copies = Counter[Tensor](), Counter[Tensor]()  # `copies` counts its terms in all the bodies.
         for op in reversed(self.fusion.ops):
@@ -205,8 +237,9 @@ class Anchors:
             for t in op.inputs:
                 evaluations[t] += min(count, MOST_COUNTED)
                 copies[t] += min(terms, MOST_COUNTED)
-        few = (t for t, count in evaluations.items() if count * SPARSE <= self.elements(t.shape))
-        return {t for t in few if copies[t] <= MOST_COPIES}
+        sizes = {t: self.elements(t.shape) for t in evaluations}
+        allowed = {t: MOST_COPIES if count * SPARSE <= sizes[t] else FEW_COPIES for t, count in evaluations.items()}
+        return {t for t, count in evaluations.items() if count <= sizes[t] and copies[t] <= allowed[t]}
 
     def _gathered(self) -> Counter[Tensor]:
         """Count the elements that gathers take one at a time from each computed tensor, or from a view of it."""

@@ -26,6 +26,7 @@ from fusile.ir.ops import Reduce, Scan, Sort, Tensor, Write, binding, coordinate
 from fusile.space.body import Body
 
 LEAST_RUN = 32  # A scatter decides the fastest axes only if they have an element for each thread of a warp.
+SHORT_RUN = 7  # Where two layouts alternate in runs shorter than this, the layout of the store is followed.
 
 Access = tuple[Tensor, Expr]  # This is a tensor and an offset in it.
 
@@ -216,6 +217,7 @@ class Space:
             order = tuple(self.axes[k] for k in sorted(steps, key=steps.__getitem__, reverse=True))
             votes[order] = votes.get(order, 0) + self.bytes(access, hints)
         best = max(votes, key=votes.__getitem__)
+        best = self._order_of_interleaved_store(best, hints) or best
         # Another access may have an even faster axis that the winner lacks, such as the two FP4 codes of a byte.
         for order in votes:
             if best and best[-1] in order:
@@ -232,6 +234,21 @@ class Space:
         run = next(filter(None, (member.scatters_along(hints) for member in scatters)), ())
         best = (*(axis for axis in best if axis not in run), *run)
         return Space((*(axis for axis in self.axes if axis not in best), *best), self.members)
+
+    def _order_of_interleaved_store(self, voted: tuple[Var, ...], hints: Mapping[Var, int]) -> tuple[Var, ...]:
+        """Return the order of an elementwise space's one store, if the `voted` order would interleave its elements.
+
+        The gradient of a stride of 2 reads whole rows, and stores them two elements apart. No tile helps with runs so
+        short. The L1 cache absorbs such strides in loads, but in stores it does not, so the store decides.
+        """
+        (member, *others) = self.members
+        if others or member.combined or member.reduced or member.is_matmul or member.scatters or not voted:
+            return ()
+        steps = steps_along(member.writes[0][1], self.axes, hints)
+        step = steps.get(self.axes.index(voted[-1]), 1)
+        if step == 1 or len(steps) < len(self.axes) or min(step, extent(voted[-1]).evaluate(hints)) >= SHORT_RUN:
+            return ()
+        return tuple(self.axes[k] for k in sorted(steps, key=steps.__getitem__, reverse=True))
 
     def _gathered_runs(self) -> list[Var]:
         """Return the axes along which a gather reads adjacent elements."""

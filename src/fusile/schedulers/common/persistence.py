@@ -101,7 +101,8 @@ def one_pass_estimate(outline: Outline, device: Device) -> float:
     for (t, _), axis in transposed_accesses(outline):
         is_tiled = not has_blocks(outline) and not outline.kinds[0].isdisjoint([axis, outline.fastest])
         is_moved = t in outline.needed or t not in outline.space.writes
-        is_long = min(outline.count(frozenset([side])) for side in (axis, outline.fastest)) >= LEAST_SIDE
+        faster = outline.in_memory_order[outline.in_memory_order.index(axis) + 1 :]
+        is_long = min(outline.count(frozenset(side)) for side in ([axis], faster)) >= LEAST_SIDE
         if is_moved and is_long and not is_tiled:
             moved += outline.count(outline.axes) * (SECTOR_BYTES - t.dtype.itemsize)
     return SAVED_LAUNCH + moved / device.bytes_per_microsecond
