@@ -12,6 +12,7 @@ from fusile.ir.ops import Reduce
 from fusile.options import Options
 from fusile.pipeline import uncompiled_runners
 from fusile.rewrite import short_reductions
+from fusile.schedulers.stencil.plan import StencilPlan
 from fusile.schedulers.transpose import TransposePlan
 from fusile.segment import layouts
 from tests.support import DEVICE, compile_traced, integers
@@ -64,6 +65,17 @@ def test_a_load_that_is_seldom_unmasked_is_not_staged():
         return (torch.cat([x, y.mT], 0).cumsum(1),)
 
     assert len(planned(fn, empty(8192, 2048), empty(2048, 16))) == 1
+
+
+def test_a_stencil_keeps_its_operands_since_it_orders_its_own_threads():
+    def fn(x, y, z):
+        pooled = torch.max_pool2d(x, 2, 1)
+        product = pooled.addcmul(y, z) * pooled
+        mirrored = product + product.flip(1)
+        return (mirrored + mirrored.flip(2),)
+
+    plans = planned(fn, channels_last(empty(13, 35, 35, 288)), empty(288, 34, 34), empty(13, 288, 34, 34))
+    assert [type(plan) for plan in plans.values()] == [StencilPlan]
 
 
 def repeat_pixels(x):
@@ -139,9 +151,9 @@ def test_neighbouring_threads_scatter_neighbouring_elements():
     assert plan.vector_width == 1
 
 
-@pytest.mark.parametrize("scan", [torch.cumsum, torch.logcumsumexp, lambda x, dim: x.cummax(dim)[0]])
-def test_a_scan_is_rounded_before_it_is_stored(scan):
-    first, _ = planned(lambda x: (scan(x, 0).diff(dim=0),), empty(64, 1 << 16))
+@pytest.mark.parametrize("combine", [torch.cumsum, torch.logcumsumexp, torch.std, lambda x, dim: x.cummax(dim)[0]])
+def test_a_large_result_is_rounded_before_it_is_stored(combine):
+    first, _ = planned(lambda x: (combine(x, 0).diff(dim=-2),), empty(8, 64, 1 << 14))
     assert [t.dtype for t in first.outputs] == [torch.bfloat16]
 
 

@@ -29,16 +29,19 @@ from fusile.ir.expr import (
     steps_along,
     total,
 )
-from fusile.ir.functions import DOT_TERM
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Elementwise, IndexMap, Op, Scan, Shape, Sort, Tensor, binding, coordinates, dense_strides
+from fusile.ir.ops import IndexMap, Op, Scan, Shape, Tensor, binding, coordinates, dense_strides
 from fusile.ir.segments import SPAN, Segment
-from fusile.schedulers.analysis import Analysis, Transfer, has_matmul, reductions
+from fusile.schedulers.analysis import Analysis, Transfer, reductions
 from fusile.schedulers.close_estimate import is_tiled
 from fusile.schedulers.column.plan import ColumnPlan
 from fusile.schedulers.common.persistence import SECTOR_BYTES
+from fusile.schedulers.elementwise import ElementwisePlan
 from fusile.schedulers.registry import rank_plans
-from fusile.schedulers.scheduler import SAVED_LAUNCH
+from fusile.schedulers.row.plan import RowPlan
+from fusile.schedulers.scan import ScanPlan
+from fusile.schedulers.scheduler import SAVED_LAUNCH, Plan
+from fusile.schedulers.transpose import TransposePlan
 from fusile.space.anchors import MANY_REPEATS, Anchors
 from fusile.space.body import Body
 from fusile.space.dissolve import dissolve
@@ -57,16 +60,16 @@ REORDERED = "a kernel of its own changes its order in memory, so that the other 
 def coalesced(segment: Segment, hints: Mapping[Var, int], device: Device, number: int) -> list[Segment]:
     """Return the segments that do the work of `segment`, in order. `number` makes the names of temporaries unique."""
     analysis = _analysis(segment, hints)
-    if analysis.count(analysis.axes) < LEAST_ELEMENTS or _has_own_order(segment):
+    if analysis.count(analysis.axes) < LEAST_ELEMENTS or segment.matmuls:
         return [segment]
     if not (strided := [t for t in analysis.transfers if t.is_plain and _strided_bytes(t, analysis)]):
         return [segment]
-    segment = _with_tiled_broadcasts(segment, strided, analysis)
-    analysis = _analysis(segment, hints)
+    plan = next(iter(rank_plans(analysis, device)), None)
+    if plan is None or not _follows_the_space(plan):
+        return [segment]
+    if (widened := _with_tiled_broadcasts(segment, strided, analysis)) is not segment:
+        return coalesced(widened, hints, device, number)
 
-    plan = rank_plans(analysis, device)[0]
-    if isinstance(plan, ColumnPlan) and plan.crossed:
-        return [segment]  # Its threads do not follow the order of the space.
     movable = (t for t in analysis.transfers if t.is_plain and not _is_in_place(t, segment))
     strided = [t for t in movable if _strided_bytes(t, analysis) and not is_tiled(t, plan)]
     stages, saved = [], 0.0
@@ -91,11 +94,11 @@ def _analysis(segment: Segment, hints: Mapping[Var, int]) -> Analysis:
     return Analysis(fusion, sizes, dict.fromkeys(fusion.input_tensors + fusion.output_tensors, VECTOR_BYTES))
 
 
-def _has_own_order(segment: Segment) -> bool:
-    """Return whether the segment is a matmul, a stencil or a sort, whose threads do not follow the space's order."""
-    ops = segment.fusion.ops
-    is_special = any(isinstance(op, Sort) or (isinstance(op, Elementwise) and op.function is DOT_TERM) for op in ops)
-    return is_special or bool(segment.matmuls) or has_matmul(segment.fusion)
+def _follows_the_space(plan: Plan) -> bool:
+    """Return whether neighbouring threads take neighbouring elements of the space, as they need not in a stencil."""
+    if isinstance(plan, ColumnPlan):
+        return not plan.crossed
+    return isinstance(plan, ElementwisePlan | TransposePlan | RowPlan | ScanPlan)
 
 
 def _is_in_place(transfer: Transfer, segment: Segment) -> bool:

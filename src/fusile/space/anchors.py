@@ -144,21 +144,21 @@ class Anchors:
                 self.tensors.add(narrow)
 
     def _narrow_form(self, op: Op) -> Tensor | None:
-        """Follow the elementwise ops that use nothing but the op's results, until one narrower tensor holds all."""
+        """Follow the elementwise ops that use nothing but the op's results, to the narrowest tensor that holds all."""
         consumers, layout = self.fusion.consumers, (op.out.shape, op.out.strides)
         known, followed = list(op.outputs), set[Op]()
-        width = sum(t.dtype.itemsize for t in known if consumers[t])
+        narrowest, width = None, sum(t.dtype.itemsize for t in known if consumers[t])
         while len(followed) < MOST_FOLLOWED and self.stored.isdisjoint(known):
             users = (user for t in known for user in consumers[t] if user not in followed)
             user = next((u for u in users if isinstance(u, Elementwise) and set(u.inputs) <= set(known)), None)
             if user is None or (user.out.shape, user.out.strides) != layout:
-                return None
+                break
             followed.add(user)
             is_the_only_one = all(followed.issuperset(consumers[t]) for t in known)
             if is_the_only_one and user.out.dtype.itemsize < width:
-                return user.out
+                narrowest, width = user.out, user.out.dtype.itemsize
             known.append(user.out)
-        return None
+        return narrowest
 
     def _mark_matmul_operands(self) -> set[Tensor]:
         """Mark the small operand of each skinny matmul. Every block reads all of it, so it is computed beforehand.
