@@ -107,3 +107,21 @@ def test_dynamic_sizes_and_gradients():
     for shape in (6, 40), (3, 1111), (130, 9):
         check_against_eager(compiled, fn, normal(*shape, dtype=torch.bfloat16).requires_grad_())
     assert not compiled.calls
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_the_gradient_of_a_cumprod_is_eagers_around_zeros_and_nans(dim):
+    nan = float("nan")
+    rows = [[2, 0, nan, 3], [nan, 0, 2, 3], [2, nan, 3, 4], [2, 0, 3, 0], [0, 2, 3, 4], [2, 3, 4, 5]]
+    x = torch.tensor(rows, device=DEVICE).requires_grad_()
+    check_against_eager(Compilation(lambda x: x.cumprod(dim)), lambda x: x.cumprod(dim), x)
+
+
+def test_the_gradient_of_a_cumprod_needs_no_more_kernels_for_a_longer_row():
+    def segments(length):
+        compiled = Compilation(lambda x: x.cumprod(1))
+        check_against_eager(compiled, lambda x: x.cumprod(1), whole(4, length).sign().requires_grad_())
+        torch.compiler.reset()
+        return len(compiled.runners)
+
+    assert segments(200) == segments(8)

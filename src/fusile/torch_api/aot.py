@@ -15,6 +15,7 @@ from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
 from fusile.torch_api.patches.associative_scan import Scanner, scans_written_by
 from fusile.torch_api.patches.attention import AttentionCalls
 from fusile.torch_api.patches.backward_autocast import BackwardAutocast
+from fusile.torch_api.patches.cumprod import cumprod_gradient
 from fusile.torch_api.patches.fusible_ops import fusible_ops
 from fusile.torch_api.patches.gradient_writes import GradientWrites
 from fusile.torch_api.patches.input_copies import copies_with_gaps
@@ -152,7 +153,7 @@ def _patches(
         gradient_writes.patch(has_backward),
         *saved_randoms(has_backward),
         fusible_ops(),
-        *python_kernels({**whole_resampling(), **attention.kernels()}, partial(resamples, gm)),
+        *python_kernels({**whole_resampling(), **cumprod_gradient(), **attention.kernels()}, partial(resamples, gm)),
         *attention.patches(),
         # AOTAutogradCache's key ignores the backend. It skips plain functions like ours unless it is forced.
         setting(config, "force_autograd_cache", False),
