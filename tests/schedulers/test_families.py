@@ -3,9 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from schedulers.pinning import choose_plans
 from support import DEVICE, Compilation, check_against_eager, checkerboard, normal
 
 from fusile.ir.device import TINY
+from fusile.schedulers.column.plan import ColumnPlan
 
 BF16 = torch.bfloat16
 
@@ -143,3 +145,14 @@ def test_the_pieces_of_a_concatenated_gradient_are_stored_by_the_kernel_that_com
     compiled = Compilation(lstm_cell)
     check_against_eager(compiled, lstm_cell, *trained((9, 4 * 40), (9, 40)))
     assert compiled.launches == 2
+
+
+def test_a_thread_that_has_a_column_to_itself_sums_it_in_batches():
+    """After the first row, a running sum is too large to notice a single one, but it notices two or more."""
+    x = torch.ones(400, 8, device=DEVICE)
+    x[0] = 2.0**24
+    first = Compilation(lambda x: x.sum(0))
+    first(x)
+    alone = ColumnPlan(vector_width=1, threads_across=32, threads_per_column=1, unroll=8)
+    got = Compilation(lambda x: x.sum(0), pinned_plans=choose_plans(first.graphs, lambda _: [alone]))(x)
+    assert got.tolist() == [2**24 + 392] * 8  # Only the seven ones of the first batch are lost.

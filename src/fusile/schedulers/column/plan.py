@@ -1,11 +1,16 @@
 """`ColumnPlan`, and the schedule of a kernel that reduces along axes other than the fastest."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fusile.ir.combiners import SUM
 from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Tensor
-from fusile.schedule.stage import BLOCK_X, BLOCK_Y, CLUSTER, SERIAL, THREAD_X, THREAD_Y, VECTOR
+from fusile.ir.ops import Reduce, Tensor
+from fusile.schedule.domain import IterDomain
+from fusile.schedule.primitives import Schedule
+from fusile.schedule.propagation import Twins
+from fusile.schedule.stage import BLOCK_X, BLOCK_Y, CLUSTER, SERIAL, THREAD_X, THREAD_Y, VECTOR, Parallel, Stage
 from fusile.schedulers.analysis import full_size_transfers, kinds
 from fusile.schedulers.common.partials import finish_later
 from fusile.schedulers.common.recompute import cheapest_to_hold, recompute
@@ -53,19 +58,23 @@ class ColumnPlan(SchedulePlan):
         rows = merged(reference, reduced)
         if self.crossed:
             rows, unroll = reference.split(rows, self.unroll)
-        rows, down = reference.split(rows, self.threads_per_column)
-        rows, cluster = reference.split(rows, self.cluster)
+        # These loops share a column among threads and blocks. Those of one step are left out.
+        sharing: dict[Parallel, IterDomain] = {}
+        for how, count in (THREAD_Y, self.threads_per_column), (CLUSTER, self.cluster):
+            if count > 1:
+                rows, sharing[how] = reference.split(rows, count)
         if self.persistent:
-            unroll = iterations = reference.pad(rows, self.unroll)
+            unroll = rows = reference.pad(rows, self.unroll)
             spread = blocks if row else None  # If rows are reduced too, each block leaves partial results of them.
-            reference.reorder(blocks, across, cluster, down, unroll, vector)
         else:
             if not self.crossed:
                 rows, unroll = reference.split(rows, self.unroll)
-            iterations, spread = reference.split(rows, self.parts)
-            reference.reorder(blocks, across, spread, cluster, down, iterations, unroll, vector)
-            reference.bind({spread: BLOCK_Y})
-        reference.bind({blocks: BLOCK_X, across: THREAD_X, cluster: CLUSTER, down: THREAD_Y})
+            if self.parts > 1:
+                rows, sharing[BLOCK_Y] = reference.split(rows, self.parts)
+            spread = sharing.get(BLOCK_Y)
+        own = [unroll] if self.persistent else [rows, unroll]
+        reference.reorder(blocks, across, *reversed(sharing.values()), *own, vector)
+        reference.bind({blocks: BLOCK_X, across: THREAD_X} | {axis: how for how, axis in sharing.items()})
 
         twins = s.propagate(reference)
         move_in_vectors(s, twins, [vector], unroll)
@@ -77,10 +86,27 @@ class ColumnPlan(SchedulePlan):
                 stage.bind({ours[vector]: SERIAL, ours[unroll]: VECTOR})
         # These stages share only the two outer loops, `blocks` and `across`, so that they run before the loop over
         # rows.
-        limits = dict.fromkeys([*hoisted(twins, iterations), *(s[t] for t in early)], 2)
-        scheduled = finish_later(s, twins, spread, vector) if spread and spread.extent is not ONE else Scheduled(s)
+        limits = dict.fromkeys([*hoisted(twins, rows), *(s[t] for t in early)], 2)
+        finish = None
+        if spread and spread.extent is not ONE:
+            finish = finish_later(s, twins, spread, vector).finish
+        elif not self.persistent and self.unroll > 1 and rows.extent.hi > 1:
+            _sum_in_batches(s, twins, unroll)
         s.inline_most(limits)
-        return Scheduled(s, scheduled.finish, self.blocks_per_sm)
+        return Scheduled(s, finish, self.blocks_per_sm)
+
+
+def _sum_in_batches(s: Schedule, twins: Mapping[Stage, Twins], batch: IterDomain) -> None:
+    """Add up the rows that a thread loads at a time, before they join its running sum.
+
+    With many columns, a thread may have a whole column to itself. Each addition to its sum rounds at the size of that
+    sum, so batches of 8 rows cut the error to about a third.
+    """
+    for stage in list(s):
+        op = stage.op
+        is_float_sum = isinstance(op, Reduce) and op.combiner is SUM and op.out.dtype.is_floating_point
+        if is_float_sum and (ours := twins[stage].get(batch)) in stage.reduced:
+            s.rfactor(stage, [ours])
 
 
 def in_order(rank: int, axes: tuple[int, ...], crossed: tuple[int, int] | None) -> tuple[list[int], list[int]]:
