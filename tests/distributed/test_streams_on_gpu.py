@@ -30,9 +30,10 @@ def layer(o, x, w):
 
 
 def test_chunks_overlap_on_distinct_streams():
-    x = normal(CHUNKS, 1 << 22)
-    fd = define(lambda o, x: o.cummax(x, 1), x)
-    assert torch.equal(fd.execute([x])[0], x.cummax(1).values)
+    """Each chunk is one slow block. A longer row would be scanned in pieces, by kernels that fill the GPU."""
+    x = normal(CHUNKS, 30_000).double()
+    fd = define(lambda o, x: o.cummax(o.lgamma(x), 1), x)
+    torch.testing.assert_close(fd.execute([x])[0], x.lgamma().cummax(1).values)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         torch.cuda._sleep(50_000_000)  # so that all are enqueued before the first starts
         fd.execute([x])

@@ -63,6 +63,7 @@ def test_the_walks_quote_real_dumps(page, monkeypatch, capsys):
     names = {}
     for code in blocks(page, "python"):
         exec(code.replace("cuda", "cpu"), names)
+        torch.compiler.reset()  # Dynamo would take the lambdas of two blocks for one, whose sizes have changed.
     assert lines_not_printed(page, capsys.readouterr().out) == []
 
 

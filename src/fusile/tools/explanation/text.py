@@ -49,12 +49,12 @@ def _summary(summary: Summary, is_cut: bool) -> Iterator[Line]:
     yield "bold", summary.headlines[0]
     yield from (("", text) for text in summary.headlines[1:])
     for title, notes in summary.warnings.items():
-        yield from _notes("bold red", title, notes, is_cut)
+        yield from _notes("bold red", title, notes, is_cut, most_lines=4)
     if summary.rows:
         yield "", ""
         yield from _table(summary.rows, is_cut)
     if summary.library:
-        yield from _notes("bold yellow", "Left to PyTorch", summary.library, is_cut)
+        yield from _notes("bold yellow", "Left to PyTorch", summary.library, is_cut, most_lines=2)
 
 
 def _table(rows: Sequence[Row], is_cut: bool) -> Iterator[Line]:
@@ -72,16 +72,15 @@ def _table(rows: Sequence[Row], is_cut: bool) -> Iterator[Line]:
         yield "" if k else "bold", "  ".join(aligned).rstrip()
 
 
-def _notes(style: str, title: str, notes: Sequence[Note], is_cut: bool) -> Iterator[Line]:
+def _notes(style: str, title: str, notes: Sequence[Note], is_cut: bool, most_lines: int) -> Iterator[Line]:
     yield "", ""
     yield style, title
     shown = notes[:MOST_NOTES] if is_cut else notes
     subjects = [_clipped(note.subject, WIDTH // 2) if is_cut else note.subject for note in shown]
     width = min(max(map(len, subjects)), WIDTH // 2)
     for subject, note in zip(subjects, shown, strict=True):
-        remark = (
-            textwrap.wrap(note.remark, WIDTH - width - 4, max_lines=2, placeholder="…") if is_cut else [note.remark]
-        )
+        room = WIDTH - width - 4
+        remark = textwrap.wrap(note.remark, room, max_lines=most_lines, placeholder="…") if is_cut else [note.remark]
         for left, line in zip_longest([subject], remark, fillvalue=""):
             yield "", f"  {left:{width}}  {line}"
     if len(notes) > len(shown):
