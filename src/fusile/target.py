@@ -59,6 +59,7 @@ class TensorMap:
     strides: tuple[int, ...]  # in bytes; axis 0 is dense and has none
     box: tuple[int, ...]
     swizzle: int  # the bytes in a row of the box, or 0 for no swizzle
+    promotion: int = 256  # the aligned bytes that a miss in L2 fetches: 64, 128 or 256
 
     @property
     def type_code(self) -> int:

@@ -64,6 +64,7 @@ class TensorMapLayout:
     strides: tuple[Expr, ...]
     box: tuple[int, ...]
     swizzle: int
+    promotion: int = 256  # A miss in L2 fetches this many aligned bytes.
 
 
 @dataclass(frozen=True, eq=False)

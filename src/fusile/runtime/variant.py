@@ -178,7 +178,9 @@ class Launcher:
     def _tensor_map(self, layout: TensorMapLayout, read: Callable[[Any], Any]) -> TensorMap:
         pointer = (*self.kernel.inputs, *self.kernel.outputs).index(layout.buffer)
         start, shape, strides = read((layout.start, layout.shape, layout.strides))
-        return TensorMap(pointer, start, layout.buffer.dtype, shape, strides, layout.box, layout.swizzle)
+        return TensorMap(
+            pointer, start, layout.buffer.dtype, shape, strides, layout.box, layout.swizzle, layout.promotion
+        )
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,15 @@ from fusile.lower.pairs import in_pairs
 from fusile.lower.vectorize import in_vectors
 from fusile.schedule.stage import UNROLL, VECTOR
 from fusile.tile.builder import MBARRIER_BYTES, MOST_COUNTED, WARPGROUP, Tiles
+from fusile.tile.ring import Ring
 from fusile.tile.views import Box, Dimension, Side, start_of, tma_box
 
 LINE_BYTES = 2 * PROLOGUE_TERMS
 PIECE = VECTOR_BYTES // 2  # A thread computes and writes this many terms at a time.
 LEAST_STAGED_BYTES = 4  # A source is staged only if a row has this many bytes of it for each K tile.
 STAGED_BYTES = 64
+LEAST_STAGES_FOR_PAIRS = 5
+LEAST_PROMOTED_BYTES = 64
 EVERYWHERE = 1 << 30  # This is the span of a value that is the same all along K.
 
 Held = Mapping[Tensor, Access]  # This has the register where each tensor's values start.
@@ -124,9 +127,13 @@ class Prologue:
         box = tma_box(
             self.buffers[op.source], start_of(rest), [along_k, Dimension(const(self.rows), pitch, first_row, rows)]
         )
-        if box and box.layout.swizzle == VECTOR_BYTES:  # Lines of one piece have no swizzle.
-            return replace(box, layout=replace(box.layout, swizzle=0))
-        return box
+        if box is None:
+            return None
+        line = self.line_bytes(op)
+        swizzle = 0 if line == VECTOR_BYTES else line  # Lines of one piece have no swizzle.
+        # Every block begins by waiting for its first chunk. If L2 fetched more of each row than that chunk needs, the
+        # wait would be longer, and with few tokens it is a noticeable part of the kernel.
+        return replace(box, layout=replace(box.layout, swizzle=swizzle, promotion=max(line, LEAST_PROMOTED_BYTES)))
 
     @cached_property
     def reads_along_rows(self) -> bool:
@@ -189,8 +196,8 @@ class Step:
 class Producer:
     """Fills the computed part of the ring's slots. It stages `depth` chunks."""
 
-    def __init__(self, t: Tiles, prologues: Sequence[Prologue], crew: Crew, depth: int) -> None:
-        self.t, self.depth, self.chunk_tiles = t, depth, prologues[0].chunk_tiles
+    def __init__(self, t: Tiles, prologues: Sequence[Prologue], crew: Crew, depth: int, ring: Ring) -> None:
+        self.t, self.ring, self.depth, self.chunk_tiles = t, ring, depth, prologues[0].chunk_tiles
         self.warps, self.height, self.passes = crew.warps, crew.height, crew.passes
         self.run = PROLOGUE_TERMS * self.height // WARP
         self.warp = (t.warpgroup + t.producers - 1) * 4 + t.warp
@@ -209,17 +216,27 @@ class Producer:
         return [(k * self.warps + self.warp) * self.height for k in range(self.passes)]
 
     @contextmanager
-    def steps(self, parts: Sequence[Rows], used: Expr, first: Expr, count: Expr) -> Iterator[Step]:
-        """Run the `with` block for `count` K tiles from the tile `first` on.
+    def steps(self, parts: Sequence[Rows], used: Expr, first: Expr, count: Expr, first_use: Expr) -> Iterator[Step]:
+        """Run the `with` block for `count` K tiles from the tile `first` on, and announce each to the consumers.
 
-        `used` is the number of chunks that the warp has taken so far, which `chunks` counts. A read of shared memory
-        waits long behind the wgmmas, so a thread reads the staged values of several tiles at once: `STAGED_BYTES` of
-        its largest sources. On an H100 that takes 12% off a layer with 64 tokens.
+        The first tile is the ring's use `first_use`. `used` is the number of chunks that the warp has taken so far,
+        which `chunks` counts.
+
+        The proxy fence stalls a warp until its stores are done. So where the ring is deep enough that the consumers
+        have other work meanwhile, two tiles share a fence and are announced together.
+
+        A read of shared memory waits long behind the wgmmas, so a thread reads the staged values of several tiles at
+        once: `STAGED_BYTES` of its largest sources. On an H100 that takes 12% off a layer with 64 tokens.
         """
         t, per, most = self.t, self.chunk_tiles, parts[0].prologue.length // PROLOGUE_TERMS
         together = min(max(per * STAGED_BYTES // (2 * self.run * len(parts)), 1), per)
+        fenced = min(2 if self.ring.stages >= LEAST_STAGES_FOR_PAIRS else 1, together)
         first_chunk = first // per
         chunks = t.let("chunks", self.chunks(first, count), most + 1)
+
+        def is_ours(k: Expr) -> Expr:
+            return less(first - 1, k) * less(k, first + count)
+
         with t.elected(), t.unrolled("ahead", self.depth) as ahead, t.when(less(ahead, chunks)):
             self._start_loads(parts, used + ahead, first_chunk + ahead)
         self._invariants = [self._values(rows, ZERO, {}, EVERYWHERE, 1) for rows in parts]
@@ -236,11 +253,19 @@ class Producer:
                 arrays = [
                     self._read_staged(*part, use, batch, together) for part in zip(parts, self._slots, strict=True)
                 ]
-                with t.unrolled("j", together) as j:
-                    k = start + batch * together + j
-                    with t.when(less(first - 1, k) * less(k, first + count)):
-                        staged = [{x: Access(b, j * (b.size // together)) for x, b in each.items()} for each in arrays]
-                        yield Step(t.let("k_tile", Index(k, torch.int32), most), staged)
+                with t.unrolled("group", together // fenced) as group:
+                    first_of_group = start + batch * together + group * fenced
+                    with t.unrolled("j", fenced) as j, t.when(is_ours(first_of_group + j)):
+                        place = group * fenced + j
+                        staged = [{x: Access(b, place * (b.size // together)) for x, b in of.items()} for of in arrays]
+                        yield Step(t.let("k_tile", Index(first_of_group + j, torch.int32), most), staged)
+                    if t.is_hopper:
+                        t.call("fence_async_proxy")
+                    t.call("warp_sync")
+                    finished = first_of_group + t.lane % fenced
+                    with t.when(less(t.lane, fenced) * is_ours(finished)):
+                        tile = t.let("finished", Index(finished, torch.int32), most)
+                        t.call("mbarrier_arrive", self.ring.full(t.let("use", first_use + tile - first, MOST_COUNTED)))
             # The fence after the last tile's stores has also ordered the reads of the chunk before these copies.
             with t.when(less(number + self.depth, chunks)), t.elected():
                 self._start_loads(parts, use + self.depth, first_chunk + number + self.depth)
@@ -249,7 +274,7 @@ class Producer:
         return ((first + count - 1) // self.chunk_tiles - first // self.chunk_tiles + 1) * less(0, count)
 
     def fill(self, parts: Sequence[Rows], step: Step, slot: Expr) -> None:
-        """Compute this warp's rows of one K tile, and make them visible to the tensor cores."""
+        """Compute this warp's rows of one K tile."""
         t, term = self.t, step.tile * PROLOGUE_TERMS + self._within
         for rows, staged, invariants in zip(parts, step.staged, self._invariants, strict=True):
             p, held = rows.prologue, {**invariants, **staged}
@@ -262,9 +287,6 @@ class Producer:
                     values = self._values(rows, term, held, 1, PIECE, piece * PIECE)[p.result]
                 offset = self._line * LINE_BYTES + self._within * 2 + piece * VECTOR_BYTES
                 t.call("write_piece", slot + rows.place, offset, Address(values))
-        if t.is_hopper:
-            t.call("fence_async_proxy")
-        t.call("warp_sync")
 
     def _barrier(self, use: Expr) -> Expr:
         return self._full + (self.warp * self.depth + use % self.depth) * MBARRIER_BYTES

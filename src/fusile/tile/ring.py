@@ -52,6 +52,10 @@ class Ring:
         """Return the slot of a use that has been waited for."""
         return self._slots + use % self.stages * self.stage_bytes
 
+    def full(self, use: Expr) -> Expr:
+        """Return the mbarrier at which a use is announced to the consumers."""
+        return self._full + use % self.stages * MBARRIER_BYTES
+
     def release(self, use: Expr) -> None:
         """The calling warp must have finished reading the slot."""
         t, barrier = self.t, self._empty + use % self.stages * MBARRIER_BYTES

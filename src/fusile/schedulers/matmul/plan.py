@@ -125,7 +125,7 @@ class _Kernel:
         self.ring = Ring(t, plan.stages, plan.stage_bytes(problem))
         prologues = problem.passes[0].prologues
         crew = crew_for(plan.columns, plan.producers) if prologues else None
-        self.computer = Producer(t, prologues, crew, plan.chunks_ahead) if crew else None
+        self.computer = Producer(t, prologues, crew, plan.chunks_ahead, self.ring) if crew else None
         work = plan.work(problem, self.division)
         self.epilogue = Epilogue(t, work, plan.bands, plan.columns, plan.load_depth, plan.store_slots, plan.hoists)
         consuming_warps = 4 if plan.ping_pong else 4 * plan.consumers
@@ -201,7 +201,7 @@ class _Kernel:
                         Rows(prologue, t.let("first_row", start // b.length, MOST_COUNTED), place + row * LINE_BYTES)
                     )
                 place += b.tile_bytes(self.plan.columns)
-            with ring.uses(count, steps) as first, computer.steps(parts, used, first_tile, steps) as step:
+            with ring.uses(count, steps) as first, computer.steps(parts, used, first_tile, steps, first) as step:
                 slot = ring.wait_until_empty(t.let("use", first + step.tile - first_tile, MOST_COUNTED))
                 if Loader.TMA in self.loaders:  # Starting a copy delays a warp, so the warps take that in turn.
                     with t.when(less((step.tile + computer.warp) % computer.warps, 1)), t.elected():
@@ -209,8 +209,6 @@ class _Kernel:
                 else:
                     self._fill(slot, tile, each, step.tile * PROLOGUE_TERMS)
                 computer.fill(parts, step, slot.address)
-                with t.when(less(t.lane, 1)):
-                    t.call("mbarrier_arrive", slot.full)
         ring.drain(count)
 
     def _fill(self, slot: Slot, tile: Tile, each: Pass, k: Expr) -> None:

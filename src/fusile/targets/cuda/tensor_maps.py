@@ -13,7 +13,7 @@ _MAP_BYTES = 128  # the size of a map, and its alignment
 # From cuda.h.
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE = 0
-_L2_PROMOTION_256_BYTES = 3
+_L2_PROMOTIONS = {64: 1, 128: 2, 256: 3}
 _ZERO_FILL = 0
 
 # Drivers up to CUDA 13.1 set a bit in the map of a small tensor with which some GPUs read beyond it. CUTLASS and Triton
@@ -74,7 +74,7 @@ class EncodedMap:
             (c_uint * rank)(*[1] * rank),  # the box takes every element
             _NO_INTERLEAVE,
             _SWIZZLES[description.swizzle],
-            _L2_PROMOTION_256_BYTES,
+            _L2_PROMOTIONS[description.promotion],
             _ZERO_FILL,
         )
         return status
