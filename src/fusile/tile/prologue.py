@@ -237,14 +237,22 @@ class Producer:
         def is_ours(k: Expr) -> Expr:
             return less(first - 1, k) * less(k, first + count)
 
-        with t.elected(), t.unrolled("ahead", self.depth) as ahead, t.when(less(ahead, chunks)):
-            self._start_loads(parts, used + ahead, first_chunk + ahead)
+        def start_first_loads(start: int, stop: int) -> None:
+            with t.elected(), t.unrolled("ahead", stop - start) as ahead, t.when(less(start + ahead, chunks)):
+                self._start_loads(parts, used + start + ahead, first_chunk + start + ahead)
+
+        start_first_loads(0, 1)
         self._invariants = [self._values(rows, ZERO, {}, EVERYWHERE, 1) for rows in parts]
+        if self._is_staged and self.depth > 1:
+            # All blocks start at once, so later chunks would compete for DRAM with the ones that they are waiting for.
+            with t.when(less(0, chunks)):
+                self._wait_for_chunk(used)
+            start_first_loads(1, self.depth)
 
         with t.loop("chunk", chunks) as number:
             use = t.let("use", used + number, MOST_COUNTED)
             if self._is_staged:
-                t.call("mbarrier_wait", self._barrier(use), use // self.depth % 2)
+                self._wait_for_chunk(use)
             start = (first_chunk + number) * per
             with (
                 t.loop("batch", const(per // together)) as batch,
@@ -287,6 +295,9 @@ class Producer:
                     values = self._values(rows, term, held, 1, PIECE, piece * PIECE)[p.result]
                 offset = self._line * LINE_BYTES + self._within * 2 + piece * VECTOR_BYTES
                 t.call("write_piece", slot + rows.place, offset, Address(values))
+
+    def _wait_for_chunk(self, use: Expr) -> None:
+        self.t.call("mbarrier_wait", self._barrier(use), use // self.depth % 2)
 
     def _barrier(self, use: Expr) -> Expr:
         return self._full + (self.warp * self.depth + use % self.depth) * MBARRIER_BYTES

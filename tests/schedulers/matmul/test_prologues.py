@@ -176,12 +176,13 @@ def test_weights_are_not_computed_from_codes_that_have_changed():
 
 
 @needs_emulator
-@pytest.mark.parametrize("dropped", ["fence_async_proxy", "mbarrier_wait"])
-def test_the_emulator_catches_a_planted_fault_in_the_producer(dropped, monkeypatch):
+@pytest.mark.parametrize(("dropped", "count"), [("fence_async_proxy", 1), ("mbarrier_wait", 2)])
+def test_the_emulator_catches_a_planted_fault_in_the_producer(dropped, count, monkeypatch):
+    """The producer waits for its first chunk twice: before its loop over chunks, and in it."""
     call, done = Tiles.call, []
 
     def but_for_the_first(self, function, *arguments):
-        if function == dropped and not done:
+        if function == dropped and len(done) < count:
             done.append(function)
         else:
             call(self, function, *arguments)
