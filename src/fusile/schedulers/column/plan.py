@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fusile.ir.combiners import SUM
 from fusile.ir.expr import ONE
 from fusile.ir.fusion import Fusion
-from fusile.ir.ops import Reduce, Tensor
+from fusile.ir.ops import Op, Reduce, Tensor
 from fusile.schedule.domain import IterDomain
 from fusile.schedule.primitives import Schedule
 from fusile.schedule.propagation import Twins
@@ -103,10 +103,12 @@ def _sum_in_batches(s: Schedule, twins: Mapping[Stage, Twins], batch: IterDomain
     sum, so batches of 8 rows cut the error to about a third.
     """
     for stage in list(s):
-        op = stage.op
-        is_float_sum = isinstance(op, Reduce) and op.combiner is SUM and op.out.dtype.is_floating_point
-        if is_float_sum and (ours := twins[stage].get(batch)) in stage.reduced:
+        if is_float_sum(stage.op) and (ours := twins[stage].get(batch)) in stage.reduced:
             s.rfactor(stage, [ours])
+
+
+def is_float_sum(op: Op) -> bool:
+    return isinstance(op, Reduce) and op.combiner is SUM and op.out.dtype.is_floating_point
 
 
 def in_order(rank: int, axes: tuple[int, ...], crossed: tuple[int, int] | None) -> tuple[list[int], list[int]]:

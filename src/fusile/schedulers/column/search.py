@@ -6,13 +6,17 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from fusile.ir.device import VECTOR_BYTES, WARP, Device
 from fusile.ir.expr import ceil_div
 from fusile.schedulers.analysis import Analysis, kinds
-from fusile.schedulers.column.plan import ColumnPlan, in_order
+from fusile.schedulers.column.plan import ColumnPlan, in_order, is_float_sum
 from fusile.schedulers.common import cost_model
 from fusile.schedulers.common.cost_model import Demand, GridCost, Search
 from fusile.schedulers.common.steps import power_of_two
+
+ENOUGH_SHARING, MOST_TERMS_OF_FEW = 8, 64
 
 
 def crossed_axes(analysis: Analysis) -> tuple[int, int] | None:
@@ -37,6 +41,7 @@ class ColumnSearch(Search[ColumnPlan]):
     crossed: tuple[int, int] | None
     one_pass: Demand
     two_passes: Demand
+    shows_rounding: bool  # It sums floats, and stores a result with so many bits that the order of the terms shows.
 
     @staticmethod
     def of(analysis: Analysis, device: Device) -> ColumnSearch:
@@ -45,6 +50,7 @@ class ColumnSearch(Search[ColumnPlan]):
         along = [t for t in analysis.transfers if not (crossed and t.is_along(reduced[-1]))]
         vectors = analysis.vectors(kept, among=along)
         one_pass, two_passes = Demand.both(analysis, axes)
+        is_wide = any(t.dtype in (torch.float32, torch.float64) for t in analysis.fusion.output_tensors)
         return ColumnSearch(
             device,
             vectors.width,
@@ -55,6 +61,7 @@ class ColumnSearch(Search[ColumnPlan]):
             crossed=crossed,
             one_pass=one_pass,
             two_passes=two_passes,
+            shows_rounding=is_wide and any(map(is_float_sum, analysis.fusion.ops)),
         )
 
     def plans(self, pressure: int) -> Iterator[ColumnPlan]:
@@ -66,7 +73,15 @@ class ColumnSearch(Search[ColumnPlan]):
             most = self.rows // (plan.threads_per_column * plan.unroll) if self._demand(plan).passes == 1 else 1
             slots = cost_model.slots(self.device, blocks_per_sm, plan.cluster)
             for parts in cost_model.parts(slots, self._blocks(plan), most):
-                yield replace(plan, parts=parts, blocks_per_sm=blocks_per_sm)
+                if self._is_accurate(plan.threads_per_column * plan.cluster * parts):
+                    yield replace(plan, parts=parts, blocks_per_sm=blocks_per_sm)
+
+    def _is_accurate(self, sharing: int) -> bool:
+        """Return whether so many threads to a column keep a sum's error near that of eager, which adds in a tree.
+
+        For 274 rows of normal terms, one thread's largest error is over twice that of a tree, even in batches.
+        """
+        return not self.shows_rounding or sharing >= ENOUGH_SHARING or self.rows <= sharing * MOST_TERMS_OF_FEW
 
     def _demand(self, plan: ColumnPlan) -> Demand:
         return self.two_passes if plan.persistent else self.one_pass
