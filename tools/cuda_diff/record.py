@@ -15,6 +15,7 @@ import ctypes
 import dataclasses
 import gc
 import io
+import itertools
 import json
 import os
 import pkgutil
@@ -65,6 +66,7 @@ class Recorder(TorchDispatchMode):
         self.cache = cache
         self.events: list[Launch | str] = []
         self.sources: dict[int, str] = {}  # by the address of the kernel's entry point
+        self.numbers = itertools.count(1)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -86,8 +88,9 @@ class Recorder(TorchDispatchMode):
         """Stand in for `ctypes.CDLL`, for the files in Fusile's cache."""
         if not str(path).startswith(self.cache):
             return _load_real_library(path, *args, **kwargs)
-        entry = ctypes.c_void_p(len(self.sources) + 1)
-        self.sources[len(self.sources) + 1] = Path(path).read_text()
+        number = next(self.numbers)  # Several threads load kernels at once.
+        entry = ctypes.c_void_p(number)
+        self.sources[number] = Path(path).read_text()
         return mock.Mock(fusile_entry=entry, fusile_image=entry, fusile_launch=self._launch)
 
     def _launch(self, reference: Any) -> int:
