@@ -33,7 +33,9 @@ def test_chunks_overlap_on_distinct_streams():
     """Each chunk is one slow block. A longer row would be scanned in pieces, by kernels that fill the GPU."""
     x = normal(CHUNKS, 30_000).double()
     fd = define(lambda o, x: o.cummax(o.lgamma(x), 1), x)
-    torch.testing.assert_close(fd.execute([x])[0], x.lgamma().cummax(1).values)
+    with FusionDefinition() as unscanned:  # Its bits may differ from those of eager's lgamma.
+        unscanned.add_output(unscanned.ops.lgamma(unscanned.from_pytorch(x)))
+    assert torch.equal(fd.execute([x])[0], unscanned.execute([x])[0].cummax(1).values)
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         torch.cuda._sleep(50_000_000)  # so that all are enqueued before the first starts
         fd.execute([x])
