@@ -37,8 +37,8 @@ LINE_BYTES = 2 * PROLOGUE_TERMS
 PIECE = VECTOR_BYTES // 2  # A thread computes and writes this many terms at a time.
 LEAST_STAGED_BYTES = 4  # A source is staged only if a row has this many bytes of it for each K tile.
 STAGED_BYTES = 64
-LEAST_STAGES_FOR_PAIRS = 5
-LEAST_PROMOTED_BYTES = 64
+LEAST_STAGES_TO_SHARE_A_FENCE = 5  # In a ring this deep, two K tiles share one proxy fence.
+LEAST_L2_PROMOTION = 64  # This is the least size of L2 promotion that a tensor map has, in bytes.
 EVERYWHERE = 1 << 30  # This is the span of a value that is the same all along K.
 
 Held = Mapping[Tensor, Access]  # This has the register where each tensor's values start.
@@ -133,7 +133,7 @@ class Prologue:
         swizzle = 0 if line == VECTOR_BYTES else line  # Lines of one piece have no swizzle.
         # Every block begins by waiting for its first chunk. If L2 fetched more of each row than that chunk needs, the
         # wait would be longer, and with few tokens it is a noticeable part of the kernel.
-        return replace(box, layout=replace(box.layout, swizzle=swizzle, promotion=max(line, LEAST_PROMOTED_BYTES)))
+        return replace(box, layout=replace(box.layout, swizzle=swizzle, promotion=max(line, LEAST_L2_PROMOTION)))
 
     @cached_property
     def reads_along_rows(self) -> bool:
@@ -230,7 +230,7 @@ class Producer:
         """
         t, per, most = self.t, self.chunk_tiles, parts[0].prologue.length // PROLOGUE_TERMS
         together = min(max(per * STAGED_BYTES // (2 * self.run * len(parts)), 1), per)
-        fenced = min(2 if self.ring.stages >= LEAST_STAGES_FOR_PAIRS else 1, together)
+        fenced = min(2 if self.ring.stages >= LEAST_STAGES_TO_SHARE_A_FENCE else 1, together)
         first_chunk = first // per
         chunks = t.let("chunks", self.chunks(first, count), most + 1)
 
@@ -240,6 +240,16 @@ class Producer:
         def start_first_loads(start: int, stop: int) -> None:
             with t.elected(), t.unrolled("ahead", stop - start) as ahead, t.when(less(start + ahead, chunks)):
                 self._start_loads(parts, used + start + ahead, first_chunk + start + ahead)
+
+        def announce(first_of_group: Expr) -> None:
+            """Make a group's tiles visible to the tensor cores. One lane arrives at the mbarrier of each tile."""
+            if t.is_hopper:
+                t.call("fence_async_proxy")
+            t.call("warp_sync")
+            finished = first_of_group + t.lane % fenced
+            with t.when(less(t.lane, fenced) * is_ours(finished)):
+                tile = t.let("finished", Index(finished, torch.int32), most)
+                t.call("mbarrier_arrive", self.ring.full(t.let("use", first_use + tile - first, MOST_COUNTED)))
 
         start_first_loads(0, 1)
         self._invariants = [self._values(rows, ZERO, {}, EVERYWHERE, 1) for rows in parts]
@@ -267,13 +277,7 @@ class Producer:
                         place = group * fenced + j
                         staged = [{x: Access(b, place * (b.size // together)) for x, b in of.items()} for of in arrays]
                         yield Step(t.let("k_tile", Index(first_of_group + j, torch.int32), most), staged)
-                    if t.is_hopper:
-                        t.call("fence_async_proxy")
-                    t.call("warp_sync")
-                    finished = first_of_group + t.lane % fenced
-                    with t.when(less(t.lane, fenced) * is_ours(finished)):
-                        tile = t.let("finished", Index(finished, torch.int32), most)
-                        t.call("mbarrier_arrive", self.ring.full(t.let("use", first_use + tile - first, MOST_COUNTED)))
+                    announce(first_of_group)
             # The fence after the last tile's stores has also ordered the reads of the chunk before these copies.
             with t.when(less(number + self.depth, chunks)), t.elected():
                 self._start_loads(parts, use + self.depth, first_chunk + number + self.depth)

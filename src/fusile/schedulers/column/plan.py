@@ -58,7 +58,8 @@ class ColumnPlan(SchedulePlan):
         rows = merged(reference, reduced)
         if self.crossed:
             rows, unroll = reference.split(rows, self.unroll)
-        # These loops share a column among threads and blocks. Those of one step are left out.
+        # These loops share a column among threads and blocks. Those of one step are left out, because
+        # the partial sums of `_sum_in_batches` could not be inlined past them.
         sharing: dict[Parallel, IterDomain] = {}
         for how, count in (THREAD_Y, self.threads_per_column), (CLUSTER, self.cluster):
             if count > 1:

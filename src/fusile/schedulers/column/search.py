@@ -16,7 +16,8 @@ from fusile.schedulers.common import cost_model
 from fusile.schedulers.common.cost_model import Demand, GridCost, Search
 from fusile.schedulers.common.steps import power_of_two
 
-ENOUGH_SHARING, MOST_TERMS_OF_FEW = 8, 64
+# Where a sum's rounding shows, a thread adds at most this many terms, unless this many threads share its column.
+MOST_TERMS_PER_THREAD, ENOUGH_THREADS_PER_COLUMN = 64, 8
 
 
 def crossed_axes(analysis: Analysis) -> tuple[int, int] | None:
@@ -76,12 +77,13 @@ class ColumnSearch(Search[ColumnPlan]):
                 if self._is_accurate(plan.threads_per_column * plan.cluster * parts):
                     yield replace(plan, parts=parts, blocks_per_sm=blocks_per_sm)
 
-    def _is_accurate(self, sharing: int) -> bool:
+    def _is_accurate(self, threads: int) -> bool:
         """Return whether so many threads to a column keep a sum's error near that of eager, which adds in a tree.
 
         For 274 rows of normal terms, one thread's largest error is over twice that of a tree, even in batches.
         """
-        return not self.shows_rounding or sharing >= ENOUGH_SHARING or self.rows <= sharing * MOST_TERMS_OF_FEW
+        is_shared_enough = threads >= ENOUGH_THREADS_PER_COLUMN or self.rows <= threads * MOST_TERMS_PER_THREAD
+        return is_shared_enough or not self.shows_rounding
 
     def _demand(self, plan: ColumnPlan) -> Demand:
         return self.two_passes if plan.persistent else self.one_pass
