@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from random import Random
 
 from fusile.ir.device import VECTOR_BYTES, Device
@@ -122,17 +123,26 @@ def _strided_bytes(transfer: Transfer, analysis: Analysis) -> float:
     """
     steps = steps_along(transfer.offset, coordinates(transfer.op.domain), analysis.sizes)
     domain = analysis.shape if transfer.is_load else transfer.op.domain  # Only some threads store a reduced value.
-    offsets, covered = {0}, 1
+    runs, covered = [], 1
     for axis in reversed(range(len(domain))):
         count = min(analysis.count([axis], domain), ceil_div(WARP_ELEMENTS, covered))
-        offsets = {offset + k * steps.get(axis, 0) for offset in offsets for k in range(count)}
+        runs.append((count, steps.get(axis, 0)))
         covered *= max(count, 1)
-    sectors = len({offset * transfer.itemsize // SECTOR_BYTES for offset in offsets})
-    if sectors * SECTOR_BYTES < LEAST_WASTE * max(len(offsets) * transfer.itemsize, SECTOR_BYTES):
+    elements, sectors = _touched(tuple(runs), transfer.itemsize)
+    if sectors * SECTOR_BYTES < LEAST_WASTE * max(elements * transfer.itemsize, SECTOR_BYTES):
         return 0
     if not transfer.is_load:
         return analysis.bytes(transfer) / transfer.itemsize * sectors / covered * STORE_BYTES
     return _evaluations(transfer, analysis) * _unmasked_share(transfer, analysis) * sectors / covered * LOAD_BYTES
+
+
+@lru_cache(1024)  # Most transfers of a model have one of a few patterns.
+def _touched(runs: tuple[tuple[int, int], ...], itemsize: int) -> tuple[int, int]:
+    """Count the distinct elements and sectors that a warp touches, given its count and its step along each axis."""
+    offsets = {0}
+    for count, step in runs:
+        offsets = {offset + k * step for offset in offsets for k in range(count)}
+    return len(offsets), len({offset * itemsize // SECTOR_BYTES for offset in offsets})
 
 
 def _unmasked_share(load: Transfer, analysis: Analysis) -> float:

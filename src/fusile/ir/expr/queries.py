@@ -46,6 +46,7 @@ def conjuncts(condition: Expr) -> tuple[Expr, ...]:
     return (FALSE,) if condition is FALSE else next(iter(condition.terms))
 
 
+@lru_cache(MEMO)
 def coefficient(e: Expr, var: Var) -> Expr | None:
     """Return the stride of `e` along `var`, or None if `e` is not linear in it.
 
