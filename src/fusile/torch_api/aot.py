@@ -118,8 +118,7 @@ def aot_compile(
     def trace_with_patches() -> Callable[..., Any]:
         patches = _patches(gm, changes, attention, backward_autocast, gradient_writes, lambda: has_gradients)
         patches.append(scans_written_by(write_scan))
-        # Compiling makes many objects that live on, and each full collection would walk all of PyTorch's as well.
-        with applied(*patches, *wrappers.recording()) as scope, gc_paused():
+        with applied(*patches, *wrappers.recording()) as scope:
             traced: Callable[..., Any] = trace(gm, example_inputs)
         scope.require_use()
         return traced

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from fusile.frame_stack import in_one_chunk
 from fusile.frontends.reproducer import GraphReproducer, reported
 from fusile.frontends.torch.capture import Backend, capture
 from fusile.frontends.torch.compiled_graphs import GraphCompiler
@@ -23,6 +24,7 @@ from fusile.frontends.torch.saving.graph_cache import CacheSlot
 from fusile.frontends.torch.workarounds.dynamo_rewrites import rewrite_dynamo_graph
 from fusile.frontends.torch.workarounds.eager_strides import checked_strides
 from fusile.frontends.torch.workarounds.unsupported_patterns import find_unsupported_patterns, refuse_racing_updates
+from fusile.gc_pause import gc_paused
 from fusile.options import Options
 from fusile.pipeline import Compiled
 from fusile.torch_api.patches.gradient_writes import UntraceableGradientWriteError
@@ -78,6 +80,8 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], Compiled |
             keep(SavedFunction([part.wrappers for part in parts], chain, None, compiler))
         return chain.bound([part.run for part in parts])
 
+    @in_one_chunk
+    @gc_paused()  # Compiling makes many objects that live on, and each full collection would walk PyTorch's as well.
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         warn_of_untested_pytorch()
         refuse_racing_updates(gm)

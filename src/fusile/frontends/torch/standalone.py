@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusile.frame_stack import in_one_chunk
 from fusile.frontends.torch.fallback import compile_or_run_in_eager
 from fusile.frontends.torch.translate.graph import translate
 from fusile.gc_pause import gc_paused
@@ -49,6 +50,7 @@ def run(fn: Callable[..., Tensor], arguments: Sequence[Any], size_class: Hashabl
     return program(*(x.contiguous() for x in (first, *others) if isinstance(x, Tensor)))[0]
 
 
+@in_one_chunk
 def _compile(fn: Callable[..., Tensor], arguments: Sequence[Any]) -> tuple[Callable[[int], bool], Program]:
     with tensor_code.compile_lock(), gc_paused():
         options, fakes = Options.parse(), tensor_code.DynamicRows(arguments)

@@ -15,6 +15,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fusile.aten import graphs
+from fusile.frame_stack import in_one_chunk
 from fusile.frontends.torch.passes.zeros import drop_added_zeros
 from fusile.gc_pause import gc_paused
 from fusile.host.program import BoxedFunction
@@ -79,6 +80,7 @@ class BackwardVersions:
             arguments[k] = make(arguments[k].shape)
         return (self._versions.get(folded) or self.version(folded))(arguments)
 
+    @in_one_chunk
     def version(self, folded: frozenset[int] = frozenset()) -> BoxedFunction:
         """Return the compiled graph in which the arguments at the positions `folded` are known to be zeros."""
         with self._lock:

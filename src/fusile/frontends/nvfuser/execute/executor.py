@@ -17,6 +17,7 @@ import torch
 
 from fusile.distributed.mesh import Sharding
 from fusile.errors import DefinitionError, ScheduleError
+from fusile.frame_stack import in_one_chunk
 from fusile.frontends.nvfuser.execute.profiler import ACTIVE, PythonProfiler
 from fusile.frontends.nvfuser.record.declared import DeclaredScalar, DeclaredTensor
 from fusile.frontends.nvfuser.record.script import input_text, script_text
@@ -152,6 +153,7 @@ class Executor:
         place = device if self._placed else self._device(inputs, device)
         return place, *[key(x) for key, x in zip(self._keys, inputs, strict=True)]
 
+    @in_one_chunk
     def _enter(self, inputs: Sequence[Any], device: DeviceLike) -> DispatchEntry:
         """Check inputs that were not seen before, compile for them if necessary, and remember their entry."""
         place = self._admit(inputs, device)
