@@ -172,18 +172,21 @@ def _compile_kernels(
 ) -> dict[Segment, SegmentRunner]:
     """Give each segment a runner, and compile one kernel for each distinct segment.
 
-    This thread lowers the segments one by one, while the pool runs NVRTC on those already lowered. The longest segments
-    go first, since they take the longest to compile.
+    This thread lowers the segments one by one, while the pool runs NVRTC on those already lowered. The slowest to
+    compile start early. Those are the GEMMs, whose epilogues are unrolled over a thread's whole tile, and then the
+    longest segments. Only the quickest starts before them, because even a lazy compilation waits for its first kernel.
     """
-    distinct: dict[object, SegmentRunner] = {}
-    runners, waits = {}, []
+    distinct: dict[object, Segment] = {}
+    runners: dict[Segment, SegmentRunner] = {}
     for segment in sorted(segments, key=lambda segment: -len(segment.fusion.ops)):
         context = _context(segment, options)
-        key = segment.structure, context.target
-        if key not in distinct:
-            distinct[key] = SegmentRunner(segment.fusion, segment.origins, context, segment.count)
-            waits.append(distinct[key].prepare(tuple(size.evaluate(hints) for size in segment.sizes)))
-        runners[segment] = distinct[key]
+        first = distinct.setdefault((segment.structure, context.target), segment)
+        runners[segment] = runners.get(first) or SegmentRunner(segment.fusion, segment.origins, context, segment.count)
+    slowest_first = sorted(distinct.values(), key=lambda segment: not segment.matmuls)
+    waits = [
+        runners[segment].prepare(tuple(size.evaluate(hints) for size in segment.sizes))
+        for segment in (*slowest_first[-1:], *slowest_first[:-1])
+    ]
     if lazy:
         waits = waits[:1]  # The first kernel is still waited for, since it shows whether there is a toolchain.
     for wait in waits:

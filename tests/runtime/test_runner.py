@@ -12,6 +12,7 @@ from support import DEVICE, ON_GPU, TARGET, Compilation, check_against_eager, co
 from fusile.errors import LaunchError
 from fusile.ir.device import TINY
 from fusile.runtime import tuning
+from fusile.runtime.runner import SegmentRunner
 from fusile.runtime.variant import Variant
 
 
@@ -40,6 +41,22 @@ def test_a_new_batch_size_compiles_nothing():
         x = normal(rows, 64)
         torch.testing.assert_close(compiled.run([x])[0], x.exp() + 1)
     assert len(only_runner(compiled).describe()) == 1
+
+
+def test_the_quickest_kernel_starts_compiling_first_and_then_the_gemms(monkeypatch):
+    def fn(a, b, rows, small):
+        return rows.softmax(1).sin().log_softmax(1), (a @ b).relu(), -small
+
+    prepare, started = SegmentRunner.prepare, []
+
+    def noted(runner, *args):
+        started.append(runner.origins[-1].op)
+        return prepare(runner, *args)
+
+    monkeypatch.setattr(SegmentRunner, "prepare", noted)
+    a, b = normal(128, 64, dtype=torch.bfloat16), normal(64, 128, dtype=torch.bfloat16)
+    Compilation(fn, matmul="generated")(a, b, normal(9, 40), normal(5))
+    assert started == ["aten.neg", "aten.relu", "aten.log"]
 
 
 @pytest.mark.parametrize("offset", [1, 2, 4])
