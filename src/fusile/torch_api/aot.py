@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fusile.gc_pause import gc_paused
 from fusile.torch_api.patches.aliased_inputs import Changes, inputs_apart
 from fusile.torch_api.patches.associative_scan import Scanner, scans_written_by
 from fusile.torch_api.patches.attention import AttentionCalls
@@ -71,7 +70,7 @@ def aot_compile(
     def compiler_of(kind: str) -> Callable[..., Any]:
         def compile_graph(graph: torch.fx.GraphModule, _: Any) -> Callable[[list[Any]], list[Any]]:
             orders = permuted_tangents(graph) if kind == "backward" else {}
-            with outside_fake_mode(), gc_paused():
+            with outside_fake_mode():
                 run = compiler(kind, graph)
             _donate_nothing()
             results: Any = graph.graph.output_node().args[0]
