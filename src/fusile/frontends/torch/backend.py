@@ -27,6 +27,7 @@ from fusile.frontends.torch.workarounds.unsupported_patterns import find_unsuppo
 from fusile.gc_pause import gc_paused
 from fusile.options import Options
 from fusile.pipeline import Compiled
+from fusile.torch_api.patches.dynamo_trace import decorate_traces
 from fusile.torch_api.patches.gradient_writes import UntraceableGradientWriteError
 from fusile.torch_api.patches.mechanism import warn_of_untested_pytorch
 from fusile.torch_api.saving.shipping import is_ahead_of_time
@@ -42,6 +43,15 @@ def backend(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. `torch.compile(..., backend="fusile")` finds this through an entry point."""
     return make_backend(Options.parse(options, mode))(gm, example_inputs)
+
+
+def _as_compiler(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function that runs deep and makes many lasting objects, which each full collection would walk."""
+    return in_one_chunk(gc_paused()(function))
+
+
+# Dynamo's trace is most of a second process's first call, and it gains as much from this as Fusile's own compiler.
+decorate_traces(backend, _as_compiler)
 
 
 def make_backend(options: Options, observe: Callable[[str, Compiled], Compiled | None] | None = None) -> Backend:
@@ -80,8 +90,7 @@ def make_backend(options: Options, observe: Callable[[str, Compiled], Compiled |
             keep(SavedFunction([part.wrappers for part in parts], chain, None, compiler))
         return chain.bound([part.run for part in parts])
 
-    @in_one_chunk
-    @gc_paused()  # Compiling makes many objects that live on, and each full collection would walk PyTorch's as well.
+    @_as_compiler
     def fusile(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         warn_of_untested_pytorch()
         refuse_racing_updates(gm)
