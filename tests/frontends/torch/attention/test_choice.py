@@ -34,6 +34,15 @@ def test_the_choice(option, device, form, queries, size, dtype, reason):
     assert found is None if reason is None else reason in found
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("shape", [(1, 2, 16, 16), (16, 12, 1024, 64), (1, 8, 4096, 128)])
+def test_dropout_is_generated_at_every_size(shape, is_causal):
+    """cuDNN's kernel with dropout has a race, so it is no choice even where it is faster."""
+    options = replace(Options.parse({"attention": "auto"}), device=H100)
+    q = torch.empty((), dtype=torch.bfloat16, device=DEVICE).expand(shape)
+    assert why_not_generated(q, q, q, Form.of_sdpa(None, 0.1, is_causal), options, trains=True) is None
+
+
 def test_one_query_is_generated_unless_it_needs_a_gradient():
     options = replace(Options.parse({"attention": "auto"}), device=H100)
     q, k = (torch.empty(1, 2, length, 64, dtype=torch.bfloat16, device=DEVICE) for length in (1, 100))
