@@ -98,8 +98,8 @@ def _preference(q: Tensor, k: Tensor, form: Form, options: Options) -> str | Non
         return 'the option "attention" is "library"' if options.attention == "library" else None
     if not planned_device(q.device, options).has_wgmma:
         return 'generated attention has been timed only on Hopper, and needs the option "attention" elsewhere'
-    # Attention with dropout is never left to the library, whatever its size. PyTorch gives it to cuDNN, whose forward
-    # kernel for Hopper now and then stores pieces of its dropout mask in place of the result.
+    # Speed is no reason to leave attention with dropout to the library. PyTorch gives it to cuDNN, whose forward kernel
+    # for Hopper now and then stores pieces of its dropout mask in place of the result.
     keys, head_size = map(tracing.example_size, k.shape[-2:])
     if form in (Form.PLAIN, Form.CAUSAL) and tracing.example_size(q.numel()) * keys < MIN_WORK:
         return "it is too small to gain from a generated kernel"
