@@ -54,7 +54,9 @@ def test_threads_compile_and_call_at_once(eager_switches, frontend):
         start.wait()
         return [fn(x) for x in ours]
 
-    with ThreadPoolExecutor(THREADS) as pool:
+    # With `dynamic`, each call changes this setting and restores it. PyTorch 2.11 has one for all threads, so calls
+    # that overlap can leave it changed, and every later test would compile for dynamic sizes.
+    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(THREADS) as pool:
         for ours, results in zip(inputs, pool.map(work, inputs), strict=True):
             for x, result in zip(ours, results, strict=True):
                 assert_equal(result, centred(x))

@@ -14,7 +14,15 @@ from fusile.runtime.runner import SegmentRunner
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 # The docs name these files and identifiers of CUDA, PyTorch and nvFuser, which the code does not.
-FOREIGN = {"cuda.h", "memcheck", "racecheck", "GroupedBlas", "MultiDeviceExecutor"}
+FOREIGN = {
+    "cuda.h",
+    "memcheck",
+    "racecheck",
+    "GroupedBlas",
+    "MultiDeviceExecutor",
+    "ConstraintViolationError",
+    "maybe_mark_dynamic",
+}
 
 
 def blocks(page, language):
