@@ -188,9 +188,9 @@ class Load:
     share: Share = Share()
 
 
-def arrivals_of(loaders: Collection[Loader], computing_warps: int = 0) -> int:
-    """Count the arrivals that fill a slot: one for TMA, one for each warp of a prologue, and else one a thread."""
-    return sum({Loader.TMA: 1, Loader.PROLOGUE: computing_warps}.get(loader, WARPGROUP) for loader in loaders)
+def arrivals_of(loaders: Collection[Loader], by_prologue: int = 0) -> int:
+    """Count the arrivals that fill a slot: one for TMA, `by_prologue` for a prologue, and else one a thread."""
+    return sum({Loader.TMA: 1, Loader.PROLOGUE: by_prologue}.get(loader, WARPGROUP) for loader in loaders)
 
 
 def fill_slot(t: Tiles, full: Expr, loads: Sequence[Load], loaders: set[Loader]) -> None:

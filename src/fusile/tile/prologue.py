@@ -210,6 +210,7 @@ class Producer:
         self._is_staged = any(self._slots)
         self._full = t.mbarriers(self.warps * depth, arrivals=1) if self._is_staged else ZERO
         self._invariants: list[Held] = []
+        self.arrivals = self.warps * (1 if t.is_hopper else WARP)  # So many announce each slot of the ring.
 
     def first_rows(self) -> list[Expr]:
         """Return where this warp's rows start in an operand's tile, for each pass."""
@@ -230,7 +231,7 @@ class Producer:
         """
         t, per, most = self.t, self.chunk_tiles, parts[0].prologue.length // PROLOGUE_TERMS
         together = min(max(per * STAGED_BYTES // (2 * self.run * len(parts)), 1), per)
-        fenced = min(2 if self.ring.stages >= LEAST_STAGES_TO_SHARE_A_FENCE else 1, together)
+        fenced = min(2 if t.is_hopper and self.ring.stages >= LEAST_STAGES_TO_SHARE_A_FENCE else 1, together)
         first_chunk = first // per
         chunks = t.let("chunks", self.chunks(first, count), most + 1)
 
@@ -242,12 +243,12 @@ class Producer:
                 self._start_loads(parts, used + start + ahead, first_chunk + start + ahead)
 
         def announce(first_of_group: Expr) -> None:
-            """Make a group's tiles visible to the tensor cores. One lane arrives at the mbarrier of each tile."""
+            """For wgmmas, one lane arrives at each tile's mbarrier. For `ldmatrix` all do, for the reason in `Ring`."""
             if t.is_hopper:
                 t.call("fence_async_proxy")
-            t.call("warp_sync")
+                t.call("warp_sync")
             finished = first_of_group + t.lane % fenced
-            with t.when(less(t.lane, fenced) * is_ours(finished)):
+            with t.when((less(t.lane, fenced) if t.is_hopper else TRUE) * is_ours(finished)):
                 tile = t.let("finished", Index(finished, torch.int32), most)
                 t.call("mbarrier_arrive", self.ring.full(t.let("use", first_use + tile - first, MOST_COUNTED)))
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fusile.ir.expr import Expr, const, less
+from fusile.ir.device import WARP
+from fusile.ir.expr import TRUE, Expr, const, less
 from fusile.tile.builder import MBARRIER_BYTES, Count, Tiles
 
 
@@ -22,17 +23,20 @@ class Ring:
     second phase of that slot's "full" mbarrier, and its producer for the first phase of the "empty" one, which ended
     when use 2 was released.
 
-    A producer may multicast into any block of its cluster, so each consumer warp releases a slot in all of them.
+    If wgmmas read the slots, one lane releases a slot for its warp. It does so in every block of the cluster, since any
+    of their producers may multicast into it. If the lanes read the slots themselves, as with `ldmatrix`, each releases
+    its own reads. One arrival after `__syncwarp` would be right too, but NVIDIA's racecheck reports it as a race.
     """
 
-    def __init__(self, t: Tiles, stages: int, stage_bytes: int, alignment: int = 1024) -> None:
-        self.t, self.stages, self.stage_bytes = t, stages, stage_bytes
+    def __init__(self, t: Tiles, stages: int, stage_bytes: int, *, feeds_wgmma: bool, alignment: int = 1024) -> None:
+        assert feeds_wgmma or t.cluster == 1
+        self.t, self.stages, self.stage_bytes, self._feeds_wgmma = t, stages, stage_bytes, feeds_wgmma
         self._slots = t.shared(stages * stage_bytes, alignment)
 
     def add_barriers(self, filling_arrivals: int, consuming_warps: int) -> None:
         """This is apart from the constructor so that all tiles can come first in memory, with no gaps to align them."""
         self._full = self.t.mbarriers(self.stages, filling_arrivals)
-        self._empty = self.t.mbarriers(self.stages, consuming_warps * self.t.cluster)
+        self._empty = self.t.mbarriers(self.stages, consuming_warps * (self.t.cluster if self._feeds_wgmma else WARP))
 
     @contextmanager
     def uses(self, count: Count, steps: Expr) -> Iterator[Expr]:
@@ -57,9 +61,9 @@ class Ring:
         return self._full + use % self.stages * MBARRIER_BYTES
 
     def release(self, use: Expr) -> None:
-        """The calling warp must have finished reading the slot."""
+        """Every lane of a warp calls this, once its reads of the slot and the warp's wgmmas on it have finished."""
         t, barrier = self.t, self._empty + use % self.stages * MBARRIER_BYTES
-        with t.when(less(t.lane, t.cluster)):
+        with t.when(less(t.lane, t.cluster) if self._feeds_wgmma else TRUE):
             if t.cluster > 1:
                 t.call("mbarrier_arrive_at", barrier, t.lane)
             else:

@@ -13,6 +13,7 @@ from tile.test_planted_faults import instead_of
 from fusile.compose.attention import ATTEND, MIX, SCORES, WEIGHTS
 from fusile.errors import SanitizerError
 from fusile.ir.device import H100
+from fusile.schedulers.attention.kernel import _Consumer
 from fusile.schedulers.attention.plan import AttentionPlan
 from fusile.schedulers.attention.scheduler import AttentionScheduler
 from fusile.targets.cuda.nvrtc import compile_cubin
@@ -175,13 +176,27 @@ def test_default_plans_compile_without_spills_or_serialized_products(width):
     assert all(compile_cubin(source, H100).spill_bytes <= AttentionPlan.harmless_spill for source in sources)
 
 
+def releasing_a_note_unread():
+    """Return a fault with which a consumer releases a tile's note as soon as it has come, and reads it afterwards."""
+    take_tile = _Consumer._take_tile
+
+    def faulty(consumer, item, held, rows, use, *others):
+        ring = consumer.layout.notes.ring
+        slot = ring.wait_until_full(use)
+        ring.release(use)
+        with mock.patch.multiple(ring, wait_until_full=lambda _: slot, release=lambda _: None):
+            take_tile(consumer, item, held, rows, use, *others)
+
+    return _Consumer, "_take_tile", faulty
+
+
 @needs_emulator
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
         pytest.param(instead_of("wgmma_wait<1>", "wgmma_wait<2>"), "wgmma", id="scores are read early"),
         pytest.param(instead_of("wgmma_wait<0>"), "wgmma", id="weights are overwritten early"),
-        pytest.param(instead_of("warp_sync"), "race", id="a note is released early"),
+        pytest.param(releasing_a_note_unread(), "race", id="a note is released early"),
     ],
 )
 def test_the_emulator_catches_a_missing_wait(fault, message, monkeypatch):

@@ -175,7 +175,6 @@ class _Consumer:
         with t.when(is_last):
             layout.held.release(item.number)
         self._compute_weights(function)
-        t.call("warp_sync")
         layout.notes.ring.release(use)
 
         if overlaps:
@@ -235,7 +234,8 @@ class _Consumer:
         if self.tiling.is_hopper:
             self.t.call("wgmma_fence")
         yield "start_" if self.tiling.is_hopper else ""
-        self.t.call("wgmma_commit" if self.tiling.is_hopper else "warp_sync")
+        if self.tiling.is_hopper:
+            self.t.call("wgmma_commit")
 
     def _wait_for(self, buffers: list[Buffer], pending: int) -> None:
         if self.tiling.is_hopper:

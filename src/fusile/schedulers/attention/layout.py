@@ -71,7 +71,7 @@ class TileRing(Ring):
         for operand in operands:
             self.offsets[operand] = end
             end += panels(operand) * rows * LINE_BYTES
-        super().__init__(t, stages, end)
+        super().__init__(t, stages, end, feeds_wgmma=t.is_hopper)
 
     def loads(self, address: Expr, batch: Expr, row: Expr) -> list[Load]:
         return [

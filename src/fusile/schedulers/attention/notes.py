@@ -53,7 +53,7 @@ class NoteLayout:
 class Notes:
     def __init__(self, t: Tiles, walk: Walk) -> None:
         self.t, self.walk, self.problem, self.layout = t, walk, walk.problem, NoteLayout(walk)
-        self.ring = Ring(t, STAGES, self.layout.offsets[None], alignment=VECTOR_BYTES)
+        self.ring = Ring(t, STAGES, self.layout.offsets[None], feeds_wgmma=False, alignment=VECTOR_BYTES)
         self.ring.add_barriers(WRITERS, consuming_warps=4 * t.consumers)
 
     # The producer

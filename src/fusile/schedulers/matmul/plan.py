@@ -122,14 +122,15 @@ class _Kernel:
         self.t = t = Tiles(plan.consumers, clusters, blocks, plan.is_hopper, plan.producers)
 
         t.reserve(x.name for x in (*problem.buffers, *self.division.workspaces))
-        self.ring = Ring(t, plan.stages, plan.stage_bytes(problem))
+        self.ring = Ring(t, plan.stages, plan.stage_bytes(problem), feeds_wgmma=plan.is_hopper)
         prologues = problem.passes[0].prologues
         crew = crew_for(plan.columns, plan.producers) if prologues else None
         self.computer = Producer(t, prologues, crew, plan.chunks_ahead, self.ring) if crew else None
         work = plan.work(problem, self.division)
         self.epilogue = Epilogue(t, work, plan.bands, plan.columns, plan.load_depth, plan.store_slots, plan.hoists)
         consuming_warps = 4 if plan.ping_pong else 4 * plan.consumers
-        self.ring.add_barriers(arrivals_of(self.loaders, crew.warps if crew else 0), consuming_warps)
+        by_prologue = self.computer.arrivals if self.computer else 0
+        self.ring.add_barriers(arrivals_of(self.loaders, by_prologue), consuming_warps)
         self.turns = Turns(t) if plan.ping_pong else None
 
     @cached_property
@@ -311,7 +312,6 @@ class _Kernel:
                 t.emit(loop(v, [Assign(Access(sums, v), total)], UNROLL))
             else:
                 t.call(f"multiply_tiles{form}", sums, a, b)
-                t.call("warp_sync")
                 ring.release(first + k)
 
         if overwrites:  # This step stands outside the loop, so that ptxas sees the last tile's sums end.
