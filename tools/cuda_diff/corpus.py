@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cases.suite import WORKLOADS, bias_gelu, cross_entropy, labelled, layer_norm, rms_norm, rotate
+from benchmarks.cases import attention, products, suite
+from benchmarks.cases.suite import bias_gelu, cross_entropy, labelled, layer_norm, rms_norm, rotate
 from benchmarks.harness.workload import normal
 from fusile import DataType, FusionDefinition, MemoryType, ParallelType, nvfp4
 
@@ -53,8 +54,23 @@ def integers(*shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
 
 
 def benchmarks() -> Iterator[Case]:
-    for workload in WORKLOADS:
+    for workload in *suite.WORKLOADS, *products.WORKLOADS:
         yield Program(workload.name, workload.function, [workload.make_inputs], workload.trained)
+
+
+@torch.no_grad()
+def one_query(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+
+def attentions() -> Iterator[Case]:
+    program = partial(Program, options={"attention": "generated"})
+    for workload in attention.WORKLOADS:
+        if not workload.name.startswith("flex"):  # PyTorch refuses its gradient on CPU tensors.
+            yield program(workload.name, workload.function, [workload.make_inputs], workload.trained)
+    with_dropout = partial(F.scaled_dot_product_attention, dropout_p=0.1, is_causal=True)
+    yield program("attention with dropout", with_dropout, on(*[(16, 12, 1024, 64)] * 3), trained=3)
+    yield program("attention of one query", one_query, on((1, 32, 1, 128), *[(1, 8, 2048, 128)] * 2))
 
 
 def dynamic_sizes() -> Iterator[Case]:
@@ -217,4 +233,4 @@ def definitions() -> Iterator[Case]:
     yield Definition("hand-scheduled transpose", schedule_transpose, on((8192, 5000)), by_hand=True)
 
 
-CORPUS = (*benchmarks(), *dynamic_sizes(), *families(), *quantized(), *models(), *definitions())
+CORPUS = (*benchmarks(), *attentions(), *dynamic_sizes(), *families(), *quantized(), *models(), *definitions())

@@ -48,6 +48,7 @@ done
 if [ -n "$output" ]; then cp "$source" "$output"; fi
 """
 ALLOCATIONS = (torch.ops.aten.empty, torch.ops.aten.empty_strided)
+TAKE_OVER = torch.ops.aten.set_.source_Storage_storage_offset  # gives a result the memory of a dead tensor
 
 _load_real_library = ctypes.CDLL
 
@@ -73,7 +74,7 @@ class Recorder(TorchDispatchMode):
         # A backward graph is compiled in its first call, either by AOTAutograd under a tracing context, or by Fusile
         # itself, which pauses the garbage collector while it compiles.
         is_compiling = TracingContext.try_get() is not None or not gc.isenabled()
-        if is_compiling or op.is_view or op.overloadpacket in ALLOCATIONS:
+        if is_compiling or op.is_view or op is TAKE_OVER or op.overloadpacket in ALLOCATIONS:
             return op(*args, **kwargs)
         if op._schema.is_mutable and isinstance(args[0], torch.Tensor) and args[0].numel() == 0:
             return args[0]  # the emulator poisons new memory through a tensor that starts out empty

@@ -18,6 +18,8 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 RECORDER = (
     "tools/cuda_diff/corpus.py",
     "tools/cuda_diff/record.py",
+    "benchmarks/cases/attention.py",
+    "benchmarks/cases/products.py",
     "benchmarks/cases/suite.py",
     "benchmarks/harness/workload.py",
 )
