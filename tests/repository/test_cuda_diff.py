@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from fusile.schedulers.registry import SCHEDULERS
 from tools.cuda_diff.compare import Listing, differences
+from tools.cuda_diff.versions import listings_of
 
 ROOT = Path(__file__).parents[2]
 KERNEL = """// ElementwisePlan(lanes=8)
@@ -95,3 +97,14 @@ def test_a_planted_change_is_found_in_a_tree_whose_kernels_are_renamed(tmp_path)
     assert verdicts["hand-scheduled transpose"] == "DIFFERS: kernel 0"
     assert "\n+__syncwarp();" in result.stdout.replace("+  ", "+")
     assert any("renamed_" in path.read_text() for path in tmp_path.glob("fusile-cuda-diff/*/*.json"))
+
+
+@pytest.mark.slow
+def test_the_corpus_has_a_kernel_of_every_scheduler(tmp_path, monkeypatch):
+    """Otherwise the tool would report no difference after a change to that scheduler."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    listings = listings_of(str(ROOT), only="")
+    assert {name: listing.failure for name, listing in listings.items() if listing.failure} == {}
+    kernels = "".join(kernel for listing in listings.values() for kernel in listing.kernels)
+    plans = [type(scheduler).__name__.replace("Scheduler", "Plan") for scheduler in SCHEDULERS]
+    assert [plan for plan in plans if f"// {plan}(" not in kernels] == []

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cases import attention, products, suite
+from benchmarks.cases import attention, long_tail, products, suite
 from benchmarks.cases.suite import bias_gelu, cross_entropy, labelled, layer_norm, rms_norm, rotate
-from benchmarks.harness.workload import normal
+from benchmarks.harness.workload import Workload, normal
 from fusile import DataType, FusionDefinition, MemoryType, ParallelType, nvfp4
 
 MakeInputs = Callable[[], list[Any]]
@@ -53,9 +53,14 @@ def integers(*shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype)
 
 
+def programs_of(*workloads: Workload, **options: Any) -> Iterator[Case]:
+    for workload in workloads:
+        if not workload.name.startswith(("flex", "linear recurrence")):  # PyTorch refuses these on CPU tensors.
+            yield Program(workload.name, workload.function, [workload.make_inputs], workload.trained, options=options)
+
+
 def benchmarks() -> Iterator[Case]:
-    for workload in *suite.WORKLOADS, *products.WORKLOADS:
-        yield Program(workload.name, workload.function, [workload.make_inputs], workload.trained)
+    return programs_of(*suite.WORKLOADS, *long_tail.WORKLOADS, *products.WORKLOADS)
 
 
 @torch.no_grad()
@@ -64,13 +69,11 @@ def one_query(q, k, v):
 
 
 def attentions() -> Iterator[Case]:
-    program = partial(Program, options={"attention": "generated"})
-    for workload in attention.WORKLOADS:
-        if not workload.name.startswith("flex"):  # PyTorch refuses its gradient on CPU tensors.
-            yield program(workload.name, workload.function, [workload.make_inputs], workload.trained)
+    yield from programs_of(*attention.WORKLOADS, attention="generated")
     with_dropout = partial(F.scaled_dot_product_attention, dropout_p=0.1, is_causal=True)
-    yield program("attention with dropout", with_dropout, on(*[(16, 12, 1024, 64)] * 3), trained=3)
-    yield program("attention of one query", one_query, on((1, 32, 1, 128), *[(1, 8, 2048, 128)] * 2))
+    yield Program("attention with dropout", with_dropout, on(*[(16, 12, 1024, 64)] * 3), trained=3)
+    decoding = on((1, 32, 1, 128), *[(1, 8, 2048, 128)] * 2)
+    yield Program("attention of one query", one_query, decoding, options={"attention": "generated"})
 
 
 def dynamic_sizes() -> Iterator[Case]:

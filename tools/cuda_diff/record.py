@@ -36,7 +36,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fusile
-from tools.cuda_diff.compare import Listing
+from tools.cuda_diff.compare import Listing, canonical_python
 from tools.cuda_diff.corpus import CORPUS, Case, Definition, Program
 
 COPYING_COMPILER = """#!/bin/sh
@@ -156,7 +156,8 @@ def listing_of(case: Case, backend: Callable[..., Any], recorder: Recorder) -> L
 
     dumps = re.findall(r"^==== fusile: (\w+) ====\n(.*?)(?=^==== fusile: |\Z)", printed.getvalue(), re.M | re.S)
     kernels = [text.strip() for stage, text in dumps if stage == "cuda"]
-    listing = Listing(host_programs=[text for stage, text in dumps if stage == "python"])
+    # These are dumped in the order in which they are compiled, which has no bearing on how they run.
+    listing = Listing(host_programs=sorted((text for stage, text in dumps if stage == "python"), key=canonical_python))
     for event in recorder.events:
         if isinstance(event, Launch):
             kernel = next(text for text in kernels if text in event.source)

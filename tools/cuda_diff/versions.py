@@ -19,6 +19,7 @@ RECORDER = (
     "tools/cuda_diff/corpus.py",
     "tools/cuda_diff/record.py",
     "benchmarks/cases/attention.py",
+    "benchmarks/cases/long_tail.py",
     "benchmarks/cases/products.py",
     "benchmarks/cases/suite.py",
     "benchmarks/harness/workload.py",
