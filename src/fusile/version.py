@@ -1,3 +1,3 @@
 """Holds Fusile's version, which goes into the package's metadata and the cache's keys."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
