@@ -15,15 +15,7 @@ from tools.cuda_diff.compare import Listing
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 # These decide what is recorded. They come from the working tree for both versions.
-RECORDER = (
-    "tools/cuda_diff/corpus.py",
-    "tools/cuda_diff/record.py",
-    "benchmarks/cases/attention.py",
-    "benchmarks/cases/long_tail.py",
-    "benchmarks/cases/products.py",
-    "benchmarks/cases/suite.py",
-    "benchmarks/harness/workload.py",
-)
+RECORDER = ("tools/cuda_diff/*.py", "benchmarks/cases/*.py", "benchmarks/harness/workload.py")
 
 
 def listings_of(version: str, only: str) -> dict[str, Listing]:
@@ -67,8 +59,8 @@ def _cache_folder(tree: Path) -> Path:
     digest = hashlib.sha256(importlib.metadata.version("torch").encode())
     for path in sources:
         digest.update(str(path.relative_to(tree)).encode() + path.read_bytes())
-    for name in RECORDER:
-        digest.update((REPOSITORY / name).read_bytes())
+    for path in sorted(path for pattern in RECORDER for path in REPOSITORY.glob(pattern)):
+        digest.update(path.read_bytes())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fusile-cuda-diff", digest.hexdigest())
     folder.mkdir(parents=True, exist_ok=True)
     return folder
