@@ -210,7 +210,7 @@ class Producer:
         self._is_staged = any(self._slots)
         self._full = t.mbarriers(self.warps * depth, arrivals=1) if self._is_staged else ZERO
         self._invariants: list[Held] = []
-        self.arrivals = self.warps * (1 if t.is_hopper else WARP)  # So many announce each slot of the ring.
+        self.arrivals = self.warps * (1 if t.is_hopper else WARP)  # These are its arrivals at a slot's full mbarrier.
 
     def first_rows(self) -> list[Expr]:
         """Return where this warp's rows start in an operand's tile, for each pass."""
@@ -243,7 +243,11 @@ class Producer:
                 self._start_loads(parts, used + start + ahead, first_chunk + start + ahead)
 
         def announce(first_of_group: Expr) -> None:
-            """For wgmmas, one lane arrives at each tile's mbarrier. For `ldmatrix` all do, for the reason in `Ring`."""
+            """Tell the consumers that this warp has written its rows of a group's tiles.
+
+            On Hopper, the warp fences its stores for the wgmmas, and one lane arrives at each tile's mbarrier. On other
+            GPUs a group is one tile, and every lane arrives, since racecheck credits an arrival only to its own lane.
+            """
             if t.is_hopper:
                 t.call("fence_async_proxy")
                 t.call("warp_sync")
