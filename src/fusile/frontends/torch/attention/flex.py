@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fusile.compose.attention import ATTEND
 from fusile.frontends.attention_choice import Form, why_not_generated
 from fusile.frontends.torch.attention.autograd import attend, scores
 from fusile.frontends.torch.attention.layouts import memory_order
 from fusile.options import Options
 from fusile.torch_api import tracing
+from fusile.torch_api.checkpoint_policies import OpCall, judged_as
 
 aten = torch.ops.aten
 
@@ -28,7 +30,8 @@ def write_flex(options: Options, library: Callable[..., Any], q: Tensor, k: Tens
     is_valid = k.shape[:3] == v.shape[:3] and (tracing.known_equal(k.shape[0], 1) or k.shape[0] == q.shape[0])
     is_cast = not torch.is_autocast_enabled(q.device.type)
     if is_valid and is_cast and why_not_generated(q, k, v, Form.FLEX, options, torch.is_grad_enabled()) is None:
-        return _generate(q, k, v, *others)
+        with judged_as(ATTEND, lambda: OpCall(torch.ops.higher_order.flex_attention, (q, k, v, *others))):
+            return _generate(q, k, v, *others)
     return library(q, k, v, *others)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusile.aten.graphs import same_sizes
 from fusile.aten.support import obstacle
+from fusile.compose.attention import ATTEND
 from fusile.frontends.attention_choice import Form, why_not_generated
 from fusile.frontends.torch.attention.autograd import attend, scores
 from fusile.frontends.torch.attention.constant_masks import ConstantMasks, Pattern
@@ -18,8 +19,11 @@ from fusile.frontends.torch.attention.dropout import dropout_factors
 from fusile.frontends.torch.attention.layouts import laid_out_like, memory_order
 from fusile.options import Options
 from fusile.torch_api import tracing, while_tracing
+from fusile.torch_api.checkpoint_policies import OpCall, OpLog, judged_as
 
 Library = Callable[..., Tensor]  # This is PyTorch's own `scaled_dot_product_attention`.
+
+_OPS_OF_RESULT = ("aten._scaled_dot_product_", "aten.bmm.", "aten.mm.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +59,21 @@ def write_sdpa(options: Options, masks: ConstantMasks, library: Library, *args: 
         if call is given:
             return given.pass_to(library)
     expected = given.pass_to(partial(while_tracing.dry_run, library))
-    out = _generate(call, shape, expected) if is_generated else call.pass_to(library)
+    if is_generated:
+        with judged_as(ATTEND, partial(_op_of_result, given, library)):
+            out = _generate(call, shape, expected)
+    else:
+        out = call.pass_to(library)
     if expected.grad_fn and "ScaledDotProduct" not in expected.grad_fn.name():
         out = out.clone()  # Unlike a fused kernel, eager's math does not save its result, so the user may overwrite it.
     return laid_out_like(out, expected)
+
+
+def _op_of_result(call: _Call, library: Library) -> OpCall | None:
+    """Return the op that would give eager's result: a fused kernel, or else the second matmul of its math."""
+    log = OpLog()
+    call.pass_to(partial(while_tracing.dry_run, log.run, library))
+    return next((x for x in reversed(log.calls) if str(x.op).startswith(_OPS_OF_RESULT)), None)
 
 
 def _is_math_forced() -> bool:
