@@ -54,7 +54,7 @@ def reason_for_library_call(node: Node, options: Options) -> str | None:
     """Return what `explain` says of a call of the library's attention or its gradient, and None for any other node."""
     if is_flex(node):
         operands, form = node.args[:3], Form.FLEX
-    elif (tracing.aten_name(node.target) or "").startswith("aten._scaled_dot_product_"):
+    elif tracing.is_fused_attention(node.target):
         given = tracing.named_arguments(node)
         operands = tuple(given[name] for name in ("query", "key", "value"))
         mask = given.get("attn_bias", given.get("attn_mask"))

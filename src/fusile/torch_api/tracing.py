@@ -70,6 +70,11 @@ def aten_name(target: object) -> str | None:
     return str(target) if isinstance(target, torch._ops.OpOverload) else None
 
 
+def is_fused_attention(target: object) -> bool:
+    """Return whether the target is one of the library's fused kernels for attention or its gradient."""
+    return (aten_name(target) or "").startswith("aten._scaled_dot_product_")
+
+
 def is_aten(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and str(target).startswith("aten.")
 

@@ -56,7 +56,7 @@ def arithmetic_of(op: Op, sizes: Mapping[Var, int]) -> Arithmetic | None:
             groups = out.shape[0] if op.grouping is Grouping.TERMS else ONE
             allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
             return Arithmetic(_matmul(out.shape, op.a.shape[-1], groups, sizes), op.a.dtype, allows_tf32)
-        case Call() if (tracing.aten_name(op.target) or "").startswith("aten._scaled_dot_product_"):
+        case Call() if tracing.is_fused_attention(op.target):
             return _attention(op, sizes)
         case Call() if tracing.aten_name(op.target) in (
             "aten.convolution.default",

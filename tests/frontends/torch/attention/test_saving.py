@@ -1,4 +1,4 @@
-"""Attention saves no tensor with an element for each query and key, and its result if a checkpoint's policy asks."""
+"""Attention's scores are never saved for the backward pass. Its result is, if a checkpoint's policy asks for that."""
 
 from functools import partial
 

@@ -17,13 +17,12 @@ from fusile.frontends.torch.attention.autograd import attend, scores
 from fusile.frontends.torch.attention.constant_masks import ConstantMasks, Pattern
 from fusile.frontends.torch.attention.dropout import dropout_factors
 from fusile.frontends.torch.attention.layouts import laid_out_like, memory_order
+from fusile.frontends.torch.attention.written.matmuls import PLAIN_MATMULS
 from fusile.options import Options
 from fusile.torch_api import tracing, while_tracing
 from fusile.torch_api.checkpoint_policies import OpCall, OpLog, judged_as
 
 Library = Callable[..., Tensor]  # This is PyTorch's own `scaled_dot_product_attention`.
-
-_OPS_OF_RESULT = ("aten._scaled_dot_product_", "aten.bmm.", "aten.mm.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +72,7 @@ def _op_of_result(call: _Call, library: Library) -> OpCall | None:
     """Return the op that would give eager's result: a fused kernel, or else the second matmul of its math."""
     log = OpLog()
     call.pass_to(partial(while_tracing.dry_run, log.run, library))
-    return next((x for x in reversed(log.calls) if str(x.op).startswith(_OPS_OF_RESULT)), None)
+    return next((x for x in reversed(log.calls) if tracing.is_fused_attention(x.op) or x.op in PLAIN_MATMULS), None)
 
 
 def _is_math_forced() -> bool:
